@@ -1,0 +1,1 @@
+"""Everything that knows which device it runs on."""

@@ -1,0 +1,1 @@
+"""From files to batches: packing, shards, sample order, loading and augmentation."""

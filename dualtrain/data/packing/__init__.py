@@ -1,0 +1,1 @@
+"""Turning a user's table or folders into shards."""

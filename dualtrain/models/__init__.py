@@ -1,0 +1,1 @@
+"""timm models, normalisation groups and freezing."""

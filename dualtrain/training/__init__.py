@@ -1,0 +1,1 @@
+"""The loop, the step, the state, checkpoints and validation."""
