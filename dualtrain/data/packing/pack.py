@@ -1,0 +1,159 @@
+"""`dualtrain pack`: a table or a folder of images becomes a shard set."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from dualtrain.data.images import EXTENSIONS, PackedImage, Packing, pack_image
+from dualtrain.data.packing.destination import check_free, claim
+from dualtrain.data.packing.folders import folder_samples
+from dualtrain.data.packing.matching import table_samples
+from dualtrain.data.packing.samples import Samples
+from dualtrain.data.packing.table import read_table
+from dualtrain.data.packing.writer import ShardSetWriter
+from dualtrain.data.shards import is_shard_set
+from dualtrain.data.source import UnreadableImage
+from dualtrain.errors import RunError, UserError
+
+# Enough that one slow image does not idle the other threads, few enough that memory stays flat.
+_IMAGES_AHEAD_PER_WORKER = 4
+
+
+@dataclass(frozen=True)
+class PackResult:
+    path: Path
+    samples: int
+    shards: int
+    bytes: int
+    """Of all the tars."""
+    columns: tuple[str, ...]
+    images: Path
+    """The folder that the images came from."""
+    image_column: str | None
+    """None when the source is a folder."""
+    fingerprint: str
+
+
+def pack(
+    source: str | Path,
+    out: str | Path,
+    *,
+    images: str | Path | None = None,
+    image_column: str | None = None,
+    size: int | str | tuple[int, int] | None = None,
+    format: Literal["jpeg", "png"] | None = None,
+    quality: int = 90,
+    shard_size: int | None = None,
+    workers: int | None = None,
+) -> PackResult:
+    """Pack a CSV or TSV table with its images, or a folder of class folders, into the new folder `out`.
+
+    `size` is the box that images are fitted into: N, "HxW" or (H, W). `shard_size` counts samples;
+    without it a shard holds about 1 GB. `workers` defaults to all cores.
+    """
+    packing = Packing(_parse_size(size), format, quality)
+    for option, value in (("--shard-size", shard_size), ("workers", workers)):
+        if value is not None and (type(value) is not int or value < 1):
+            raise UserError(f"{option} {value} is not a count: use 1 or more.")
+    out = Path(out).expanduser()
+    check_free(out)
+    samples = _samples(Path(source).expanduser(), Path(images).expanduser() if images else None, image_column)
+    try:
+        with claim(out) as manifest_file, closing(ShardSetWriter(out, samples, shard_size)) as writer:
+            _write_images(samples, packing, writer, workers or _cores())
+            manifest = writer.finish(packing)
+            manifest_file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
+    except OSError as error:
+        raise RunError(f"Writing to {out} failed: {error.strerror}. Mend that and pack again.") from error
+    return PackResult(
+        path=out,
+        samples=len(samples),
+        shards=len(manifest.shards),
+        bytes=sum(shard.bytes for shard in manifest.shards),
+        columns=tuple(samples.columns),
+        images=samples.folder,
+        image_column=samples.image_column,
+        fingerprint=manifest.fingerprint,
+    )
+
+
+def _parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    sides = re.fullmatch(r"\s*([1-9][0-9]*)\s*(?:[xX]\s*([1-9][0-9]*)\s*)?", text)
+    if not sides:
+        raise UserError(f"--size {text} is not a size: give N or HxW in pixels, as in 1024 or 768x512.")
+    return int(sides[1]), int(sides[2] or sides[1])
+
+
+def _samples(source: Path, images: Path | None, image_column: str | None) -> Samples:
+    expected = "Give a CSV or TSV table, or a folder of images."
+    if not os.path.exists(source):
+        raise UserError(f"{source} does not exist. {expected}")
+    if (
+        source.suffix.lower() in (*EXTENSIONS, ".xlsx", ".xls", ".parquet", ".zip", ".gz")
+        and source.is_file()
+    ):
+        raise UserError(f"pack does not take a {source.suffix} file such as {source}. {expected}")
+    if not source.is_dir():
+        return table_samples(read_table(source), images, image_column)
+    if is_shard_set(source):
+        raise UserError(f"{source} is packed already. {expected}")
+    if images is not None or image_column is not None:
+        option = "--images" if images is not None else "--image-column"
+        raise UserError(f"{option} goes with a table, and {source} is a folder. Give the table, or drop it.")
+    return folder_samples(source)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _write_images(samples: Samples, packing: Packing, writer: ShardSetWriter, workers: int) -> None:
+    faults = []
+    progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
+    with progress, closing(_packed_in_order(samples, packing, workers)) as results:
+        task = progress.add_task("Packing", total=len(samples))
+        for index, result in enumerate(results):
+            try:
+                image = result.result()
+            except (UnreadableImage, OSError) as error:
+                faults.append(f"{samples.describe(index)}: {getattr(error, 'strerror', None) or error}")
+                # Going on finds every bad file in one pass, not one for each attempt.
+                progress.update(task, description=f"Checking the rest ({len(faults)} unreadable)")
+            else:
+                if not faults:
+                    writer.add(image)
+            progress.advance(task)
+    if faults:
+        raise UserError(
+            f"{len(faults):,} of {len(samples):,} images can't be read, so nothing was packed:\n  "
+            + "\n  ".join(faults)
+            + f"\nReplace these files or remove {'their rows' if samples.rows else 'them'}, and pack again."
+        )
+
+
+def _packed_in_order(
+    samples: Samples, packing: Packing, workers: int
+) -> Generator[Future[PackedImage], None, None]:
+    # Threads, since the codecs and the resize release the GIL, and processes would need a guarded script.
+    pool = ThreadPoolExecutor(workers)
+    pending: deque[Future[PackedImage]] = deque()
+    try:
+        for index in range(len(samples)):
+            pending.append(pool.submit(pack_image, samples.path(index), packing))
+            if len(pending) > _IMAGES_AHEAD_PER_WORKER * workers:
+                yield pending.popleft()
+        yield from pending
+    finally:
+        pool.shutdown(cancel_futures=True)
