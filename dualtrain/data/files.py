@@ -17,6 +17,8 @@ from dualtrain.errors import UserError
 _UNREADABLE = Shape(height=1, width=1, channels=1, bits=8)
 # Headers cost latency rather than CPU, above all on mounted drives.
 _HEADER_THREADS = 8
+# Listed although nothing here reads them: they are then reported by name instead of going missing.
+_OTHER_IMAGES = (".avif", ".dcm", ".dicom", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm")
 
 
 def is_hidden(name: str) -> bool:
@@ -46,7 +48,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
     for entry in entries:
         if entry.is_dir():
             yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", above | {real})
-        elif entry.name.lower().endswith(EXTENSIONS):
+        elif entry.name.lower().endswith(EXTENSIONS + _OTHER_IMAGES):
             yield prefix + entry.name
 
 

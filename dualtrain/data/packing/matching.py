@@ -29,10 +29,10 @@ def table_samples(table: Table, images: Path | None, image_column: str | None) -
     lookup, column = _locate(table, columns, images)
     cells = table.columns[column]
     files = _files(table, column, lookup)
-    if lookup.find(column):
+    if lookup.find(column) and column not in cells and not _sounds_like_images(column):
         raise UserError(
-            f"{table.path} has no header: row {table.header_row} names the image {column}. "
-            "Put a row with a name for every column above the first image."
+            f"{table.path} has no header that fits its rows: row {table.header_row} names the image "
+            f"{column}. Put a row with a name for every column above the first image."
         )
     return Samples(lookup.folder, files, cells, table.columns, column, table.rows)
 
@@ -93,7 +93,8 @@ def _only(table: Table, pairs: list[tuple[FileLookup, str]]) -> tuple[FileLookup
     columns = list(dict.fromkeys(column for _, column in pairs))
     if len(columns) > 1:
         raise UserError(
-            f"The columns {' and '.join(columns)} of {table.path} each name files. Choose with --image-column."
+            f"The columns {' and '.join(columns)} of {table.path} each name files. "
+            "Choose with --image-column."
         )
     if len(pairs) > 1:
         folders = " and in ".join(str(lookup.folder) for lookup, _ in pairs)

@@ -5,7 +5,7 @@ import io
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 from dualtrain.errors import UserError
@@ -122,7 +122,9 @@ def _header_position(rows: list[_Row]) -> int:
     sample = [cells for _, cells in rows[:_ROWS_TO_JUDGE_BY]]
     filled = Counter(position for cells in sample for position, cell in enumerate(cells) if cell)
     used = [position for position, count in filled.items() if 2 * count >= len(sample)]
-    for start, cells in enumerate(sample):
+    for start, (cells, below) in enumerate(pairwise([*sample, []])):
+        if not any(cells[1:]) and any(below[1:]):
+            continue
         unnamed = [position for position in used if position >= len(cells) or not cells[position]]
         spans = all(position < len(cells) for position in used)
         # pandas leaves its index column unnamed.
