@@ -1,1 +1,41 @@
 """Train timm models on large images with one recipe, on CUDA and on TPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dualtrain.data.packing.pack import PackResult as PackResult
+    from dualtrain.data.packing.pack import pack as pack
+    from dualtrain.errors import RunError as RunError
+    from dualtrain.errors import UserError as UserError
+    from dualtrain.inference.prediction import PredictResult as PredictResult
+    from dualtrain.inference.prediction import predict as predict
+    from dualtrain.quickstart import DemoResult as DemoResult
+    from dualtrain.quickstart import demo as demo
+    from dualtrain.recipe.loading import load_recipe as load_recipe
+    from dualtrain.recipe.schema import Recipe as Recipe
+    from dualtrain.training.run import RunResult as RunResult
+    from dualtrain.training.run import train as train
+
+# Imported on first use, because torch takes seconds and `--help` needs none of it.
+_EXPORTS = {
+    "data.packing.pack": ("pack", "PackResult"),
+    "errors": ("RunError", "UserError"),
+    "inference.prediction": ("predict", "PredictResult"),
+    "quickstart": ("demo", "DemoResult"),
+    "recipe.loading": ("load_recipe",),
+    "recipe.schema": ("Recipe",),
+    "training.run": ("train", "RunResult"),
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'dualtrain' has no attribute {name!r}")
+    return getattr(import_module(f"dualtrain.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,112 @@
+"""What the rest of dualtrain may ask of a device. A new backend implements `Launcher` and `Backend`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from dualtrain.data.batch import Batch
+from dualtrain.recipe.schema import Precision
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How a device likes its work. Other modules branch on these, never on a device's name."""
+
+    precision: Precision
+    lazy: bool = False
+    """Work is traced into graphs: shapes must repeat, and reading a value stalls the device."""
+    channels_last: bool = False
+    resample_dtype: torch.dtype = torch.float32
+    optimizer_options: Mapping[str, bool] = field(default_factory=dict)
+    """Given to the optimizers that take them."""
+    biased_norm_variance: bool = False
+    """The native BatchNorm kernel records the biased variance."""
+    frozen_norm_backward: bool = True
+    """The native BatchNorm kernel has a backward pass in evaluation mode."""
+
+
+class ReplicaGroup(Protocol):
+    """Neighbouring replicas that share normalisation statistics."""
+
+    size: int
+    slot: Tensor
+    """bool [size], true at this replica. It is data, so that all replicas trace one graph."""
+
+    def sum(self, tensor: Tensor) -> Tensor: ...
+
+
+class Replicated(Protocol):
+    """A module whose gradients are summed over all replicas, once per optimizer step."""
+
+    def __call__(self, batch: Batch) -> Tensor: ...
+
+    def micro_step(self, last: bool) -> AbstractContextManager[Any]:
+        """Surrounds both the forward and the backward pass of a micro-batch."""
+        ...
+
+    def finish(self) -> None:
+        """After this, every `.grad` holds the sum."""
+        ...
+
+
+class Backend(Protocol):
+    """One replica's view of the hardware. All replicas call the collectives and `end_step` alike."""
+
+    traits: Traits
+    description: str
+    device: torch.device
+    rank: int
+    replicas: int
+
+    def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """An empty host tensor in the memory and layout that `place` copies fastest."""
+        ...
+
+    def place(self, batch: Batch) -> Batch: ...
+
+    def constant(self, values: Sequence[float]) -> Tensor:
+        """Host numbers as float32 data on the device, without waiting for it."""
+        ...
+
+    def seed(self, value: int) -> None: ...
+
+    def autocast(self) -> AbstractContextManager[Any]: ...
+
+    def replicate(self, module: nn.Module) -> Replicated: ...
+
+    def group(self, size: int) -> ReplicaGroup: ...
+
+    def sum(self, tensor: Tensor) -> Tensor: ...
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """All replicas' tensors, joined along the first axis in rank order, ready to be read."""
+        ...
+
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite the tensors with those of rank 0."""
+        ...
+
+    def end_step(self) -> None:
+        """Start whatever work has been traced but not yet run."""
+        ...
+
+    def peak_bytes(self) -> int | None:
+        """The most device memory held so far, if the device tells."""
+        ...
+
+    def interrupted(self) -> bool:
+        """Whether SIGTERM or Ctrl-C has reached this replica."""
+        ...
+
+
+class Launcher(Protocol):
+    def launch(self, replica: Callable[[Backend], Result]) -> Result:
+        """Run `replica`, which must be picklable, on every device here, and return the first one's result."""
+        ...

@@ -1,0 +1,97 @@
+"""The `dualtrain` command. Each subcommand calls the function of the same name."""
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import psutil
+import typer
+
+import dualtrain
+from dualtrain.errors import RunError, UserError
+from dualtrain.reporting.console import say
+from dualtrain.units import format_bytes
+
+_FIRST_RANK_SPEAKS_SECONDS = 10
+
+app = typer.Typer(
+    help="Train timm models on large images with one recipe, on CUDA and on TPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+RecipeFile = Annotated[Path, typer.Argument(help="A YAML recipe.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.lr=1e-3.")
+]
+
+
+@app.command()
+def demo(out: Annotated[Path, typer.Option(help="The folder to work in.")] = Path("dualtrain-demo")) -> None:
+    """Generate a small data set, pack it, train and predict, offline."""
+    result = dualtrain.demo(out)
+    print(f"Validation accuracy: {result.run.metrics['accuracy']:.3f}")
+    print(f"Recipe: {result.recipe}\nRun: {result.run.dir}\nPredictions: {result.predictions.path}")
+
+
+@app.command()
+def pack(
+    source: Annotated[Path, typer.Argument(help="A CSV or TSV table, or a folder of class folders.")],
+    out: Annotated[Path, typer.Argument(help="A new folder for the shards.")],
+    images: Annotated[Path | None, typer.Option(help="The table's image folder.")] = None,
+    image_column: Annotated[str | None, typer.Option(help="The column that names the files.")] = None,
+    size: Annotated[str | None, typer.Option(metavar="N|HxW", help="Shrink images to fit this.")] = None,
+    format: Annotated[str | None, typer.Option(metavar="jpeg|png", help="Store all images so.")] = None,
+    quality: Annotated[int, typer.Option(help="JPEG quality of re-encoded images.")] = 90,
+    shard_size: Annotated[int | None, typer.Option(help="Samples per shard, instead of about 1 GB.")] = None,
+) -> None:
+    """Turn images and their labels into WebDataset shards."""
+    options: dict[str, Any] = {"size": size, "format": format, "quality": quality, "shard_size": shard_size}
+    result = dualtrain.pack(source, out, images=images, image_column=image_column, **options)
+    named = f", named by column {result.image_column}," if result.image_column else ""
+    print(
+        f"Packed {result.samples} images from {result.images}{named} into {result.path} ({format_bytes(result.bytes)})."
+    )
+    print(f"Columns: {', '.join(result.columns) or 'none'}")
+
+
+@app.command()
+def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
+    """Train a recipe. The same command again resumes it."""
+    process = psutil.Process()
+    command = (process.parent() if "TORCHELASTIC_RUN_ID" in os.environ else None) or process
+    dualtrain.train(recipe, overrides or (), started=command.create_time())
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, typer.Argument(help="A finished run's folder.")],
+    input: Annotated[Path, typer.Option(help="Shards, a folder of images, or one image.")],
+    out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+    backend: Annotated[str, typer.Option(metavar="auto|cuda|cpu|xla")] = "auto",
+    precision: Annotated[str, typer.Option(metavar="auto|bf16|fp16|fp32")] = "auto",
+    micro_batch: Annotated[int | None, typer.Option(help="Images per forward pass.")] = None,
+) -> None:
+    """Write a run's predictions for new images."""
+    result = dualtrain.predict(run, input, out, backend=backend, precision=precision, micro_batch=micro_batch)
+    if _is_first_rank():
+        fallback = f" {len(result.unreadable)} unreadable got the class shares." if result.unreadable else ""
+        print(f"Wrote {result.samples} rows to {result.path}.{fallback}")
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def main() -> None:
+    try:
+        app(prog_name="dualtrain")
+    except (UserError, RunError) as error:
+        if isinstance(error, UserError) and not _is_first_rank():
+            # A mistake that all ranks find is told once: the launcher ends this wait when rank 0 exits.
+            time.sleep(_FIRST_RANK_SPEAKS_SECONDS)
+        say(f"Error: {error}")
+        sys.exit(2 if isinstance(error, UserError) else 1)

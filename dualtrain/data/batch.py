@@ -1,0 +1,24 @@
+"""The record that travels from the loader to the device."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    """One micro-batch of N samples. Its shapes never change during a run."""
+
+    pixels: Tensor
+    """[N, views, C, H, W]: each image in the top left of a fixed canvas. uint8, or 16 bits held in int16."""
+    sizes: Tensor
+    """float32 [N, views, 2]: the height and width that each image fills."""
+    windows: Tensor
+    """float32 [N, views, 4]: top, left, height and width of what the model sees. Negative extents mirror."""
+    targets: Tensor
+    """int64 [N]."""
+    weights: Tensor
+    """float32 [N]: 0 for an unreadable sample and for the filling of a last batch."""
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(*map(function, self))

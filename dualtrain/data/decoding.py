@@ -1,0 +1,62 @@
+"""From a packed image's bytes to its place on the canvas."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from dualtrain.data.framing import Framing
+from dualtrain.data.source import ImageShapes, UnreadableImage
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """The fixed shape that holds any decoded image of a data set."""
+
+    channels: int
+    height: int
+    width: int
+    bits: int = 8
+
+    @classmethod
+    def holding(cls, shapes: ImageShapes, framing: Framing) -> "Canvas":
+        height, width = (-(-shapes.sizes // framing.reductions(shapes.sizes)[:, None])).max(axis=0).tolist()
+        # Multiples of 8 keep the resampling products on a GPU's matrix units.
+        return cls(shapes.channels, -(-height // 8) * 8, -(-width // 8) * 8, shapes.bits)
+
+    @property
+    def image_bytes(self) -> int:
+        return self.channels * self.height * self.width * self.bits // 8
+
+
+def decode_into(canvas: np.ndarray, encoded: bytes, size: np.ndarray, reduction: int) -> None:
+    """Fill the top left of `canvas` [H, W, C] with the image of `size`, made `reduction` times smaller."""
+    height, width = (-(-size // reduction)).tolist()
+    try:
+        if encoded.startswith(b"\xff\xd8"):
+            pixels = _decode_jpeg(encoded, canvas.shape[2], (height, width), reduction)
+        else:
+            pixels = _decode_png(encoded, reduction)
+    except (ValueError, OSError, SyntaxError) as error:
+        raise UnreadableImage(str(error)) from error
+    if pixels.shape[:2] != (height, width):
+        raise UnreadableImage(f"its size differs from the {size[0]}x{size[1]} on record")
+    if canvas.dtype != pixels.dtype:
+        pixels = pixels * np.uint16(257)
+    canvas[:height, :width] = pixels
+
+
+def _decode_jpeg(encoded: bytes, channels: int, size: tuple[int, int], reduction: int) -> np.ndarray:
+    # simplejpeg holds no lock while it works, so threads scale and the training loop is not held up.
+    scale = {"min_height": size[0], "min_width": size[1], "min_factor": reduction} if reduction > 1 else {}
+    return simplejpeg.decode_jpeg(encoded, "RGB" if channels == 3 else "GRAY", strict=False, **scale)
+
+
+def _decode_png(encoded: bytes, reduction: int) -> np.ndarray:
+    image: Image.Image = Image.open(io.BytesIO(encoded), formats=["PNG"])
+    deep = image.mode.startswith("I")
+    if reduction > 1:
+        image = (image.convert("I") if deep else image).reduce(reduction)
+    return np.atleast_3d(np.asarray(image).astype(np.uint16 if deep else np.uint8, copy=False))

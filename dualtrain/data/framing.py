@@ -1,0 +1,57 @@
+"""Which window of an image the model sees. Drawn on the host; `resample` cuts it out on the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dualtrain.data.randomness import Stream, uniform
+from dualtrain.recipe.schema import Augment, Fit, Recipe
+
+_MAX_LOG_ASPECT = np.log(4 / 3)
+
+
+@dataclass(frozen=True)
+class Framing:
+    frame: tuple[int, int]
+    fit: Fit
+    augment: Augment
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Framing":
+        return cls(recipe.train.image_size, recipe.data.fit, recipe.augment)
+
+    def reductions(self, sizes: np.ndarray) -> np.ndarray:
+        """By how much (1, 2, 4 or 8) each image can shrink while decoding, with no crop needing enlarging.
+
+        This keeps the canvas near the frame's size when some images are far larger.
+        """
+        spare = (self._extents(sizes) / self.frame).min(axis=1) * np.sqrt(self.augment.crop_scale[0])
+        return 2 ** np.log2(spare.clip(1, 8)).astype(np.int32)
+
+    def centred(self, sizes: np.ndarray) -> np.ndarray:
+        """The windows for validation and prediction."""
+        extents = self._extents(sizes)
+        return np.hstack([(sizes - extents) / 2, extents])
+
+    def augmented(self, sizes: np.ndarray, seed: int, step: int, positions: np.ndarray) -> np.ndarray:
+        """The windows for training, each a function of its position in the global batch."""
+        area, aspect, place, mirror = (
+            uniform(Stream.AUGMENT, seed, step, purpose, positions[:, None], np.arange(2))
+            for purpose in range(4)
+        )
+        starts, extents = np.hsplit(self.centred(sizes), 2)
+        low, high = self.augment.crop_scale
+        if low < 1:
+            share = low + (high - low) * area[:, :1]
+            skew = (2 * aspect[:, :1] - 1) * np.minimum(_MAX_LOG_ASPECT, -np.log(share))
+            extents = extents * np.sqrt(share) * np.exp(skew * [0.5, -0.5])
+            starts = (sizes - extents) * np.where(extents < sizes, place, 0.5)
+        axes = [self.augment.flip in (axis, "both") for axis in ("vertical", "horizontal")]
+        flipped = (mirror < 0.5) & axes
+        return np.hstack([starts + flipped * extents, np.where(flipped, -extents, extents)])
+
+    def _extents(self, sizes: np.ndarray) -> np.ndarray:
+        if self.fit == "stretch":
+            return sizes.astype(np.float64)
+        zoom = sizes / self.frame
+        return (zoom.max(axis=1) if self.fit == "pad" else zoom.min(axis=1))[:, None] * self.frame

@@ -1,0 +1,96 @@
+"""Classes, targets and the validation split, from the columns of a shard set."""
+
+import hashlib
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow.compute as pc
+
+from dualtrain.data.shards import ShardSet
+from dualtrain.errors import UserError
+from dualtrain.recipe.schema import Data, Validation
+
+
+@dataclass(frozen=True)
+class Labels:
+    classes: list[str]
+    targets: np.ndarray
+    """Each sample's position in `classes`."""
+    training: np.ndarray
+    validation: np.ndarray
+
+    @property
+    def class_counts(self) -> list[int]:
+        return np.bincount(self.targets[self.training], minlength=len(self.classes)).tolist()
+
+    @property
+    def split_fingerprint(self) -> str:
+        return hashlib.sha256(self.validation.astype("<i8").tobytes()).hexdigest()[:16]
+
+
+def read_labels(shards: ShardSet, data: Data) -> Labels:
+    classes, targets = _encode(shards, data.label, "data.label")
+    if len(classes) < 2:
+        raise UserError(
+            f"data.label: every sample's {data.label} is {classes[0]!r}; training needs two classes."
+        )
+    held_out = np.zeros(len(targets), bool)
+    if data.validation is not None:
+        held_out = _hold_out(shards, data.validation, targets)
+    return Labels(classes, targets, np.flatnonzero(~held_out), np.flatnonzero(held_out))
+
+
+def _encode(shards: ShardSet, name: str, key: str) -> tuple[list[str], np.ndarray]:
+    """A column's distinct values in order (numbers by value), and each sample's position among them."""
+    column = shards.column(name)
+    empty = pc.indices_nonzero(pc.equal(pc.utf8_trim_whitespace(column.fill_null("")), ""))
+    if len(empty):
+        examples = ", ".join(shards.ids.take(empty[:5]).to_pylist())
+        raise UserError(
+            f"{key}: column {name} of {shards.path} is empty for {len(empty)} of {len(column)} samples "
+            f"({examples}). Fill in or remove those rows and pack again."
+        )
+    distinct = pc.unique(column)
+    values = distinct.to_pylist()
+    numeric = all(value.removeprefix("-").isdecimal() for value in values)
+    order = sorted(range(len(values)), key=lambda i: (int(values[i]) if numeric else 0, values[i]))
+    codes = pc.index_in(column, value_set=distinct.take(order))
+    return [values[i] for i in order], codes.to_numpy().astype(np.int32)
+
+
+def _hold_out(shards: ShardSet, split: Validation, targets: np.ndarray) -> np.ndarray:
+    if split.column is None:
+        return _fold(shards, split, targets)
+    column = shards.column(split.column).fill_null("")
+    held_out = pc.equal(column, split.value).to_numpy(zero_copy_only=False)
+    if not held_out.any():
+        present = ", ".join(map(repr, pc.unique(column)[:10].to_pylist()))
+        raise UserError(
+            f"data.validation: no sample's {split.column} is {split.value!r}. It holds {present}."
+        )
+    return held_out
+
+
+def _fold(shards: ShardSet, split: Validation, targets: np.ndarray) -> np.ndarray:
+    # Imported here because it takes a second, which a split by column need not pay.
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+
+    # The folds don't follow run.seed, so that runs with different seeds validate on the same samples.
+    splitter, groups = StratifiedKFold(split.folds, shuffle=True, random_state=0), None
+    if split.group is not None:
+        splitter = StratifiedGroupKFold(split.folds)
+        _, groups = _encode(shards, split.group, "data.validation.group")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # A rare class need not reach every fold.
+            _, chosen = list(splitter.split(targets, targets, groups))[split.fold]
+    except ValueError as error:
+        raise UserError(
+            f"data.validation: too few samples per class for {split.folds} folds: {error}"
+        ) from None
+    if len(chosen) == 0:
+        raise UserError(f"data.validation: fold {split.fold} is empty: {split.group} has too few values.")
+    held_out = np.zeros(len(targets), bool)
+    held_out[chosen] = True
+    return held_out

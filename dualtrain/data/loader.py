@@ -1,0 +1,124 @@
+"""Threads that read and decode images straight into the batch that the device will copy.
+
+Threads rather than processes: no shared memory segment to outgrow, no copy between processes, no second
+copy of the index, and nothing left behind when a run dies.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+
+from dualtrain.data.batch import Batch
+from dualtrain.data.decoding import Canvas, decode_into
+from dualtrain.data.framing import Framing
+from dualtrain.data.source import ImageSource, UnreadableImage
+from dualtrain.errors import RunError
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+RETRY_SECONDS = (0.1, 0.5, 2.0)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A micro-batch before its images are read."""
+
+    samples: np.ndarray
+    windows: np.ndarray
+    """In the pixels of the stored images."""
+    targets: np.ndarray
+    wanted: np.ndarray
+    """False for the filling of a last batch, which is not read."""
+
+
+def empty_batch(canvas: Canvas, count: int, allocate: Allocate) -> Batch:
+    shape = (count, 1, canvas.channels, canvas.height, canvas.width)
+    return Batch(
+        pixels=allocate(shape, torch.uint8 if canvas.bits == 8 else torch.int16),
+        sizes=allocate((count, 1, 2), torch.float32).zero_(),
+        windows=allocate((count, 1, 4), torch.float32).zero_(),
+        targets=allocate((count,), torch.int64).zero_(),
+        weights=allocate((count,), torch.float32).zero_(),
+    )
+
+
+class Loader:
+    def __init__(
+        self,
+        source: ImageSource,
+        framing: Framing,
+        *,
+        workers: int,
+        prefetch: int,
+        allocate: Allocate,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.source, self.framing = source, framing
+        self.canvas = Canvas.holding(source.shapes, framing)
+        self.prefetch = prefetch
+        """Micro-batches decoded ahead. It may be lowered at any time."""
+        self._allocate, self._warn = allocate, warn
+        self._pool = ThreadPoolExecutor(workers, thread_name_prefix="dualtrain-loader")
+        self._reported: set[int] = set()
+
+    def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
+        remaining = iter(requests)
+        pending: deque[tuple[Batch, list[Future[None]]]] = deque()
+        try:
+            while True:
+                pending.extend(map(self._start, islice(remaining, max(0, self.prefetch + 1 - len(pending)))))
+                if not pending:
+                    return
+                for work in pending[0][1]:
+                    work.result()
+                yield pending.popleft()[0]
+        finally:
+            for _, works in pending:
+                for work in works:
+                    work.cancel()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _start(self, request: Request) -> tuple[Batch, list[Future[None]]]:
+        sizes = self.source.shapes.sizes[request.samples]
+        reductions = self.framing.reductions(sizes)
+        batch = empty_batch(self.canvas, len(sizes), self._allocate)
+        batch.windows.numpy()[:, 0] = request.windows / reductions[:, None]
+        batch.targets.numpy()[:] = request.targets
+        pixels = batch.pixels.numpy().view(f"u{self.canvas.bits // 8}")[:, 0].transpose(0, 2, 3, 1)
+        filled, weights = batch.sizes.numpy(), batch.weights.numpy()
+
+        def load(slot: int) -> None:
+            # A slot that stays unfilled keeps size 0, which the device reads as black, and weight 0.
+            if self._load(int(request.samples[slot]), pixels[slot], sizes[slot], int(reductions[slot])):
+                filled[slot], weights[slot] = sizes[slot] / reductions[slot], 1
+
+        return batch, [self._pool.submit(load, slot) for slot in np.flatnonzero(request.wanted)]
+
+    def _load(self, sample: int, canvas: np.ndarray, size: np.ndarray, reduction: int) -> bool:
+        try:
+            decode_into(canvas, self._read(sample), size, reduction)
+        except UnreadableImage as error:
+            if sample not in self._reported:
+                self._reported.add(sample)
+                self._warn(f"{self.source.ids[sample]} is unreadable: {error}")
+            return False
+        except Exception as error:
+            raise RunError(
+                f"A loader worker failed on {self.source.ids[sample]}: {type(error).__name__}: {error}"
+            ) from error
+        return True
+
+    def _read(self, sample: int) -> bytes:
+        for pause in RETRY_SECONDS:
+            try:
+                return self.source.read(sample)
+            except OSError:
+                time.sleep(pause)
+        return self.source.read(sample)

@@ -1,0 +1,49 @@
+"""From a batch of integer pixels to logits, and from logits to a loss."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dualtrain.backends.protocol import Backend
+from dualtrain.data.batch import Batch
+from dualtrain.data.resample import resample
+
+
+def memory_format(backend: Backend) -> torch.memory_format:
+    return torch.channels_last if backend.traits.channels_last else torch.contiguous_format
+
+
+def place_model(model: nn.Module, backend: Backend) -> nn.Module:
+    if backend.traits.channels_last:
+        for parameter in model.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+    return model.to(backend.device)
+
+
+class Network(nn.Module):
+    """Wraps a model that is already on the device. It adds no state of its own."""
+
+    def __init__(self, model: nn.Module, frame: tuple[int, int], backend: Backend) -> None:
+        super().__init__()
+        self.model, self._frame, self._backend = model, frame, backend
+        config = getattr(model, "pretrained_cfg", {})
+        mean, std = config.get("mean", [0.5] * 3), config.get("std", [0.5] * 3)
+        self._normalisation = backend.constant([*mean, *std])
+
+    def forward(self, batch: Batch) -> Tensor:
+        images = self._images(batch)
+        with self._backend.autocast():
+            return self.model(images).float()
+
+    def _images(self, batch: Batch) -> Tensor:
+        mean, std = self._normalisation.view(2, -1, 1, 1)
+        images = resample(batch, self._frame, self._backend.traits.resample_dtype)
+        images = (images - mean).div_(std)  # Grey widens to three channels here.
+        return images.contiguous(memory_format=memory_format(self._backend))
+
+
+def summed_loss(logits: Tensor, batch: Batch, label_smoothing: float) -> Tensor:
+    """The sum over samples, so that the caller can divide by the global batch."""
+    losses = F.cross_entropy(logits, batch.targets, reduction="none", label_smoothing=label_smoothing)
+    return (losses * batch.weights).sum()

@@ -1,0 +1,207 @@
+"""BatchNorm whose batch is `train.norm_batch` samples, however the hardware divides them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dualtrain.backends.protocol import ReplicaGroup, Traits
+from dualtrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """How normalisation groups lie on one replica's micro-batch."""
+
+    groups: int = 1
+    across: ReplicaGroup | None = None
+    """Set when the micro-batch is only a part of one group."""
+
+
+class Moments:
+    """A layer's batch mean and unbiased variance from its last pass, summed over its groups.
+
+    A recomputation writes the same values again, so no batch is counted twice.
+    """
+
+    def __init__(self) -> None:
+        self.pieces: dict[int, tuple[Tensor, Tensor]] = {}
+        """By first channel, since a layer may be run on a few channels at a time."""
+
+    def take(self) -> list[Tensor]:
+        """All means, then all variances."""
+        pieces, self.pieces = [self.pieces[first] for first in sorted(self.pieces)], {}
+        return [mean for mean, _ in pieces] + [variance for _, variance in pieces]
+
+
+class GroupedNorm(nn.Module):
+    """Stands in for a BatchNorm layer, or timm's fused one, under the same state names.
+
+    It never writes its running statistics: `RunningStatistics` moves them once per optimizer step.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(self, layer: _BatchNorm, frozen: bool, traits: Traits) -> None:
+        super().__init__()
+        self.register_parameter("weight", layer.weight)
+        self.register_parameter("bias", layer.bias)
+        for name, buffer in layer.named_buffers(recurse=False):
+            self.register_buffer(name, buffer)
+        self.drop = getattr(layer, "drop", nn.Identity())
+        self.act = getattr(layer, "act", nn.Identity())
+        self.num_features, self.eps = layer.num_features, layer.eps
+        self.momentum = 0.1 if layer.momentum is None else layer.momentum
+        self.frozen, self.grouping, self.moments = frozen, Grouping(), Moments()
+        self._biased_kernel = traits.biased_norm_variance
+        self._frozen_kernel = traits.frozen_norm_backward
+
+    def forward(self, x: Tensor, channels: slice | None = None) -> Tensor:
+        """`x` holds only `channels` of the layer's input, if they are given."""
+        weight, bias, mean, variance = (
+            tensor if tensor is None or channels is None else tensor[channels]
+            for tensor in (self.weight, self.bias, self.running_mean, self.running_var)
+        )
+        if self.training and not self.frozen:
+            x, mean, variance = self._with_batch_statistics(x, weight, bias)
+            self.moments.pieces[0 if channels is None else channels.start] = (mean, variance)
+        elif self._frozen_kernel or not x.requires_grad:
+            x = F.batch_norm(x, mean, variance, weight, bias, training=False, eps=self.eps)
+        else:
+            x = _normalise(x, mean, (variance + self.eps).rsqrt(), weight, bias)
+        return self.act(self.drop(x))
+
+    def _with_batch_statistics(self, x: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor]:
+        if self.grouping.across is not None:
+            return _JoinedNorm.apply(x, weight, bias, self.eps, self.grouping.across)
+        if self.grouping.groups == 1:
+            return self._native(x, weight, bias)
+        outputs, means, variances = zip(
+            *(self._native(group, weight, bias) for group in x.chunk(self.grouping.groups)), strict=True
+        )
+        return torch.cat(outputs), torch.stack(means).sum(0), torch.stack(variances).sum(0)
+
+    def _native(self, x: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor]:
+        # With a momentum of 1 the kernel leaves this batch's statistics in the two scratch tensors.
+        mean, variance = self.running_mean.new_zeros(x.shape[1]), self.running_mean.new_zeros(x.shape[1])
+        output = F.batch_norm(x, mean, variance, weight, bias, training=True, momentum=1.0, eps=self.eps)
+        if self._biased_kernel:
+            count = x.numel() // x.shape[1]
+            variance = variance * (count / (count - 1))
+        return output, mean, variance
+
+
+def _per_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.dim() - 2))
+
+
+def _normalise(
+    x: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    output = x - _per_channel(mean, x)
+    output *= _per_channel(inverse_std if weight is None else inverse_std * weight, x)
+    if bias is not None:
+        output += _per_channel(bias, x)
+    return output.to(x.dtype)
+
+
+class _JoinedNorm(torch.autograd.Function):
+    """BatchNorm over several replicas' micro-batches, with one exchange each way. It keeps only its input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, group: ReplicaGroup) -> Any:
+        ctx.group, ctx.axes, ctx.count = group, [0, *range(2, x.dim())], x.numel() // x.shape[1] * group.size
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        own_mean = wide.mean(ctx.axes)
+        own = torch.stack([own_mean, (wide - _per_channel(own_mean, x)).square_().mean(ctx.axes)])
+        del wide
+        # Each replica fills its own row. Summing raw squares instead would lose digits to cancellation.
+        means, variances = group.sum(torch.where(group.slot.view(-1, 1, 1), own, 0)).unbind(1)
+        mean = means.mean(0)
+        variance = (variances + (means - mean).square()).mean(0)
+        inverse_std = (variance + eps).rsqrt()
+        unbiased = variance * (ctx.count / (ctx.count - 1))
+        ctx.save_for_backward(x, weight, mean, inverse_std)
+        ctx.mark_non_differentiable(mean, unbiased)
+        return _normalise(x, mean, inverse_std, weight, bias), mean, unbiased
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
+        x, weight, mean, inverse_std = ctx.saved_tensors
+        unit = (x - _per_channel(mean, x)).mul_(_per_channel(inverse_std, x))
+        bias_gradient, weight_gradient = (
+            gradient.sum(ctx.axes, dtype=unit.dtype),
+            (gradient * unit).sum(ctx.axes),
+        )
+        shift, slope = (ctx.group.sum(torch.stack([bias_gradient, weight_gradient])) / ctx.count).unbind()
+        result = unit.mul_(_per_channel(-slope, x)).sub_(_per_channel(shift, x)).add_(gradient)
+        result *= _per_channel(inverse_std if weight is None else inverse_std * weight, x)
+        _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+        return (
+            result.to(x.dtype),
+            weight_gradient if needs_weight else None,
+            bias_gradient if needs_bias else None,
+            None,
+            None,
+        )
+
+
+def regroup_norms(model: nn.Module, traits: Traits) -> None:
+    """Replace every BatchNorm layer. One is frozen if its weight is, or else the last weight before it."""
+    replacements: dict[nn.Module, GroupedNorm] = {}
+    frozen = False
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        first = next(module.parameters(recurse=False), None)
+        frozen = frozen if first is None else not first.requires_grad
+        if isinstance(module, _BatchNorm) and module.track_running_stats:
+            if module not in replacements:
+                replacements[module] = GroupedNorm(module, frozen, traits)
+            model.set_submodule(name, replacements[module])
+        elif not isinstance(module, GroupedNorm) and (
+            isinstance(module, _BatchNorm) or "running_var" in module._buffers
+        ):
+            raise UserError(
+                f"model.name: {name} is a {type(module).__name__} whose batch statistics train.norm_batch "
+                "can't group. Choose another model."
+            )
+
+
+def live_norms(model: nn.Module) -> list[GroupedNorm]:
+    """The layers that use batch statistics in training."""
+    return [module for module in model.modules() if isinstance(module, GroupedNorm) and not module.frozen]
+
+
+class RunningStatistics:
+    """Gathers the layers' batch statistics pass by pass, and moves the running ones by their mean."""
+
+    def __init__(self, model: nn.Module, grouping: Grouping) -> None:
+        self._layers = live_norms(model)
+        self._running = [
+            buffer for layer in self._layers for buffer in (layer.running_mean, layer.running_var)
+        ]
+        self.size = sum(len(buffer) for buffer in self._running)
+        for layer in self._layers:
+            layer.grouping = grouping
+
+    def collect(self) -> list[Tensor]:
+        """The last pass's moments. Joined and averaged over all groups of the step, they go to `update`."""
+        return [part for layer in self._layers for part in layer.moments.take() or _unmoved(layer)]
+
+    def update(self, average: Tensor) -> None:
+        if not self._layers:
+            return
+        targets = average.split([len(buffer) for buffer in self._running])
+        torch._foreach_lerp_(
+            self._running, targets, [layer.momentum for layer in self._layers for _ in range(2)]
+        )
+        torch._foreach_add_([layer.num_batches_tracked for layer in self._layers], 1)
+
+
+def _unmoved(layer: GroupedNorm) -> list[Tensor]:
+    """What a layer that did not run contributes."""
+    return [layer.running_mean * layer.grouping.groups, layer.running_var * layer.grouping.groups]

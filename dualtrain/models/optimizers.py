@@ -1,0 +1,55 @@
+"""A timm optimizer from the recipe's `train` section."""
+
+import inspect
+from typing import Any
+
+import torch
+from timm.optim import create_optimizer_v2, get_optimizer_class, get_optimizer_info, list_optimizers
+from torch import nn
+
+from dualtrain.backends.protocol import Traits
+from dualtrain.errors import UserError, suggest
+from dualtrain.recipe.schema import Train
+
+DEVICE_OPTIONS = ("fused", "foreach", "capturable")
+_FUSED_ON_EVERY_DEVICE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+
+
+def check_optimizer(train: Train) -> None:
+    """Take one step on a toy model, so that a wrong name or argument is refused before any work."""
+    name = train.optimizer.lower().removeprefix("lookahead_")
+    known = [str(option) for option in list_optimizers()]
+    if name not in known:
+        raise UserError(f"train.optimizer: timm has no optimizer {train.optimizer}.{suggest(name, known)}")
+    if get_optimizer_info(name).second_order:
+        raise UserError(f"train.optimizer: {name} needs second derivatives, which dualtrain does not take.")
+    for option in DEVICE_OPTIONS:
+        if option in train.optimizer_args:
+            raise UserError(f"train.optimizer_args can't set {option}: the backend chooses it.")
+    toy = nn.ParameterDict({"weight": torch.ones(4, 4), "bias": torch.ones(4)})
+    for parameter in toy.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    try:
+        build_optimizer(toy, train, Traits("fp32")).step()
+    except Exception as error:
+        raise UserError(
+            f"train.optimizer {train.optimizer} can't run with train.optimizer_args {train.optimizer_args}: {error}"
+        ) from error
+
+
+def build_optimizer(model: nn.Module, train: Train, traits: Traits) -> torch.optim.Optimizer:
+    kind = get_optimizer_class(train.optimizer.lower().removeprefix("lookahead_"), bind_defaults=False)
+    options: dict[str, Any] = {
+        option: value
+        for option, value in traits.optimizer_options.items()
+        if option in inspect.signature(kind).parameters
+        and (option != "fused" or kind in _FUSED_ON_EVERY_DEVICE)
+    }
+    return create_optimizer_v2(
+        model, train.optimizer, train.lr, train.weight_decay, **options, **train.optimizer_args
+    )
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float | torch.Tensor) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["lr_scale"] if "lr_scale" in group else rate

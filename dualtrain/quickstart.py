@@ -1,0 +1,93 @@
+"""`dualtrain.demo`: the whole job on generated pictures, with no network."""
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import yaml
+from PIL import Image, ImageDraw
+
+from dualtrain.data.packing.pack import pack
+from dualtrain.data.shards import is_shard_set
+from dualtrain.errors import UserError
+from dualtrain.inference.prediction import PredictResult, predict
+from dualtrain.training.run import RunResult, train
+
+_SHAPES = ("cross", "disc", "ring")
+_SAMPLES = 640
+_MARKER = ".dualtrain-demo"
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    recipe: Path
+    run: RunResult
+    predictions: PredictResult
+
+
+def demo(out: str | Path = "dualtrain-demo") -> DemoResult:
+    """Draw shapes, pack them, train a small model to tell them apart, and predict. Safe to repeat."""
+    folder = Path(out).expanduser().resolve()
+    recipe = prepare_demo(folder)
+    run = train(recipe)
+    return DemoResult(recipe, run, predict(run.dir, folder / "images", folder / "predictions.csv"))
+
+
+def prepare_demo(folder: Path) -> Path:
+    """Write the pictures, the shards and the recipe, whose path is returned."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()) and not (folder / _MARKER).exists():
+            raise UserError(f"{folder} holds files that are not the demo's. Choose another --out.")
+        (folder / _MARKER).touch()
+    except OSError as error:
+        raise UserError(f"Can't write to {folder}: {error.strerror}. Choose another --out.") from None
+    recipe = folder / "recipe.yaml"
+    if not recipe.exists():
+        if not (is_shard_set(folder / "shards") and (folder / "shards" / "manifest.json").exists()):
+            pack(_draw_data_set(folder), folder / "shards", size=64)
+        recipe.write_text(yaml.safe_dump(_recipe(folder), sort_keys=False), encoding="utf-8")
+    return recipe
+
+
+def _recipe(folder: Path) -> dict[str, object]:
+    return {
+        "data": {"path": str(folder / "shards"), "validation": {"column": "split", "value": "val"}},
+        "model": {"name": "test_resnet", "pretrained": False},
+        "augment": {"crop_scale": [0.8, 1.0], "flip": "both"},
+        "train": {"image_size": 48, "batch_size": 32, "epochs": 5, "lr": 5e-3, "warmup_epochs": 1},
+        "run": {"dir": str(folder / "run")},
+    }
+
+
+def _draw_data_set(folder: Path) -> Path:
+    random = np.random.default_rng(0)
+    (folder / "images").mkdir(exist_ok=True)
+    table = folder / "labels.csv"
+    with table.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(["image", "label", "split"])
+        for index in range(_SAMPLES):
+            name, shape = f"{index:04d}.jpg", _SHAPES[index % len(_SHAPES)]
+            _draw(shape, random).save(folder / "images" / name, quality=90)
+            writer.writerow([name, shape, "val" if index % 5 == 0 else "train"])
+    return table
+
+
+def _draw(shape: str, random: np.random.Generator) -> Image.Image:
+    height, width = random.integers(72, 97, 2)
+    image = Image.fromarray(random.integers(0, 110, (height, width, 3), np.uint8))
+    radius = int(random.integers(18, 28))
+    x, y = (int(random.integers(radius, side - radius)) for side in (width, height))
+    colour, box = (
+        tuple(random.integers(150, 256, 3).tolist()),
+        (x - radius, y - radius, x + radius, y + radius),
+    )
+    pen = ImageDraw.Draw(image)
+    if shape == "cross":
+        pen.line((x - radius, y, x + radius, y), colour, width=7)
+        pen.line((x, y - radius, x, y + radius), colour, width=7)
+    else:
+        pen.ellipse(box, fill=colour if shape == "disc" else None, outline=colour, width=5)
+    return image

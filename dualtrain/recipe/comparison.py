@@ -1,0 +1,26 @@
+"""Which differences between two recipes change what is learned."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dualtrain.recipe.schema import Recipe
+
+# The data's address may change because its content is compared instead.
+_FREE_TO_CHANGE: Any = {
+    "hardware": True,
+    "data": {"path", "max_unreadable"},
+    "run": set(Recipe.model_fields["run"].default.model_dump()) - {"seed"},
+}
+
+
+def learning_settings(recipe: Recipe) -> dict[str, Any]:
+    """The keys that decide the result, by their dotted names."""
+    content = recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
+    content["train"]["norm_batch"] = recipe.train.norm_group
+    return {f"{section}.{key}": value for section, keys in content.items() for key, value in keys.items()}
+
+
+def differences(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
+    for key, value in after.items():
+        if before.get(key) != value:
+            yield f"{key} was {before.get(key)} and is now {value}"

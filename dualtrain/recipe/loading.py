@@ -1,0 +1,134 @@
+"""From a YAML file and KEY=VALUE overrides to a checked recipe, and back."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from dualtrain.errors import UserError, suggest
+from dualtrain.recipe.schema import Recipe
+
+RecipeLike = str | Path | Recipe | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+MAX_RECIPE_BYTES = 1_000_000
+
+Checked = TypeVar("Checked", bound=BaseModel)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to type. YAML's own guesses spoil `1e-4`, `007` and `no`."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
+    """Read a recipe and apply overrides, given as `["train.lr=1e-3"]` or `{"train.lr": 1e-3}`."""
+    where = "The recipe"
+    if isinstance(recipe, Recipe):
+        content = recipe.model_dump(mode="json")
+    elif isinstance(recipe, Mapping):
+        content = copy.deepcopy(dict(recipe))
+    else:
+        content, where = _read(Path(recipe).expanduser()), str(recipe)
+    content = {section: {} if keys is None else keys for section, keys in content.items()}
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides):
+        _assign(content, key, str(value) if isinstance(value, Path) else value)
+    return check(Recipe, content, f"{where} with its overrides" if overrides else where)
+
+
+def check(schema: type[Checked], content: Mapping[str, Any], where: str) -> Checked:
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(schema, problem) for problem in error.errors())
+        raise UserError(f"{where}: " + " ".join(problems)) from None
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_RECIPE_BYTES:
+            raise UserError(f"{path} is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe.")
+        content = yaml.load(path.read_text(encoding="utf-8-sig"), _TextLoader)
+    except OSError as error:
+        raise UserError(f"Can't read the recipe {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: {error.problem}. Mend the YAML there.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not YAML in UTF-8: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is not a recipe: it needs at least the sections data and model.")
+    return content
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"The override {override!r} is not KEY=VALUE, such as train.lr=1e-3.")
+    if text.strip() in ("", "null"):
+        return key.strip(), None
+    if not text.lstrip().startswith(("[", "{", "'", '"')):
+        return key.strip(), text  # Not through YAML, which would cut a path at " #" or split it at ": ".
+    try:
+        return key.strip(), yaml.load(text, _TextLoader)
+    except yaml.YAMLError:
+        raise UserError(f"The value in {override!r} is not valid YAML: check its brackets.") from None
+
+
+def _assign(content: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        if content.get(parent) is None:
+            content[parent] = {}
+        content = content[parent]
+        if not isinstance(content, dict):
+            raise UserError(f"Can't override {key}: {parent} is a value, not a section.")
+    content[last] = value
+
+
+def _keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and not get_args(kind) and issubclass(kind, BaseModel):
+                yield from _keys(kind, f"{prefix}{name}.")
+
+
+def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("literal["))
+    if problem["type"] == "extra_forbidden":
+        known = list(_keys(schema))
+        misplaced = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+        return f"unknown key {key}." + (
+            f" Did you mean {misplaced[0]}?" if misplaced else suggest(key, known)
+        )
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    if problem["type"] == "model_type":
+        return f"{key} is {problem['input']!r}: expected a section of keys."
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    if isinstance(problem["input"], dict):
+        return f"{message}." if message.startswith(f"{key}.") else f"{key}: {message}."
+    return f"{key} is {problem['input']!r}: {message}."

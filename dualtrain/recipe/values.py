@@ -1,0 +1,92 @@
+"""The kinds of value in a recipe. YAML hands every scalar over as text, and these give it its type."""
+
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidatorFunctionWrapHandler
+from pydantic import ValidationError as _Invalid
+from pydantic import WrapValidator
+
+from dualtrain.units import parse_bytes, parse_seconds
+
+
+def _expecting(description: str) -> WrapValidator:
+    """One message for a union, in place of one for each of its members."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except _Invalid:
+            raise ValueError(f"expected {description}") from None
+
+    return WrapValidator(validate)
+
+
+def _typed(value: Any) -> Any:
+    """For values that the schema has no type for: text that reads as a number or a truth value is one."""
+    if isinstance(value, list | tuple):
+        return [_typed(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[+-]?\d+", value):
+        return int(value)
+    if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", value):
+        return float(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
+
+
+def _sides(value: Any) -> Any:
+    if isinstance(value, str) and "x" in value.lower():
+        return value.lower().split("x")
+    return value if isinstance(value, list | tuple) else (value, value)
+
+
+def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("the smaller number comes first")
+    return pair
+
+
+def _freeze(value: Any) -> Any:
+    value = _typed(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return value if value == "backbone" else [value]
+    is_count = type(value) is int and value >= 0
+    is_fraction = type(value) is float and math.isfinite(value) and 0 <= value < 1
+    is_names = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+    if not (is_count or is_fraction or is_names):
+        raise ValueError("expected a count, a fraction below 1, module names or backbone")
+    return value
+
+
+def _size_or(*words: str) -> AfterValidator:
+    def validate(text: str) -> str:
+        if text not in words:
+            parse_bytes(text)
+        return text
+
+    return AfterValidator(validate)
+
+
+def _duration(text: str) -> str:
+    parse_seconds(text)
+    return text
+
+
+Name = Annotated[str, Field(min_length=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+CountOrAuto = Annotated[Literal["auto"] | PositiveInt, _expecting("a positive whole number or auto")]
+ImageSize = Annotated[
+    tuple[PositiveInt, PositiveInt], BeforeValidator(_sides), _expecting("pixels: N or [height, width]")
+]
+ShareRange = Annotated[
+    tuple[Share, Share], _expecting("[low, high], both above 0 and at most 1"), AfterValidator(_ascending)
+]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_typed)]
+Freeze = Annotated[int | float | Literal["backbone"] | list[str], BeforeValidator(_freeze)]
+HostMemory = Annotated[str, _size_or("auto")]
+DeviceMemory = Annotated[str, _size_or("auto", "min")]
+Duration = Annotated[str, AfterValidator(_duration)]

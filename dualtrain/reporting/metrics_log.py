@@ -1,0 +1,30 @@
+"""metrics.jsonl: one object per logged step or evaluation."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from dualtrain.atomic import write_text, writing
+
+
+class MetricsLog:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def append(self, row: dict[str, Any]) -> None:
+        row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def rewind(self, step: int, validated_step: int) -> None:
+        """Drop the rows that a run resumed from this point will write again, and any torn one."""
+        kept = []
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else []:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if row["step"] <= (validated_step if row["kind"] == "validation" else step):
+                kept.append(json.dumps(row) + "\n")
+        write_text(self._path, "".join(kept))

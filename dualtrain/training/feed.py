@@ -1,0 +1,48 @@
+"""A step's micro-batches on the device, each uploaded while the one before it is at work."""
+
+from collections.abc import Generator, Iterator
+
+from dualtrain.backends.protocol import Backend
+from dualtrain.data.batch import Batch
+from dualtrain.data.loader import Loader
+from dualtrain.data.order import Share
+from dualtrain.data.requests import TrainingRequests
+
+
+class Feed:
+    def __init__(
+        self, backend: Backend, loader: Loader, requests: TrainingRequests, total_steps: int
+    ) -> None:
+        self._backend, self._loader, self._requests, self._total_steps = (
+            backend,
+            loader,
+            requests,
+            total_steps,
+        )
+        self._stream: Generator[Batch, None, None] | None = None
+        self._ahead: Batch | None = None
+        self._expected: tuple[int, int] | None = None
+
+    def step(self, step: int, micro_batch: int, accumulation: int) -> Iterator[Batch]:
+        """Any step may be asked for at any time, as when one is redone; in sequence nothing is read twice."""
+        if self._expected != (step, micro_batch):
+            self.close()
+            share = Share(self._backend.rank, self._backend.replicas, micro_batch)
+            self._stream = self._loader.batches(self._requests.between(step, self._total_steps, share))
+            self._advance()
+        self._expected = None
+        for _ in range(accumulation):
+            assert self._ahead is not None
+            yield self._ahead
+            self._advance()
+        self._expected = (step + 1, micro_batch)
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = self._ahead = self._expected = None
+
+    def _advance(self) -> None:
+        assert self._stream is not None
+        batch = next(self._stream, None)
+        self._ahead = None if batch is None else self._backend.place(batch)

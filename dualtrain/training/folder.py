@@ -1,0 +1,146 @@
+"""The run folder: its files, who may write to it, and whether a recipe may continue it."""
+
+import errno
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from dualtrain.atomic import replacing, write_json, write_text
+from dualtrain.errors import UserError
+from dualtrain.recipe.comparison import differences, learning_settings
+from dualtrain.recipe.loading import dump_recipe, load_recipe
+from dualtrain.recipe.schema import Recipe
+from dualtrain.reporting.console import warn
+from dualtrain.training.checkpoints import list_checkpoints
+
+FORMAT, VERSION = "dualtrain-run", 1
+
+
+@dataclass(frozen=True)
+class DataCard:
+    """What a run learned of its data: enough to recognise it on resume, and to predict without it."""
+
+    classes: list[str]
+    class_counts: list[int]
+    packing: dict[str, Any]
+    samples: int
+    fingerprint: str
+    split_fingerprint: str
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.card_file = self.path / "run.json"
+        self.recipe_file = self.path / "recipe.yaml"
+        self.plan_file = self.path / "plan.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.summary_file = self.path / "summary.json"
+        self.weights_file = self.path / "model.safetensors"
+        self.predictions_file = self.path / "predictions.csv"
+        self.checkpoints = self.path / "checkpoints"
+
+    @property
+    def results(self) -> list[Path]:
+        return [
+            self.plan_file,
+            self.metrics_file,
+            self.weights_file,
+            self.predictions_file,
+            self.summary_file,
+        ]
+
+    def is_run(self) -> bool:
+        return self.card_file.is_file()
+
+    def read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"Can't read {path} ({error}). Restore it, or use another run folder.") from None
+
+    def card(self) -> DataCard:
+        content = self.read_json(self.card_file) if self.is_run() else {}
+        if content.get("format") != FORMAT:
+            raise UserError(f"{self.path} is not a dualtrain run folder: it has no run.json of dualtrain's.")
+        if content["version"] > VERSION:
+            raise UserError(f"{self.path} was written by a newer dualtrain: upgrade to open it.")
+        return DataCard(**content["data"])
+
+    def recipe(self) -> Recipe:
+        return load_recipe(self.recipe_file)
+
+    def finished_summary(self) -> dict[str, Any] | None:
+        summary = self.read_json(self.summary_file) if self.is_run() and self.summary_file.exists() else {}
+        return summary if summary.get("status") == "finished" else None
+
+    def check_continues(self, recipe: Recipe, card: DataCard) -> None:
+        """Refuse a folder that holds anything but an earlier part of this same run."""
+        if not self.is_run():
+            for path in (self.recipe_file, self.checkpoints, *self.results):
+                if path.exists():
+                    raise UserError(f"{path} exists, and dualtrain did not write it. Choose another run.dir.")
+            return
+        saved = self.card()
+        if not self.recipe_file.exists() and not list_checkpoints(self.checkpoints):
+            return  # Cut off between its first two files.
+        changes = list(differences(learning_settings(self.recipe()), learning_settings(recipe)))
+        if saved.fingerprint != card.fingerprint:
+            changes.append(
+                f"data.path holds other images or labels ({saved.samples} samples then, {card.samples} now)"
+            )
+        elif not changes and saved.split_fingerprint != card.split_fingerprint:
+            changes.append("this version of scikit-learn draws other folds")
+        if changes:
+            raise UserError(
+                f"{self.path} holds another run: {'; '.join(changes)}. Undo that, or set a new run.dir."
+            )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """The kernel holds the lock, so it ends with the process, however that ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise UserError(
+                f"Can't write to run.dir {self.path}: {error.strerror}. Choose another; to continue a read-only "
+                "run, name it in run.resume_from."
+            ) from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EAGAIN, errno.EACCES):
+                    raise UserError(
+                        f"Another run is using {self.path}. Wait for it, or set a new run.dir."
+                    ) from None
+                warn(f"{self.path} can't be locked ({error.strerror}): see that no other run uses it.")
+            yield
+
+    def begin(self, recipe: Recipe, card: DataCard) -> None:
+        write_json(self.card_file, {"format": FORMAT, "version": VERSION, "data": asdict(card)})
+        resolved = {
+            "data.path": str(Path(recipe.data.path).expanduser().resolve()),
+            "train.norm_batch": recipe.train.norm_group,
+        }
+        write_text(self.recipe_file, dump_recipe(load_recipe(recipe, resolved)))
+        self.checkpoints.mkdir(exist_ok=True)
+        for leftover in self.checkpoints.glob(".*"):  # Writes that a kill cut short.
+            if leftover.is_file():
+                leftover.unlink()
+
+    def adopt(self, earlier: "RunFolder") -> None:
+        """Copy an earlier folder of this run, unless this one has got as far."""
+        theirs = list_checkpoints(earlier.checkpoints)
+        if max(theirs, default=-1) <= max(list_checkpoints(self.checkpoints), default=-1):
+            return
+        # The newest checkpoint comes last, so that a copy which is cut short is made again.
+        for source in (*(path for path in earlier.results if path.exists()), *theirs.values()):
+            with replacing(self.path / source.relative_to(earlier.path)) as partial:
+                shutil.copyfile(source, partial)

@@ -1,0 +1,47 @@
+"""A recipe checked against its data and its model, before any device is touched."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dualtrain.data.decoding import Canvas
+from dualtrain.data.framing import Framing
+from dualtrain.data.labels import Labels, read_labels
+from dualtrain.data.shards import ShardSet
+from dualtrain.errors import UserError
+from dualtrain.memory.workload import Workload
+from dualtrain.recipe.schema import Recipe
+from dualtrain.training.folder import DataCard
+
+
+@dataclass(frozen=True)
+class Job:
+    shards: ShardSet
+    labels: Labels
+    workload: Workload
+
+    @classmethod
+    def prepare(cls, recipe: Recipe) -> "Job":
+        shards = ShardSet(Path(recipe.data.path).expanduser())
+        labels = read_labels(shards, recipe.data)
+        if len(labels.training) < recipe.train.batch_size:
+            raise UserError(
+                f"train.batch_size {recipe.train.batch_size} exceeds the {len(labels.training)} training samples "
+                f"that data.validation leaves of {len(shards)}: lower it."
+            )
+        canvas = Canvas.holding(shards.shapes, Framing.of(recipe))
+        return cls(shards, labels, Workload.examine(recipe, len(labels.classes), canvas))
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.workload.recipe
+
+    @property
+    def card(self) -> DataCard:
+        return DataCard(
+            classes=self.labels.classes,
+            class_counts=self.labels.class_counts,
+            packing=self.shards.packing.to_json(),
+            samples=len(self.shards),
+            fingerprint=self.shards.fingerprint,
+            split_fingerprint=self.labels.split_fingerprint,
+        )

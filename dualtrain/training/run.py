@@ -1,0 +1,42 @@
+"""`dualtrain.train`."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dualtrain.backends.selection import choose_launcher
+from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.training.folder import RunFolder
+from dualtrain.training.job import Job
+from dualtrain.training.replica import run_replica
+from dualtrain.training.stopping import clock_start
+from dualtrain.units import parse_seconds
+
+
+@dataclass(frozen=True)
+class RunResult:
+    dir: Path
+    status: str
+    """`finished` or `stopped`."""
+    step: int
+    metrics: dict[str, float]
+    """Of the last validation."""
+    summary: dict[str, Any]
+    """All of summary.json."""
+
+
+def train(recipe: RecipeLike, overrides: Overrides = (), *, started: float | None = None) -> RunResult:
+    """Train a recipe, or go on with it if `run.dir` holds an earlier part of the same run.
+
+    `run.time_limit` counts from `started`, a `time.time()`: by default this call, or a notebook's start.
+    """
+    started = clock_start() if started is None else started
+    checked = load_recipe(recipe, overrides)
+    launcher = choose_launcher(checked.hardware)
+    job = Job.prepare(checked)
+    deadline = None if checked.run.time_limit is None else started + parse_seconds(checked.run.time_limit)
+    summary = launcher.launch(partial(run_replica, job, deadline))
+    return RunResult(
+        RunFolder(checked.run.dir).path, summary["status"], summary["step"], summary["metrics"], summary
+    )

@@ -1,0 +1,120 @@
+"""All that a run needs to go on, and its form as named tensors beside JSON."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dualtrain.models.optimizers import DEVICE_OPTIONS
+
+
+@dataclass
+class Progress:
+    """The host's side of the state."""
+
+    step: int = 0
+    loss_scale: float = 2.0**16
+    steps_at_scale: int = 0
+    dropped_steps: int = 0
+    dropped_in_a_row: int = 0
+    unreadable_in_epoch: int = 0
+    unreadable_reads: int = 0
+    unlogged_loss: float = 0.0
+    unlogged_steps: int = 0
+    validated_step: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    best_step: int | None = None
+    best_accuracy: float = -1.0
+    timed_images: int = 0
+    timed_seconds: float = 0.0
+
+    @property
+    def images_per_second(self) -> float | None:
+        return self.timed_images / self.timed_seconds if self.timed_seconds else None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A state with nothing in it that depends on the backend or the number of replicas."""
+
+    tensors: dict[str, Tensor]
+    outline: dict[str, Any]
+
+
+@dataclass
+class State:
+    model: nn.Module
+    """Unwrapped, under timm's names."""
+    optimizer: torch.optim.Optimizer
+    progress: Progress = field(default_factory=Progress)
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Everything that a step changes."""
+        yield from (parameter for parameter in self.model.parameters() if parameter.requires_grad)
+        yield from self.model.buffers()
+        for entry in self.optimizer.state.values():
+            yield from (value for value in entry.values() if isinstance(value, Tensor))
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: _host_copy(tensor) for name, tensor in self.model.state_dict().items()}
+
+    def snapshot(self) -> Snapshot:
+        tensors = {f"model/{name}": tensor for name, tensor in self.weights().items()}
+        content = self.optimizer.state_dict()
+        # Of the groups only counters are state: settings come from the recipe and the backend.
+        content["param_groups"] = [
+            {key: value for key, value in group.items() if "step" in key and key not in DEVICE_OPTIONS}
+            for group in content["param_groups"]
+        ]
+        outline = {"progress": asdict(self.progress), "optimizer": _flatten(content, "optimizer", tensors)}
+        return Snapshot(tensors, outline)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.progress = Progress(**snapshot.outline["progress"])
+        self.model.load_state_dict(
+            {name: snapshot.tensors[f"model/{name}"] for name in self.model.state_dict()}
+        )
+        content = _rebuild(snapshot.outline["optimizer"], snapshot.tensors)
+        groups = self.optimizer.state_dict()["param_groups"]
+        content["param_groups"] = [
+            now | saved for now, saved in zip(groups, content["param_groups"], strict=True)
+        ]
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        for index, parameter in enumerate(parameters):
+            entry = content["state"].get(index, {})
+            for key, value in entry.items():
+                if isinstance(value, Tensor) and value.dim() == 4 and value.shape == parameter.shape:
+                    # Fused kernels pair elements by address, so the layout must be the parameter's.
+                    entry[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        self.optimizer.load_state_dict(content)
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True).contiguous()
+
+
+def _flatten(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+    """JSON for `value`, whose tensors move into `tensors`."""
+    if isinstance(value, Tensor):
+        tensors[path] = _host_copy(value)
+        return {"tensor": path}
+    if isinstance(value, dict):
+        return {"dict": [[key, _flatten(item, f"{path}/{key}", tensors)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_flatten(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    return value
+
+
+def _rebuild(outline: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(outline, list):
+        return [_rebuild(item, tensors) for item in outline]
+    if not isinstance(outline, dict):
+        return outline
+    if "tensor" in outline:
+        return tensors[outline["tensor"]]
+    if "tuple" in outline:
+        return tuple(_rebuild(outline["tuple"], tensors))
+    return {key: _rebuild(item, tensors) for key, item in outline["dict"]}

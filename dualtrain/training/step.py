@@ -1,0 +1,177 @@
+"""One optimizer step: accumulate, reduce, unscale, clip, and then update everything or nothing."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dualtrain.backends.protocol import Backend
+from dualtrain.data.batch import Batch
+from dualtrain.data.randomness import Stream, random_bits
+from dualtrain.models.network import Network, summed_loss
+from dualtrain.models.norm import Grouping, RunningStatistics
+from dualtrain.models.optimizers import set_learning_rate
+from dualtrain.recipe.schema import Train
+from dualtrain.training.state import State
+from dualtrain.training.stopping import Vote, cast
+
+_STEPS_TO_DOUBLE_SCALE = 2000
+_MIN_LOSS_SCALE = 2.0**-10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What all replicas know of a step, once its report is read from the device."""
+
+    applied: bool
+    loss: float
+    grad_norm: float
+    unreadable: int
+    votes: list[Vote]
+
+
+class Report:
+    """A step's few numbers. They stay on the device until they are asked for."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values
+        self._outcome: Outcome | None = None
+
+    def read(self) -> Outcome:
+        if self._outcome is None:
+            applied, grad_norm, loss, unreadable, *votes = self._values.cpu().tolist()
+            self._outcome = Outcome(bool(applied), loss, grad_norm, round(unreadable), cast(votes))
+        return self._outcome
+
+
+class Step:
+    """Built from the state and a plan. It holds nothing that is lost by building it again."""
+
+    def __init__(
+        self,
+        state: State,
+        network: Network,
+        train: Train,
+        seed: int,
+        backend: Backend,
+        grouping: Grouping,
+        passes: int,
+    ) -> None:
+        self._state, self._train, self._seed, self._backend, self._passes = (
+            state,
+            train,
+            seed,
+            backend,
+            passes,
+        )
+        self._network, self._replicated = network, backend.replicate(network)
+        self._statistics = RunningStatistics(state.model, grouping)
+        self._groups = passes * backend.replicas * grouping.groups
+        self._parameters = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
+        self._zeros = backend.constant([0.0] * (2 + self._statistics.size))
+        self._masks = False
+        self.clear_gradients()
+        backend.end_step()
+
+    def __call__(
+        self, batches: Callable[[], Iterable[Batch]], rate: float, ballot: Callable[[], list[float]]
+    ) -> Report:
+        progress = self._state.progress
+        scaled = self._backend.traits.precision == "fp16"
+        scale = progress.loss_scale if scaled else 1.0
+        while True:
+            report, finite, statistics = self._gradients(batches(), scale, ballot)
+            if not (scaled and _overflowed(report.read()) and scale > _MIN_LOSS_SCALE):
+                break
+            scale /= 2  # The same samples go again, so the scale never changes what is learned.
+            self.clear_gradients()
+        if self._masks:
+            self._update_where(finite, statistics, rate)
+        else:
+            self._backend.end_step()
+            if report.read().applied:
+                self._update(statistics, rate)
+                self._masks = self._backend.traits.lazy and self._counters_on_device()
+                if scaled:
+                    self._keep_scale(scale)
+        del finite, statistics  # Or a lazy backend would compute them as outputs.
+        self.clear_gradients()
+        self._backend.end_step()
+        progress.step += 1
+        return report
+
+    def accumulate(self, batches: Iterable[Batch], scale: float = 1.0) -> Tensor:
+        """This replica's passes. Returns its loss, its unreadable samples and its batch statistics."""
+        backend = self._backend
+        self._network.train()
+        total = self._zeros
+        for index, batch in enumerate(batches):
+            bits = random_bits(Stream.DROPOUT, self._seed, self._state.progress.step, backend.rank, index)
+            backend.seed(int(bits[0]) >> 1)
+            with self._replicated.micro_step(last=index == self._passes - 1):
+                loss = summed_loss(self._replicated(batch), batch, self._train.label_smoothing)
+                loss = loss / self._train.batch_size
+                (loss * scale).backward()
+            tally = [loss.detach()[None], (1 - batch.weights).sum()[None]]
+            total = total + torch.cat([*tally, *self._statistics.collect()])
+            del loss, tally, batch
+            backend.end_step()  # Or a lazy backend would unroll all passes into one graph.
+        return total
+
+    def _gradients(
+        self, batches: Iterable[Batch], scale: float, ballot: Callable[[], list[float]]
+    ) -> tuple[Report, Tensor, Tensor]:
+        total = self.accumulate(batches, scale)
+        self._replicated.finish()
+        total = self._backend.sum(torch.cat([total[:2], self._backend.constant(ballot()), total[2:]]))
+        tally, statistics = total[: 2 + len(Vote)], total[2 + len(Vote) :] / self._groups
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        if scale != 1:
+            torch._foreach_mul_(gradients, 1 / scale)
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if self._train.clip_grad is not None:
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, self._train.clip_grad, norm)
+        finite = norm.isfinite() & total.isfinite().all()
+        return Report(torch.cat([finite.float()[None], norm[None], tally])), finite, statistics
+
+    def _update(self, statistics: Tensor, rate: float) -> None:
+        optimizer = self._state.optimizer
+        # As data, the rate can't be mistaken for one of a traced graph's constants and force a compilation.
+        as_data = optimizer.defaults.get("capturable", False)
+        set_learning_rate(optimizer, self._backend.constant([rate])[0] if as_data else rate)
+        optimizer.step()
+        set_learning_rate(optimizer, rate)
+        self._statistics.update(statistics)
+
+    @torch.no_grad()
+    def _update_where(self, finite: Tensor, statistics: Tensor, rate: float) -> None:
+        """Drop a non-finite step without asking the device whether it was one."""
+        before = [tensor.clone() for tensor in self._state.tensors()]
+        self._update(statistics, rate)
+        for tensor, old in zip(self._state.tensors(), before, strict=True):
+            tensor.copy_(torch.where(finite, tensor, old))
+
+    def _counters_on_device(self) -> bool:
+        """Whether a mask can undo an update. An optimizer that counts on the host needs the step's report."""
+        optimizer = self._state.optimizer
+        values = [value for entry in optimizer.state.values() for value in entry.values()]
+        values += [value for group in optimizer.param_groups for key, value in group.items() if "step" in key]
+        return all(isinstance(value, Tensor) and value.device == self._backend.device for value in values)
+
+    def _keep_scale(self, scale: float) -> None:
+        progress = self._state.progress
+        progress.steps_at_scale = progress.steps_at_scale + 1 if scale == progress.loss_scale else 1
+        progress.loss_scale = scale
+        if progress.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:
+            progress.loss_scale, progress.steps_at_scale = 2 * scale, 0
+
+    def clear_gradients(self) -> None:
+        # With zeros in place of None, the first pass traces the same graph as the others.
+        for parameter in self._parameters:
+            parameter.grad = torch.zeros_like(parameter) if self._backend.traits.lazy else None
+
+
+def _overflowed(outcome: Outcome) -> bool:
+    return math.isfinite(outcome.loss) and not math.isfinite(outcome.grad_norm)
