@@ -73,9 +73,7 @@ def main() -> None:
         pack(scratch / "photos", scratch / "shards", size=SIZE, quality=QUALITY, workers=options.workers)
         pack_seconds = time.perf_counter() - start
 
-    print(
-        f"{options.images} JPEGs of {HEIGHT}x{WIDTH} px, {megabytes:.1f} MB each, {options.workers} workers"
-    )
+    print(f"{options.images} JPEGs of {HEIGHT}x{WIDTH} px, {megabytes:.1f} MB each, {options.workers} workers")
     print(f"Pillow loop  {options.images / pillow_seconds:6.1f} images/s")
     print(f"pack         {options.images / pack_seconds:6.1f} images/s (start-up {startup_seconds:.1f} s)")
     print(f"ratio        {pillow_seconds / pack_seconds:6.2f}")

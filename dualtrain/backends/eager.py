@@ -1,6 +1,7 @@
 """CUDA with NCCL and the CPU with gloo, alone or under `accelerate launch` and `torchrun`."""
 
 import atexit
+import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -41,16 +42,10 @@ class EagerLauncher:
 
     def _join(self) -> torch.device:
         if "LOCAL_RANK" not in os.environ and "RANK" not in os.environ:
-            return (
-                torch.device("cuda", torch.cuda.current_device())
-                if self.kind == "cuda"
-                else torch.device("cpu")
-            )
+            return torch.device("cuda", torch.cuda.current_device()) if self.kind == "cuda" else torch.device("cpu")
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if self.kind == "cuda" and ranks_here > torch.cuda.device_count():
-            raise UserError(
-                f"{ranks_here} processes were launched for {torch.cuda.device_count()} GPUs: use fewer."
-            )
+            raise UserError(f"{ranks_here} processes were launched for {torch.cuda.device_count()} GPUs: use fewer.")
         from accelerate import PartialState
 
         state = PartialState(cpu=self.kind == "cpu", backend="gloo" if self.kind == "cpu" else "nccl")
@@ -72,17 +67,13 @@ def _lost_rank_as_error() -> Iterator[None]:
 
 
 def cpu_traits(precision: Literal["auto", Precision]) -> Traits:
-    return Traits(
-        "fp32" if precision == "auto" else precision, channels_last=True, optimizer_options={"fused": True}
-    )
+    return Traits("fp32" if precision == "auto" else precision, channels_last=True, optimizer_options={"fused": True})
 
 
 class EagerBackend:
     """The CPU's backend, and all that a GPU's shares with it."""
 
-    def __init__(
-        self, device: torch.device, traits: Traits, description: str, interrupted: Callable[[], bool]
-    ) -> None:
+    def __init__(self, device: torch.device, traits: Traits, description: str, interrupted: Callable[[], bool]) -> None:
         self.device, self.traits, self.description = device, traits, description
         self._interrupted = interrupted
         self._distributed = dist.is_initialized()
@@ -177,7 +168,11 @@ class _DataParallel:
 
     def __init__(self, module: nn.Module, replicas: int) -> None:
         self._replicas = replicas
-        self._module = nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, init_sync=False)
+        # Buffers are equal by construction. Newer torch has another name for the switch.
+        parallel = nn.parallel.DistributedDataParallel
+        renamed = "forward_sync_buffers" in inspect.signature(parallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        self._module = parallel(module, init_sync=False, **options)
 
     def __call__(self, batch: Batch) -> Tensor:
         return self._module(batch)

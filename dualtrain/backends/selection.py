@@ -61,12 +61,8 @@ def _require_xla(hardware: Hardware) -> None:
             "Or set hardware.backend=cpu."
         )
     if "PJRT_DEVICE" not in os.environ and not _has_tpu():
-        raise UserError(
-            "The xla backend finds no TPU. To rehearse on the CPU, set PJRT_DEVICE=CPU CPU_NUM_DEVICES=8."
-        )
+        raise UserError("The xla backend finds no TPU. To rehearse on the CPU, set PJRT_DEVICE=CPU CPU_NUM_DEVICES=8.")
     if hardware.precision == "fp16":
         raise UserError("hardware.precision is fp16, which the xla backend lacks: use bf16 or fp32.")
     if "LOCAL_RANK" in os.environ:
-        raise UserError(
-            "The xla backend starts its own replicas: use launch/tpu.sh, not accelerate or torchrun."
-        )
+        raise UserError("The xla backend starts its own replicas: use launch/tpu.sh, not accelerate or torchrun.")

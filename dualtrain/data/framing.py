@@ -36,8 +36,7 @@ class Framing:
     def augmented(self, sizes: np.ndarray, seed: int, step: int, positions: np.ndarray) -> np.ndarray:
         """The windows for training, each a function of its position in the global batch."""
         area, aspect, place, mirror = (
-            uniform(Stream.AUGMENT, seed, step, purpose, positions[:, None], np.arange(2))
-            for purpose in range(4)
+            uniform(Stream.AUGMENT, seed, step, purpose, positions[:, None], np.arange(2)) for purpose in range(4)
         )
         starts, extents = np.hsplit(self.centred(sizes), 2)
         low, high = self.augment.crop_scale

@@ -128,9 +128,7 @@ def _as_unreadable() -> Iterator[None]:
 def _open(file: BinaryIO) -> Image.Image:
     image = Image.open(file, formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
-        raise UnreadableImage(
-            f"{image.height}x{image.width} px is above the limit of {MAX_PIXELS // 10**6} megapixels"
-        )
+        raise UnreadableImage(f"{image.height}x{image.width} px is above the limit of {MAX_PIXELS // 10**6} megapixels")
     if image.mode == "F":
         raise UnreadableImage("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     return image
@@ -168,9 +166,7 @@ def _is_jpeg(image: Image.Image) -> bool:
     return image.format in ("JPEG", "MPO")
 
 
-def _kept_extension(
-    image: Image.Image, data: bytes, shape: Shape, packing: Packing
-) -> Literal["jpg", "png"] | None:
+def _kept_extension(image: Image.Image, data: bytes, shape: Shape, packing: Packing) -> Literal["jpg", "png"] | None:
     """The extension under which the file can be stored as it is, if it needs no change."""
     if image.size != (shape.width, shape.height) or _orientation(image) != 1 or image.has_transparency_data:
         return None
@@ -223,9 +219,7 @@ def _upright_pixels(image: Image.Image, data: bytes, shape: Shape) -> np.ndarray
         fitted = fitted.transpose(_TO_UPRIGHT[orientation])
     if fitted.mode == "F":
         levels = np.asarray(fitted).clip(0, 65535)
-        return (
-            levels.round().astype(np.uint16) if shape.bits == 16 else (levels / 257).round().astype(np.uint8)
-        )
+        return levels.round().astype(np.uint16) if shape.bits == 16 else (levels / 257).round().astype(np.uint8)
     return np.asarray(fitted.convert("RGB") if fitted.mode == "RGBX" else fitted)
 
 

@@ -32,9 +32,7 @@ class Labels:
 def read_labels(shards: ShardSet, data: Data) -> Labels:
     classes, targets = _encode(shards, data.label, "data.label")
     if len(classes) < 2:
-        raise UserError(
-            f"data.label: every sample's {data.label} is {classes[0]!r}; training needs two classes."
-        )
+        raise UserError(f"data.label: every sample's {data.label} is {classes[0]!r}; training needs two classes.")
     held_out = np.zeros(len(targets), bool)
     if data.validation is not None:
         held_out = _hold_out(shards, data.validation, targets)
@@ -66,9 +64,7 @@ def _hold_out(shards: ShardSet, split: Validation, targets: np.ndarray) -> np.nd
     held_out = pc.equal(column, split.value).to_numpy(zero_copy_only=False)
     if not held_out.any():
         present = ", ".join(map(repr, pc.unique(column)[:10].to_pylist()))
-        raise UserError(
-            f"data.validation: no sample's {split.column} is {split.value!r}. It holds {present}."
-        )
+        raise UserError(f"data.validation: no sample's {split.column} is {split.value!r}. It holds {present}.")
     return held_out
 
 
@@ -86,9 +82,7 @@ def _fold(shards: ShardSet, split: Validation, targets: np.ndarray) -> np.ndarra
             warnings.simplefilter("ignore", UserWarning)  # A rare class need not reach every fold.
             _, chosen = list(splitter.split(targets, targets, groups))[split.fold]
     except ValueError as error:
-        raise UserError(
-            f"data.validation: too few samples per class for {split.folds} folds: {error}"
-        ) from None
+        raise UserError(f"data.validation: too few samples per class for {split.folds} folds: {error}") from None
     if len(chosen) == 0:
         raise UserError(f"data.validation: fold {split.fold} is empty: {split.group} has too few values.")
     held_out = np.zeros(len(targets), bool)

@@ -99,7 +99,7 @@ class Loader:
             if self._load(int(request.samples[slot]), pixels[slot], sizes[slot], int(reductions[slot])):
                 filled[slot], weights[slot] = sizes[slot] / reductions[slot], 1
 
-        return batch, [self._pool.submit(load, slot) for slot in np.flatnonzero(request.wanted)]
+        return batch, [self._pool.submit(load, slot) for slot in np.flatnonzero(request.wanted).tolist()]
 
     def _load(self, sample: int, canvas: np.ndarray, size: np.ndarray, reduction: int) -> bool:
         try:

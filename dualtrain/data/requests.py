@@ -27,9 +27,7 @@ class TrainingRequests:
                 yield Request(batch[mine], windows[mine], self.targets[batch[mine]], np.ones(len(mine), bool))
 
 
-def scoring_requests(
-    samples: np.ndarray, framing: Framing, sizes: np.ndarray, share: Share
-) -> Iterator[Request]:
+def scoring_requests(samples: np.ndarray, framing: Framing, sizes: np.ndarray, share: Share) -> Iterator[Request]:
     """Every sample once over all replicas. The last pass is filled up, so that shapes stay fixed."""
     for index in range(share.passes(len(samples))):
         positions = share.positions(index)

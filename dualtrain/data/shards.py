@@ -168,8 +168,7 @@ def _why_no_manifest(folder: Path) -> str:
     if is_shard_set(folder):
         return f"{folder / MANIFEST} is missing. {_REMEDY}"
     return (
-        f"{folder} is not a folder of shards: it has no {MANIFEST}. "
-        "Give the OUT folder of `dualtrain pack SOURCE OUT`."
+        f"{folder} is not a folder of shards: it has no {MANIFEST}. Give the OUT folder of `dualtrain pack SOURCE OUT`."
     )
 
 

@@ -100,14 +100,10 @@ def _predict_on(
     if micro_batch == "auto":
         micro_batch = min(recipe.train.norm_group, -(-count // backend.replicas))
     if backend.rank == 0:
-        say(
-            f"Predicting {count} images on {backend.replicas} x {backend.description} in {backend.traits.precision}."
-        )
+        say(f"Predicting {count} images on {backend.replicas} x {backend.description} in {backend.traits.precision}.")
     workers = min(16, max(1, usable_cores() // backend.replicas))
     prefetch = max(2, 2 * workers // micro_batch)
-    loader = Loader(
-        source, Framing.of(recipe), workers=workers, prefetch=prefetch, allocate=backend.staging, warn=warn
-    )
+    loader = Loader(source, Framing.of(recipe), workers=workers, prefetch=prefetch, allocate=backend.staging, warn=warn)
 
     def ballot() -> list[float]:
         return [float(vote is Vote.SIGNAL and backend.interrupted()) for vote in Vote]

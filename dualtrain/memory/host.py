@@ -101,9 +101,7 @@ def plan_loader(
         # Beside those decoded ahead: the batch in use and the one on its way. Pinned blocks round up to
         # a power of two, and a worker holds an image in both of its forms.
         batch_bytes = 2 ** (micro_batch * image_bytes - 1).bit_length()
-        return LoaderPlan(
-            workers, prefetch, replicas * ((prefetch + 2) * batch_bytes + 2 * workers * image_bytes)
-        )
+        return LoaderPlan(workers, prefetch, replicas * ((prefetch + 2) * batch_bytes + 2 * workers * image_bytes))
 
     workers = min(16, max(1, usable_cores() // replicas)) if hardware.workers == "auto" else hardware.workers
     prefetch = max(2, min(accumulation, 8), -(-2 * workers // micro_batch))

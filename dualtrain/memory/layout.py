@@ -19,8 +19,7 @@ class Layout:
             lower = self.batch_size - self.batch_size % self.replicas
             sizes = " or ".join(str(size) for size in (lower, lower + self.replicas) if size)
             raise UserError(
-                f"train.batch_size {self.batch_size} can't be shared equally by {self.replicas} replicas: "
-                f"use {sizes}."
+                f"train.batch_size {self.batch_size} can't be shared equally by {self.replicas} replicas: use {sizes}."
             )
 
     def micro_batches(self, requested: int | str = "auto") -> list[int]:

@@ -33,9 +33,7 @@ _GENERATOR_LOCK = threading.Lock()
 def check_model(settings: Model) -> None:
     architecture, _ = split_model_name_tag(settings.name)
     if not timm.is_model(architecture):
-        raise UserError(
-            f"model.name: timm has no model {settings.name}.{suggest(architecture, timm.list_models())}"
-        )
+        raise UserError(f"model.name: timm has no model {settings.name}.{suggest(architecture, timm.list_models())}")
     try:
         config = get_pretrained_cfg(settings.name)
     except RuntimeError:

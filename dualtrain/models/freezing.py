@@ -19,9 +19,7 @@ def frozen_names(model: nn.Module, freeze: Freeze) -> list[str]:
     else:
         frozen = names[: freeze if isinstance(freeze, int) else int(freeze * len(names))]
     if len(frozen) == len(names):
-        raise UserError(
-            f"train.freeze {freeze} covers all {len(names)} parameter tensors: leave some to train."
-        )
+        raise UserError(f"train.freeze {freeze} covers all {len(names)} parameter tensors: leave some to train.")
     return frozen
 
 
@@ -35,7 +33,5 @@ def _below(names: list[str], modules: list[str]) -> list[str]:
     for module in modules:
         if module not in known:
             top = ", ".join(dict.fromkeys(name.split(".")[0] for name in names))
-            raise UserError(
-                f"train.freeze: the model has no {module}. Its parts are {top}.{suggest(module, known)}"
-            )
+            raise UserError(f"train.freeze: the model has no {module}. Its parts are {top}.{suggest(module, known)}")
     return [name for name in names if f"{name}.".startswith(tuple(f"{module}." for module in modules))]

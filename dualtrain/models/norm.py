@@ -43,6 +43,8 @@ class GroupedNorm(nn.Module):
     It never writes its running statistics: `RunningStatistics` moves them once per optimizer step.
     """
 
+    weight: Any
+    bias: Any
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
@@ -100,9 +102,7 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 2))
 
 
-def _normalise(
-    x: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None
-) -> Tensor:
+def _normalise(x: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     output = x - _per_channel(mean, x)
     output *= _per_channel(inverse_std if weight is None else inverse_std * weight, x)
     if bias is not None:
@@ -181,9 +181,7 @@ class RunningStatistics:
 
     def __init__(self, model: nn.Module, grouping: Grouping) -> None:
         self._layers = live_norms(model)
-        self._running = [
-            buffer for layer in self._layers for buffer in (layer.running_mean, layer.running_var)
-        ]
+        self._running = [buffer for layer in self._layers for buffer in (layer.running_mean, layer.running_var)]
         self.size = sum(len(buffer) for buffer in self._running)
         for layer in self._layers:
             layer.grouping = grouping
@@ -196,9 +194,7 @@ class RunningStatistics:
         if not self._layers:
             return
         targets = average.split([len(buffer) for buffer in self._running])
-        torch._foreach_lerp_(
-            self._running, targets, [layer.momentum for layer in self._layers for _ in range(2)]
-        )
+        torch._foreach_lerp_(self._running, targets, [layer.momentum for layer in self._layers for _ in range(2)])
         torch._foreach_add_([layer.num_batches_tracked for layer in self._layers], 1)
 
 

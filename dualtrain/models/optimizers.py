@@ -42,12 +42,9 @@ def build_optimizer(model: nn.Module, train: Train, traits: Traits) -> torch.opt
     options: dict[str, Any] = {
         option: value
         for option, value in traits.optimizer_options.items()
-        if option in inspect.signature(kind).parameters
-        and (option != "fused" or kind in _FUSED_ON_EVERY_DEVICE)
+        if option in inspect.signature(kind).parameters and (option != "fused" or kind in _FUSED_ON_EVERY_DEVICE)
     }
-    return create_optimizer_v2(
-        model, train.optimizer, train.lr, train.weight_decay, **options, **train.optimizer_args
-    )
+    return create_optimizer_v2(model, train.optimizer, train.lr, train.weight_decay, **options, **train.optimizer_args)
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float | torch.Tensor) -> None:

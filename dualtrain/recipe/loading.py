@@ -121,9 +121,7 @@ def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         known = list(_keys(schema))
         misplaced = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
-        return f"unknown key {key}." + (
-            f" Did you mean {misplaced[0]}?" if misplaced else suggest(key, known)
-        )
+        return f"unknown key {key}." + (f" Did you mean {misplaced[0]}?" if misplaced else suggest(key, known))
     if problem["type"] == "missing":
         return f"{key} is missing."
     if problem["type"] == "model_type":

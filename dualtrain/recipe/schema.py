@@ -25,9 +25,7 @@ class Section(BaseModel):
 
 
 class Validation(Section):
-    column: Name | None = Field(
-        None, description="Validate on the rows whose cell in this column is `value`."
-    )
+    column: Name | None = Field(None, description="Validate on the rows whose cell in this column is `value`.")
     value: str | None = Field(None, description="The cell's text, exactly as in the table.")
     folds: int | None = Field(None, ge=2, description="Or split into this many folds, stratified by label.")
     fold: int = Field(0, ge=0, description="The fold to validate on, counted from 0.")
@@ -39,9 +37,7 @@ class Validation(Section):
         by_folds = self.folds is not None or self.fold != 0 or self.group is not None
         whole = None not in (self.column, self.value) if by_column else self.folds is not None
         if by_column == by_folds or not whole:
-            raise ValueError(
-                "expected either {column: NAME, value: TEXT} or {folds: 5, fold: 0, group: NAME}"
-            )
+            raise ValueError("expected either {column: NAME, value: TEXT} or {folds: 5, fold: 0, group: NAME}")
         if self.folds is not None and self.fold >= self.folds:
             raise ValueError(f"fold counts from 0, so the last of {self.folds} folds is {self.folds - 1}")
         return self
@@ -52,8 +48,7 @@ class Data(Section):
     label: Name = Field("label", description="The column that holds the class.")
     fit: Fit = Field(
         "pad",
-        description="How another aspect ratio fills the frame: `pad` with black, `stretch`, or `crop` "
-        "the centre.",
+        description="How another aspect ratio fills the frame: `pad` with black, `stretch`, or `crop` the centre.",
     )
     validation: Validation | None = Field(
         Validation(folds=5), description="The samples held out; `null` trains on all."

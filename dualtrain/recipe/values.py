@@ -4,9 +4,15 @@ import math
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidatorFunctionWrapHandler
-from pydantic import ValidationError as _Invalid
-from pydantic import WrapValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from dualtrain.units import parse_bytes, parse_seconds
 
@@ -17,7 +23,7 @@ def _expecting(description: str) -> WrapValidator:
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
             return handler(value)
-        except _Invalid:
+        except ValidationError:
             raise ValueError(f"expected {description}") from None
 
     return WrapValidator(validate)

@@ -18,9 +18,7 @@ _FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
 def write_predictions(path: Path, ids: Sequence[str], classes: Sequence[str], scores: np.ndarray) -> None:
     formulas = {text for text in (*ids, *classes) if _FORMULA.match(text)}
     if formulas:
-        warn(
-            f"{path} has a ' before {len(formulas)} text(s) that a spreadsheet would run, such as {min(formulas)}"
-        )
+        warn(f"{path} has a ' before {len(formulas)} text(s) that a spreadsheet would run, such as {min(formulas)}")
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow([*LEADING_COLUMNS, *(f"score_{name}" for name in classes)])

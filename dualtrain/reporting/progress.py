@@ -35,9 +35,7 @@ class Display:
         with self._bar:
             yield
 
-    def update(
-        self, step: int, loss: float, images_per_second: float | None, memory_bytes: int | None
-    ) -> None:
+    def update(self, step: int, loss: float, images_per_second: float | None, memory_bytes: int | None) -> None:
         parts = [f"step {step}/{self._total_steps}", f"loss {loss:.3f}"]
         if images_per_second:
             left = (self._total_steps - step) * self._batch_size / images_per_second

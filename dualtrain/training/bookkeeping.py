@@ -119,6 +119,4 @@ class Books:
     def _append(self, kind: str, values: dict[str, float]) -> None:
         if self._log is not None:
             step = self._progress.step
-            self._log.append(
-                {"step": step, "kind": kind, "epoch": step / self._schedule.steps_per_epoch, **values}
-            )
+            self._log.append({"step": step, "kind": kind, "epoch": step / self._schedule.steps_per_epoch, **values})

@@ -10,9 +10,7 @@ from dualtrain.data.requests import TrainingRequests
 
 
 class Feed:
-    def __init__(
-        self, backend: Backend, loader: Loader, requests: TrainingRequests, total_steps: int
-    ) -> None:
+    def __init__(self, backend: Backend, loader: Loader, requests: TrainingRequests, total_steps: int) -> None:
         self._backend, self._loader, self._requests, self._total_steps = (
             backend,
             loader,

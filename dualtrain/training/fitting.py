@@ -25,9 +25,7 @@ class FittedStep:
         sizes = layout.micro_batches(recipe.hardware.micro_batch)
         micro_batch = max([size for size in sizes if size <= recipe.train.norm_group] or sizes[:1])
         passes = layout.batch_size // backend.replicas // micro_batch
-        self.plan = StagePlan(
-            micro_batch, passes, 3 * sum(tensor.nbytes for tensor in state.model.parameters())
-        )
+        self.plan = StagePlan(micro_batch, passes, 3 * sum(tensor.nbytes for tensor in state.model.parameters()))
         self.network = Network(state.model, recipe.train.image_size, backend)
         grouping = layout.grouping(micro_batch, backend)
         self._step = Step(state, self.network, recipe.train, recipe.run.seed, backend, grouping, passes)

@@ -91,15 +91,11 @@ class RunFolder:
             return  # Cut off between its first two files.
         changes = list(differences(learning_settings(self.recipe()), learning_settings(recipe)))
         if saved.fingerprint != card.fingerprint:
-            changes.append(
-                f"data.path holds other images or labels ({saved.samples} samples then, {card.samples} now)"
-            )
+            changes.append(f"data.path holds other images or labels ({saved.samples} samples then, {card.samples} now)")
         elif not changes and saved.split_fingerprint != card.split_fingerprint:
             changes.append("this version of scikit-learn draws other folds")
         if changes:
-            raise UserError(
-                f"{self.path} holds another run: {'; '.join(changes)}. Undo that, or set a new run.dir."
-            )
+            raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Undo that, or set a new run.dir.")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -117,9 +113,7 @@ class RunFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 if error.errno in (errno.EAGAIN, errno.EACCES):
-                    raise UserError(
-                        f"Another run is using {self.path}. Wait for it, or set a new run.dir."
-                    ) from None
+                    raise UserError(f"Another run is using {self.path}. Wait for it, or set a new run.dir.") from None
                 warn(f"{self.path} can't be locked ({error.strerror}): see that no other run uses it.")
             yield
 

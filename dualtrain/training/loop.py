@@ -56,9 +56,7 @@ class Loop:
         votes = None
         while votes is None:
             step = self.state.progress.step
-            report = self.step(
-                partial(self.feed.step, step), self.schedule.learning_rate(step), self.limits.ballot
-            )
+            report = self.step(partial(self.feed.step, step), self.schedule.learning_rate(step), self.limits.ballot)
             votes = self.books.enter(report, reads_are_free=not self.backend.traits.lazy)
         self._hear(votes)
 
@@ -71,15 +69,11 @@ class Loop:
     def _validate(self) -> bool:
         samples, progress = self.job.labels.validation, self.state.progress
         self.scores = self.step.within_memory(
-            partial(
-                score, self.step.network, self.backend, self.loader, samples, self.limits.ballot, self._hear
-            )
+            partial(score, self.step.network, self.backend, self.loader, samples, self.limits.ballot, self._hear)
         )
         if self.scores is None:
             return False
-        check_unreadable(
-            int((~self.scores.readable).sum()), len(samples), self.job.recipe.data.max_unreadable
-        )
+        check_unreadable(int((~self.scores.readable).sum()), len(samples), self.job.recipe.data.max_unreadable)
         if progress.validated_step < progress.step:
             is_best = self.books.enter_validation(self.scores.metrics(self.job.labels.targets[samples]))
             if is_best and progress.step < self.schedule.total_steps:

@@ -71,9 +71,7 @@ def _earlier_folder(job: Job, folder: RunFolder) -> RunFolder | None:
     if not earlier.is_run():
         if folder.is_run():
             return None  # Carried over before; the mount need not be there any more.
-        raise UserError(
-            f"run.resume_from: {earlier.path} is not a run folder. Name the one that holds run.json."
-        )
+        raise UserError(f"run.resume_from: {earlier.path} is not a run folder. Name the one that holds run.json.")
     earlier.check_continues(job.recipe, job.card)
     return earlier
 
@@ -90,7 +88,7 @@ def _set_up(
     recipe, framing = job.recipe, Framing.of(job.recipe)
     order = SampleOrder(job.labels.training, recipe.train.batch_size, recipe.run.seed)
     schedule = Schedule(recipe.train, order.steps_per_epoch)
-    state = initial_state(backend, job, folder and read_newest(folder.checkpoints))
+    state = initial_state(backend, job, read_newest(folder.checkpoints) if folder else None)
     step = FittedStep(job.workload, state, backend, folder)
     host.release_memory()
     loading = host.plan_loader(
@@ -123,9 +121,7 @@ def _set_up(
     )
     resources.enter_context(display.shown())
     books = Books(recipe, schedule, state.progress, len(job.labels.training), log, display, step.peak_bytes)
-    limits = Limits(
-        deadline, backend.interrupted, watch, lambda: checkpoints.save_seconds if checkpoints else 0
-    )
+    limits = Limits(deadline, backend.interrupted, watch, lambda: checkpoints.save_seconds if checkpoints else 0)
     return Loop(job, backend, state, schedule, loader, feed, step, books, limits, checkpoints)
 
 
@@ -145,9 +141,7 @@ def _start_writing(
     return checkpoints, log
 
 
-def _conclude(
-    loop: Loop, reason: str | None, folder: RunFolder | None, watch: host.HostWatch
-) -> dict[str, Any]:
+def _conclude(loop: Loop, reason: str | None, folder: RunFolder | None, watch: host.HostWatch) -> dict[str, Any]:
     job, progress, weights = loop.job, loop.state.progress, loop.state.weights()
     watch.sample()
     mine = [checksum(weights), loop.step.peak_bytes() or 0, watch.peak_bytes]

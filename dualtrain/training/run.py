@@ -37,6 +37,4 @@ def train(recipe: RecipeLike, overrides: Overrides = (), *, started: float | Non
     job = Job.prepare(checked)
     deadline = None if checked.run.time_limit is None else started + parse_seconds(checked.run.time_limit)
     summary = launcher.launch(partial(run_replica, job, deadline))
-    return RunResult(
-        RunFolder(checked.run.dir).path, summary["status"], summary["step"], summary["metrics"], summary
-    )
+    return RunResult(RunFolder(checked.run.dir).path, summary["status"], summary["step"], summary["metrics"], summary)

@@ -22,11 +22,7 @@ class Schedule:
             return self.train.lr * (step + 1) / warmup_steps
         if self.train.schedule == "constant":
             return self.train.lr
-        return (
-            self.train.lr
-            * (1 + math.cos(math.pi * (step - warmup_steps) / (self.total_steps - warmup_steps)))
-            / 2
-        )
+        return self.train.lr * (1 + math.cos(math.pi * (step - warmup_steps) / (self.total_steps - warmup_steps))) / 2
 
     def ends_epoch(self, step: int) -> bool:
         return step > 0 and step % self.steps_per_epoch == 0

@@ -38,13 +38,9 @@ def meet(backend: Backend, job: Job) -> Machine:
     everyone = gather_json(backend, {"host": socket.gethostname(), "pids": pids, "settings": settings})
     for rank, other in enumerate(everyone):
         if changes := list(differences(everyone[0]["settings"], other["settings"])):
-            raise UserError(
-                f"Rank {rank} was given other work than rank 0: {'; '.join(changes)}. Make them equal."
-            )
+            raise UserError(f"Rank {rank} was given other work than rank 0: {'; '.join(changes)}. Make them equal.")
     here = [rank for rank, other in enumerate(everyone) if other["host"] == socket.gethostname()]
-    return Machine(
-        len(here), sorted({pid for rank in here for pid in everyone[rank]["pids"]}), here[0] == backend.rank
-    )
+    return Machine(len(here), sorted({pid for rank in here for pid in everyone[rank]["pids"]}), here[0] == backend.rank)
 
 
 def initial_state(backend: Backend, job: Job, snapshot: Snapshot | None) -> State:
@@ -65,9 +61,7 @@ def _share(backend: Backend, snapshot: Snapshot | None) -> Snapshot | None:
     if backend.replicas == 1:
         return snapshot
     mine = snapshot.tensors if snapshot else {}
-    shapes = {
-        name: (list(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for name, tensor in mine.items()
-    }
+    shapes = {name: (list(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for name, tensor in mine.items()}
     shapes, outline = gather_json(backend, [shapes, snapshot and snapshot.outline])[0]
     if outline is None:
         return None

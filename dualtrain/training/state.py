@@ -73,14 +73,10 @@ class State:
 
     def restore(self, snapshot: Snapshot) -> None:
         self.progress = Progress(**snapshot.outline["progress"])
-        self.model.load_state_dict(
-            {name: snapshot.tensors[f"model/{name}"] for name in self.model.state_dict()}
-        )
+        self.model.load_state_dict({name: snapshot.tensors[f"model/{name}"] for name in self.model.state_dict()})
         content = _rebuild(snapshot.outline["optimizer"], snapshot.tensors)
         groups = self.optimizer.state_dict()["param_groups"]
-        content["param_groups"] = [
-            now | saved for now, saved in zip(groups, content["param_groups"], strict=True)
-        ]
+        content["param_groups"] = [now | saved for now, saved in zip(groups, content["param_groups"], strict=True)]
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         for index, parameter in enumerate(parameters):
             entry = content["state"].get(index, {})

@@ -34,9 +34,7 @@ def noise(height=64, width=96):
 
 
 def save(path, image, **options):
-    (Image.fromarray(np.ascontiguousarray(image)) if isinstance(image, np.ndarray) else image).save(
-        path, **options
-    )
+    (Image.fromarray(np.ascontiguousarray(image)) if isinstance(image, np.ndarray) else image).save(path, **options)
     return path
 
 
@@ -156,9 +154,7 @@ def test_transparent_pixels_become_white(tmp_path):
     assert pixels.tolist() == [[[200, 0, 0], [255, 255, 255], [204, 204, 204]]]
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), [("a.png", "<u2"), ("a.tif", "<u2"), ("a.tif", ">u2"), ("a.tif", "<i4")]
-)
+@pytest.mark.parametrize(("name", "dtype"), [("a.png", "<u2"), ("a.tif", "<u2"), ("a.tif", ">u2"), ("a.tif", "<i4")])
 def test_a_16_bit_ramp_stays_a_ramp(tmp_path, name, dtype):
     path = save(tmp_path / name, np.tile(np.linspace(0, 65535, 256), (32, 1)).astype(dtype))
     assert packed_pixels(path, Packing())[0].tolist() == list(range(0, 65536, 257))

@@ -42,11 +42,7 @@ def _locate(table: Table, columns: list[str], images: Path | None) -> tuple[File
     groups = [[images]] if images else _folders_beside(table.path)
     for folders in groups:
         lookups = [FileLookup(folder) for folder in folders]
-        shares = {
-            (lookup, name): _share_found(table.columns[name], lookup)
-            for lookup in lookups
-            for name in columns
-        }
+        shares = {(lookup, name): _share_found(table.columns[name], lookup) for lookup in lookups for name in columns}
         best = max(shares.values(), default=0)
         if best:
             return _only(table, [pair for pair, share in shares.items() if share > best / 2])
@@ -73,9 +69,7 @@ def _folders_beside(table: Path) -> list[list[Path]]:
     others = [folder for folder in folders if folder not in named]
     nested = [folder / table.stem for folder in folders if os.path.isdir(folder / table.stem)]
     # A link to a folder beside it is the same choice, not a second one.
-    return [
-        list({path.resolve(): path for path in group}.values()) for group in ([home, *named], others + nested)
-    ]
+    return [list({path.resolve(): path for path in group}.values()) for group in ([home, *named], others + nested)]
 
 
 def _share_found(cells: list[str], lookup: FileLookup) -> float:
@@ -93,8 +87,7 @@ def _only(table: Table, pairs: list[tuple[FileLookup, str]]) -> tuple[FileLookup
     columns = list(dict.fromkeys(column for _, column in pairs))
     if len(columns) > 1:
         raise UserError(
-            f"The columns {' and '.join(columns)} of {table.path} each name files. "
-            "Choose with --image-column."
+            f"The columns {' and '.join(columns)} of {table.path} each name files. Choose with --image-column."
         )
     if len(pairs) > 1:
         folders = " and in ".join(str(lookup.folder) for lookup, _ in pairs)

@@ -100,10 +100,7 @@ def _samples(source: Path, images: Path | None, image_column: str | None) -> Sam
     expected = "Give a CSV or TSV table, or a folder of images."
     if not os.path.exists(source):
         raise UserError(f"{source} does not exist. {expected}")
-    if (
-        source.suffix.lower() in (*EXTENSIONS, ".xlsx", ".xls", ".parquet", ".zip", ".gz")
-        and source.is_file()
-    ):
+    if source.suffix.lower() in (*EXTENSIONS, ".xlsx", ".xls", ".parquet", ".zip", ".gz") and source.is_file():
         raise UserError(f"pack does not take a {source.suffix} file such as {source}. {expected}")
     if not source.is_dir():
         return table_samples(read_table(source), images, image_column)
@@ -143,9 +140,7 @@ def _write_images(samples: Samples, packing: Packing, writer: ShardSetWriter, wo
         )
 
 
-def _packed_in_order(
-    samples: Samples, packing: Packing, workers: int
-) -> Generator[Future[PackedImage], None, None]:
+def _packed_in_order(samples: Samples, packing: Packing, workers: int) -> Generator[Future[PackedImage], None, None]:
     # Threads, since the codecs and the resize release the GIL, and processes would need a guarded script.
     pool = ThreadPoolExecutor(workers)
     pending: deque[Future[PackedImage]] = deque()

@@ -48,9 +48,7 @@ def read_table(path: Path) -> Table:
             continue
         name = name or f"column_{position + 1}"
         if name in columns:
-            raise UserError(
-                f"{path} has two columns named {name} in its header, row {header_row}. Rename one."
-            )
+            raise UserError(f"{path} has two columns named {name} in its header, row {header_row}. Rename one.")
         columns[name] = column
     return Table(path, columns, [number for number, _ in body], header_row)
 
@@ -86,11 +84,7 @@ def _split(path: Path, lines: list[str], separator: str) -> Iterator[_Row]:
         if last > first:
             # A stray quote would silently swallow the rows below it.
             try:
-                next(
-                    csv.reader(
-                        lines[first - 1 : last], delimiter=separator, skipinitialspace=True, strict=True
-                    )
-                )
+                next(csv.reader(lines[first - 1 : last], delimiter=separator, skipinitialspace=True, strict=True))
             except csv.Error:
                 raise UserError(f"{path}, row {first}, opens a quote and leaves it open. Close it.") from None
         yield first, cells

@@ -55,10 +55,7 @@ class ShardSetWriter:
         texts = {COLUMN_PREFIX + name: cells for name, cells in self._samples.columns.items()}
         index = pa.table(
             {name: pa.array(self._numbers[name]) for name in INDEX_NUMBERS}
-            | {
-                name: pa.array(cells, pa.string())
-                for name, cells in ({"id": self._samples.ids} | texts).items()
-            }
+            | {name: pa.array(cells, pa.string()) for name, cells in ({"id": self._samples.ids} | texts).items()}
         )
         encoded = pa.BufferOutputStream()
         pq.write_table(index, encoded, compression="zstd")
@@ -82,9 +79,7 @@ def _json_fields(samples: Samples) -> dict[str, list[str]]:
     if samples.columns.get("id", samples.ids) != samples.ids:
         while other_id in samples.columns:
             other_id = f"source_{other_id}"
-    return {"id": samples.ids} | {
-        other_id if name == "id" else name: cells for name, cells in samples.columns.items()
-    }
+    return {"id": samples.ids} | {other_id if name == "id" else name: cells for name, cells in samples.columns.items()}
 
 
 class _HashedFile:

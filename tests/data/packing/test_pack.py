@@ -38,8 +38,7 @@ def test_the_webdataset_library_reads_every_id_back_unaided(table, tmp_path):
     samples = list(webdataset.WebDataset(list(map(str, tars)), shardshuffle=False))
 
     assert [json.loads(sample["json"]) for sample in samples] == [
-        {"id": name, "source_id": f"r{i}", "image": name, "label": "cat" if i else ""}
-        for i, name in enumerate(IDS)
+        {"id": name, "source_id": f"r{i}", "image": name, "label": "cat" if i else ""} for i, name in enumerate(IDS)
     ]
     originals = [(tmp_path / file).read_bytes() for file in FILES]
     assert [sample[file[-3:]] for sample, file in zip(samples, FILES, strict=True)] == originals
@@ -92,9 +91,7 @@ def test_unreadable_files_are_all_listed_and_the_mended_source_packs(table, tmp_
     whole = cut.read_bytes()
     cut.write_bytes(whole[:-200])
     empty.write_bytes(b"")
-    with pytest.raises(
-        UserError, match=r"(?s)2 of 8.*row 4, .*a\.b\.c\.jpg: damaged.*row 7, .*猫\.png: not a"
-    ):
+    with pytest.raises(UserError, match=r"(?s)2 of 8.*row 4, .*a\.b\.c\.jpg: damaged.*row 7, .*猫\.png: not a"):
         pack(table, tmp_path / "out")
     assert not (tmp_path / "out").exists()
     cut.write_bytes(whole)
