@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+import tests.support.network  # noqa: F401
+from tests.support.tiny import pack_tiny, tiny_recipe
+
+# Left to itself, torch_xla looks for a TPU, and asks the cloud's metadata server about it.
+os.environ["PJRT_DEVICE"] = "CPU"
+pytest.register_assert_rewrite("tests.support.layouts", "tests.support.results")
+
+
+@pytest.fixture(scope="session")
+def tiny_shards(tmp_path_factory):
+    """64 training and 16 validation samples, beside their images/ and labels.csv. Tests only read them."""
+    return pack_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def recipe(tiny_shards, tmp_path):
+    """The tiny recipe, whose run.dir is tmp_path / "run"."""
+    return tiny_recipe(tiny_shards, tmp_path / "run")

@@ -1,0 +1,1 @@
+"""Tiny data, a tiny network and launchers that the tests share."""
