@@ -1,0 +1,38 @@
+PYTHON ?= python3
+
+.PHONY: demo test test-eager test-xla lint docs gpu-check
+
+demo: .venv/.installed
+	.venv/bin/dualtrain demo
+
+# The two suites run side by side.
+test: .venv/.installed .venv-xla/.installed
+	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=target test-eager test-xla
+
+test-eager: .venv/.installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest
+
+test-xla: .venv-xla/.installed
+	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU .venv-xla/bin/python -m pytest -m xla -p no:cacheprovider
+
+lint: .venv/.installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+docs: .venv/.installed
+	.venv/bin/python -m dualtrain.recipe.reference docs/recipe.md
+
+# With the machine's own Python and torch. Nothing is installed.
+gpu-check:
+	@$(PYTHON) -c 'import torch' 2>/dev/null || { echo "gpu-check needs a GPU and torch, which $(PYTHON) can't import. Set PYTHON." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none.")'
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -m cuda tests/cuda
+
+.venv/.installed: requirements/eager.txt
+.venv-xla/.installed: requirements/xla.txt
+.venv/.installed .venv-xla/.installed: requirements/runtime.txt pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check $(addprefix -r ,$(filter %.txt,$^)) -e .
+	touch $@
