@@ -1,12 +1,14 @@
 import os
 
 import pytest
+import torch
 
 import tests.support.network  # noqa: F401
 from tests.support.tiny import pack_tiny, tiny_recipe
 
 # Left to itself, torch_xla looks for a TPU, and asks the cloud's metadata server about it.
 os.environ["PJRT_DEVICE"] = "CPU"
+torch.set_num_threads(1)  # The tensors are tiny, and idle threads spin on cores that other tests need.
 pytest.register_assert_rewrite("tests.support.layouts", "tests.support.results")
 
 
