@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +28,21 @@ def replacing(path: Path) -> Iterator[Path]:
     with writing(path):
         try:
             yield partial
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
+            _sync(partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+    # The new name must outlive a power cut before an older file is pruned. Some mounts can't sync a folder.
+    with suppress(OSError):
+        _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:

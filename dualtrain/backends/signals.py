@@ -1,28 +1,59 @@
-"""SIGTERM and Ctrl-C as a request to stop."""
+"""SIGTERM and Ctrl-C as a request to stop, and a launcher's death as the end of its replicas."""
 
+import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_SECONDS = 3.0  # Launchers forward what they receive, so one Ctrl-C may arrive twice.
+_POLL_SECONDS = 0.2
 
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """An event that the signals set. Repeats change nothing, since launchers forward what they receive."""
+    """An event that the signals set. A later Ctrl-C raises KeyboardInterrupt, for a run that hangs."""
     requested = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield requested
         return
+    first: float | None = None
 
     def handle(number: int, frame: FrameType | None) -> None:
-        requested.set()
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            requested.set()
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                _tell("Asked to stop. Ctrl-C again in a few seconds quits without saving.")
+        elif number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
+            raise KeyboardInterrupt
 
     previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     try:
         yield requested
     finally:
         for number, handler in previous.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def exit_with_launcher(launcher_pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
+    """From now on, end this process once that parent is gone. An orphan would keep the device and the folder."""
+
+    def watch() -> None:
+        while os.getppid() == launcher_pid:
+            time.sleep(_POLL_SECONDS)
+        _tell("Error: the launcher was killed, so this process ends too. The same command resumes the run.")
+        clean_up()
+        os._exit(1)
+
+    threading.Thread(target=watch, name="dualtrain-launcher-watch", daemon=True).start()
+
+
+def _tell(message: str) -> None:
+    # Past sys.stderr, whose lock the code that a signal interrupts may hold.
+    with suppress(OSError):
+        os.write(2, f"{message}\n".encode())

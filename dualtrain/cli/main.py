@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 from typing import Annotated, Any
 
-import psutil
 import typer
 
 import dualtrain
 from dualtrain.errors import RunError, UserError
 from dualtrain.reporting.console import say
+from dualtrain.training.clock import command_start
 from dualtrain.units import format_bytes
 
 _FIRST_RANK_SPEAKS_SECONDS = 10
@@ -61,9 +61,7 @@ def pack(
 @app.command()
 def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
     """Train a recipe. The same command again resumes it."""
-    process = psutil.Process()
-    command = (process.parent() if "TORCHELASTIC_RUN_ID" in os.environ else None) or process
-    dualtrain.train(recipe, overrides or (), started=command.create_time())
+    dualtrain.train(recipe, overrides or (), started=command_start())
 
 
 @app.command()

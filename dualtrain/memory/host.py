@@ -1,80 +1,30 @@
-"""The host RAM policy: a budget for all replicas of a machine, and what keeps a run inside it."""
+"""The host's budget of RAM and cores, shared by all replicas of a machine, and the loader that fits it."""
 
-import ctypes
-import gc
 import os
-import threading
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from dualtrain.errors import UserError
+from dualtrain.memory.cgroups import Cgroups
 from dualtrain.recipe.schema import Hardware
 from dualtrain.units import format_bytes, parse_bytes
 
 SHED_AT, STOP_AT = 0.85, 0.95
 """Shares of the budget at which a run gives up its prefetch, and at which it saves and stops."""
-_WATCH_SECONDS = 2.0
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
-
-
-def _cgroup_files(name: str, controller: str) -> Iterator[Path]:
-    """A control file in this process's cgroup and in each one above it. Version 2 names no controller."""
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controller in controllers.split(","):
-                for folder in (Path(group), *Path(group).parents):
-                    path = _CGROUP_ROOT / controllers / folder.relative_to("/") / name
-                    if path.is_file():
-                        yield path
-
-
-def _memory_limits() -> Iterator[tuple[int, Path]]:
-    for path in (*_cgroup_files("memory.max", ""), *_cgroup_files("memory.limit_in_bytes", "memory")):
-        limit = path.read_text().strip()
-        if limit.isdecimal():
-            yield int(limit), path.parent
 
 
 def host_limit_bytes() -> int:
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+    return min([psutil.virtual_memory().total, *(limit.bytes for limit in Cgroups().memory_limits())])
 
 
 def host_budget_bytes(hardware: Hardware) -> int:
     return host_limit_bytes() if hardware.host_memory == "auto" else parse_bytes(hardware.host_memory)
 
 
-def machine_pressure() -> float:
-    """The share of the nearest limit that anything here holds and the kernel can't reclaim."""
-    shares = [psutil.virtual_memory().percent / 100]
-    for limit, folder in _memory_limits():
-        counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        names = ("anon", "shmem") if "anon" in counts else ("total_rss", "total_shmem")
-        shares.append(sum(int(counts.get(name, 0)) for name in names) / limit)
-    return max(shares)
-
-
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [path.read_text().split() for path in _cgroup_files("cpu.max", "")]
-    for path in _cgroup_files("cpu.cfs_quota_us", "cpu"):
-        quotas.append([path.read_text().strip(), path.with_name("cpu.cfs_period_us").read_text()])
-    return min([cores, *(-(-int(quota) // int(period)) for quota, period in quotas if quota.isdecimal())])
-
-
-def resident_bytes(pids: Sequence[int]) -> int:
-    """PSS, which counts a page that the processes share once."""
-    total = 0
-    for pid in pids:
-        with suppress(psutil.Error):
-            info = psutil.Process(pid).memory_full_info()
-            total += getattr(info, "pss", info.rss)
-    return total
+    return min([cores, *Cgroups().core_limits()])
 
 
 @dataclass(frozen=True)
@@ -118,50 +68,3 @@ def plan_loader(
             "hardware.host_memory or the container's limit, or pack the images smaller."
         )
     return chosen
-
-
-class HostWatch:
-    """Samples a machine's replica processes in the background, so that the step never waits for it."""
-
-    def __init__(self, pids: Sequence[int], budget_bytes: int) -> None:
-        self._pids, self._budget_bytes = pids, budget_bytes
-        self.peak_bytes, self.pressure, self.sampled_at = 0, 0.0, 0.0
-
-    def sample(self) -> None:
-        now, used = time.time(), resident_bytes(self._pids)
-        self.peak_bytes = max(self.peak_bytes, used)
-        self.pressure = max(used / self._budget_bytes, machine_pressure())
-        self.sampled_at = now
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        done = threading.Event()
-
-        def watch() -> None:
-            while not done.wait(_WATCH_SECONDS):
-                self.sample()
-
-        if self._pids:
-            self.sample()
-            threading.Thread(target=watch, name="dualtrain-host-watch", daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-
-
-@contextmanager
-def settled_heap() -> Iterator[None]:
-    """Keep set-up's million objects out of later collections, each of which would stall one replica."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-def release_memory() -> None:
-    """Collect garbage and hand freed pages back to the system, which glibc otherwise keeps per thread."""
-    gc.collect()
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

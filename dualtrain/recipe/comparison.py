@@ -20,7 +20,8 @@ def learning_settings(recipe: Recipe) -> dict[str, Any]:
     return {f"{section}.{key}": value for section, keys in content.items() for key, value in keys.items()}
 
 
-def differences(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
-    for key, value in after.items():
-        if before.get(key) != value:
-            yield f"{key} was {before.get(key)} and is now {value}"
+def differences(one: dict[str, Any], other: dict[str, Any], form: str = "{} was {} and is now {}") -> Iterator[str]:
+    """`form` is filled with each differing key and its two values."""
+    for key in one | other:
+        if one.get(key) != other.get(key):
+            yield form.format(key, one.get(key), other.get(key))

@@ -2,10 +2,16 @@
 
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dualtrain.atomic import write_text, writing
+
+
+def nulled(row: dict[str, Any]) -> dict[str, Any]:
+    """With null for NaN and infinity, which JSON lacks."""
+    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
 
 
 class MetricsLog:
@@ -13,18 +19,15 @@ class MetricsLog:
         self._path = path
 
     def append(self, row: dict[str, Any]) -> None:
-        row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+            file.write(json.dumps(nulled(row)) + "\n")
 
     def rewind(self, step: int, validated_step: int) -> None:
         """Drop the rows that a run resumed from this point will write again, and any torn one."""
         kept = []
         for line in self._path.read_bytes().splitlines() if self._path.exists() else []:
-            try:
+            with suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
-            except ValueError:
-                continue
-            if row["step"] <= (validated_step if row["kind"] == "validation" else step):
-                kept.append(json.dumps(row) + "\n")
+                if row["step"] <= (validated_step if row["kind"] == "validation" else step):
+                    kept.append(json.dumps(row) + "\n")
         write_text(self._path, "".join(kept))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dualtrain.errors import RunError
 from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.console import warn
-from dualtrain.reporting.metrics_log import MetricsLog
+from dualtrain.reporting.metrics_log import MetricsLog, nulled
 from dualtrain.reporting.progress import Display
 from dualtrain.training.schedule import Schedule
 from dualtrain.training.state import Progress
@@ -19,7 +19,7 @@ _UNTIMED_STEPS = 2  # They compile, tune kernels and fill the pipeline.
 
 
 def check_unreadable(count: int, samples: int, share: float) -> None:
-    if count > math.ceil(share * samples) or count == samples:
+    if count > math.ceil(round(share * samples, 6)) or count == samples:
         raise RunError(
             f"{count} of {samples} samples are unreadable, more than data.max_unreadable ({share:g}) allows. "
             "Restore the shards or raise that key, then run the same command again."
@@ -53,8 +53,8 @@ class Books:
         if not (reads_are_free or logs or step == run.stop_at_step or step == self._first_step + 1):
             return None
         outcomes, self._unread = [unread.read() for unread in self._unread], []
-        for outcome in outcomes:
-            self._count(outcome)
+        for number, outcome in enumerate(outcomes, step - len(outcomes) + 1):
+            self._count(outcome, number)
         self._time(len(outcomes))
         self._display.update(step, outcomes[-1].loss, self._progress.images_per_second, self._memory_bytes())
         if logs:
@@ -66,11 +66,11 @@ class Books:
     def enter_validation(self, metrics: dict[str, float]) -> bool:
         """True if these are the best metrics so far."""
         progress = self._progress
-        progress.metrics, progress.validated_step = metrics, progress.step
+        progress.metrics, progress.validated_step = nulled(metrics), progress.step
         self._append("validation", metrics)
         figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
         self._display.say(f"Epoch {progress.step // self._schedule.steps_per_epoch}: validation {figures}")
-        if metrics["accuracy"] > progress.best_accuracy:
+        if math.isfinite(metrics["loss"]) and metrics["accuracy"] > progress.best_accuracy:
             progress.best_accuracy, progress.best_step = metrics["accuracy"], progress.step
         return progress.best_step == progress.step
 
@@ -78,7 +78,7 @@ class Books:
         """Leave the time since the last step out of the training speed."""
         self._clock = time.perf_counter()
 
-    def _count(self, outcome: Outcome) -> None:
+    def _count(self, outcome: Outcome, step: int) -> None:
         progress = self._progress
         progress.unreadable_reads += outcome.unreadable
         progress.unreadable_in_epoch += outcome.unreadable
@@ -91,12 +91,13 @@ class Books:
         progress.dropped_steps += 1
         progress.dropped_in_a_row += 1
         if self._log is not None and progress.dropped_in_a_row == 1:
-            warn(f"A step up to {progress.step} was not finite and was dropped.")
+            warn(f"Step {step} was not finite and was dropped.")
         if progress.dropped_in_a_row >= min(MAX_DROPPED_IN_A_ROW, self._schedule.total_steps):
             raise RunError(
-                f"{progress.dropped_in_a_row} steps in a row, up to step {progress.step}, were not finite. None "
-                "of them was applied, and the checkpoints so far are kept. Try hardware.precision=fp32 or bf16, "
-                "or a new run with a lower train.lr, a longer warm-up or train.clip_grad."
+                f"{progress.dropped_in_a_row} steps in a row, up to step {step}, were not finite. None of them was "
+                "applied, and the checkpoints from before them are kept. The same command would repeat this: add "
+                "hardware.precision=fp32 or bf16, or start a new run with a lower train.lr, a longer warm-up or "
+                "train.clip_grad."
             )
 
     def _time(self, steps: int) -> None:

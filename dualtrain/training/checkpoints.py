@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dualtrain.atomic import replacing
+from dualtrain.atomic import replacing, writing
 from dualtrain.errors import UserError
 from dualtrain.reporting.console import warn
 from dualtrain.training.state import Snapshot
@@ -33,7 +33,7 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
 def checksum(tensors: dict[str, Tensor], text: str = "") -> int:
     value = zlib.crc32(text.encode())
     for name in sorted(tensors):
-        value = zlib.crc32(f"{name}{list(tensors[name].shape)}".encode(), value)
+        value = zlib.crc32(f"{name}{list(tensors[name].shape)}{tensors[name].dtype}".encode(), value)
         value = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, value)
     return value
 
@@ -61,6 +61,9 @@ def read_checkpoint(path: Path) -> Snapshot:
             raise ValueError("its checksum does not match")
     except (SafetensorError, KeyError) as error:
         raise ValueError(str(error)) from error
+    except OSError as error:
+        # Not damage: the file may be whole, and a damaged one is deleted by the next save.
+        raise UserError(f"Can't read {path} ({error}). Mend that, or remove it to use the one before.") from None
     return Snapshot(tensors, json.loads(metadata["outline"]))
 
 
@@ -132,5 +135,6 @@ class CheckpointWriter:
         present = list_checkpoints(self._folder)
         kept = {best_step, *[other for other in present if other <= step][-self._keep :]}
         for other in present.keys() - kept:
-            present[other].unlink()
+            with writing(present[other]):
+                present[other].unlink(missing_ok=True)
         self.save_seconds = max(self.save_seconds, time.monotonic() - started)

@@ -3,17 +3,17 @@
 import errno
 import fcntl
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from dualtrain.atomic import replacing, write_json, write_text
+from dualtrain.atomic import write_json, write_text, writing
 from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import differences, learning_settings
-from dualtrain.recipe.loading import dump_recipe, load_recipe
+from dualtrain.recipe.loading import check, dump_recipe, load_recipe
 from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.console import warn
 from dualtrain.training.checkpoints import list_checkpoints
@@ -65,19 +65,32 @@ class RunFolder:
             raise UserError(f"Can't read {path} ({error}). Restore it, or use another run folder.") from None
 
     def card(self) -> DataCard:
+        try:
+            return DataCard(**self._record()["data"])
+        except (KeyError, TypeError):
+            raise UserError(f"{self.card_file} is damaged. Restore it, or use another run folder.") from None
+
+    def recipe(self) -> Recipe:
+        """From run.json, because a user may have edited recipe.yaml to train from it."""
+        return check(Recipe, self._record().get("recipe", {}), str(self.card_file))
+
+    def _record(self) -> dict[str, Any]:
         content = self.read_json(self.card_file) if self.is_run() else {}
-        if content.get("format") != FORMAT:
+        if content.get("format") != FORMAT or not isinstance(content.get("version"), int):
             raise UserError(f"{self.path} is not a dualtrain run folder: it has no run.json of dualtrain's.")
         if content["version"] > VERSION:
             raise UserError(f"{self.path} was written by a newer dualtrain: upgrade to open it.")
-        return DataCard(**content["data"])
-
-    def recipe(self) -> Recipe:
-        return load_recipe(self.recipe_file)
+        return content
 
     def finished_summary(self) -> dict[str, Any] | None:
+        """None also if the weights are gone, and a checkpoint can bring them back."""
         summary = self.read_json(self.summary_file) if self.is_run() and self.summary_file.exists() else {}
-        return summary if summary.get("status") == "finished" else None
+        restorable = not self.weights_file.exists() and self.newest_step() >= 0
+        return summary if summary.get("status") == "finished" and not restorable else None
+
+    def newest_step(self) -> int:
+        """-1 without a checkpoint."""
+        return max(list_checkpoints(self.checkpoints), default=-1)
 
     def check_continues(self, recipe: Recipe, card: DataCard) -> None:
         """Refuse a folder that holds anything but an earlier part of this same run."""
@@ -87,8 +100,6 @@ class RunFolder:
                     raise UserError(f"{path} exists, and dualtrain did not write it. Choose another run.dir.")
             return
         saved = self.card()
-        if not self.recipe_file.exists() and not list_checkpoints(self.checkpoints):
-            return  # Cut off between its first two files.
         changes = list(differences(learning_settings(self.recipe()), learning_settings(recipe)))
         if saved.fingerprint != card.fingerprint:
             changes.append(f"data.path holds other images or labels ({saved.samples} samples then, {card.samples} now)")
@@ -115,26 +126,18 @@ class RunFolder:
                 if error.errno in (errno.EAGAIN, errno.EACCES):
                     raise UserError(f"Another run is using {self.path}. Wait for it, or set a new run.dir.") from None
                 warn(f"{self.path} can't be locked ({error.strerror}): see that no other run uses it.")
+            # Writes that a kill cut short: ours, and the temporary files of safetensors.
+            for folder, pattern in product((self.path, self.checkpoints), (".*.partial", ".tmp??????")):
+                for leftover in filter(Path.is_file, folder.glob(pattern)):
+                    leftover.unlink()
             yield
 
     def begin(self, recipe: Recipe, card: DataCard) -> None:
-        write_json(self.card_file, {"format": FORMAT, "version": VERSION, "data": asdict(card)})
-        resolved = {
-            "data.path": str(Path(recipe.data.path).expanduser().resolve()),
-            "train.norm_batch": recipe.train.norm_group,
-        }
-        write_text(self.recipe_file, dump_recipe(load_recipe(recipe, resolved)))
-        self.checkpoints.mkdir(exist_ok=True)
-        for leftover in self.checkpoints.glob(".*"):  # Writes that a kill cut short.
-            if leftover.is_file():
-                leftover.unlink()
-
-    def adopt(self, earlier: "RunFolder") -> None:
-        """Copy an earlier folder of this run, unless this one has got as far."""
-        theirs = list_checkpoints(earlier.checkpoints)
-        if max(theirs, default=-1) <= max(list_checkpoints(self.checkpoints), default=-1):
-            return
-        # The newest checkpoint comes last, so that a copy which is cut short is made again.
-        for source in (*(path for path in earlier.results if path.exists()), *theirs.values()):
-            with replacing(self.path / source.relative_to(earlier.path)) as partial:
-                shutil.copyfile(source, partial)
+        data_path = str(Path(recipe.data.path).expanduser().resolve())
+        resolved = load_recipe(recipe, {"data.path": data_path, "train.norm_batch": recipe.train.norm_group})
+        record = {"data": asdict(card), "recipe": resolved.model_dump(mode="json")}
+        write_json(self.card_file, {"format": FORMAT, "version": VERSION, **record})
+        write_text(self.recipe_file, dump_recipe(resolved))
+        with writing(self.checkpoints):
+            self.checkpoints.mkdir(exist_ok=True)
+            self.summary_file.unlink(missing_ok=True)  # It told how the part before this one ended.

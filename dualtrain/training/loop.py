@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 
+from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.loader import Loader
-from dualtrain.memory.host import release_memory
+from dualtrain.memory.heap import release_memory
 from dualtrain.reporting.console import warn
 from dualtrain.training.bookkeeping import Books, check_unreadable
 from dualtrain.training.checkpoints import CheckpointWriter
@@ -15,7 +16,7 @@ from dualtrain.training.job import Job
 from dualtrain.training.schedule import Schedule
 from dualtrain.training.scoring import Scores, score
 from dualtrain.training.state import State
-from dualtrain.training.stopping import Limits, Vote
+from dualtrain.training.stopping import Limits, Vote, cast
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Loop:
     def run(self) -> str | None:
         """Returns why the run stopped early, or None if it finished."""
         progress = self.state.progress
+        self._hear(self._poll())  # Set-up may have used the time up, and a first step may compile for minutes.
         while True:
             if self._validation_due():
                 if self.limits.reason or not self._validate():
@@ -48,8 +50,12 @@ class Loop:
             if self.limits.reason or progress.step >= (self.job.recipe.run.stop_at_step or float("inf")):
                 return self._stop(self.limits.reason or "stop_at_step")
             self._train_until_read()
-            if self.checkpoints is not None and self.checkpoints.due():
+            # Checkpoints from within a streak of dropped steps would push out those from before it.
+            if self.checkpoints is not None and self.checkpoints.due() and not progress.dropped_in_a_row:
                 self._save()
+
+    def _poll(self) -> list[Vote]:
+        return cast([sum(votes) for votes in zip(*gather_json(self.backend, self.limits.ballot()), strict=True)])
 
     def _train_until_read(self) -> None:
         """One step where reading the device is free, otherwise all steps up to the next logged one."""

@@ -7,10 +7,10 @@ from typing import Any
 
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.training.clock import call_start
 from dualtrain.training.folder import RunFolder
 from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica
-from dualtrain.training.stopping import clock_start
 from dualtrain.units import parse_seconds
 
 
@@ -31,7 +31,7 @@ def train(recipe: RecipeLike, overrides: Overrides = (), *, started: float | Non
 
     `run.time_limit` counts from `started`, a `time.time()`: by default this call, or a notebook's start.
     """
-    started = clock_start() if started is None else started
+    started = call_start() if started is None else started
     checked = load_recipe(recipe, overrides)
     launcher = choose_launcher(checked.hardware)
     job = Job.prepare(checked)

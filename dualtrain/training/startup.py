@@ -1,46 +1,13 @@
 """Bringing all replicas to one state. Only rank 0 reads weights and checkpoints, so no disk need be shared."""
 
-import socket
-from dataclasses import dataclass
-
-import psutil
 import torch
 
 from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
-from dualtrain.errors import UserError
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
-from dualtrain.recipe.comparison import differences, learning_settings
 from dualtrain.training.job import Job
 from dualtrain.training.state import Snapshot, State
-
-
-@dataclass(frozen=True)
-class Machine:
-    replicas: int
-    pids: list[int]
-    """Of its replicas, and of the launcher that started them."""
-    is_first_replica: bool
-
-
-def meet(backend: Backend, job: Job) -> Machine:
-    """Find the replicas on this machine, and check that all machines were given the same work."""
-    run, process = job.recipe.run, psutil.Process()
-    settings = learning_settings(job.recipe) | {
-        "the data's fingerprint": job.shards.fingerprint,
-        "the split's fingerprint": job.labels.split_fingerprint,
-        "the precision": backend.traits.precision,
-        "run.log_every": run.log_every,
-        "run.stop_at_step": run.stop_at_step,
-    }
-    pids = [process.pid] + ([process.ppid()] if backend.replicas > 1 else [])
-    everyone = gather_json(backend, {"host": socket.gethostname(), "pids": pids, "settings": settings})
-    for rank, other in enumerate(everyone):
-        if changes := list(differences(everyone[0]["settings"], other["settings"])):
-            raise UserError(f"Rank {rank} was given other work than rank 0: {'; '.join(changes)}. Make them equal.")
-    here = [rank for rank, other in enumerate(everyone) if other["host"] == socket.gethostname()]
-    return Machine(len(here), sorted({pid for rank in here for pid in everyone[rank]["pids"]}), here[0] == backend.rank)
 
 
 def initial_state(backend: Backend, job: Job, snapshot: Snapshot | None) -> State:

@@ -1,15 +1,20 @@
 """Why a run ends early. Each replica votes, and the votes travel with the step's one reduction."""
 
-import sys
 import time
 from collections.abc import Callable, Sequence
 from enum import Enum
 
-import psutil
-
-from dualtrain.memory.host import SHED_AT, STOP_AT, HostWatch
+from dualtrain.memory.host import SHED_AT, STOP_AT
+from dualtrain.memory.host_watch import HostWatch
 
 _EXIT_SECONDS = 5.0
+ADVICE = {
+    "signal": "To go on, run the same command again.",
+    "time_limit": "To go on, run the same command again.",
+    "stop_at_step": "To go on, raise run.stop_at_step or set it to null.",
+    "host_memory": "Host RAM was nearly full. To go on, free some or raise hardware.host_memory, and run again.",
+}
+"""By the reason for a stop."""
 
 
 class Vote(Enum):
@@ -23,11 +28,6 @@ class Vote(Enum):
 def cast(counts: Sequence[float]) -> list[Vote]:
     """The votes that any replica cast, from their sums."""
     return [vote for vote, count in zip(Vote, counts, strict=True) if count > 0]
-
-
-def clock_start() -> float:
-    """Where `run.time_limit` counts from: a notebook's quota has run since its kernel started."""
-    return psutil.Process().create_time() if "ipykernel" in sys.modules else time.time()
 
 
 class Limits:
@@ -64,8 +64,8 @@ class Limits:
         now = time.time()
         self._gaps += 1
         gap, self._last_heard = now - self._last_heard, now
-        # The first gap includes compiling, which does not come again.
-        self._longest_gap = gap if self._gaps <= 2 else max(gap, self._longest_gap)
+        # The first two gaps end before step 1 and after it. That one includes compiling, which does not come again.
+        self._longest_gap = gap if self._gaps <= 3 else max(gap, self._longest_gap)
         self.reason = self.reason or next((vote.value for vote in votes if vote is not Vote.SHED), None)
         if Vote.SHED not in votes or self._shed_at is not None:
             return False
