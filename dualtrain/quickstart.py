@@ -9,8 +9,8 @@ import yaml
 from PIL import Image, ImageDraw
 
 from dualtrain.data.packing.pack import pack
-from dualtrain.data.shards import is_shard_set
-from dualtrain.errors import UserError
+from dualtrain.data.shards import MANIFEST
+from dualtrain.errors import RunError, UserError
 from dualtrain.inference.prediction import PredictResult, predict
 from dualtrain.training.run import RunResult, train
 
@@ -31,6 +31,8 @@ def demo(out: str | Path = "dualtrain-demo") -> DemoResult:
     folder = Path(out).expanduser().resolve()
     recipe = prepare_demo(folder)
     run = train(recipe)
+    if run.status != "finished":
+        raise RunError(f"The demo stopped at step {run.step}. The same command again finishes it.")
     return DemoResult(recipe, run, predict(run.dir, folder / "images", folder / "predictions.csv"))
 
 
@@ -45,7 +47,7 @@ def prepare_demo(folder: Path) -> Path:
         raise UserError(f"Can't write to {folder}: {error.strerror}. Choose another --out.") from None
     recipe = folder / "recipe.yaml"
     if not recipe.exists():
-        if not (is_shard_set(folder / "shards") and (folder / "shards" / "manifest.json").exists()):
+        if not (folder / "shards" / MANIFEST).exists():
             pack(_draw_data_set(folder), folder / "shards", size=64)
         recipe.write_text(yaml.safe_dump(_recipe(folder), sort_keys=False), encoding="utf-8")
     return recipe
@@ -54,9 +56,10 @@ def prepare_demo(folder: Path) -> Path:
 def _recipe(folder: Path) -> dict[str, object]:
     return {
         "data": {"path": str(folder / "shards"), "validation": {"column": "split", "value": "val"}},
-        "model": {"name": "test_resnet", "pretrained": False},
+        # Two blocks and small normalisation groups keep a rehearsal on 8 XLA replicas short.
+        "model": {"name": "resnet18", "pretrained": False, "args": {"layers": [1, 1, 0, 0], "channels": [32] * 4}},
         "augment": {"crop_scale": [0.8, 1.0], "flip": "both"},
-        "train": {"image_size": 48, "batch_size": 32, "epochs": 5, "lr": 5e-3, "warmup_epochs": 1},
+        "train": {"image_size": 32, "batch_size": 64, "norm_batch": 8, "epochs": 5, "lr": 1e-2, "warmup_epochs": 1},
         "run": {"dir": str(folder / "run")},
     }
 

@@ -19,7 +19,7 @@ from dualtrain.data.shards import ShardSet, is_shard_set
 from dualtrain.data.source import ImageSource
 from dualtrain.errors import RunError, UserError
 from dualtrain.memory.host import usable_cores
-from dualtrain.models.build import build_model
+from dualtrain.models.build import build_model, check_model
 from dualtrain.models.network import Network, place_model
 from dualtrain.recipe.loading import check
 from dualtrain.recipe.schema import Hardware, Recipe
@@ -65,6 +65,8 @@ def predict(
     packing = Packing.from_json(card.packing)
     source: ImageSource = ShardSet(images) if is_shard_set(images) else ImageFiles(images, packing)
     recipe = folder.recipe().model_copy(update={"hardware": hardware})
+    # A run folder may be someone else's, and its recipe must not make timm open other files.
+    check_model(recipe.model.model_copy(update={"pretrained": False}))
     return launcher.launch(partial(_predict_on, folder, recipe, card, source, destination))
 
 
@@ -115,6 +117,11 @@ def _predict_on(
     if not scores.readable.any():
         raise UserError(f"None of the {count} images is readable, so {out} was not written.")
     ids = source.ids.to_pylist()
+    if len(broken := np.flatnonzero(scores.readable & ~np.isfinite(scores.logits).all(1))):
+        raise RunError(
+            f"The scores of {len(broken)} images, such as {ids[broken[0]]}, are not finite in "
+            f"{backend.traits.precision}, so {out} was not written. Try --precision fp32."
+        )
     if backend.rank == 0:
         write_predictions(out, ids, card.classes, scores.probabilities(card.class_counts))
     return PredictResult(out, count, [ids[index] for index in np.flatnonzero(~scores.readable)])

@@ -1,15 +1,15 @@
 """From a YAML file and KEY=VALUE overrides to a checked recipe, and back."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from dualtrain.errors import UserError, suggest
-from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.schema import Data, Recipe
 
 RecipeLike = str | Path | Recipe | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -26,6 +26,14 @@ class _TextLoader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep=True)  # Which refuses an alias inside its own anchor.
+        except (ValueError, KeyError, AttributeError):
+            raise yaml.MarkedYAMLError(
+                problem="the value does not suit its tag", problem_mark=node.start_mark
+            ) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -41,14 +49,15 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     if isinstance(recipe, Recipe):
         content = recipe.model_dump(mode="json")
     elif isinstance(recipe, Mapping):
-        content = copy.deepcopy(dict(recipe))
+        content = dict(recipe)
     else:
         content, where = _read(Path(recipe).expanduser()), str(recipe)
-    content = {section: {} if keys is None else keys for section, keys in content.items()}
+    content = {section: {} if keys is None else _plain(keys) for section, keys in content.items()}
     if isinstance(overrides, str):
         overrides = [overrides]
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides):
-        _assign(content, key, str(value) if isinstance(value, Path) else value)
+        _assign(content, key, _plain(value))
+    _assume_folds(content)
     return check(Recipe, content, f"{where} with its overrides" if overrides else where)
 
 
@@ -62,6 +71,29 @@ def check(schema: type[Checked], content: Mapping[str, Any], where: str) -> Chec
 
 def dump_recipe(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def section_of(field: FieldInfo) -> type[BaseModel] | None:
+    """The keys below a key, if it has any."""
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if isinstance(kind, type) and not get_args(kind) and issubclass(kind, BaseModel):
+            return kind
+    return None
+
+
+def _plain(value: Any) -> Any:
+    """A copy whose sections may be changed, with paths as text."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return str(value) if isinstance(value, Path) else value
+
+
+def _assume_folds(content: dict[str, Any]) -> None:
+    """`fold` or `group` alone refines the default split."""
+    data = content.get("data")
+    split = data.get("validation") if isinstance(data, dict) else None
+    if isinstance(split, dict) and split and split.keys() <= {"fold", "group"}:
+        split["folds"] = Data.model_fields["validation"].default.folds
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -78,6 +110,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{line}: {error.problem}. Mend the YAML there.") from None
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not YAML in UTF-8: {error}") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply for a recipe.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a recipe: it needs at least the sections data and model.")
     return content
@@ -93,7 +127,7 @@ def _parse(override: str) -> tuple[str, Any]:
         return key.strip(), text  # Not through YAML, which would cut a path at " #" or split it at ": ".
     try:
         return key.strip(), yaml.load(text, _TextLoader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, RecursionError):
         raise UserError(f"The value in {override!r} is not valid YAML: check its brackets.") from None
 
 
@@ -111,15 +145,17 @@ def _assign(content: dict[str, Any], key: str, value: Any) -> None:
 def _keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in schema.model_fields.items():
         yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and not get_args(kind) and issubclass(kind, BaseModel):
-                yield from _keys(kind, f"{prefix}{name}.")
+        if section := section_of(field):
+            yield from _keys(section, f"{prefix}{name}.")
 
 
 def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
     key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("literal["))
     if problem["type"] == "extra_forbidden":
         known = list(_keys(schema))
+        if key in known:
+            section, rest = key.split(".", 1)
+            return f"{key} is written like an override, but a file nests its keys: put {rest} under `{section}:`."
         misplaced = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
         return f"unknown key {key}." + (f" Did you mean {misplaced[0]}?" if misplaced else suggest(key, known))
     if problem["type"] == "missing":

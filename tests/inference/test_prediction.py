@@ -1,0 +1,160 @@
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import ExifTags, Image
+from safetensors.torch import save_file
+
+import dualtrain
+from tests.support.layouts import run
+from tests.support.reference import read_image
+from tests.support.results import read_table, read_weights
+from tests.support.tiny import CLASSES, pack_tiny, tiny_pixels, tiny_recipe
+
+
+def scores(path):
+    return {row["id"]: [float(row[f"score_{label}"]) for label in CLASSES] for row in read_table(path)}
+
+
+@pytest.fixture(scope="module")
+def trained(tiny_shards, tmp_path_factory):
+    return dualtrain.train(tiny_recipe(tiny_shards, tmp_path_factory.mktemp("run"))).dir
+
+
+@pytest.fixture(scope="module")
+def expected(trained, tiny_shards):
+    """Every image's scores, from timm and the saved weights alone."""
+    model = timm.create_model("tiny_norm_net", checkpoint_path=trained / "model.safetensors").eval()
+    paths = sorted((tiny_shards.parent / "images").iterdir())
+    with torch.no_grad():
+        rows = model(torch.stack([read_image(path) for path in paths]).float() * 2 - 1).softmax(1)
+    return {path.name: pytest.approx(row, abs=1e-5) for path, row in zip(paths, rows.tolist(), strict=True)}
+
+
+@pytest.mark.parametrize(("source", "micro_batch"), [("shards", None), ("images", 7), ("images", 200)])
+def test_shards_and_folders_get_the_scores_that_timm_gives(
+    trained, tiny_shards, expected, tmp_path, source, micro_batch
+):
+    result = dualtrain.predict(trained, tiny_shards.parent / source, tmp_path / "new/out.csv", micro_batch=micro_batch)
+    assert (scores(result.path), result.samples) == (expected, 80)
+    for row in read_table(result.path):
+        assert row["prediction"] == max(CLASSES, key=lambda label: float(row[f"score_{label}"]))
+
+
+@pytest.mark.parametrize("layout", ["torchrun", pytest.param("xla", marks=pytest.mark.xla)])
+def test_replicas_predict_each_image_once(trained, tiny_shards, expected, tmp_path, layout):
+    options = ["--micro-batch", 3, "--backend", "xla" if layout == "xla" else "cpu", "--out", tmp_path / "out.csv"]
+    output = run(layout, "predict", trained, "--input", tiny_shards.parent / "images", *options)
+    assert (scores(tmp_path / "out.csv"), len(read_table(tmp_path / "out.csv"))) == (expected, 80)
+    assert output.stdout.count("Wrote 80 rows") == 1
+    assert ("8 x xla" if layout == "xla" else "2 x cpu") in output.stderr
+
+
+def test_one_image_is_an_input(trained, tiny_shards, expected, tmp_path):
+    result = dualtrain.predict(trained, tiny_shards.parent / "images/0007.png", tmp_path / "out.csv")
+    assert scores(result.path) == {"0007.png": expected["0007.png"]}
+
+
+@pytest.mark.parametrize("fit", ["pad", "stretch", "crop"])
+def test_originals_are_packed_and_framed_as_in_validation(tmp_path, fit):
+    pack_tiny(tmp_path, 16, 8, pixels=lambda index: tiny_pixels(index, 90)[: 30 + 2 * index, : 90 - 2 * index])
+    shards = dualtrain.pack(tmp_path / "labels.csv", tmp_path / "small", size=24).path
+    folder = dualtrain.train(tiny_recipe(shards, tmp_path / "run", {"data.fit": fit, "augment.flip": "both"})).dir
+    shutil.rmtree(shards)
+    again = scores(dualtrain.predict(folder, tmp_path / "images", tmp_path / "out.csv").path)
+    for name, row in scores(folder / "predictions.csv").items():
+        assert again[name] == pytest.approx(row, abs=1e-5)
+
+
+def test_all_8_exif_orientations_score_as_the_upright_image(tmp_path):
+    upright = tiny_pixels(0)
+    turned = upright.transpose(1, 0, 2)
+    stored = [upright, upright[:, ::-1], upright[::-1, ::-1], upright[::-1], turned]
+    stored += [np.rot90(upright), turned[::-1, ::-1], np.rot90(upright, -1)]
+    pack_tiny(tmp_path / "data", 16, 1)
+    # Packed as PNG, so that turning an image costs it nothing.
+    shards = dualtrain.pack(tmp_path / "data/labels.csv", tmp_path / "shards", format="png").path
+    folder = dualtrain.train(tiny_recipe(shards, tmp_path / "run")).dir
+    (tmp_path / "new").mkdir()
+    for orientation, pixels in enumerate(stored, 1):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        Image.fromarray(pixels).save(tmp_path / f"new/{orientation}.png", exif=exif)
+    Image.fromarray(stored[5]).save(tmp_path / "new/untagged.png")
+    *tagged, untagged = scores(dualtrain.predict(folder, tmp_path / "new", tmp_path / "out.csv").path).values()
+    assert tagged == [pytest.approx(tagged[0], abs=1e-6)] * 8
+    assert untagged != pytest.approx(tagged[0], abs=1e-4)
+
+
+def test_any_id_survives_training_and_prediction(tmp_path):
+    ids = ["007", "7", "a.b.c", "two words", "deep/er/x", "фото_猫", 'say "a,b"', "NA", "1e3", "-x7Q"]
+    pack_tiny(tmp_path, 16, 0)
+    with (tmp_path / "labels.csv").open("a", encoding="utf-8") as table:
+        for index, name in enumerate(ids):
+            (tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(tiny_pixels(index)).save(tmp_path / "images" / f"{name}.png")
+            table.write('"{}",red,val\n'.format(name.replace('"', '""')))
+    shards = dualtrain.pack(tmp_path / "labels.csv", tmp_path / "all").path
+    folder = dualtrain.train(tiny_recipe(shards, tmp_path / "run")).dir
+    assert list(scores(folder / "predictions.csv")) == ids
+    assert list(scores(dualtrain.predict(folder, shards, tmp_path / "out.csv").path))[16:] == ids
+
+
+def test_an_unreadable_image_is_named_and_gets_the_class_shares(trained, tiny_shards, expected, tmp_path, capsys):
+    shutil.copy(tiny_shards.parent / "images/0000.png", tmp_path)
+    (tmp_path / "broken.jpg").write_text("not an image")
+    result = dualtrain.predict(trained, tmp_path, tmp_path / "out.csv")
+    assert result.unreadable == ["broken.jpg"]
+    assert scores(result.path) == {"0000.png": expected["0000.png"], "broken.jpg": [22 / 64, 21 / 64, 21 / 64]}
+    assert "broken.jpg is unreadable" in capsys.readouterr().err
+    with pytest.raises(dualtrain.UserError, match="None of the 1 images is readable"):
+        dualtrain.predict(trained, tmp_path / "broken.jpg", tmp_path / "none.csv")
+
+
+def test_scores_that_overflow_are_not_written(trained, tiny_shards, tmp_path):
+    folder, weights = shutil.copytree(trained, tmp_path / "run"), read_weights(trained)
+    save_file(weights | {"head.weight": weights["head.weight"] * 1e7}, folder / "model.safetensors")
+    with pytest.raises(dualtrain.RunError, match="not finite in fp16"):
+        dualtrain.predict(folder, tiny_shards, tmp_path / "out.csv", precision="fp16")
+    assert not (tmp_path / "out.csv").exists()
+    assert dualtrain.predict(folder, tiny_shards, tmp_path / "out.csv", precision="fp32").samples == 80
+
+
+def test_only_earlier_output_of_predict_is_replaced(trained, tiny_shards, tmp_path):
+    own = [trained / name for name in ("predictions.csv", "recipe.yaml", "model.safetensors")]
+    for path in (*own, tiny_shards.parent / "labels.csv", tiny_shards / "manifest.json"):
+        before = path.read_bytes()
+        with pytest.raises(dualtrain.UserError, match="choose another name"):
+            dualtrain.predict(trained, tiny_shards, path)
+        assert path.read_bytes() == before
+    dualtrain.predict(trained, tiny_shards, tmp_path / "out.csv")
+    assert (
+        len(read_table(dualtrain.predict(trained, tiny_shards.parent / "images/0001.png", tmp_path / "out.csv").path))
+        == 1
+    )
+
+
+def test_a_run_folder_cannot_make_timm_open_a_pickle(trained, tiny_shards, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    torch.save(read_weights(trained), tmp_path / "weights.pth")
+    recipe = folder / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace(" args: {}", f" args: {{checkpoint_path: {tmp_path}/weights.pth}}"))
+    with pytest.raises(dualtrain.UserError, match="can't set checkpoint_path"):
+        dualtrain.predict(folder, tiny_shards, tmp_path / "out.csv")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "model.safetensors").unlink(), "Run train again"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"\0" * 99), "is damaged"),
+        (lambda folder: (folder / "recipe.yaml").unlink(), "Can't read the recipe"),
+        (shutil.rmtree, "not a dualtrain run folder"),
+    ],
+)
+def test_an_unfinished_or_damaged_run_is_refused(trained, tiny_shards, tmp_path, damage, message):
+    damage(shutil.copytree(trained, tmp_path / "run"))
+    with pytest.raises(dualtrain.UserError, match=message):
+        dualtrain.predict(tmp_path / "run", tiny_shards, tmp_path / "out.csv")

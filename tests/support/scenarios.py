@@ -1,0 +1,91 @@
+"""Many recipes in one launch, since starting replicas costs more than training the tiny network.
+
+As an entry module it takes `train FOLDER [KEY=VALUE ...]` and trains every FOLDER/*.yaml in turn. Each replica
+leaves what it observed in FOLDER/NAME.RANK.json.
+"""
+
+import json
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import dualtrain
+from dualtrain.backends.selection import choose_launcher
+from tests.support.layouts import run
+from tests.support.network import TinyNormNet
+from tests.support.tiny import write_recipe
+
+_replica = threading.local()
+
+
+def train_all(layout, folder, recipes, **options):
+    """Train recipes, given by name, each into FOLDER/NAME."""
+    for name, recipe in recipes.items():
+        write_recipe(folder / f"{name}.yaml", dualtrain.load_recipe(recipe, {"run.dir": folder / name}))
+    run(layout, "train", folder, entry="tests.support.scenarios", **options)
+
+
+def observations(folder, name):
+    """One entry for each replica."""
+    return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{name}.*.json"))]
+
+
+class _Launching(Exception):
+    pass
+
+
+def _work_of(recipe):
+    """What `dualtrain.train` would have each replica do."""
+    launcher = type(choose_launcher(recipe.hardware))
+    with mock.patch.object(launcher, "launch", side_effect=_Launching) as launch, suppress(_Launching):
+        dualtrain.train(recipe)
+    return launch.call_args.args[0]
+
+
+def _counters():
+    if "torch_xla" not in sys.modules:
+        joined = torch.distributed.is_initialized()
+        return {"collectives": torch.distributed.group.WORLD._get_sequence_number_for_group() if joined else 0}
+    from torch_xla.debug import metrics
+
+    return {
+        "compilations": (metrics.metric_data("CompileTime") or [0])[0],
+        "reads": (metrics.metric_data("TransferFromDeviceTime") or [0])[0],
+        "fallbacks": [name for name in metrics.counter_names() if name.startswith("aten::")],
+    }
+
+
+def _observe(module, inputs, output):
+    is_real = type(output) is torch.Tensor and not output.is_meta
+    if not (is_real and module.training and hasattr(_replica, "passes")):
+        return
+    if isinstance(module, TinyNormNet):
+        _replica.passes.append(_counters() | {"dtype": str(output.dtype)})
+    elif isinstance(module, torch.nn.Dropout) and module.p > 0:
+        _replica.masks.append(output == 0)
+
+
+def _run_all(works, backend):
+    for path, work in works.items():
+        _replica.passes, _replica.masks = [], []
+        before, started = _counters(), time.monotonic()
+        work(backend)
+        seen = {"before": before, "after": _counters(), "seconds": time.monotonic() - started}
+        seen |= {"passes": _replica.passes, "masks": [mask.cpu().tolist() for mask in _replica.masks]}
+        path.with_suffix(f".{backend.rank}.json").write_text(json.dumps(seen))
+
+
+if __name__ in ("__main__", "__mp_main__"):
+    torch.nn.modules.module.register_module_forward_hook(_observe)
+
+if __name__ == "__main__":
+    _, _, folder, *overrides = sys.argv
+    recipes = {path: dualtrain.load_recipe(path, overrides) for path in sorted(Path(folder).glob("*.yaml"))}
+    works = {path: _work_of(recipe) for path, recipe in recipes.items()}
+    choose_launcher(next(iter(recipes.values())).hardware).launch(partial(_run_all, works))
