@@ -1,12 +1,13 @@
 """A timm model from the recipe's `model` section."""
 
 import threading
+from functools import partial
 from typing import Any
 
 import timm
 import torch
 from timm.models import get_pretrained_cfg, split_model_name_tag
-from torch import nn
+from torch import Tensor, nn
 
 from dualtrain.errors import RunError, UserError, suggest
 from dualtrain.recipe.schema import Model
@@ -28,6 +29,7 @@ _RESERVED_ARGUMENTS = (
 )
 # Initialisation draws from the process's one CPU generator, and replicas may be threads.
 _GENERATOR_LOCK = threading.Lock()
+_WIDEST_CPU_VECTOR_FLOATS = 16
 
 
 def check_model(settings: Model) -> None:
@@ -57,7 +59,7 @@ def build_model(
     with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            return timm.create_model(settings.name, pretrained=pretrained, **arguments)
+            model = timm.create_model(settings.name, pretrained=pretrained, **arguments)
         except Exception as error:
             # The same model has been built without weights by now, so with them only the download can fail.
             if pretrained:
@@ -69,3 +71,22 @@ def build_model(
                 f"timm can't build {settings.name} with train.image_size {list(image_size)} and model.args "
                 f"{settings.args}: {type(error).__name__}: {error}"
             ) from error
+    _unstride_narrow_convolutions(model)
+    return model
+
+
+def _unstride_narrow_convolutions(model: nn.Module) -> None:
+    """Skip pixels before, not in, a 1x1 convolution of few channels, as in RepVGG's stem. The result is the same.
+
+    With a stride and channels last, oneDNN's backward pass writes past its buffer and the process aborts.
+    """
+    for layer in model.modules():
+        if type(layer) is not nn.Conv2d or (layer.kernel_size, layer.padding) != ((1, 1), (0, 0)):
+            continue
+        if layer.stride != (1, 1) and layer.in_channels < _WIDEST_CPU_VECTOR_FLOATS:
+            layer.register_forward_pre_hook(partial(_skip_pixels, layer.stride))
+            layer.stride = (1, 1)
+
+
+def _skip_pixels(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    return (inputs[0][..., :: stride[0], :: stride[1]],)

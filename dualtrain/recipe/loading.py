@@ -160,6 +160,8 @@ def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
         return f"unknown key {key}." + (f" Did you mean {misplaced[0]}?" if misplaced else suggest(key, known))
     if problem["type"] == "missing":
         return f"{key} is missing."
+    if problem["input"] is None:
+        return f"{key} is empty: give it a value, or remove it."
     if problem["type"] == "model_type":
         return f"{key} is {problem['input']!r}: expected a section of keys."
     message = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")

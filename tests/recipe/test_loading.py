@@ -99,6 +99,7 @@ def test_auto_norm_batch_follows_from_size_and_batch(load, size, batch, expected
         ("train: {image_size: [1, 2, 3]}", "N or [height, width]"),
         ("train: {norm_batch: 12}", "train.norm_batch 12 does not divide train.batch_size 32"),
         ("train: {freeze: -1}", "train.freeze is '-1'"),
+        ("train:\n  lr:", "train.lr is empty"),
         ("train: 3", "expected a section"),
         ("augment: {crop_scale: [1, 0.5]}", "the smaller number comes first"),
         ("hardware: {memory: 16}", "such as 4.7GB"),
@@ -120,7 +121,7 @@ def test_a_mistake_in_the_file_is_named(load, text, message):
         ("lr=1", "Did you mean train.lr?"),
         ("train.image_size=[1,", "check its brackets"),
         ("data.path.x=1", "path is a value"),
-        ("model=null", "model"),
+        ("model=null", "model is empty"),
     ],
 )
 def test_a_mistake_in_an_override_is_named(load, override, message):

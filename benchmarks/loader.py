@@ -1,0 +1,103 @@
+"""Images per CPU-second on the host, for 1024x1024 JPEGs: dualtrain's loader, timm's, and decoding alone.
+
+    python benchmarks/loader.py DATA [--images 256]
+
+DATA is a folder with photos of at least 1024 px a side; each gives square crops. The time is that of all threads.
+dualtrain leaves crop, flip and normalisation to the device, so its figure excludes them; timm's includes the
+first two, and hands over 8-bit batches as it does for a GPU.
+"""
+
+import argparse
+import io
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+from timm.data import ImageDataset, create_transform
+from timm.data.loader import fast_collate
+from torch.utils.data import DataLoader
+
+import dualtrain
+from dualtrain.backends.protocol import Backend
+from dualtrain.backends.selection import choose_launcher
+from dualtrain.data.framing import Framing
+from dualtrain.data.loader import Loader
+from dualtrain.data.order import SampleOrder, Share
+from dualtrain.data.requests import TrainingRequests
+from dualtrain.data.shards import ShardSet
+from dualtrain.recipe.schema import Augment, Hardware
+
+SIZE, QUALITY, BATCH, WORKERS = 1024, 90, 8, 2
+TIMM_IMAGES = 48
+MIN_IMAGES_PER_CPU_SECOND = 70
+
+
+def write_squares(data: Path, folder: Path, count: int) -> list[Path]:
+    photos = [Image.open(path) for path in sorted(data.rglob("*.jpg"))[:count]]
+    photos = [photo for photo in photos if min(photo.size) >= SIZE]
+    if not photos:
+        sys.exit(f"{data} holds no .jpg file of at least {SIZE} px a side.")
+    folder.mkdir()
+    random = np.random.default_rng(0)
+    for index, photo in enumerate(islice(cycle(photos), count)):
+        left, top = (int(random.integers(side - SIZE + 1)) for side in photo.size)
+        photo.crop((left, top, left + SIZE, top + SIZE)).save(folder / f"{index:05d}.jpg", quality=QUALITY)
+    return sorted(folder.iterdir())
+
+
+def rate(name: str, counts: Callable[[], Iterable[int]]) -> float:
+    """The better of two runs, of which the first also warms the file cache."""
+    best = 0.0
+    for _ in range(2):
+        started = time.process_time()
+        images = sum(counts())
+        best = max(best, images / (time.process_time() - started))
+    print(f"{best:7.1f}  {name}", flush=True)
+    return best
+
+
+def with_dualtrain(shards: ShardSet, backend: Backend) -> list[int]:
+    framing = Framing((SIZE, SIZE), "crop", Augment(crop_scale=(0.6, 1), flip="horizontal"))
+    order = SampleOrder(np.arange(len(shards)), BATCH, seed=0)
+    requests = TrainingRequests(order, framing, shards.shapes.sizes, np.zeros(len(shards), int), seed=0)
+    with closing(Loader(shards, framing, workers=WORKERS, prefetch=2, allocate=backend.staging, warn=print)) as loader:
+        batches = loader.batches(requests.between(0, order.steps_per_epoch, Share(0, 1, BATCH)))
+        return [int(batch.weights.sum()) for batch in batches]
+
+
+def with_timm(folder: Path, **augmentation: object) -> list[int]:
+    transform = create_transform(SIZE, is_training=True, use_prefetcher=True, **augmentation)
+    batches = DataLoader(ImageDataset(str(folder), transform=transform), BATCH, collate_fn=fast_collate)
+    return [len(images) for images, _ in islice(batches, TIMM_IMAGES // BATCH)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--images", type=int, default=256)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name) / "photos"
+        files = [path.read_bytes() for path in write_squares(arguments.data, folder, arguments.images)]
+        shards = ShardSet(dualtrain.pack(folder, Path(name) / "shards").path)
+        print(f"Images per CPU-second, for files of {np.mean([len(file) for file in files]) / 1e3:.0f} kB:")
+        launcher = choose_launcher(Hardware(backend="cpu"))
+        ours = rate("dualtrain's loader", partial(launcher.launch, partial(with_dualtrain, shards)))
+        rate("timm, default training transform", partial(with_timm, folder))
+        rate("timm, crop and flip only", partial(with_timm, folder, scale=(0.6, 1), color_jitter=None))
+    rate("decoding alone, Pillow", lambda: (np.asarray(Image.open(io.BytesIO(file))).size > 0 for file in files))
+    rate("decoding alone, simplejpeg", lambda: (simplejpeg.decode_jpeg(file).size > 0 for file in files))
+    if ours < MIN_IMAGES_PER_CPU_SECOND:
+        sys.exit(f"The target of {MIN_IMAGES_PER_CPU_SECOND} is missed.")
+
+
+if __name__ == "__main__":
+    main()
