@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from dualtrain.quickstart import demo as demo
     from dualtrain.recipe.loading import load_recipe as load_recipe
     from dualtrain.recipe.schema import Recipe as Recipe
+    from dualtrain.training.planning import PlanResult as PlanResult
+    from dualtrain.training.planning import plan as plan
     from dualtrain.training.run import RunResult as RunResult
     from dualtrain.training.run import train as train
 
@@ -25,6 +27,7 @@ _EXPORTS = {
     "quickstart": ("demo", "DemoResult"),
     "recipe.loading": ("load_recipe",),
     "recipe.schema": ("Recipe",),
+    "training.planning": ("plan", "PlanResult"),
     "training.run": ("train", "RunResult"),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

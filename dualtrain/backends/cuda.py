@@ -1,5 +1,6 @@
 """What an NVIDIA GPU adds to the eager backend."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
@@ -8,22 +9,13 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.eager import EagerBackend
-from dualtrain.backends.protocol import Traits
+from dualtrain.backends.protocol import Target
+from dualtrain.backends.targets import cuda_target, cuda_traits
 from dualtrain.data.batch import Batch
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Precision
 
-
-def cuda_traits(precision: Literal["auto", Precision], capability: int) -> Traits:
-    if precision == "auto":
-        precision = "bf16" if capability >= 8 else "fp16"  # Older cards only emulate bf16.
-    tensor_cores = capability >= 7 and precision != "fp32"
-    return Traits(
-        precision,
-        channels_last=tensor_cores,
-        resample_dtype=torch.float16 if tensor_cores else torch.float32,
-        optimizer_options={"fused": True},
-    )
+_LATE_LIBRARY_BYTES = 500_000_000  # cuDNN, cuBLAS and NCCL load kernels and buffers outside torch's allocator.
 
 
 @contextmanager
@@ -32,9 +24,14 @@ def tuned_for(precision: Precision) -> Iterator[None]:
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark, cudnn.allow_tf32
     cudnn.benchmark, cudnn.allow_tf32 = True, precision != "fp32"
+    if not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
+        # One growing segment, so that freed blocks of any size can be reused and the prediction holds.
+        configure = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
+        configure("expandable_segments:True")
     try:
         yield
     finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
         cudnn.benchmark, cudnn.allow_tf32 = before
 
 
@@ -70,5 +67,16 @@ class CudaBackend(EagerBackend):
     def seed(self, value: int) -> None:
         torch.cuda.default_generators[self.device.index].manual_seed(value)
 
+    def target(self) -> Target:
+        free, _ = torch.cuda.mem_get_info(self.device)
+        capacity = free + torch.cuda.memory_reserved(self.device) - _LATE_LIBRARY_BYTES
+        return cuda_target(torch.cuda.get_device_name(self.device), self.traits, self.replicas, capacity)
+
+    def limit_memory(self, budget_bytes: int) -> None:
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, budget_bytes / total), self.device)
+
     def peak_bytes(self) -> int:
-        return torch.cuda.max_memory_allocated(self.device)
+        return torch.cuda.max_memory_reserved(self.device)

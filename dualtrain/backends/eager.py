@@ -3,20 +3,27 @@
 import atexit
 import inspect
 import os
+import signal
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dualtrain.backends.protocol import DTYPES, Backend, Result, Traits
-from dualtrain.backends.signals import stop_requests
+from dualtrain.backends.eager_blocks import compile_block, recompute
+from dualtrain.backends.protocol import DTYPES, Backend, Result, Target, Traits
+from dualtrain.backends.signals import exit_with_launcher, stop_requests
+from dualtrain.backends.targets import cpu_target, cpu_traits
 from dualtrain.data.batch import Batch
 from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.schema import Precision
+
+_FAREWELL_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -46,11 +53,35 @@ class EagerLauncher:
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if self.kind == "cuda" and ranks_here > torch.cuda.device_count():
             raise UserError(f"{ranks_here} processes were launched for {torch.cuda.device_count()} GPUs: use fewer.")
+        if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
+            exit_with_launcher(os.getppid())
+            _check_launcher_answers()
+        os.environ["USE_TORCH_XLA"] = "0"  # Or accelerate takes XLA wherever torch_xla is installed.
         from accelerate import PartialState
 
         state = PartialState(cpu=self.kind == "cpu", backend="gloo" if self.kind == "cpu" else "nccl")
-        atexit.register(state.destroy_process_group)
+        atexit.register(_leave, state.destroy_process_group)
         return state.device if self.kind == "cuda" else torch.device("cpu")
+
+
+def _check_launcher_answers() -> None:
+    """One that was killed while this process started would be waited for, for half an hour."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    try:
+        socket.create_connection(address, _FAREWELL_SECONDS).close()
+    except ConnectionRefusedError:
+        raise RunError(f"The launcher at {address[0]}:{address[1]} has ended. Run the same command again.") from None
+    except OSError:
+        pass  # torch's own connection tries again, and says what is wrong.
+
+
+def _leave(destroy_process_group: Callable[[], None]) -> None:
+    # After a fault NCCL may wait for ranks that never come, and the launcher acts only once a process has ended.
+    signal.alarm(_FAREWELL_SECONDS)
+    destroy_process_group()
+    signal.alarm(0)
 
 
 @contextmanager
@@ -64,10 +95,6 @@ def _lost_rank_as_error() -> Iterator[None]:
             f"Rank {dist.get_rank()} lost contact with another rank, whose own output gives the cause. "
             f"The same command resumes the run. ({str(error).splitlines()[0]})"
         ) from error
-
-
-def cpu_traits(precision: Literal["auto", Precision]) -> Traits:
-    return Traits("fp32" if precision == "auto" else precision, channels_last=True, optimizer_options={"fused": True})
 
 
 class EagerBackend:
@@ -98,8 +125,14 @@ class EagerBackend:
         precision = self.traits.precision
         return nullcontext() if precision == "fp32" else torch.autocast(self.device.type, DTYPES[precision])
 
-    def replicate(self, module: nn.Module) -> "_Alone | _DataParallel":
-        return _DataParallel(module, self.replicas) if self._distributed else _Alone(module)
+    def recompute(self, function: Callable[..., Any], *args: Any, keep_products: bool = False) -> Any:
+        return recompute(function, *args, keep_products=keep_products)
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return compile_block(function)
+
+    def replicate(self, module: nn.Module) -> "Alone | _DataParallel":
+        return _DataParallel(module, self.replicas) if self._distributed else Alone(module)
 
     def group(self, size: int) -> "_Group":
         mine, _ = dist.new_subgroups(size)
@@ -126,6 +159,16 @@ class EagerBackend:
     def end_step(self) -> None:
         """Nothing is deferred."""
 
+    def target(self) -> Target:
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return cpu_target(self.traits, self.replicas, psutil.virtual_memory().total // ranks_here)
+
+    def limit_memory(self, budget_bytes: int) -> None:
+        """The CPU's allocator has no limit to set."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
     def peak_bytes(self) -> int | None:
         return None
 
@@ -149,7 +192,7 @@ class _Group:
         return _all_reduce(tensor, self.members)
 
 
-class _Alone:
+class Alone:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
 

@@ -30,6 +30,36 @@ class Traits:
     """The native BatchNorm kernel records the biased variance."""
     frozen_norm_backward: bool = True
     """The native BatchNorm kernel has a backward pass in evaluation mode."""
+    wide_norms: bool = False
+    """Autocast runs layer norm, group norm, softmax and sums in fp32."""
+    fused_attention: bool = True
+    compiles_blocks: bool = False
+    """`Backend.compile` is known to repay its time in a long run."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Hardware as the planner sees it, whether or not it is present."""
+
+    name: str
+    replicas: int
+    capacity_bytes: int
+    """What one replica may allocate."""
+    traits: Traits
+    overhead_share: float = 0.0
+    overhead_bytes: int = 0
+    """Fragmentation, workspaces and padding: a share of the tensors' bytes, and a fixed amount."""
+    flops_per_byte: float = 100.0
+    """The arithmetic that takes as long as moving one byte."""
+    process_bytes: int = 1_000_000_000
+    """Host RAM that a replica takes for Python, torch and the device's runtime."""
+    shares_host_memory: bool = False
+
+    def predicted_bytes(self, tensor_bytes: int) -> int:
+        return int(tensor_bytes * (1 + self.overhead_share)) + self.overhead_bytes
+
+    def tensor_budget(self, budget_bytes: int) -> int:
+        return int((budget_bytes - self.overhead_bytes) / (1 + self.overhead_share))
 
 
 class ReplicaGroup(Protocol):
@@ -79,6 +109,15 @@ class Backend(Protocol):
 
     def autocast(self) -> AbstractContextManager[Any]: ...
 
+    def recompute(self, function: Callable[..., Any], *args: Any, keep_products: bool = False) -> Any:
+        """Call `function`, and call it again in the backward pass, with the same random numbers.
+
+        Nothing is kept in between but `args` and, if asked, the results of convolutions and matrix products.
+        """
+        ...
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
+
     def replicate(self, module: nn.Module) -> Replicated: ...
 
     def group(self, size: int) -> ReplicaGroup: ...
@@ -96,6 +135,14 @@ class Backend(Protocol):
     def end_step(self) -> None:
         """Start whatever work has been traced but not yet run."""
         ...
+
+    def target(self) -> Target: ...
+
+    def limit_memory(self, budget_bytes: int) -> None:
+        """Hand back what is cached, restart `peak_bytes`, and hold later allocations to the budget if possible."""
+        ...
+
+    def is_out_of_memory(self, error: BaseException) -> bool: ...
 
     def peak_bytes(self) -> int | None:
         """The most device memory held so far, if the device tells."""

@@ -5,13 +5,16 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch import Tensor, nn
 
-from dualtrain.backends.protocol import Traits
+from dualtrain.backends.protocol import Target, Traits
+from dualtrain.backends.targets import xla_target
+from dualtrain.backends.xla_recompute import recompute
 from dualtrain.backends.xla_rehearsal import Lockstep
 from dualtrain.data.batch import Batch
 
@@ -38,6 +41,13 @@ class XlaBackend:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast("xla", torch.bfloat16) if self.traits.precision == "bf16" else nullcontext()
+
+    def recompute(self, function: Callable[..., Any], *args: Any, keep_products: bool = False) -> Any:
+        return recompute(function, args, self.device, self.autocast)
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """XLA compiles the whole step anyway."""
+        return function
 
     def replicate(self, module: nn.Module) -> "_Summed":
         return _Summed(module, self.replicas)
@@ -74,6 +84,19 @@ class XlaBackend:
             torch_xla.sync()
         else:
             self._lockstep.run(torch_xla.sync)
+
+    def target(self) -> Target:
+        if self._lockstep is not None:
+            capacity = psutil.virtual_memory().total // self.replicas
+        else:
+            capacity = xm.get_memory_info(self.device)["bytes_limit"]
+        return xla_target(self.description, self.traits, self.replicas, capacity)
+
+    def limit_memory(self, budget_bytes: int) -> None:
+        """The compiler lays out a graph's memory, and takes no limit."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return "RESOURCE_EXHAUSTED" in str(error)
 
     def peak_bytes(self) -> int | None:
         return xm.get_memory_info(self.device)["peak_bytes_used"] if self._lockstep is None else None

@@ -4,8 +4,10 @@ Replicas and the supervisor talk through files in a private folder, since XLA's 
 used once a replica is gone.
 """
 
+import math
 import os
 import pickle
+import shutil
 import signal
 import sys
 import tempfile
@@ -16,29 +18,23 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 
+from dualtrain.atomic import writing
 from dualtrain.backends.protocol import Backend, Result, Traits
-from dualtrain.backends.signals import STOP_SIGNALS, stop_requests
+from dualtrain.backends.signals import STOP_SIGNALS, exit_with_launcher, stop_requests
+from dualtrain.backends.targets import xla_traits
 from dualtrain.backends.xla_rehearsal import Lockstep, is_rehearsal, rehearsal_environment
 from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.schema import Precision
 
 _POLL_SECONDS = 0.2
-
-
-def xla_traits(precision: Precision) -> Traits:
-    return Traits(
-        precision,
-        lazy=True,
-        optimizer_options={"capturable": True},  # Keeps step counters on the device, where a mask reaches.
-        biased_norm_variance=True,
-        frozen_norm_backward=False,
-    )
+_STRAGGLER_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -55,8 +51,13 @@ class XlaLauncher:
             ThreadPoolExecutor(1) as spawner,
         ):
             mailbox = Path(name)
-            spawned = spawner.submit(_spawn, _Replica(replica, xla_traits(precision), lockstep, mailbox))
-            _supervise(spawned, stop, mailbox)
+            with writing(mailbox):
+                (mailbox / "work").write_bytes(
+                    pickle.dumps(_Replica(replica, xla_traits(precision), lockstep, mailbox))
+                )
+            strangers = set(psutil.Process().children())
+            spawned = spawner.submit(_spawn, _Summons(mailbox))
+            _supervise(spawned, stop, mailbox, strangers)
             return _outcome(spawned, mailbox)
 
 
@@ -77,34 +78,57 @@ def _environment() -> Iterator[None]:
         os.environ.update(before)
 
 
-def _spawn(replica: "_Replica") -> None:
+def _spawn(replica: "_Summons") -> None:
     try:
         import torch_xla.distributed.xla_multiprocessing as xmp
     except ImportError as error:
         raise UserError(
             f"torch_xla fails to import ({error}). Install torch and torch-xla of the same version."
         ) from None
-    # Replicas inherit this thread's mask, so a signal to the whole process group reaches the supervisor
-    # alone. Starting the resource tracker later would lift the mask.
+    # Replicas inherit this thread's mask, so these signals never kill one, not even while it starts.
+    # Starting the resource tracker later would lift the mask.
     resource_tracker.ensure_running()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     xmp.spawn(replica)
 
 
-def _supervise(spawned: Future[None], stop: threading.Event, mailbox: Path) -> None:
-    while not wait([spawned], _POLL_SECONDS).done:
-        if stop.is_set():
-            (mailbox / "stop").touch()
-        running = [int(path.suffix[1:]) for path in mailbox.glob("running-*")]
-        if any(mailbox.glob("failure-*")) or not all(map(_is_alive, running)):
-            for pid in running:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-
-
-def _is_alive(pid: int) -> bool:
+def _supervise(spawned: Future[None], stop: threading.Event, mailbox: Path, strangers: set[psutil.Process]) -> None:
+    """Pass a request to stop on, and see that no process outlives a failed one. They would wait for it for ever."""
+    processes: set[psutil.Process] = set()
+    patience = math.inf
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        while not wait([spawned], _POLL_SECONDS).done:
+            processes |= _replica_processes(strangers)
+            if stop.is_set():
+                _send(signal.SIGTERM, processes)
+            if not all(map(_is_alive, processes)):  # As is also the case while they end in good order.
+                patience = min(patience, time.monotonic() + _STRAGGLER_SECONDS)
+            if any(mailbox.glob("failure-*")) or time.monotonic() > patience:
+                _send(signal.SIGKILL, processes)
+    finally:
+        while not spawned.done():
+            _send(signal.SIGKILL, _replica_processes(strangers))
+            wait([spawned], _POLL_SECONDS)
+
+
+def _replica_processes(strangers: set[psutil.Process]) -> set[psutil.Process]:
+    found = set()
+    for child in set(psutil.Process().children()) - strangers:
+        with suppress(psutil.Error):
+            if "--multiprocessing-fork" in child.cmdline():
+                found.add(child)
+    return found
+
+
+def _send(number: signal.Signals, processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 
@@ -131,24 +155,20 @@ class _Replica:
     mailbox: Path
 
     def __call__(self, index: int) -> None:
-        from dualtrain.backends.xla import XlaBackend
-
-        threading.Thread(target=_exit_with_parent, daemon=True).start()
-        backend = XlaBackend(self.traits, self.lockstep, (self.mailbox / "stop").exists)
-        running = self.mailbox / f"running-{backend.rank}.{os.getpid()}"
-        running.touch()
         try:
-            self._post("result", backend.rank, self.function(backend))
+            from dualtrain.backends.xla import XlaBackend
+
+            backend = XlaBackend(self.traits, self.lockstep, _stop_is_pending)
+            self._post("result", index, self.function(backend))
         except BaseException as error:
             try:
                 if not isinstance(error, UserError | RunError):
-                    error = RunError(f"Replica {backend.rank} failed:\n{traceback.format_exc()}")
-                self._post("failure", backend.rank, error)
+                    error = RunError(f"Replica {index} failed:\n{traceback.format_exc()}")
+                self._post("failure", index, error)
             except OSError:
                 traceback.print_exc()
             sys.stderr.flush()
             os._exit(1)  # The other threads of this process wait in a collective and would never return.
-        running.unlink()
 
     def _post(self, kind: str, rank: int, content: Any) -> None:
         draft = self.mailbox / f"draft-{rank}"
@@ -156,10 +176,28 @@ class _Replica:
         draft.rename(self.mailbox / f"{kind}-{rank:06d}")
 
 
-def _exit_with_parent() -> None:
-    from multiprocessing import parent_process
+def _stop_is_pending() -> bool:
+    """The signals are blocked in a replica, so they stay pending, where each of its threads sees them."""
+    return not signal.sigpending().isdisjoint(STOP_SIGNALS)
 
-    parent = parent_process()
-    while parent is not None and parent.is_alive():
-        time.sleep(_POLL_SECONDS)
-    os._exit(1)
+
+@dataclass(frozen=True)
+class _Summons:
+    """Unpickles as the `_Replica` in the mailbox.
+
+    It fits a pipe's buffer. A process that still read a large job from its pipe when the supervisor was
+    killed would wait for the rest for ever.
+    """
+
+    mailbox: Path
+
+    def __call__(self, index: int) -> None:
+        raise NotImplementedError("Only the unpickled form is called.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _answer, (self.mailbox, os.getpid())
+
+
+def _answer(mailbox: Path, supervisor_pid: int) -> _Replica:
+    exit_with_launcher(supervisor_pid, partial(shutil.rmtree, mailbox, ignore_errors=True))
+    return pickle.loads((mailbox / "work").read_bytes())

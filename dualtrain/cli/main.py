@@ -1,5 +1,6 @@
 """The `dualtrain` command. Each subcommand calls the function of the same name."""
 
+import json
 import os
 import sys
 import time
@@ -56,6 +57,24 @@ def pack(
         f"Packed {result.samples} images from {result.images}{named} into {result.path} ({format_bytes(result.bytes)})."
     )
     print(f"Columns: {', '.join(result.columns) or 'none'}")
+
+
+@app.command()
+def plan(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    target: Annotated[str | None, typer.Option(help="Plan for other hardware, such as t4 or tpu-v5e-8.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    measure: Annotated[bool, typer.Option("--measure", help="Also time real steps here.")] = False,
+    classes: Annotated[int | None, typer.Option(help="For data that is not packed yet.")] = None,
+    samples: Annotated[int | None, typer.Option(help="Training images, for data that is not packed yet.")] = None,
+) -> None:
+    """Show how a recipe fits a device's memory, without using the device."""
+    from dualtrain.cli.plan_text import plan_text
+
+    result = dualtrain.plan(recipe, overrides or (), target=target, measure=measure, classes=classes, samples=samples)
+    if _is_first_rank():
+        print(json.dumps(result.to_json(), indent=2) if as_json else plan_text(result))
 
 
 @app.command()

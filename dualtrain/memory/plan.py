@@ -1,13 +1,98 @@
 """A plan: how this hardware does what the recipe asks."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from dualtrain.backends.protocol import Target
+from dualtrain.memory.savings import Savings
+from dualtrain.recipe.schema import Hardware
+from dualtrain.units import format_bytes
+
+FORMAT, VERSION = "dualtrain-plan", 1
 
 
 @dataclass(frozen=True)
 class StagePlan:
     micro_batch: int
     accumulation: int
-    state_bytes: int
+    tensor_bytes: int
+    """The peak of all live tensors on one device."""
+    predicted_bytes: int
+    """With the target's overhead."""
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    batch_bytes: int
+    extra_compute: float
+    """What recomputation adds to a step's time, as an estimated share."""
+    savings: Savings
+    compiled: bool = False
+
+    @property
+    def state_bytes(self) -> int:
+        return self.weight_bytes + self.optimizer_bytes
+
+    @property
+    def activation_bytes(self) -> int:
+        return self.tensor_bytes - self.state_bytes - self.gradient_bytes - self.batch_bytes
 
     def describe(self) -> str:
-        return f"micro-batch {self.micro_batch} x {self.accumulation}"
+        return (
+            f"micro-batch {self.micro_batch} x {self.accumulation}, {format_bytes(self.predicted_bytes)} a device, "
+            f"recomputing {self.savings.describe()}" + (", compiled" if self.compiled else "")
+        )
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "StagePlan":
+        segments = tuple((owner, start, stop) for owner, start, stop in content["savings"]["segments"])
+        values = {name: content[name] for name in cls.__dataclass_fields__}
+        values["savings"] = Savings(content["savings"]["blocks"], segments)
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    hardware: Hardware
+    budget_bytes: int
+    host_bytes: int
+    """An estimate, for all replicas."""
+    stage: StagePlan
+
+    def to_json(self) -> dict[str, Any]:
+        """The content of plan.json."""
+        stage = self.stage
+        derived = {
+            "activation_bytes": stage.activation_bytes,
+            "overhead_bytes": stage.predicted_bytes - stage.tensor_bytes,
+        }
+        return {
+            **_circumstances(self.target, self.hardware),
+            "budget_bytes": self.budget_bytes,
+            "host_bytes": self.host_bytes,
+            "stages": [asdict(stage) | derived],
+        }
+
+
+def saved_stage(path: Path, target: Target, budget_bytes: int, hardware: Hardware) -> StagePlan | None:
+    """The plan in a run's plan.json, if it was made for this hardware and still fits. Otherwise it is made anew."""
+    try:
+        content = json.loads(path.read_bytes())
+        same = all(content[key] == value for key, value in _circumstances(target, hardware).items())
+        plan = StagePlan.from_json(content["stages"][0])
+    except (ValueError, LookupError, TypeError):
+        return None
+    return plan if same and plan.predicted_bytes <= budget_bytes else None
+
+
+def _circumstances(target: Target, hardware: Hardware) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "target": target.name,
+        "replicas": target.replicas,
+        "precision": target.traits.precision,
+        "settings": hardware.model_dump(include={"micro_batch", "memory", "compile"}),
+    }

@@ -21,16 +21,18 @@ class Workload:
     recipe: Recipe
     classes: int
     canvas: Canvas
+    samples: int | None = None
+    """In the training split, if that is known."""
     frozen: tuple[str, ...] = ()
     """What `train.freeze` names, and the parameters that the loss never reaches."""
     uses_batch_statistics: bool = False
 
     @classmethod
-    def examine(cls, recipe: Recipe, classes: int, canvas: Canvas) -> "Workload":
+    def examine(cls, recipe: Recipe, classes: int, canvas: Canvas, samples: int | None = None) -> "Workload":
         """Run the model on shapes, so that whatever it refuses is refused before any work."""
         check_model(recipe.model)
         check_optimizer(recipe.train)
-        draft = cls(recipe, classes, canvas)
+        draft = cls(recipe, classes, canvas, samples)
         with torch.device("meta"):
             model = draft.build(Traits("fp32"))
         frozen = frozen_names(model, recipe.train.freeze)

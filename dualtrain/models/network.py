@@ -1,12 +1,15 @@
 """From a batch of integer pixels to logits, and from logits to a loss."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dualtrain.backends.protocol import Backend
+from dualtrain.backends.protocol import DTYPES, Backend
 from dualtrain.data.batch import Batch
 from dualtrain.data.resample import resample
+from dualtrain.models.int8 import int8_activations
 
 
 def memory_format(backend: Backend) -> torch.memory_format:
@@ -24,23 +27,24 @@ def place_model(model: nn.Module, backend: Backend) -> nn.Module:
 class Network(nn.Module):
     """Wraps a model that is already on the device. It adds no state of its own."""
 
-    def __init__(self, model: nn.Module, frame: tuple[int, int], backend: Backend) -> None:
+    def __init__(self, model: nn.Module, frame: tuple[int, int], backend: Backend, int8: bool = False) -> None:
         super().__init__()
-        self.model, self._frame, self._backend = model, frame, backend
+        self.model, self._frame, self._backend, self._int8 = model, frame, backend, int8
         config = getattr(model, "pretrained_cfg", {})
         mean, std = config.get("mean", [0.5] * 3), config.get("std", [0.5] * 3)
         self._normalisation = backend.constant([*mean, *std])
 
     def forward(self, batch: Batch) -> Tensor:
         images = self._images(batch)
-        with self._backend.autocast():
+        with self._backend.autocast(), int8_activations() if self._int8 else nullcontext():
             return self.model(images).float()
 
     def _images(self, batch: Batch) -> Tensor:
         mean, std = self._normalisation.view(2, -1, 1, 1)
         images = resample(batch, self._frame, self._backend.traits.resample_dtype)
         images = (images - mean).div_(std)  # Grey widens to three channels here.
-        return images.contiguous(memory_format=memory_format(self._backend))
+        # Autocast would narrow them for the first layer anyway; doing it here frees the wide copy.
+        return images.to(DTYPES[self._backend.traits.precision], memory_format=memory_format(self._backend), copy=True)
 
 
 def summed_loss(logits: Tensor, batch: Batch, label_smoothing: float) -> Tensor:

@@ -184,7 +184,7 @@ class RunningStatistics:
         self._running = [buffer for layer in self._layers for buffer in (layer.running_mean, layer.running_var)]
         self.size = sum(len(buffer) for buffer in self._running)
         for layer in self._layers:
-            layer.grouping = grouping
+            layer.grouping, layer.moments.pieces = grouping, {}
 
     def collect(self) -> list[Tensor]:
         """The last pass's moments. Joined and averaged over all groups of the step, they go to `update`."""

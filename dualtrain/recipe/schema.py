@@ -96,6 +96,11 @@ class Train(Section):
         description="Parameters that stay fixed: a count or a fraction of the leading tensors, module "
         "names, or `backbone`. Frozen BatchNorm layers use and keep their running statistics.",
     )
+    int8_activations: bool = Field(
+        False,
+        description="Keep activations for the backward pass in 8 bits. Gradients become approximate, and "
+        "nothing is recomputed.",
+    )
 
     @property
     def norm_group(self) -> int:
@@ -131,6 +136,9 @@ class Hardware(Section):
     workers: CountOrAuto = Field("auto", description="Decoding threads per replica.")
     memory: DeviceMemory = Field(
         "auto", description="Memory per device, such as `4.7GB`; `min` asks for the smallest plan."
+    )
+    compile: Literal["auto"] | bool = Field(
+        "auto", description="`torch.compile` the blocks. `auto` does so on a GPU when the run is long enough."
     )
     host_memory: HostMemory = Field(
         "auto", description="RAM for all replicas of a machine. `auto` is the cgroup's or machine's limit."

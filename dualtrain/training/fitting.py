@@ -1,47 +1,165 @@
-"""The step under its plan."""
+"""The step under its plan: tried before step 1, and moved to a smaller plan if memory still runs out."""
 
+import gc
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TypeVar
 
+import torch
+
 from dualtrain.atomic import write_json
+from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.batch import Batch
-from dualtrain.memory.plan import StagePlan
+from dualtrain.data.loader import empty_batch
+from dualtrain.errors import RunError
+from dualtrain.memory.live import LiveBytes
+from dualtrain.memory.plan import Plan, StagePlan, saved_stage
+from dualtrain.memory.planner import budget_bytes, choose_stage, closest_stage, whole_plan
+from dualtrain.memory.savings import apply_savings
 from dualtrain.memory.workload import Workload
+from dualtrain.models.blocks import find_blocks
 from dualtrain.models.network import Network
+from dualtrain.reporting.console import warn
 from dualtrain.training.folder import RunFolder
 from dualtrain.training.state import State
 from dualtrain.training.step import Report, Step
+from dualtrain.units import format_bytes
 
 Result = TypeVar("Result")
+_RUNG_DOWN = 0.8
+"""After running out of memory, the next plan's tensors take at most this share of the last one's."""
 
 
 class FittedStep:
     def __init__(self, workload: Workload, state: State, backend: Backend, folder: RunFolder | None) -> None:
-        recipe, layout = workload.recipe, workload.layout(backend.replicas)
-        self._backend, self._folder = backend, folder
-        sizes = layout.micro_batches(recipe.hardware.micro_batch)
-        micro_batch = max([size for size in sizes if size <= recipe.train.norm_group] or sizes[:1])
-        passes = layout.batch_size // backend.replicas // micro_batch
-        self.plan = StagePlan(micro_batch, passes, 3 * sum(tensor.nbytes for tensor in state.model.parameters()))
-        self.network = Network(state.model, recipe.train.image_size, backend)
-        grouping = layout.grouping(micro_batch, backend)
-        self._step = Step(state, self.network, recipe.train, recipe.run.seed, backend, grouping, passes)
+        self._workload, self._state, self._backend, self._folder = workload, state, backend, folder
+        train, target = workload.recipe.train, backend.target()
+        self._target = replace(target, capacity_bytes=min(gather_json(backend, target.capacity_bytes)))
+        self._budget = budget_bytes(workload.recipe.hardware, self._target)
+        self._recorded = False
+        self._scoring_batch: int | None = None
+        self._counted_peak: int | None = None
+        self.network = Network(state.model, train.image_size, backend, train.int8_activations)
+        mine = asdict(self._first_plan()) if backend.rank == 0 else None
+        self._install(StagePlan.from_json(gather_json(backend, mine)[0]))
+        if not backend.traits.lazy:  # There, a graph that does not fit fails to compile, before it changes anything.
+            self._persisting(self._trial)
 
     def __call__(
         self, batches: Callable[[int, int], Iterable[Batch]], rate: float, ballot: Callable[[], list[float]]
     ) -> Report:
-        return self._step(partial(batches, self.plan.micro_batch, self.plan.accumulation), rate, ballot)
+        """`batches` gives the step's samples for a micro-batch and an accumulation, as often as it is asked."""
+        return self._persisting(
+            lambda: self._step(partial(batches, self.plan.micro_batch, self.plan.accumulation), rate, ballot)
+        )
 
     def within_memory(self, work: Callable[[int], Result]) -> Result:
-        """Do work without gradients, given the micro-batch to use."""
-        return work(self.plan.micro_batch)
+        """Do work without gradients, given the micro-batch to use. Any size gives the same result."""
+        while True:
+            size = self._scoring_batch or self.plan.micro_batch
+            try:
+                return work(size)
+            except RuntimeError as error:
+                self._raise_unless_recoverable(error, can_shrink=size > 1)
+            self._scoring_batch = size // 2
+            warn(f"Out of memory in validation: going on with {self._scoring_batch} images a pass.")
+            self._reclaim()
 
     def record_plan(self) -> None:
+        self._recorded = True
         if self._folder is not None:
-            write_json(self._folder.plan_file, {"stages": [asdict(self.plan)]})
+            write_json(self._folder.plan_file, self.whole_plan.to_json())
+
+    @property
+    def whole_plan(self) -> Plan:
+        return whole_plan(self._workload, self._target, self.plan)
 
     def peak_bytes(self) -> int | None:
-        return self._backend.peak_bytes()
+        return self._backend.peak_bytes() or self._counted_peak
+
+    def close(self) -> None:
+        """Take the savings off the model."""
+        self._undo()
+        self._step.clear_gradients()
+        del self._step
+
+    def _first_plan(self) -> StagePlan:
+        folder, saved = self._folder, None
+        if folder is not None and self._state.progress.step > 0 and folder.plan_file.exists():
+            saved = saved_stage(folder.plan_file, self._target, self._budget, self._workload.recipe.hardware)
+        return saved or choose_stage(self._workload, self._target)
+
+    def _install(self, plan: StagePlan) -> None:
+        recipe, backend, model = self._workload.recipe, self._backend, self._state.model
+        compiled = [name for name in find_blocks(model) if list(model.get_submodule(name).parameters())]
+        self.plan, self._undo = plan, apply_savings(model, plan.savings, backend, compiled if plan.compiled else ())
+        grouping = self._workload.layout(backend.replicas).grouping(plan.micro_batch, backend)
+        self._step = Step(
+            self._state, self.network, recipe.train, recipe.run.seed, backend, grouping, plan.accumulation
+        )
+        backend.limit_memory(self._budget)
+
+    def _trial(self) -> None:
+        """One pass on blank images, beside as many bytes as training will hold. It changes no state."""
+        backend, plan, state = self._backend, self.plan, self._state
+        if plan.accumulation > 1:
+            for parameter in state.model.parameters():
+                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        missing = plan.batch_bytes // 2 + (0 if state.optimizer.state else plan.optimizer_bytes)
+        ballast = torch.empty(missing, dtype=torch.uint8, device=backend.device)
+        batch = backend.place(empty_batch(self._workload.canvas, plan.micro_batch, backend.staging))
+        if backend.peak_bytes() is not None or plan.compiled:
+            self._step.accumulate([batch], reduce=False)
+        else:
+            gradients = [parameter.grad for parameter in state.model.parameters() if parameter.grad is not None]
+            with LiveBytes([*state.model.parameters(), *state.tensors(), *gradients, ballast, *batch]) as live:
+                self._step.accumulate([batch], reduce=False)
+            self._counted_peak = live.peak
+            del gradients
+        del ballast, batch
+        self._step.clear_gradients()
+        backend.limit_memory(self._budget)  # Trying kernels and compiling take more than training does.
+
+    def _persisting(self, work: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                self._raise_unless_recoverable(error, can_shrink=not self._step.updating)
+            # Outside the handler, whose traceback holds the failed pass's tensors.
+            self._step_down()
+
+    def _step_down(self) -> None:
+        failed = self.plan
+        self.close()
+        self._reclaim()
+        smaller = closest_stage(self._workload, self._target, self._smaller_budget())
+        if smaller.tensor_bytes >= failed.tensor_bytes:
+            raise RunError(
+                f"Out of memory under the smallest plan ({failed.describe()}). Free the device and run the same "
+                "command again, or lower train.norm_batch or train.image_size."
+            )
+        self._install(smaller)
+        warn(f"Out of memory: redoing step {self._state.progress.step + 1} with {smaller.describe()}.")
+        if self._recorded:
+            self.record_plan()
+
+    def _raise_unless_recoverable(self, error: RuntimeError, can_shrink: bool) -> None:
+        if not self._backend.is_out_of_memory(error):
+            raise error
+        # Other replicas wait in a collective that this one will not reach, and a lazy graph is half traced.
+        if not can_shrink or self._backend.replicas > 1 or self._backend.traits.lazy:
+            raise RunError(
+                f"Replica {self._backend.rank} ran out of memory with {self.plan.describe()}. Run the same command "
+                f"with hardware.memory={format_bytes(self._smaller_budget()).replace(' ', '')} to go on from the "
+                f"last checkpoint. ({str(error).splitlines()[0][:300]})"
+            ) from error
+
+    def _smaller_budget(self) -> int:
+        return self._target.predicted_bytes(int(_RUNG_DOWN * self.plan.tensor_bytes))
+
+    def _reclaim(self) -> None:
+        gc.collect()
+        self._backend.limit_memory(self._budget)

@@ -29,7 +29,7 @@ class Job:
                 f"that data.validation leaves of {len(shards)}: lower it."
             )
         canvas = Canvas.holding(shards.shapes, Framing.of(recipe))
-        return cls(shards, labels, Workload.examine(recipe, len(labels.classes), canvas))
+        return cls(shards, labels, Workload.examine(recipe, len(labels.classes), canvas, len(labels.training)))
 
     @property
     def recipe(self) -> Recipe:

@@ -72,6 +72,8 @@ class Step:
         self._parameters = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
         self._zeros = backend.constant([0.0] * (2 + self._statistics.size))
         self._masks = False
+        self.updating = False
+        """True from an update's start to its end: an error in between leaves a state that can't be trusted."""
         self.clear_gradients()
         backend.end_step()
 
@@ -102,7 +104,7 @@ class Step:
         progress.step += 1
         return report
 
-    def accumulate(self, batches: Iterable[Batch], scale: float = 1.0) -> Tensor:
+    def accumulate(self, batches: Iterable[Batch], scale: float = 1.0, reduce: bool = True) -> Tensor:
         """This replica's passes. Returns its loss, its unreadable samples and its batch statistics."""
         backend = self._backend
         self._network.train()
@@ -110,7 +112,7 @@ class Step:
         for index, batch in enumerate(batches):
             bits = random_bits(Stream.DROPOUT, self._seed, self._state.progress.step, backend.rank, index)
             backend.seed(int(bits[0]) >> 1)
-            with self._replicated.micro_step(last=index == self._passes - 1):
+            with self._replicated.micro_step(last=reduce and index == self._passes - 1):
                 loss = summed_loss(self._replicated(batch), batch, self._train.label_smoothing)
                 loss = loss / self._train.batch_size
                 (loss * scale).backward()
@@ -138,12 +140,16 @@ class Step:
 
     def _update(self, statistics: Tensor, rate: float) -> None:
         optimizer = self._state.optimizer
+        # Kron draws random numbers, and every replica must draw the same ones.
+        self._backend.seed(int(random_bits(Stream.DROPOUT, self._seed, self._state.progress.step)[0]) >> 1)
         # As data, the rate can't be mistaken for one of a traced graph's constants and force a compilation.
         as_data = optimizer.defaults.get("capturable", False)
         set_learning_rate(optimizer, self._backend.constant([rate])[0] if as_data else rate)
+        self.updating = True
         optimizer.step()
         set_learning_rate(optimizer, rate)
         self._statistics.update(statistics)
+        self.updating = False
 
     @torch.no_grad()
     def _update_where(self, finite: Tensor, statistics: Tensor, rate: float) -> None:

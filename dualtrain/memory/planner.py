@@ -1,0 +1,149 @@
+"""Choosing the micro-batch and the savings. Nothing chosen here changes what is learned."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dualtrain.backends.protocol import Target
+from dualtrain.errors import UserError
+from dualtrain.memory.host import plan_loader
+from dualtrain.memory.ladder import Ladder
+from dualtrain.memory.plan import Plan, StagePlan
+from dualtrain.memory.savings import Savings
+from dualtrain.memory.trace import Tracer
+from dualtrain.memory.workload import Workload
+from dualtrain.recipe.loading import load_recipe
+from dualtrain.recipe.schema import Hardware
+from dualtrain.units import format_bytes, parse_bytes
+
+_FULL_PASS_PIXELS = 16 * 1024**2
+"""Beyond this many pixels a pass, a larger micro-batch only takes memory."""
+
+
+def budget_bytes(hardware: Hardware, target: Target) -> int:
+    if hardware.memory in ("auto", "min"):
+        return target.capacity_bytes
+    return min(parse_bytes(hardware.memory), target.capacity_bytes)
+
+
+def choose_plan(workload: Workload, target: Target) -> Plan:
+    return whole_plan(workload, target, choose_stage(workload, target))
+
+
+def whole_plan(workload: Workload, target: Target, stage: StagePlan) -> Plan:
+    hardware = workload.recipe.hardware
+    # The target's host is unknown, so the loader is sized as if RAM were plentiful.
+    loader = plan_loader(
+        hardware.model_copy(update={"host_memory": "1000TB"}),
+        replicas=target.replicas,
+        micro_batch=stage.micro_batch,
+        accumulation=stage.accumulation,
+        image_bytes=workload.canvas.image_bytes,
+        taken_bytes=0,
+    )
+    host_bytes = target.replicas * (target.process_bytes + stage.predicted_bytes * target.shares_host_memory)
+    host_bytes += loader.host_bytes + stage.state_bytes  # A checkpoint is a copy on the host.
+    return Plan(target, hardware, budget_bytes(hardware, target), host_bytes, stage)
+
+
+def choose_stage(workload: Workload, target: Target) -> StagePlan:
+    """The fastest plan within `hardware.memory`. Raises UserError, with remedies, if there is none."""
+    hardware = workload.recipe.hardware
+    budget = budget_bytes(hardware, target)
+    plan = closest_stage(workload, target, 0 if hardware.memory == "min" else budget)
+    if plan.predicted_bytes <= budget:
+        return plan
+    remedies = [
+        f"\n  {change}: {format_bytes(needed)}" + ("" if needed <= budget else " (still too much)")
+        for change, needed in _remedies(workload, target, budget, plan)
+    ]
+    raise UserError(
+        f"{workload.recipe.model.name} needs at least {format_bytes(plan.predicted_bytes)} a device, and "
+        f"{target.name} with hardware.memory={hardware.memory} has {format_bytes(budget)}. Give it more memory, "
+        "choose a smaller model, or change the recipe:" + "".join(remedies)
+    )
+
+
+def closest_stage(workload: Workload, target: Target, budget: int) -> StagePlan:
+    """The fastest plan within the budget or, if there is none, the smallest."""
+    tensor_budget = target.tensor_budget(budget)
+    sizes = _micro_batches(workload, target)
+    # Where operators run one by one, joining norms across replicas costs more than recomputing does.
+    native = workload.layout(target.replicas).norm_batch if not target.traits.lazy else None
+    if budget == 0:
+        sizes = sizes[-1:]
+    while True:
+        tracer, smaller = Tracer(workload, target, sizes[0]), sizes[1:]
+        savings, cost = Savings(), tracer.plain
+        may_recompute = not workload.recipe.train.int8_activations and (not smaller or sizes[0] == native)
+        if cost.peak_bytes > tensor_budget and may_recompute:
+            savings, cost = Ladder(tracer).climb(tensor_budget)
+        if cost.peak_bytes <= tensor_budget or not smaller:
+            break
+        # Activations scale with the micro-batch, which rules sizes out without tracing them.
+        per_sample = (tracer.plain.peak_bytes - cost.resident.total) / sizes[0]
+        sizes = [size for size in smaller if size * per_sample <= tensor_budget - cost.resident.weights] or smaller[-1:]
+    return StagePlan(
+        micro_batch=tracer.micro_batch,
+        accumulation=tracer.accumulation,
+        tensor_bytes=cost.peak_bytes,
+        predicted_bytes=target.predicted_bytes(cost.peak_bytes),
+        weight_bytes=cost.resident.weights,
+        gradient_bytes=cost.resident.gradients,
+        optimizer_bytes=cost.resident.optimizer,
+        batch_bytes=cost.resident.batches,
+        extra_compute=round(cost.work / tracer.plain.work - 1, 3),
+        savings=savings,
+        compiled=_compiles(workload, target, tracer.micro_batch),
+    )
+
+
+def _compiles(workload: Workload, target: Target, micro_batch: int) -> bool:
+    recipe, norm_batch = workload.recipe, workload.layout(target.replicas).norm_batch
+    # The compiler can't follow collectives inside a norm, nor the hooks that store int8.
+    possible = not (target.traits.lazy or recipe.train.int8_activations or micro_batch < (norm_batch or 0))
+    return possible and recipe.hardware.compile is True
+
+
+def _micro_batches(workload: Workload, target: Target) -> list[int]:
+    """The sizes worth trying, fastest first. Several groups in one pass cost a copy at every norm."""
+    layout, (height, width) = workload.layout(target.replicas), workload.recipe.train.image_size
+    sizes = layout.micro_batches(workload.recipe.hardware.micro_batch)
+    largest = layout.norm_batch or _FULL_PASS_PIXELS // (height * width)
+    return [size for size in reversed(sizes) if size <= largest] or sizes[:1]
+
+
+def _remedies(workload: Workload, target: Target, budget: int, plan: StagePlan) -> Iterator[tuple[str, int]]:
+    """For each kind of change, the mildest that fits, or else the strongest, with the bytes that it needs."""
+    recipe = workload.recipe
+    train, (height, width) = recipe.train, recipe.train.image_size
+    fixed = target.predicted_bytes(plan.state_bytes + plan.gradient_bytes)
+    share = max(budget - fixed, 0) / (plan.predicted_bytes - fixed)  # Of the activations, what has room.
+    groups = [size for size in range(train.norm_group - 1, 1, -1) if train.batch_size % size == 0]
+    sides = [[max(32, int(side * share**0.5 * cut) // 32 * 32) for side in (height, width)] for cut in (1, 0.8)]
+    kinds: dict[str, list[Any]] = {
+        "hardware.micro_batch": ["auto"] if recipe.hardware.micro_batch != "auto" else [],
+        "train.int8_activations": ["false"] if train.int8_activations else [],
+        "train.norm_batch": [size for size in groups if size <= share * train.norm_group][:2] or groups[-1:],
+        "train.image_size": [f"{rows}x{columns}" for rows, columns in sides],
+        "train.freeze": [0.3, "backbone"] if train.freeze != "backbone" else [],
+    }
+    if not workload.uses_batch_statistics:
+        del kinds["train.norm_batch"]
+    for key, values in kinds.items():
+        found = None
+        for value in values:
+            needed = _smallest_with(workload, target, {key: value})
+            if needed is not None:
+                found = f"{key}={value}", needed
+                if needed <= budget:
+                    break
+        if found is not None and found[1] < plan.predicted_bytes:
+            yield found
+
+
+def _smallest_with(workload: Workload, target: Target, change: dict[str, Any]) -> int | None:
+    try:
+        changed = Workload.examine(load_recipe(workload.recipe, change), workload.classes, workload.canvas)
+        return closest_stage(changed, target, 0).predicted_bytes
+    except UserError:
+        return None  # This model, or this micro-batch, does not allow the change.

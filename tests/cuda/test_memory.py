@@ -1,0 +1,67 @@
+import json
+
+import pytest
+import torch
+
+import dualtrain
+from tests.support.tiny import pack_tiny, tiny_pixels, tiny_recipe
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(scope="module")
+def large_shards(tmp_path_factory):
+    def pixels(index):
+        return tiny_pixels(index, 128).repeat(8, axis=0).repeat(8, axis=1)
+
+    return pack_tiny(tmp_path_factory.mktemp("large"), 64, 8, pixels=pixels)
+
+
+def train(shards, run, *overrides):
+    settings = ["hardware.backend=cuda", "train.batch_size=32", "train.norm_batch=8", "train.optimizer=adamw"]
+    result = dualtrain.train(tiny_recipe(shards, run, [*settings, "train.lr=1e-4", *overrides]))
+    return json.loads((run / "plan.json").read_text())["stages"][0], result.summary
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "memory"),
+    [
+        ("efficientnet_b2", 1024, "auto"),
+        ("efficientnet_b2", 1024, "4.7GB"),
+        ("efficientnet_b2", 1024, "min"),
+        ("resnet50", 512, "auto"),
+        ("resnet50", 1024, "6GB"),
+        ("convnext_tiny", 1024, "14GB"),
+        ("convnext_tiny", 1024, "min"),
+        ("vit_small_patch16_224", 512, "auto"),
+    ],
+)
+def test_the_prediction_is_within_a_tenth_of_the_peak_and_not_under_it(
+    large_shards, tmp_path, capfd, record_property, model, size, memory
+):
+    overrides = f"model.name={model}", f"train.image_size={size}", f"hardware.memory={memory}"
+    plan, summary = train(large_shards, tmp_path / "run", *overrides)
+    peak = summary["peak_device_bytes"]
+    figures = plan["tensor_bytes"], torch.cuda.max_memory_allocated(), plan["predicted_bytes"], peak
+    record_property("tensor, allocated, predicted and peak bytes", figures)
+    assert "Out of memory" not in capfd.readouterr().err
+    assert peak <= plan["predicted_bytes"] <= 1.1 * peak
+
+
+def test_a_run_goes_on_when_something_else_takes_its_memory(large_shards, tmp_path, monkeypatch, capfd):
+    from dualtrain.training.bookkeeping import Books
+
+    taken, enter = [], Books.enter
+
+    def enter_and_take(self, *args, **kwargs):
+        if not taken:
+            taken.append(torch.empty(1_500_000_000, dtype=torch.uint8, device="cuda"))
+        return enter(self, *args, **kwargs)
+
+    monkeypatch.setattr(Books, "enter", enter_and_take)
+    overrides = "model.name=efficientnet_b2", "train.image_size=1024", "hardware.memory=6GB"
+    plan, summary = train(large_shards, tmp_path / "run", *overrides)
+    taken.clear()
+    assert "Out of memory: redoing step 2" in capfd.readouterr().err
+    assert (summary["status"], summary["step"]) == ("finished", 4)
+    assert plan["predicted_bytes"] < 4.7e9

@@ -1,0 +1,101 @@
+import re
+
+import pytest
+import torch
+
+import dualtrain
+from dualtrain.backends.eager import EagerBackend
+from dualtrain.backends.targets import TARGET_NAMES, cpu_traits, named_target
+from dualtrain.data.decoding import Canvas
+from dualtrain.memory.planner import choose_stage
+from dualtrain.memory.savings import Savings
+from dualtrain.memory.workload import Workload
+from tests.support.families import family_workload
+from tests.support.peak import allocated_peak
+from tests.support.steps import fake_step_peak, real_steps
+
+BACKEND = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
+
+
+def workload_of(model, size, *overrides):
+    content = {
+        "data": {"path": "not-packed"},
+        "model": {"name": model, "pretrained": False},
+        "train": {"image_size": size, "batch_size": 32, "norm_batch": 8},
+    }
+    return Workload.examine(dualtrain.load_recipe(content, overrides), 2, Canvas(3, size, size))
+
+
+@pytest.mark.parametrize(("size", "memory"), [(64, "auto"), (128, "min"), (224, "auto")])
+@pytest.mark.parametrize("family", ["efficientnet", "resnet", "convnext", "vit"])
+def test_tensor_bytes_are_within_5_percent_of_a_real_step(family, size, memory):
+    workload = family_workload(family, f"train.image_size={size}", "train.batch_size=8", f"hardware.memory={memory}")
+    stage = choose_stage(workload, BACKEND.target())
+    assert stage.tensor_bytes == pytest.approx(allocated_peak(lambda: real_steps(workload, stage, BACKEND)), rel=0.05)
+
+
+def test_b2_at_1024_px_fits_1_6_gb_with_exact_savings():
+    workload, target = workload_of("efficientnet_b2", 1024, "hardware.memory=min"), named_target("t4", "auto")
+    stage = choose_stage(workload, target)
+    assert (stage.micro_batch, stage.accumulation) == (8, 4)
+    assert fake_step_peak(workload, stage, target) == pytest.approx(stage.tensor_bytes, rel=0.02)
+    assert stage.tensor_bytes <= 1.6e9
+
+
+def test_tighter_budgets_are_kept_at_a_rising_cost():
+    def stage(memory):
+        workload = family_workload("efficientnet", "train.image_size=512", f"hardware.memory={memory}")
+        return choose_stage(workload, BACKEND.target())
+
+    plain, smallest = stage("auto"), stage("min")
+    assert (plain.savings, plain.extra_compute) == (Savings(), 0)
+    budgets = [
+        int(smallest.tensor_bytes + share * (plain.tensor_bytes - smallest.tensor_bytes)) for share in (0.9, 0.3)
+    ]
+    loose, tight = (stage(f"{budget}B") for budget in budgets)
+    assert loose.predicted_bytes <= budgets[0] and tight.predicted_bytes <= budgets[1]
+    assert 0 < loose.extra_compute < tight.extra_compute < smallest.extra_compute
+    assert len(loose.savings.blocks) < len(smallest.savings.blocks)
+
+
+def test_without_batch_statistics_a_smaller_micro_batch_comes_before_recomputing():
+    plain = choose_stage(family_workload("vit", "train.batch_size=16", "train.image_size=224"), BACKEND.target())
+    overrides = "train.batch_size=16", "train.image_size=224", f"hardware.memory={plain.tensor_bytes * 0.6:.0f}B"
+    halved = choose_stage(family_workload("vit", *overrides), BACKEND.target())
+    assert (plain.micro_batch, halved.micro_batch, halved.savings) == (16, 8, Savings())
+
+
+def test_a_frozen_prefix_keeps_nothing():
+    def activations(freeze):
+        workload = workload_of("efficientnet_b2", 1024, f"train.freeze={freeze}")
+        return choose_stage(workload, named_target("t4", "auto")).activation_bytes
+
+    # The figures of a separate count with fake tensors, without dualtrain.
+    assert activations(0) == pytest.approx(10.9e9, rel=0.03)
+    assert activations(100) == pytest.approx(3.9e9, rel=0.03)
+
+
+def test_a_refusal_lists_changes_that_do_fit():
+    settings = "train.image_size=512", "train.batch_size=8", "hardware.memory=100MB"
+    with pytest.raises(dualtrain.UserError, match=r"needs at least .* has 100\.0 MB") as refusal:
+        choose_stage(family_workload("resnet", *settings), BACKEND.target())
+    remedies = dict(re.findall(r"^  (\S+): ([\d.]+) MB$", str(refusal.value), re.MULTILINE))
+    assert {change.split("=")[0] for change in remedies} >= {"train.norm_batch", "train.image_size"}
+    for change, megabytes in remedies.items():
+        stage = choose_stage(family_workload("resnet", *settings, change), BACKEND.target())
+        assert float(megabytes) <= 100 and stage.predicted_bytes <= 100e6
+
+
+@pytest.mark.parametrize("name", TARGET_NAMES)
+def test_every_named_target_has_a_plan_with_overhead(name):
+    target = named_target(name, "auto")
+    stage = choose_stage(workload_of("tiny_norm_net", 64), target)
+    assert stage.micro_batch * stage.accumulation * target.replicas == 32
+    assert stage.tensor_bytes < stage.predicted_bytes
+
+
+def test_a_gpu_keeps_layer_norm_in_fp32_where_the_cpu_does_not():
+    on_cpu = EagerBackend(torch.device("cpu"), cpu_traits("bf16"), "cpu", bool).target()
+    workload = family_workload("convnext", "train.image_size=256")
+    gpu, cpu = (choose_stage(workload, target).activation_bytes for target in (named_target("l4", "auto"), on_cpu))
+    assert gpu > 1.05 * cpu

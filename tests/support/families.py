@@ -1,0 +1,74 @@
+"""Small real timm models, with dropout and stochastic depth on, and one training step of them."""
+
+import torch
+
+import dualtrain
+from dualtrain.data.decoding import Canvas
+from dualtrain.data.noise import noise_batch
+from dualtrain.memory.chunks import separable_front
+from dualtrain.memory.savings import BLOCK, CHUNKS, Savings, apply_savings
+from dualtrain.memory.workload import Workload
+from dualtrain.models.blocks import find_blocks
+from dualtrain.models.network import Network, place_model, summed_loss
+from dualtrain.models.norm import RunningStatistics
+
+_RANDOM = {"drop_rate": 0.2, "drop_path_rate": 0.3}
+FAMILIES = {
+    "efficientnet": ("test_efficientnet", _RANDOM),
+    "tf_efficientnet": ("test_efficientnet", _RANDOM | {"pad_type": "same"}),
+    "resnet": ("test_resnet", _RANDOM | {"layers": [2, 1, 1, 1], "zero_init_last": False}),
+    "convnext": ("test_convnext", _RANDOM | {"ls_init_value": 0.5}),
+    "vit": ("test_vit", _RANDOM | {"proj_drop_rate": 0.1, "attn_drop_rate": 0.1, "depth": 3}),
+    "densenet": ("densenet121", {"growth_rate": 8, "block_config": [2, 2], "proj_drop_rate": 0.1}),
+}
+
+
+def family_workload(family, *overrides):
+    name, args = FAMILIES[family]
+    content = {
+        "data": {"path": "not-packed"},
+        "model": {"name": name, "pretrained": False, "args": args},
+        "train": {"image_size": 64, "batch_size": 4},
+    }
+    recipe = dualtrain.load_recipe(content, overrides)
+    return Workload.examine(recipe, 3, Canvas(3, *recipe.train.image_size))
+
+
+def savings_for(model, rung):
+    """The rung on every block that can take it."""
+    blocks = [name for name in find_blocks(model) if list(model.get_submodule(name).parameters())]
+    if rung in CHUNKS:
+        return Savings({name: rung if separable_front(model.get_submodule(name)) else BLOCK for name in blocks})
+    if rung != "nested":
+        return Savings(dict.fromkeys(blocks, rung) if rung else {})
+    runs = [(name, 0, len(run)) for name, run in model.named_modules() if type(run) is torch.nn.Sequential]
+    outer = tuple(run for run in runs if not any(f"{run[0]}.".startswith(f"{block}.") for block in blocks))
+    assert outer
+    return Savings(dict.fromkeys(blocks, BLOCK), outer)
+
+
+def one_pass(workload, backend, rung, seed=0):
+    """Every trainable parameter's gradient and every buffer, after a pass and the statistics' update."""
+    train = workload.recipe.train
+    model = place_model(workload.build(backend.traits), backend)
+    apply_savings(model, savings_for(model, rung), backend)
+    grouping = workload.layout(1).grouping(train.batch_size, backend)
+    statistics = RunningStatistics(model, grouping)
+    batch = backend.place(noise_batch(workload.canvas, train.batch_size, backend.staging))
+    network = Network(model, train.image_size, backend, train.int8_activations).train()
+    backend.end_step()
+    backend.seed(seed)
+    summed_loss(network(batch), batch, 0.0).backward()
+    if moments := statistics.collect():
+        statistics.update(torch.cat(moments) / grouping.groups)
+    backend.end_step()
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {name: tensor.cpu() for name, tensor in (gradients | dict(model.named_buffers())).items()}
+
+
+def assert_same_pass(found, expected, tolerance=1e-4):
+    """Each tensor to a share of its own size; one that is zero but for rounding, to a share of the largest."""
+    assert found.keys() == expected.keys()
+    floor = 1e-2 * max(tensor.abs().max().item() for tensor in expected.values())
+    for name, tensor in expected.items():
+        assert (found[name] - tensor).abs().max() <= tolerance * max(tensor.abs().max().item(), floor), name
