@@ -3,12 +3,13 @@
 import errno
 import fcntl
 import json
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from dualtrain.atomic import write_json, write_text, writing
 from dualtrain.errors import UserError
@@ -19,6 +20,7 @@ from dualtrain.reporting.console import warn
 from dualtrain.training.checkpoints import list_checkpoints
 
 FORMAT, VERSION = "dualtrain-run", 1
+_LOCK_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class RunFolder:
             ) from None
         with lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(lock)
             except OSError as error:
                 if error.errno in (errno.EAGAIN, errno.EACCES):
                     raise UserError(f"Another run is using {self.path}. Wait for it, or set a new run.dir.") from None
@@ -141,3 +143,13 @@ class RunFolder:
         with writing(self.checkpoints):
             self.checkpoints.mkdir(exist_ok=True)
             self.summary_file.unlink(missing_ok=True)  # It told how the part before this one ended.
+
+
+def _lock(file: IO[str]) -> None:
+    """A run that has just been killed holds its lock until the kernel has freed its memory."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.1)
+    return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
