@@ -1,8 +1,9 @@
 """Images per CPU-second on the host, for 1024x1024 JPEGs: dualtrain's loader, timm's, and decoding alone.
 
-    python benchmarks/loader.py DATA [--images 256]
+    python benchmarks/loader.py DATA [--images 256] [--grain 8]
 
-DATA is a folder with photos of at least 1024 px a side; each gives square crops. The time is that of all threads.
+DATA is a folder with photos of at least 1024 px a side; each gives square crops. Noise of `--grain` grey levels
+makes them as slow to decode as detailed photos. The time is that of all threads.
 dualtrain leaves crop, flip and normalisation to the device, so its figure excludes them; timm's includes the
 first two, and hands over 8-bit batches as it does for a GPU.
 """
@@ -40,16 +41,18 @@ TIMM_IMAGES = 48
 MIN_IMAGES_PER_CPU_SECOND = 70
 
 
-def write_squares(data: Path, folder: Path, count: int) -> list[Path]:
+def write_squares(data: Path, folder: Path, count: int, grain: float) -> list[Path]:
     photos = [Image.open(path) for path in sorted(data.rglob("*.jpg"))[:count]]
     photos = [photo for photo in photos if min(photo.size) >= SIZE]
     if not photos:
         sys.exit(f"{data} holds no .jpg file of at least {SIZE} px a side.")
     folder.mkdir()
     random = np.random.default_rng(0)
+    noise = grain * random.standard_normal((SIZE, SIZE, 1), np.float32)
     for index, photo in enumerate(islice(cycle(photos), count)):
         left, top = (int(random.integers(side - SIZE + 1)) for side in photo.size)
-        photo.crop((left, top, left + SIZE, top + SIZE)).save(folder / f"{index:05d}.jpg", quality=QUALITY)
+        pixels = np.asarray(photo.crop((left, top, left + SIZE, top + SIZE)).convert("RGB")) + noise
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{index:05d}.jpg", quality=QUALITY)
     return sorted(folder.iterdir())
 
 
@@ -83,10 +86,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--images", type=int, default=256)
+    parser.add_argument("--grain", type=float, default=8)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name) / "photos"
-        files = [path.read_bytes() for path in write_squares(arguments.data, folder, arguments.images)]
+        files = [path.read_bytes() for path in write_squares(arguments.data, folder, arguments.images, arguments.grain)]
         shards = ShardSet(dualtrain.pack(folder, Path(name) / "shards").path)
         print(f"Images per CPU-second, for files of {np.mean([len(file) for file in files]) / 1e3:.0f} kB:")
         launcher = choose_launcher(Hardware(backend="cpu"))

@@ -36,7 +36,7 @@ def decode_into(canvas: np.ndarray, encoded: bytes, size: np.ndarray, reduction:
     height, width = (-(-size // reduction)).tolist()
     try:
         if encoded.startswith(b"\xff\xd8"):
-            pixels = _decode_jpeg(encoded, canvas.shape[2], (height, width), reduction)
+            pixels = _decode_jpeg(encoded, canvas, (height, width), reduction)
         else:
             pixels = _decode_png(encoded, reduction)
     except (ValueError, OSError, SyntaxError) as error:
@@ -45,13 +45,17 @@ def decode_into(canvas: np.ndarray, encoded: bytes, size: np.ndarray, reduction:
         raise UnreadableImage(f"its size differs from the {size[0]}x{size[1]} on record")
     if canvas.dtype != pixels.dtype:
         pixels = pixels * np.uint16(257)
-    canvas[:height, :width] = pixels
+    if not np.may_share_memory(pixels, canvas):
+        canvas[:height, :width] = pixels
 
 
-def _decode_jpeg(encoded: bytes, channels: int, size: tuple[int, int], reduction: int) -> np.ndarray:
+def _decode_jpeg(encoded: bytes, canvas: np.ndarray, size: tuple[int, int], reduction: int) -> np.ndarray:
     # simplejpeg holds no lock while it works, so threads scale and the training loop is not held up.
     scale = {"min_height": size[0], "min_width": size[1], "min_factor": reduction} if reduction > 1 else {}
-    return simplejpeg.decode_jpeg(encoded, "RGB" if channels == 3 else "GRAY", strict=False, **scale)
+    # An image as wide as the canvas has the canvas's layout, and needs no copy.
+    in_place = canvas.dtype == np.uint8 and canvas.flags.c_contiguous and canvas.shape[1] == size[1]
+    colours, buffer = "RGB" if canvas.shape[2] == 3 else "GRAY", canvas.reshape(-1) if in_place else None
+    return simplejpeg.decode_jpeg(encoded, colours, buffer=buffer, strict=False, **scale)
 
 
 def _decode_png(encoded: bytes, reduction: int) -> np.ndarray:
