@@ -1,7 +1,7 @@
 """Host RAM of a whole run, seen from outside. Exits 1 if a target is missed.
 
     .venv/bin/python benchmarks/host_memory.py --backend cpu
-    .venv-xla/bin/python benchmarks/host_memory.py --backend xla --replicas 2
+    .venv-xla/bin/python benchmarks/host_memory.py --backend xla --replicas 2 --model tiny_norm_net
 
 PSS falls and rises as unrelated processes map the same libraries. So differences are taken between
 figures that count mapped files whole, and are set against the true PSS.
@@ -75,16 +75,16 @@ def train(shards: Path, options: argparse.Namespace, steps: int) -> list[Sample]
     run = shards.with_name("run")
     recipe = {
         "data": {"path": str(shards), "validation": {"column": "split", "value": "val"}},
-        "model": {"name": "test_resnet", "pretrained": False},
+        "model": {"name": options.model, "pretrained": False},
         "augment": {"crop_scale": [0.5, 1], "flip": "horizontal"},
         "train": {"image_size": 32, "batch_size": BATCH, "norm_batch": 4, "epochs": EPOCHS},
         "hardware": {"backend": options.backend, "host_memory": f"{BUDGET_BYTES}B"},
         "run": {"dir": str(run), "checkpoint_every": "5s", "stop_at_step": steps},
     }
     shards.with_name("recipe.yaml").write_text(yaml.safe_dump(recipe))
-    command = [sys.executable, "-m", "dualtrain", "train", str(shards.with_name("recipe.yaml"))]
+    command = [sys.executable, "-m", "tests.support.entry", "train", str(shards.with_name("recipe.yaml"))]
     variables = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(options.replicas), "OMP_NUM_THREADS": "1"}
-    process, samples = psutil.Popen(command, env=os.environ | variables), []
+    process, samples = psutil.Popen(command, env=os.environ | variables, cwd=Path(__file__).parents[1]), []
     while process.poll() is None:
         with contextlib.suppress(psutil.Error, OSError, KeyError):  # A process ended meanwhile.
             samples.append(look(process, run))
@@ -132,6 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", choices=["cpu", "xla"], default="cpu")
     parser.add_argument("--replicas", type=int, default=1, help="XLA replicas, on XLA's CPU device")
+    parser.add_argument("--model", default="test_resnet", help="a timm model, or the tests' tiny_norm_net")
     parser.add_argument("--samples", type=int, default=10_000, help="the smaller of the two compared data sets")
     parser.add_argument("--only", choices=["growth", "samples"])
     options = parser.parse_args()

@@ -54,8 +54,8 @@ def trace(case: str, path: Path) -> Any:
     }
     recipe, target = dualtrain.load_recipe(content), named_target("tpu-v5e-1", "bf16")
     workload = Workload.examine(recipe, 10, Canvas(3, *recipe.train.image_size))
+    backend = XlaBackend(target.traits, None, bool)  # First: autograd counts devices at its first backward pass.
     stage = choose_stage(workload, target)
-    backend = XlaBackend(target.traits, None, bool)
     model = place_model(workload.build(target.traits), backend)
     apply_savings(model, stage.savings, backend)
     state = State(model, build_optimizer(model, recipe.train, target.traits))

@@ -20,10 +20,10 @@ _LATE_LIBRARY_BYTES = 500_000_000  # cuDNN, cuBLAS and NCCL load kernels and buf
 
 @contextmanager
 def tuned_for(precision: Precision) -> Iterator[None]:
-    """Shapes are fixed, so cuDNN's search pays. fp32 means fp32 on every card, so it forgoes TF32."""
+    """fp32 means fp32 on every card, so it forgoes TF32. cuDNN's search stays off: it takes unplanned memory."""
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark, cudnn.allow_tf32
-    cudnn.benchmark, cudnn.allow_tf32 = True, precision != "fp32"
+    cudnn.benchmark, cudnn.allow_tf32 = False, precision != "fp32"
     if not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
         # One growing segment, so that freed blocks of any size can be reused and the prediction holds.
         configure = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
@@ -79,4 +79,5 @@ class CudaBackend(EagerBackend):
         torch.cuda.set_per_process_memory_fraction(min(1.0, budget_bytes / total), self.device)
 
     def peak_bytes(self) -> int:
-        return torch.cuda.max_memory_reserved(self.device)
+        """Without the allocator's cache of free blocks, which it gives up when it reaches the budget."""
+        return torch.cuda.max_memory_allocated(self.device)

@@ -83,8 +83,8 @@ def _fold(shards: ShardSet, split: Validation, targets: np.ndarray) -> np.ndarra
             _, chosen = list(splitter.split(targets, targets, groups))[split.fold]
     except ValueError as error:
         raise UserError(f"data.validation: too few samples per class for {split.folds} folds: {error}") from None
-    if len(chosen) == 0:
-        raise UserError(f"data.validation: fold {split.fold} is empty: {split.group} has too few values.")
+    if len(chosen) in (0, len(targets)):
+        raise UserError(f"data.validation: {split.group} has too few values for {split.folds} folds.")
     held_out = np.zeros(len(targets), bool)
     held_out[chosen] = True
     return held_out

@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -18,8 +19,9 @@ def large_shards(tmp_path_factory):
 
 
 def train(shards, run, *overrides):
+    gc.collect()  # An earlier test's tensors would count as this run's.
     settings = ["hardware.backend=cuda", "train.batch_size=32", "train.norm_batch=8", "train.optimizer=adamw"]
-    result = dualtrain.train(tiny_recipe(shards, run, [*settings, "train.lr=1e-4", *overrides]))
+    result = dualtrain.train(tiny_recipe(shards, run, [*settings, "train.lr=1e-4", "train.epochs=1", *overrides]))
     return json.loads((run / "plan.json").read_text())["stages"][0], result.summary
 
 
@@ -28,11 +30,11 @@ def train(shards, run, *overrides):
     [
         ("efficientnet_b2", 1024, "auto"),
         ("efficientnet_b2", 1024, "4.7GB"),
-        ("efficientnet_b2", 1024, "min"),
+        ("efficientnet_b2", 1024, "1.6GB"),
         ("resnet50", 512, "auto"),
         ("resnet50", 1024, "6GB"),
         ("convnext_tiny", 1024, "14GB"),
-        ("convnext_tiny", 1024, "min"),
+        ("convnext_tiny", 1024, "2GB"),
         ("vit_small_patch16_224", 512, "auto"),
     ],
 )
@@ -42,8 +44,8 @@ def test_the_prediction_is_within_a_tenth_of_the_peak_and_not_under_it(
     overrides = f"model.name={model}", f"train.image_size={size}", f"hardware.memory={memory}"
     plan, summary = train(large_shards, tmp_path / "run", *overrides)
     peak = summary["peak_device_bytes"]
-    figures = plan["tensor_bytes"], torch.cuda.max_memory_allocated(), plan["predicted_bytes"], peak
-    record_property("tensor, allocated, predicted and peak bytes", figures)
+    figures = plan["tensor_bytes"], plan["predicted_bytes"], peak, torch.cuda.max_memory_reserved()
+    record_property("tensor, predicted, peak and reserved bytes", figures)
     assert "Out of memory" not in capfd.readouterr().err
     assert peak <= plan["predicted_bytes"] <= 1.1 * peak
 
@@ -63,5 +65,5 @@ def test_a_run_goes_on_when_something_else_takes_its_memory(large_shards, tmp_pa
     plan, summary = train(large_shards, tmp_path / "run", *overrides)
     taken.clear()
     assert "Out of memory: redoing step 2" in capfd.readouterr().err
-    assert (summary["status"], summary["step"]) == ("finished", 4)
+    assert (summary["status"], summary["step"]) == ("finished", 2)
     assert plan["predicted_bytes"] < 4.7e9

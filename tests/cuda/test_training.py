@@ -83,3 +83,9 @@ def test_the_demo_learns_on_the_gpu(tmp_path, capfd):
     on_raw_files = {row["id"]: row["prediction"] for row in read_table(result.predictions.path)}
     in_validation = read_table(result.run.dir / "predictions.csv")
     assert all(on_raw_files[row["id"]] == row["prediction"] for row in in_validation)
+
+
+def test_compiled_blocks_learn_the_same(trained):
+    settings = ["hardware.precision=fp32", "model.args.drop_rate=0.2"]
+    compiled, eager = (read_weights(trained(flag, *settings, f"hardware.compile={flag}")) for flag in ("true", "false"))
+    assert largest_difference(compiled, eager) < 1e-4

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -139,8 +140,9 @@ def test_only_earlier_output_of_predict_is_replaced(trained, tiny_shards, tmp_pa
 def test_a_run_folder_cannot_make_timm_open_a_pickle(trained, tiny_shards, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
     torch.save(read_weights(trained), tmp_path / "weights.pth")
-    recipe = folder / "recipe.yaml"
-    recipe.write_text(recipe.read_text().replace(" args: {}", f" args: {{checkpoint_path: {tmp_path}/weights.pth}}"))
+    record = json.loads((folder / "run.json").read_text())
+    record["recipe"]["model"]["args"] = {"checkpoint_path": str(tmp_path / "weights.pth")}
+    (folder / "run.json").write_text(json.dumps(record))
     with pytest.raises(dualtrain.UserError, match="can't set checkpoint_path"):
         dualtrain.predict(folder, tiny_shards, tmp_path / "out.csv")
 
@@ -150,7 +152,7 @@ def test_a_run_folder_cannot_make_timm_open_a_pickle(trained, tiny_shards, tmp_p
     [
         (lambda folder: (folder / "model.safetensors").unlink(), "Run train again"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"\0" * 99), "is damaged"),
-        (lambda folder: (folder / "recipe.yaml").unlink(), "Can't read the recipe"),
+        (lambda folder: (folder / "run.json").write_text("{"), r"run\.json"),
         (shutil.rmtree, "not a dualtrain run folder"),
     ],
 )

@@ -72,3 +72,15 @@ def assert_same_pass(found, expected, tolerance=1e-4):
     floor = 1e-2 * max(tensor.abs().max().item() for tensor in expected.values())
     for name, tensor in expected.items():
         assert (found[name] - tensor).abs().max() <= tolerance * max(tensor.abs().max().item(), floor), name
+
+
+def compare_rungs(family, rungs, backend):
+    """For a launcher: each rung against the plain pass, with a frozen stem and without. Returns how many it did."""
+    compared = 0
+    for freeze in (0, 3):
+        workload = family_workload(family, f"train.freeze={freeze}")
+        plain = one_pass(workload, backend, None)
+        for rung in rungs:
+            assert_same_pass(one_pass(workload, backend, rung), plain)
+            compared += 1
+    return compared

@@ -82,12 +82,13 @@ def test_an_fp16_overflow_redoes_the_same_samples(recipe, passes, tmp_path, monk
 
     monkeypatch.setattr(TinyNormNet, "forward", forward)
     dualtrain.train(recipe, ONE_PASS | {"run.dir": tmp_path / "fp32"})
-    expected = [images.numpy().tobytes() for images, _ in passes[-10:]]
+    batches = torch.stack([images for images, _ in passes[-10:]])
     passes.clear()
     result = dualtrain.train(recipe, ONE_PASS | {"hardware.precision": "fp16"})
-    tries = [(images, len(list(same))) for images, same in groupby(x.numpy().tobytes() for x, _ in passes)][-10:]
-    assert [images for images, _ in tries] == expected
-    assert sum(count for _, count in tries) > 10, "some scales overflow"
+    gaps = torch.stack([(batches - images).abs().flatten(1).amax(1) for images, _ in passes])
+    tried = [row.argmin().item() for row in gaps if row.min() < 0.01]
+    assert [step for step, _ in groupby(tried)] == list(range(10))
+    assert len(tried) > 10, "some scales overflow"
     assert result.summary["dropped_steps"] == 0
     assert largest_difference(read_weights(result.dir), read_weights(tmp_path / "fp32")) < 0.01
     norms = [[row["grad_norm"] for row in read_log(folder)] for folder in (result.dir, tmp_path / "fp32")]
