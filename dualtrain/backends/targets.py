@@ -61,7 +61,7 @@ def cpu_target(traits: Traits, replicas: int, ram_bytes: int) -> Target:
 
 
 def cuda_target(name: str, traits: Traits, replicas: int, capacity_bytes: int) -> Target:
-    return Target(name, replicas, capacity_bytes, traits, overhead_share=0.03, overhead_bytes=230_000_000)
+    return Target(name, replicas, capacity_bytes, traits, overhead_share=0.03, overhead_bytes=185_000_000)
 
 
 def xla_target(name: str, traits: Traits, replicas: int, capacity_bytes: int) -> Target:

@@ -22,7 +22,8 @@ def free_port():
 def start(layout, *arguments, entry=ENTRY, replicas=None, env=None, **popen):
     """Start `dualtrain *arguments` in a process group of its own. `entry` is the module to run as dualtrain."""
     arguments, replicas = [str(argument) for argument in arguments], str(replicas or REPLICAS[layout])
-    variables = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "PJRT_DEVICE": "CPU"}
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    variables = {**os.environ, "PYTHONPATH": search_path, "OMP_NUM_THREADS": "1", "PJRT_DEVICE": "CPU"}
     command = [sys.executable, "-m", entry, *arguments]
     if layout == "accelerate":
         options = ["--multi_gpu", "--num_processes", replicas, "--main_process_port", str(free_port())]
