@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dualtrain.data.packing.pack import PackResult as PackResult
     from dualtrain.data.packing.pack import pack as pack
+    from dualtrain.data.regions.settings import Roi as Roi
     from dualtrain.errors import RunError as RunError
     from dualtrain.errors import UserError as UserError
     from dualtrain.inference.prediction import PredictResult as PredictResult
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 # Imported on first use, because torch takes seconds and `--help` needs none of it.
 _EXPORTS = {
     "data.packing.pack": ("pack", "PackResult"),
+    "data.regions.settings": ("Roi",),
     "errors": ("RunError", "UserError"),
     "inference.prediction": ("predict", "PredictResult"),
     "quickstart": ("demo", "DemoResult"),

@@ -19,16 +19,19 @@ class Canvas:
     height: int
     width: int
     bits: int = 8
+    views: int = 1
 
     @classmethod
     def holding(cls, shapes: ImageShapes, framing: Framing) -> "Canvas":
-        height, width = (-(-shapes.sizes // framing.reductions(shapes.sizes)[:, None])).max(axis=0).tolist()
+        sizes = shapes.sizes.reshape(-1, 2)
+        height, width = (-(-sizes // framing.reductions(sizes)[:, None])).max(axis=0).tolist()
         # Multiples of 8 keep the resampling products on a GPU's matrix units.
-        return cls(shapes.channels, -(-height // 8) * 8, -(-width // 8) * 8, shapes.bits)
+        return cls(shapes.channels, -(-height // 8) * 8, -(-width // 8) * 8, shapes.bits, shapes.views)
 
     @property
     def image_bytes(self) -> int:
-        return self.channels * self.height * self.width * self.bits // 8
+        """Of all views of a sample."""
+        return self.views * self.channels * self.height * self.width * self.bits // 8
 
 
 def decode_into(canvas: np.ndarray, encoded: bytes, size: np.ndarray, reduction: int) -> None:

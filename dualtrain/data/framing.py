@@ -25,16 +25,19 @@ class Framing:
 
         This keeps the canvas near the frame's size when some images are far larger.
         """
-        spare = (self._extents(sizes) / self.frame).min(axis=1) * np.sqrt(self.augment.crop_scale[0])
+        spare = (self._extents(sizes) / self.frame).min(axis=-1) * np.sqrt(self.augment.crop_scale[0])
         return 2 ** np.log2(spare.clip(1, 8)).astype(np.int32)
 
     def centred(self, sizes: np.ndarray) -> np.ndarray:
         """The windows for validation and prediction."""
         extents = self._extents(sizes)
-        return np.hstack([(sizes - extents) / 2, extents])
+        return np.concatenate([(sizes - extents) / 2, extents], axis=-1)
 
     def augmented(self, sizes: np.ndarray, seed: int, step: int, positions: np.ndarray) -> np.ndarray:
         """The windows for training, each a function of its position in the global batch."""
+        if sizes.ndim == 3:
+            slots = (positions[:, None] * sizes.shape[1] + np.arange(sizes.shape[1])).ravel()
+            return self.augmented(sizes.reshape(-1, 2), seed, step, slots).reshape(len(sizes), -1, 4)
         area, aspect, place, mirror = (
             uniform(Stream.AUGMENT, seed, step, purpose, positions[:, None], np.arange(2)) for purpose in range(4)
         )
@@ -53,4 +56,4 @@ class Framing:
         if self.fit == "stretch":
             return sizes.astype(np.float64)
         zoom = sizes / self.frame
-        return (zoom.max(axis=1) if self.fit == "pad" else zoom.min(axis=1))[:, None] * self.frame
+        return (zoom.max(axis=-1) if self.fit == "pad" else zoom.min(axis=-1))[..., None] * self.frame

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -13,6 +13,7 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
+from dualtrain.data.regions.settings import Roi
 from dualtrain.data.source import ImageShapes, UnreadableImage
 from dualtrain.errors import UserError
 
@@ -49,6 +50,7 @@ class Packing:
     format: Literal["jpeg", "png"] | None = None
     """None leaves JPEG and PNG files that need no change, and makes the rest JPEG, or PNG for 16 bits."""
     quality: int = 90
+    roi: Roi | None = None
 
     def __post_init__(self) -> None:
         if self.size is not None and not (
@@ -61,12 +63,13 @@ class Packing:
             raise UserError(f"--quality {self.quality} is not a JPEG quality: use 1 to 100.")
 
     def to_json(self) -> dict[str, Any]:
-        return {"size": self.size and list(self.size), "format": self.format, "quality": self.quality}
+        plain = {"size": self.size and list(self.size), "format": self.format, "quality": self.quality}
+        return plain | ({"roi": asdict(self.roi)} if self.roi else {})
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Packing":
         size = None if saved["size"] is None else tuple(saved["size"])
-        return cls(size, saved["format"], saved["quality"])
+        return cls(size, saved["format"], saved["quality"], Roi(**saved["roi"]) if "roi" in saved else None)
 
 
 @dataclass(frozen=True)
@@ -105,10 +108,28 @@ def pack_image(path: Path, packing: Packing) -> PackedImage:
         kept = _kept_extension(image, data, shape, packing)
         if kept and _training_decodes(image, data):
             return PackedImage(data, kept, shape)
-        pixels = _upright_pixels(image, data, shape)
-        if packing.format == "png" or shape.bits == 16:
-            return PackedImage(_encode_png(pixels), "png", shape)
-        return PackedImage(_encode_jpeg(pixels, packing.quality), "jpg", shape)
+        return _encoded(_upright_pixels(image, data, shape), shape, packing)
+
+
+def read_pixels(path: Path) -> np.ndarray:
+    """The whole upright image: [height, width] as uint8 or uint16, or [height, width, 3] as uint8."""
+    data = path.read_bytes()
+    with _as_unreadable():
+        image = _open(io.BytesIO(data))
+        return _upright_pixels(image, data, _shape(image, Packing()))
+
+
+def pack_pixels(pixels: np.ndarray, packing: Packing) -> PackedImage:
+    """What `read_pixels` gave, or a part of it, fitted and encoded as `pack_image` would."""
+    image = Image.fromarray(np.ascontiguousarray(pixels))
+    shape = _shape(image, packing)
+    return _encoded(_upright_pixels(image, b"", shape), shape, packing)
+
+
+def _encoded(pixels: np.ndarray, shape: Shape, packing: Packing) -> PackedImage:
+    if packing.format == "png" or shape.bits == 16:
+        return PackedImage(_encode_png(pixels), "png", shape)
+    return PackedImage(_encode_jpeg(pixels, packing.quality), "jpg", shape)
 
 
 @contextmanager

@@ -37,11 +37,11 @@ class Request:
 
 
 def empty_batch(canvas: Canvas, count: int, allocate: Allocate) -> Batch:
-    shape = (count, 1, canvas.channels, canvas.height, canvas.width)
+    shape = (count, canvas.views, canvas.channels, canvas.height, canvas.width)
     return Batch(
         pixels=allocate(shape, torch.uint8 if canvas.bits == 8 else torch.int16),
-        sizes=allocate((count, 1, 2), torch.float32).zero_(),
-        windows=allocate((count, 1, 4), torch.float32).zero_(),
+        sizes=allocate((count, canvas.views, 2), torch.float32).zero_(),
+        windows=allocate((count, canvas.views, 4), torch.float32).zero_(),
         targets=allocate((count,), torch.int64).zero_(),
         weights=allocate((count,), torch.float32).zero_(),
     )
@@ -86,24 +86,25 @@ class Loader:
         self._pool.shutdown(cancel_futures=True)
 
     def _start(self, request: Request) -> tuple[Batch, list[Future[None]]]:
-        sizes = self.source.shapes.sizes[request.samples]
+        sizes = self.source.shapes.sizes[request.samples].reshape(len(request.samples), -1, 2)
         reductions = self.framing.reductions(sizes)
         batch = empty_batch(self.canvas, len(sizes), self._allocate)
-        batch.windows.numpy()[:, 0] = request.windows / reductions[:, None]
+        batch.windows.numpy()[:] = request.windows.reshape(len(sizes), -1, 4) / reductions[..., None]
         batch.targets.numpy()[:] = request.targets
-        pixels = batch.pixels.numpy().view(f"u{self.canvas.bits // 8}")[:, 0].transpose(0, 2, 3, 1)
+        pixels = batch.pixels.numpy().view(f"u{self.canvas.bits // 8}").transpose(0, 1, 3, 4, 2)
         filled, weights = batch.sizes.numpy(), batch.weights.numpy()
 
         def load(slot: int) -> None:
             # A slot that stays unfilled keeps size 0, which the device reads as black, and weight 0.
-            if self._load(int(request.samples[slot]), pixels[slot], sizes[slot], int(reductions[slot])):
-                filled[slot], weights[slot] = sizes[slot] / reductions[slot], 1
+            if self._load(int(request.samples[slot]), pixels[slot], sizes[slot], reductions[slot]):
+                filled[slot], weights[slot] = sizes[slot] / reductions[slot, :, None], 1
 
         return batch, [self._pool.submit(load, slot) for slot in np.flatnonzero(request.wanted).tolist()]
 
-    def _load(self, sample: int, canvas: np.ndarray, size: np.ndarray, reduction: int) -> bool:
+    def _load(self, sample: int, canvas: np.ndarray, sizes: np.ndarray, reductions: np.ndarray) -> bool:
         try:
-            decode_into(canvas, self._read(sample), size, reduction)
+            for view in np.flatnonzero(sizes[:, 0]).tolist():
+                decode_into(canvas[view], self._read(sample * len(sizes) + view), sizes[view], int(reductions[view]))
         except UnreadableImage as error:
             if sample not in self._reported:
                 self._reported.add(sample)
@@ -115,10 +116,10 @@ class Loader:
             ) from error
         return True
 
-    def _read(self, sample: int) -> bytes:
+    def _read(self, image: int) -> bytes:
         for pause in RETRY_SECONDS:
             try:
-                return self.source.read(sample)
+                return self.source.read(image)
             except OSError:
                 time.sleep(pause)
-        return self.source.read(sample)
+        return self.source.read(image)

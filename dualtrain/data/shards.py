@@ -41,6 +41,8 @@ class ShardEntry(BaseModel):
     name: str = Field(pattern=r"^\w[\w.-]*\.tar$")
     bytes: int = Field(gt=0)
     samples: int = Field(gt=0)
+    images: int | None = Field(None, gt=0)
+    """Its rows of the index, which patches make more than its samples."""
     sha256: str
 
 
@@ -125,7 +127,7 @@ class ShardSet:
         return data
 
 
-def find_column(name: str, columns: list[str], where: Path) -> str:
+def find_column(name: str, columns: list[str], where: str | Path) -> str:
     """The column that the user means by `name`."""
     if name in columns:
         return name
@@ -203,7 +205,7 @@ def _read_index(path: Path, manifest: Manifest) -> pa.Table:
 def _agrees(index: pa.Table, shards: list[ShardEntry]) -> bool:
     if not {"id", *INDEX_NUMBERS} <= set(index.column_names):
         return False
-    samples = [entry.samples for entry in shards]
+    samples = [entry.images or entry.samples for entry in shards]
     if len(index) != sum(samples):
         return False
     shard, offset, length = (index[name].to_numpy() for name in ("shard", "offset", "length"))

@@ -5,10 +5,10 @@ from typing import Any
 
 from dualtrain.recipe.schema import Recipe
 
-# The data's address may change because its content is compared instead.
+# The data's addresses may change because their content is compared instead.
 _FREE_TO_CHANGE: Any = {
     "hardware": True,
-    "data": {"path", "max_unreadable"},
+    "data": {"path", "table", "max_unreadable"},
     "run": set(Recipe.model_fields["run"].default.model_dump()) - {"seed"},
 }
 

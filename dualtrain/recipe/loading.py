@@ -75,7 +75,8 @@ def dump_recipe(recipe: Recipe) -> str:
 
 def section_of(field: FieldInfo) -> type[BaseModel] | None:
     """The keys below a key, if it has any."""
-    for kind in (field.annotation, *get_args(field.annotation)):
+    members = get_args(field.annotation)
+    for kind in (field.annotation, *members, *(item for member in members for item in get_args(member))):
         if isinstance(kind, type) and not get_args(kind) and issubclass(kind, BaseModel):
             return kind
     return None

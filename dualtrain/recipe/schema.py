@@ -1,8 +1,8 @@
 """Every key of a recipe, with its default and its meaning."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, WrapValidator, model_validator
 
 from dualtrain.recipe.values import (
     Arguments,
@@ -13,7 +13,10 @@ from dualtrain.recipe.values import (
     HostMemory,
     ImageSize,
     Name,
+    Names,
     ShareRange,
+    Size,
+    sources_or_text,
 )
 
 Fit = Literal["pad", "stretch", "crop"]
@@ -43,8 +46,28 @@ class Validation(Section):
         return self
 
 
+class Source(Section):
+    path: Name = Field(description="Shards, WebDataset tars or TFRecords: a path, a pattern or an fsspec address.")
+    training_only: bool = Field(False, description="Never validate on this source, as for pseudo-labels.")
+    image_feature: Name | None = Field(None, description="The feature of a TFRecord that holds the image.")
+    id_feature: Name | None = Field(None, description="The feature of a TFRecord that holds the id.")
+
+
+class Views(Section):
+    by: Names = Field(description="Images that share these columns form one sample, such as `[patient_id, side]`.")
+    count: int = Field(ge=1, le=256, description="The most images that a sample keeps.")
+
+
 class Data(Section):
-    path: Name = Field(description="The folder that `dualtrain pack` wrote.")
+    path: Annotated[Name | list[Source], WrapValidator(sources_or_text)] = Field(
+        description="The folder that `dualtrain pack` wrote, another [container](sources.md), or a list of them. "
+        "An entry is a path, or a section with these keys."
+    )
+    table: Name | None = Field(None, description="A table whose columns are added to the packed ones, or replace them.")
+    table_key: Name | None = Field(
+        None, description="The column by which `table` is joined. By default, the one that holds the samples' ids."
+    )
+    views: Views | None = Field(None, description="Several images as one sample.")
     label: Name = Field("label", description="The column that holds the class.")
     fit: Fit = Field(
         "pad",
@@ -57,11 +80,18 @@ class Data(Section):
         0.01, ge=0, le=1, description="The share of samples, rounded up, that may be unreadable in an epoch."
     )
 
+    @property
+    def sources(self) -> list[Source]:
+        return [Source(path=self.path)] if isinstance(self.path, str) else self.path
+
 
 class Model(Section):
     name: Name = Field(description="A timm model, such as `efficientnet_b2.ra_in1k`.")
     pretrained: bool = Field(True, description="Start from timm's weights.")
     args: Arguments = Field({}, description="Passed to `timm.create_model`, such as `{drop_path_rate: 0.1}`.")
+    view_pool: Literal["mean", "max", "attention"] = Field(
+        "mean", description="How the features of a sample's patches or views become one."
+    )
 
 
 class Augment(Section):
@@ -143,6 +173,9 @@ class Hardware(Section):
     host_memory: HostMemory = Field(
         "auto", description="RAM for all replicas of a machine. `auto` is the cgroup's or machine's limit."
     )
+    reads: CountOrAuto = Field("auto", description="Reads under way at once, per replica.")
+    cache: Size | None = Field(None, description="Keep up to this much of the data on a local disk, such as `20GB`.")
+    cache_dir: Name = Field("~/.cache/dualtrain", description="For that cache, and for indexes of other containers.")
 
 
 class Run(Section):

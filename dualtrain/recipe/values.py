@@ -2,6 +2,7 @@
 
 import math
 import re
+from os import PathLike
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -82,7 +83,27 @@ def _duration(text: str) -> str:
     return text
 
 
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def sources_or_text(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    """A lone path stays text. Anything else becomes a list of sections."""
+    if isinstance(value, str) and value:
+        return value
+    entries = [{"path": str(entry)} if isinstance(entry, str | PathLike) else entry for entry in _listed(value)]
+    if not entries or value is None:
+        raise ValueError("expected a path or a list of paths")
+    try:
+        return handler(entries)
+    except ValidationError as error:
+        problem = error.errors()[-1]  # Those before it say that a list is not text.
+        where = "".join(f", {part}" for part in problem["loc"][2:])
+        raise ValueError(f"entry {int(problem['loc'][1]) + 1}{where}: {problem['msg'].lower()}") from None
+
+
 Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_listed)]
 Share = Annotated[float, Field(gt=0, le=1)]
 CountOrAuto = Annotated[Literal["auto"] | PositiveInt, _expecting("a positive whole number or auto")]
 ImageSize = Annotated[
@@ -93,6 +114,7 @@ ShareRange = Annotated[
 ]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_typed)]
 Freeze = Annotated[int | float | Literal["backbone"] | list[str], BeforeValidator(_freeze)]
+Size = Annotated[str, _size_or()]
 HostMemory = Annotated[str, _size_or("auto")]
 DeviceMemory = Annotated[str, _size_or("auto", "min")]
 Duration = Annotated[str, AfterValidator(_duration)]

@@ -58,5 +58,5 @@ def _write_results(folder: RunFolder, loop: Loop, summary: dict[str, Any]) -> No
 def _write_validation(path: Path, loop: Loop) -> None:
     labels = loop.job.labels
     if loop.scores is not None:
-        ids = loop.job.shards.ids.take(labels.validation).to_pylist()
+        ids = loop.job.dataset.ids.take(labels.validation).to_pylist()
         write_predictions(path, ids, labels.classes, loop.scores.probabilities(labels.class_counts))

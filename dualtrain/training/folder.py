@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dualtrain.atomic import write_json, write_text, writing
+from dualtrain.data.dataset import absolute_addresses
 from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import differences, learning_settings
 from dualtrain.recipe.loading import check, dump_recipe, load_recipe
@@ -135,8 +136,7 @@ class RunFolder:
             yield
 
     def begin(self, recipe: Recipe, card: DataCard) -> None:
-        data_path = str(Path(recipe.data.path).expanduser().resolve())
-        resolved = load_recipe(recipe, {"data.path": data_path, "train.norm_batch": recipe.train.norm_group})
+        resolved = load_recipe(recipe, absolute_addresses(recipe.data) | {"train.norm_batch": recipe.train.norm_group})
         record = {"data": asdict(card), "recipe": resolved.model_dump(mode="json")}
         write_json(self.card_file, {"format": FORMAT, "version": VERSION, **record})
         write_text(self.recipe_file, dump_recipe(resolved))

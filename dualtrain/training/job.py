@@ -1,12 +1,11 @@
 """A recipe checked against its data and its model, before any device is touched."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
+from dualtrain.data.dataset import Dataset
 from dualtrain.data.decoding import Canvas
 from dualtrain.data.framing import Framing
 from dualtrain.data.labels import Labels, read_labels
-from dualtrain.data.shards import ShardSet
 from dualtrain.errors import UserError
 from dualtrain.memory.workload import Workload
 from dualtrain.recipe.schema import Recipe
@@ -15,21 +14,21 @@ from dualtrain.training.folder import DataCard
 
 @dataclass(frozen=True)
 class Job:
-    shards: ShardSet
+    dataset: Dataset
     labels: Labels
     workload: Workload
 
     @classmethod
     def prepare(cls, recipe: Recipe) -> "Job":
-        shards = ShardSet(Path(recipe.data.path).expanduser())
-        labels = read_labels(shards, recipe.data)
+        dataset = Dataset(recipe.data, recipe.hardware)
+        labels = read_labels(dataset, recipe.data)
         if len(labels.training) < recipe.train.batch_size:
             raise UserError(
                 f"train.batch_size {recipe.train.batch_size} exceeds the {len(labels.training)} training samples "
-                f"that data.validation leaves of {len(shards)}: lower it."
+                f"that data.validation leaves of {len(dataset)}: lower it."
             )
-        canvas = Canvas.holding(shards.shapes, Framing.of(recipe))
-        return cls(shards, labels, Workload.examine(recipe, len(labels.classes), canvas, len(labels.training)))
+        canvas = Canvas.holding(dataset.shapes, Framing.of(recipe))
+        return cls(dataset, labels, Workload.examine(recipe, len(labels.classes), canvas, len(labels.training)))
 
     @property
     def recipe(self) -> Recipe:
@@ -40,8 +39,8 @@ class Job:
         return DataCard(
             classes=self.labels.classes,
             class_counts=self.labels.class_counts,
-            packing=self.shards.packing.to_json(),
-            samples=len(self.shards),
-            fingerprint=self.shards.fingerprint,
+            packing=self.dataset.packing.to_json(),
+            samples=len(self.dataset),
+            fingerprint=self.dataset.fingerprint,
             split_fingerprint=self.labels.split_fingerprint,
         )

@@ -29,7 +29,7 @@ def meet(backend: Backend, job: Job) -> Machine:
     """Find the replicas on this machine, and check that all machines were given the same work."""
     recipe = job.recipe
     settings = learning_settings(recipe) | {
-        "the data's fingerprint": job.shards.fingerprint,
+        "the data's fingerprint": job.dataset.fingerprint,
         "the split's fingerprint": job.labels.split_fingerprint,
         "the precision": backend.traits.precision,
         # These decide when a replica waits for the others, or stops.

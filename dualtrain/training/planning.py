@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import repeat
-from pathlib import Path
 from typing import Any
 
 from dualtrain.backends.protocol import Backend, Target
@@ -13,6 +12,7 @@ from dualtrain.backends.targets import named_target
 from dualtrain.data.batch import Batch
 from dualtrain.data.decoding import Canvas
 from dualtrain.data.noise import noise_batch
+from dualtrain.data.opening import exists
 from dualtrain.errors import UserError
 from dualtrain.memory.plan import Plan
 from dualtrain.memory.planner import choose_plan
@@ -78,13 +78,15 @@ def plan(
 
 
 def _workload(recipe: Recipe, classes: int | None, samples: int | None) -> Workload:
-    if Path(recipe.data.path).expanduser().exists():
+    missing = [source.path for source in recipe.data.sources if not exists(source.path)]
+    if not missing:
         if classes is not None or samples is not None:
-            say(f"Taking the classes and samples of {recipe.data.path} instead of the given ones.")
+            say("Taking the classes and samples of data.path instead of the given ones.")
         return Job.prepare(recipe).workload
     classes = classes or _ASSUMED_CLASSES
-    say(f"{recipe.data.path} is not packed yet: assuming colour images of the model's size in {classes} classes.")
-    return Workload.examine(recipe, classes, Canvas(3, *recipe.train.image_size), samples)
+    say(f"{missing[0]} is not packed yet: assuming colour images of the model's size in {classes} classes.")
+    canvas = Canvas(3, *recipe.train.image_size, views=recipe.data.views.count if recipe.data.views else 1)
+    return Workload.examine(recipe, classes, canvas, samples)
 
 
 def _target_of(backend: Backend) -> Target:

@@ -71,14 +71,14 @@ def _set_up(
         taken_bytes=resident_bytes(machine.pids) + step.plan.state_bytes,  # A checkpoint is a copy on the host.
     )
     loader = Loader(
-        job.shards,
+        job.dataset,
         framing,
         workers=loading.workers,
         prefetch=loading.prefetch,
         allocate=backend.staging,
         warn=warn,
     )
-    requests = TrainingRequests(order, framing, job.shards.shapes.sizes, job.labels.targets, recipe.run.seed)
+    requests = TrainingRequests(order, framing, job.dataset.shapes.sizes, job.labels.targets, recipe.run.seed)
     feed = Feed(backend, resources.enter_context(closing(loader)), requests, schedule.total_steps)
     resources.callback(feed.close)
 

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 import dualtrain
+from dualtrain.data.dataset import Dataset
 from dualtrain.data.labels import read_labels
-from dualtrain.data.shards import ShardSet
 from dualtrain.recipe.schema import Data
 
 ROWS = [
@@ -25,7 +25,7 @@ def labels(tmp_path_factory):
         writer.writerows(ROWS)
     for row in ROWS:
         Image.new("L", (2, 2)).save(folder / row["image"])
-    shards = ShardSet(dualtrain.pack(folder / "table.csv", folder / "shards").path)
+    shards = Dataset(Data(path=str(dualtrain.pack(folder / "table.csv", folder / "shards").path)))
     return lambda **keys: read_labels(shards, Data(path="unused", **keys))
 
 

@@ -13,13 +13,15 @@ from typing import Literal
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from dualtrain.data.images import EXTENSIONS, PackedImage, Packing, pack_image
+from dualtrain.data.images import EXTENSIONS, Packing
 from dualtrain.data.packing.destination import check_free, claim
 from dualtrain.data.packing.folders import folder_samples
 from dualtrain.data.packing.matching import table_samples
 from dualtrain.data.packing.samples import Samples
 from dualtrain.data.packing.table import read_table
 from dualtrain.data.packing.writer import ShardSetWriter
+from dualtrain.data.regions.cutting import Cutter, PackedSample
+from dualtrain.data.regions.settings import Roi
 from dualtrain.data.shards import is_shard_set
 from dualtrain.data.source import UnreadableImage
 from dualtrain.errors import RunError, UserError
@@ -41,6 +43,8 @@ class PackResult:
     image_column: str | None
     """None when the source is a folder."""
     fingerprint: str
+    kept_whole: int
+    """Images in which no region of interest was found."""
 
 
 def pack(
@@ -54,23 +58,25 @@ def pack(
     quality: int = 90,
     shard_size: int | None = None,
     workers: int | None = None,
+    roi: Roi | None = None,
 ) -> PackResult:
     """Pack a CSV or TSV table with its images, or a folder of class folders, into the new folder `out`.
 
     `size` is the box that images are fitted into: N, "HxW" or (H, W). `shard_size` counts samples;
     without it a shard holds about 1 GB. `workers` defaults to all cores.
     """
-    packing = Packing(_parse_size(size), format, quality)
+    packing = Packing(_parse_size(size), format, quality, roi)
     for option, value in (("--shard-size", shard_size), ("workers", workers)):
         if value is not None and (type(value) is not int or value < 1):
             raise UserError(f"{option} {value} is not a count: use 1 or more.")
     out = Path(out).expanduser()
     check_free(out)
-    samples = _samples(Path(source).expanduser(), Path(images).expanduser() if images else None, image_column)
+    samples = list_samples(Path(source).expanduser(), Path(images).expanduser() if images else None, image_column)
+    cutter, most_images = Cutter(samples, packing), (roi and roi.patches) or 1
     try:
-        with claim(out) as manifest_file, closing(ShardSetWriter(out, samples, shard_size)) as writer:
-            _write_images(samples, packing, writer, workers or _cores())
-            manifest = writer.finish(packing)
+        with claim(out) as manifest_file, closing(ShardSetWriter(out, samples, shard_size, most_images)) as writer:
+            kept_whole = _write_images(samples, cutter, writer, workers or _cores())
+            manifest = writer.finish(cutter.packing)
             manifest_file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
     except OSError as error:
         raise RunError(f"Writing to {out} failed: {error.strerror}. Mend that and pack again.") from error
@@ -83,6 +89,7 @@ def pack(
         images=samples.folder,
         image_column=samples.image_column,
         fingerprint=manifest.fingerprint,
+        kept_whole=kept_whole,
     )
 
 
@@ -96,7 +103,7 @@ def _parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | N
     return int(sides[1]), int(sides[2] or sides[1])
 
 
-def _samples(source: Path, images: Path | None, image_column: str | None) -> Samples:
+def list_samples(source: Path, images: Path | None, image_column: str | None) -> Samples:
     expected = "Give a CSV or TSV table, or a folder of images."
     if not os.path.exists(source):
         raise UserError(f"{source} does not exist. {expected}")
@@ -116,21 +123,22 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _write_images(samples: Samples, packing: Packing, writer: ShardSetWriter, workers: int) -> None:
-    faults = []
+def _write_images(samples: Samples, cutter: Cutter, writer: ShardSetWriter, workers: int) -> int:
+    faults, kept_whole = [], 0
     progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
-    with progress, closing(_packed_in_order(samples, packing, workers)) as results:
+    with progress, closing(_packed_in_order(samples, cutter, workers)) as results:
         task = progress.add_task("Packing", total=len(samples))
         for index, result in enumerate(results):
             try:
-                image = result.result()
+                sample = result.result()
             except (UnreadableImage, OSError) as error:
                 faults.append(f"{samples.describe(index)}: {getattr(error, 'strerror', None) or error}")
                 # Going on finds every bad file in one pass, not one for each attempt.
                 progress.update(task, description=f"Checking the rest ({len(faults)} unreadable)")
             else:
+                kept_whole += sample.whole
                 if not faults:
-                    writer.add(image)
+                    writer.add(sample.images)
             progress.advance(task)
     if faults:
         raise UserError(
@@ -138,15 +146,16 @@ def _write_images(samples: Samples, packing: Packing, writer: ShardSetWriter, wo
             + "\n  ".join(faults)
             + f"\nReplace these files or remove {'their rows' if samples.rows else 'them'}, and pack again."
         )
+    return kept_whole
 
 
-def _packed_in_order(samples: Samples, packing: Packing, workers: int) -> Generator[Future[PackedImage], None, None]:
+def _packed_in_order(samples: Samples, cutter: Cutter, workers: int) -> Generator[Future[PackedSample], None, None]:
     # Threads, since the codecs and the resize release the GIL, and processes would need a guarded script.
     pool = ThreadPoolExecutor(workers)
-    pending: deque[Future[PackedImage]] = deque()
+    pending: deque[Future[PackedSample]] = deque()
     try:
         for index in range(len(samples)):
-            pending.append(pool.submit(pack_image, samples.path(index), packing))
+            pending.append(pool.submit(cutter, index))
             if len(pending) > _IMAGES_AHEAD_PER_WORKER * workers:
                 yield pending.popleft()
         yield from pending

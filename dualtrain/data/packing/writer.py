@@ -21,29 +21,33 @@ SHARD_BYTES = 10**9
 
 
 class ShardSetWriter:
-    """Takes the image of each sample in turn."""
+    """Takes the images of each sample in turn."""
 
-    def __init__(self, folder: Path, samples: Samples, samples_per_shard: int | None) -> None:
+    def __init__(self, folder: Path, samples: Samples, samples_per_shard: int | None, images_per_sample: int) -> None:
         self._folder = folder
         self._samples = samples
         self._samples_per_shard = samples_per_shard
         self._fields = _json_fields(samples)
-        self._numbers = np.zeros(len(samples), list(INDEX_NUMBERS.items()))
+        self._numbers = np.zeros(len(samples) * images_per_sample, list(INDEX_NUMBERS.items()))
+        self._owners = np.zeros(len(self._numbers), np.int64)
+        self._rows = 0
         self._content = hashlib.sha256(json.dumps(list(samples.columns)).encode())
         self._entries: list[ShardEntry] = []
         self._tar: _Tar | None = None
         self._count = 0
 
-    def add(self, image: PackedImage) -> None:
+    def add(self, images: list[PackedImage]) -> None:
         if self._tar is None:
             self._tar = _Tar(self._folder / shard_name(len(self._entries)))
         index = self._count
         record = json.dumps({name: cells[index] for name, cells in self._fields.items()}).encode()
         # The key is a number because WebDataset ends a key at its first dot.
-        offset = self._tar.add(f"{index:09d}", image, record)
-        crc32 = zlib.crc32(image.data)
-        self._numbers[index] = (len(self._entries), offset, len(image.data), crc32, *astuple(image.shape))
-        self._content.update(b"%s %d %d\n" % (record, len(image.data), crc32))
+        for image, offset in zip(images, self._tar.add(f"{index:09d}", images, record), strict=True):
+            crc32 = zlib.crc32(image.data)
+            self._numbers[self._rows] = (len(self._entries), offset, len(image.data), crc32, *astuple(image.shape))
+            self._owners[self._rows] = index
+            self._rows += 1
+            self._content.update(b"%s %d %d\n" % (record, len(image.data), crc32))
         self._count += 1
         limit = self._samples_per_shard
         full = self._tar.samples == limit if limit else self._tar.size_bytes >= SHARD_BYTES
@@ -53,9 +57,10 @@ class ShardSetWriter:
 
     def finish(self, packing: Packing) -> Manifest:
         texts = {COLUMN_PREFIX + name: cells for name, cells in self._samples.columns.items()}
+        texts, owners = {"id": self._samples.ids} | texts, self._owners[: self._rows]
         index = pa.table(
-            {name: pa.array(self._numbers[name]) for name in INDEX_NUMBERS}
-            | {name: pa.array(cells, pa.string()) for name, cells in ({"id": self._samples.ids} | texts).items()}
+            {name: pa.array(self._numbers[name][: self._rows]) for name in INDEX_NUMBERS}
+            | {name: pa.array(cells, pa.string()).take(owners) for name, cells in texts.items()}
         )
         encoded = pa.BufferOutputStream()
         pq.write_table(index, encoded, compression="zstd")
@@ -114,28 +119,33 @@ class _Tar:
         self._path = path
         self._file = _HashedFile(path)
         self._writer = TarWriter(self._file, encoder=False, compress=False, mtime=0)
-        self.samples = 0
+        self.samples = self.images = 0
 
     @property
     def size_bytes(self) -> int:
         return self._writer.tarstream.offset
 
-    def add(self, key: str, image: PackedImage, record: bytes) -> int:
-        """Returns the offset of the image's bytes."""
-        # One write for each member, so that the image's place does not depend on the library's order.
-        self._writer.write({"__key__": key, image.extension: image.data})
-        offset = self.size_bytes - len(image.data) - -len(image.data) % tarfile.BLOCKSIZE
+    def add(self, key: str, images: list[PackedImage], record: bytes) -> list[int]:
+        """Returns the offsets of the images' bytes."""
+        offsets = []
+        for rank, image in enumerate(images):
+            # One write for each member, so that the image's place does not depend on the library's order.
+            self._writer.write({"__key__": key, f"{rank}.{image.extension}" if rank else image.extension: image.data})
+            offsets.append(self.size_bytes - len(image.data) - -len(image.data) % tarfile.BLOCKSIZE)
         self._writer.write({"__key__": key, "json": record})
         # tarfile would keep an object for every member.
         self._writer.tarstream.members.clear()
         self.samples += 1
-        return offset
+        self.images += len(images)
+        return offsets
 
     def finish(self) -> ShardEntry:
         self._writer.close()
         sha256 = self._file.finish()
         size_bytes = self._path.stat().st_size
-        return ShardEntry(name=self._path.name, bytes=size_bytes, samples=self.samples, sha256=sha256)
+        return ShardEntry(
+            name=self._path.name, bytes=size_bytes, samples=self.samples, images=self.images, sha256=sha256
+        )
 
     def abandon(self) -> None:
         self._file.abandon()

@@ -57,6 +57,7 @@ def test_the_manifest_describes_each_tar(table, tmp_path):
             "name": tar.name,
             "bytes": tar.stat().st_size,
             "samples": 4,
+            "images": 4,
             "sha256": hashlib.sha256(tar.read_bytes()).hexdigest(),
         }
         for tar in sorted(out.glob("*.tar"))

@@ -1,0 +1,1 @@
+"""Regions of interest and patches, cut from the original image before any resize."""

@@ -1,0 +1,86 @@
+"""Which images form one sample: a file's patches, or the views that share some columns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dualtrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class ViewTable:
+    ids: pa.Array
+    images: np.ndarray
+    """[samples, views]: positions among all images, then -1 for the views that a sample lacks."""
+
+    def sizes(self, image_sizes: np.ndarray) -> np.ndarray:
+        return image_sizes[self.images] * (self.images >= 0)[..., None]
+
+    def common(self, cells: pa.Array, name: str) -> pa.Array:
+        """Each sample's cell, on which its images must agree."""
+        codes = _codes(cells)[self.images]
+        mixed = np.flatnonzero(((codes != codes[:, :1]) & (self.images >= 0)).any(axis=1))
+        if len(mixed):
+            images = self.images[mixed[0]]
+            values = " and ".join(map(repr, pc.unique(cells.take(images[images >= 0])).to_pylist()))
+            raise UserError(
+                f"Column {name} differs between the views of {len(mixed)} samples: {self.ids[mixed[0]]} has {values}. "
+                "Give a sample's images one value, or add a column to data.views.by."
+            )
+        return cells.take(self.images[:, 0])
+
+
+def group_patches(ids: pa.Array, starts: np.ndarray, patches: int) -> ViewTable:
+    """`starts` are the positions at which each source begins."""
+    firsts = _first_patches(ids, starts)
+    return ViewTable(ids.filter(firsts), _table(np.cumsum(firsts) - 1, np.arange(len(ids)), patches))
+
+
+def group_views(
+    keys: dict[str, pa.Array], ids: pa.Array, starts: np.ndarray, count: int, patches: int, notes: list[str]
+) -> ViewTable:
+    """Samples stand in the order of their first images. Those of different sources are never joined."""
+    for name, cells in keys.items():
+        if len(empty := pc.indices_nonzero(pc.equal(cells, ""))):
+            raise UserError(
+                f"data.views.by: {name} is empty for {len(empty)} images, such as {ids[empty[0].as_py()]}. Fill it in."
+            )
+    sources = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    rows = np.column_stack([sources, *map(_codes, keys.values())])
+    _, firsts, groups = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    owners = np.argsort(np.argsort(firsts))[groups.ravel()]
+    is_first = _first_patches(ids, starts) if patches > 1 else np.ones(len(ids), bool)
+    kept = (_ranks(owners[is_first]) < count)[np.cumsum(is_first) - 1]
+    if not kept.all():
+        notes.append(
+            f"data.views.count {count} leaves out the last {(is_first & ~kept).sum()} image(s) of "
+            f"{len(np.unique(owners[~kept]))} sample(s). The largest has {np.bincount(owners[is_first]).max()}."
+        )
+    names = pc.binary_join_element_wise(*(cells.take(np.sort(firsts)) for cells in keys.values()), "_")
+    return ViewTable(names, _table(owners[kept], np.flatnonzero(kept), count * patches))
+
+
+def _codes(cells: pa.Array) -> np.ndarray:
+    return cells.dictionary_encode().indices.to_numpy()
+
+
+def _first_patches(ids: pa.Array, starts: np.ndarray) -> np.ndarray:
+    firsts = np.append(True, pc.not_equal(ids[1:], ids[:-1]).to_numpy(zero_copy_only=False))
+    firsts[starts[:-1]] = True
+    return firsts
+
+
+def _ranks(owners: np.ndarray) -> np.ndarray:
+    """Each element's position among those with its owner."""
+    order = np.argsort(owners, kind="stable")
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(owners[order], owners[order])
+    return ranks
+
+
+def _table(owners: np.ndarray, images: np.ndarray, views: int) -> np.ndarray:
+    table = np.full((owners.max() + 1, views), -1, np.int32)
+    table[owners, _ranks(owners)] = images
+    return table
