@@ -51,6 +51,8 @@ class Manifest(BaseModel):
     version: int = VERSION
     fingerprint: str
     packing: dict[str, Any]
+    part: tuple[int, int] | None = None
+    """Part I of N, counted from 1, if `pack --part` wrote it."""
     index_sha256: str
     shards: list[ShardEntry] = Field(min_length=1)
 
@@ -76,7 +78,7 @@ class ShardSet:
         manifest, self.packing = _read_manifest(self.path)
         for shard in manifest.shards:
             _check_size(self.path / shard.name, shard.bytes)
-        self.fingerprint = manifest.fingerprint
+        self.fingerprint, self.part = manifest.fingerprint, manifest.part
         self._shard_paths = [self._folder / shard.name for shard in manifest.shards]
 
         index = _read_index(self.path / INDEX, manifest)
@@ -151,7 +153,7 @@ def _read_manifest(folder: Path) -> tuple[Manifest, Packing]:
                 f"{folder} has shard format {saved['version']}, and this dualtrain reads up to {VERSION}. "
                 "Upgrade dualtrain, or pack again with this one."
             )
-        manifest = Manifest.model_validate(saved, strict=True)
+        manifest = Manifest.model_validate_json(json.dumps(saved), strict=True)
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError) as error:
