@@ -13,16 +13,13 @@ from typing import Literal
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from dualtrain.data.images import EXTENSIONS, Packing
+from dualtrain.data.images import Packing
 from dualtrain.data.packing.destination import check_free, claim
-from dualtrain.data.packing.folders import folder_samples
-from dualtrain.data.packing.matching import table_samples
+from dualtrain.data.packing.listing import list_samples
 from dualtrain.data.packing.samples import Samples
-from dualtrain.data.packing.table import read_table
 from dualtrain.data.packing.writer import ShardSetWriter
 from dualtrain.data.regions.cutting import Cutter, PackedSample
 from dualtrain.data.regions.settings import Roi
-from dualtrain.data.shards import is_shard_set
 from dualtrain.data.source import UnreadableImage
 from dualtrain.errors import RunError, UserError
 
@@ -101,22 +98,6 @@ def _parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | N
     if not sides:
         raise UserError(f"--size {text} is not a size: give N or HxW in pixels, as in 1024 or 768x512.")
     return int(sides[1]), int(sides[2] or sides[1])
-
-
-def list_samples(source: Path, images: Path | None, image_column: str | None) -> Samples:
-    expected = "Give a CSV or TSV table, or a folder of images."
-    if not os.path.exists(source):
-        raise UserError(f"{source} does not exist. {expected}")
-    if source.suffix.lower() in (*EXTENSIONS, ".xlsx", ".xls", ".parquet", ".zip", ".gz") and source.is_file():
-        raise UserError(f"pack does not take a {source.suffix} file such as {source}. {expected}")
-    if not source.is_dir():
-        return table_samples(read_table(source), images, image_column)
-    if is_shard_set(source):
-        raise UserError(f"{source} is packed already. {expected}")
-    if images is not None or image_column is not None:
-        option = "--images" if images is not None else "--image-column"
-        raise UserError(f"{option} goes with a table, and {source} is a folder. Give the table, or drop it.")
-    return folder_samples(source)
 
 
 def _cores() -> int:
