@@ -5,15 +5,15 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import dualtrain
+from dualtrain.cli.pack import pack
 from dualtrain.errors import RunError, UserError
 from dualtrain.reporting.console import say
 from dualtrain.training.clock import command_start
-from dualtrain.units import format_bytes
 
 _FIRST_RANK_SPEAKS_SECONDS = 10
 
@@ -38,25 +38,7 @@ def demo(out: Annotated[Path, typer.Option(help="The folder to work in.")] = Pat
     print(f"Recipe: {result.recipe}\nRun: {result.run.dir}\nPredictions: {result.predictions.path}")
 
 
-@app.command()
-def pack(
-    source: Annotated[Path, typer.Argument(help="A CSV or TSV table, or a folder of class folders.")],
-    out: Annotated[Path, typer.Argument(help="A new folder for the shards.")],
-    images: Annotated[Path | None, typer.Option(help="The table's image folder.")] = None,
-    image_column: Annotated[str | None, typer.Option(help="The column that names the files.")] = None,
-    size: Annotated[str | None, typer.Option(metavar="N|HxW", help="Shrink images to fit this.")] = None,
-    format: Annotated[str | None, typer.Option(metavar="jpeg|png", help="Store all images so.")] = None,
-    quality: Annotated[int, typer.Option(help="JPEG quality of re-encoded images.")] = 90,
-    shard_size: Annotated[int | None, typer.Option(help="Samples per shard, instead of about 1 GB.")] = None,
-) -> None:
-    """Turn images and their labels into WebDataset shards."""
-    options: dict[str, Any] = {"size": size, "format": format, "quality": quality, "shard_size": shard_size}
-    result = dualtrain.pack(source, out, images=images, image_column=image_column, **options)
-    named = f", named by column {result.image_column}," if result.image_column else ""
-    print(
-        f"Packed {result.samples} images from {result.images}{named} into {result.path} ({format_bytes(result.bytes)})."
-    )
-    print(f"Columns: {', '.join(result.columns) or 'none'}")
+app.command()(pack)
 
 
 @app.command()

@@ -1,0 +1,53 @@
+"""The `pack` command's options."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import dualtrain
+from dualtrain.units import format_bytes
+
+
+def pack(
+    source: Annotated[Path, typer.Argument(help="A CSV or TSV table, or a folder of class folders.")],
+    out: Annotated[Path, typer.Argument(help="A new folder for the shards.")],
+    images: Annotated[Path | None, typer.Option(help="The table's image folder.")] = None,
+    image_column: Annotated[str | None, typer.Option(help="The column that names the files.")] = None,
+    size: Annotated[str | None, typer.Option(metavar="N|HxW", help="Shrink images to fit this.")] = None,
+    format: Annotated[str | None, typer.Option(metavar="jpeg|png", help="Store all images so.")] = None,
+    quality: Annotated[int, typer.Option(help="JPEG quality of re-encoded images.")] = 90,
+    shard_size: Annotated[int | None, typer.Option(help="Samples per shard, instead of about 1 GB.")] = None,
+    roi_foreground: Annotated[bool, typer.Option("--roi-foreground", help="Cut out the largest shape.")] = False,
+    roi_boxes: Annotated[str | None, typer.Option(metavar="A,B,C,D", help="Cut out these columns' box.")] = None,
+    box_format: Annotated[str | None, typer.Option(metavar="xyxy|xywh", help="Default: xyxy.")] = None,
+    roi_masks: Annotated[Path | None, typer.Option(help="Cut out what this folder's masks mark.")] = None,
+    roi_run: Annotated[Path | None, typer.Option(help="Cut out where this run looks.")] = None,
+    roi_margin: Annotated[float | None, typer.Option(help="A share added on each side. Default: 0.02.")] = None,
+    patches: Annotated[int | None, typer.Option(help="Store this many tiles in place of one crop.")] = None,
+    patch_size: Annotated[int | None, typer.Option(help="A tile's side. Default: 512.")] = None,
+    mirror: Annotated[str | None, typer.Option(metavar="left|right", help="The foreground's side.")] = None,
+) -> None:
+    """Turn images and their labels into WebDataset shards."""
+    region: dict[str, Any] = {
+        "foreground": roi_foreground or None,
+        "boxes": roi_boxes,
+        "box_format": box_format,
+        "masks": roi_masks,
+        "run": roi_run,
+        "margin": roi_margin,
+        "patches": patches,
+        "patch_size": patch_size,
+        "mirror": mirror,
+    }
+    region = {name: value for name, value in region.items() if value is not None}
+    roi = dualtrain.Roi(**region) if region else None
+    options: dict[str, Any] = {"size": size, "format": format, "quality": quality, "shard_size": shard_size}
+    result = dualtrain.pack(source, out, images=images, image_column=image_column, roi=roi, **options)
+    named = f", named by column {result.image_column}," if result.image_column else ""
+    print(
+        f"Packed {result.samples} images from {result.images}{named} into {result.path} ({format_bytes(result.bytes)})."
+    )
+    if roi and roi.finds:
+        print(f"{result.kept_whole} had no region and were kept whole.")
+    print(f"Columns: {', '.join(result.columns) or 'none'}")
