@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dualtrain.data.images import EXTENSIONS, Packing, Shape, joint_shapes, pack_image, packed_shape
+from dualtrain.data.images import EXTENSIONS, Packing, Shape, is_dicom, joint_shapes, pack_image, packed_shape
 from dualtrain.data.source import ImageShapes, UnreadableImage
 from dualtrain.errors import UserError
 
@@ -18,11 +18,25 @@ _UNREADABLE = Shape(height=1, width=1, channels=1, bits=8)
 # Headers cost latency rather than CPU, above all on mounted drives.
 _HEADER_THREADS = 8
 # Listed although nothing here reads them: they are then reported by name instead of going missing.
-_OTHER_IMAGES = (".avif", ".dcm", ".dicom", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm")
+_OTHER_IMAGES = (".avif", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm")
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
+
+
+def is_image(path: Path) -> bool:
+    """By its extension. A file without one, or named by a UID such as 1.2.840.7, counts if it is a DICOM."""
+    if path.name.lower().endswith(EXTENSIONS + _OTHER_IMAGES):
+        return True
+    if (path.suffix and not path.suffix[1:].isdigit()) or path.name.upper() == "DICOMDIR" or not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            return is_dicom(file)
+    except OSError:
+        # It is then reported as unreadable instead of going missing.
+        return True
 
 
 def list_images(folder: Path) -> list[str]:
@@ -48,7 +62,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
     for entry in entries:
         if entry.is_dir():
             yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", above | {real})
-        elif entry.name.lower().endswith(EXTENSIONS + _OTHER_IMAGES):
+        elif is_image(folder / entry.name):
             yield prefix + entry.name
 
 
@@ -69,7 +83,7 @@ class ImageFiles:
             self._folder, names = self.path.absolute(), list_images(self.path)
         elif not self.path.exists():
             raise UserError(f"{self.path} does not exist. Give a folder of images or one image.")
-        elif self.path.name.lower().endswith(EXTENSIONS):
+        elif is_image(self.path):
             _check_name(self.path.parent, self.path.name)
             self._folder, names = self.path.absolute().parent, [self.path.name]
         else:

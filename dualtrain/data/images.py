@@ -1,5 +1,6 @@
 """One source file to the bytes that a shard stores: upright, grey or RGB, fitted, JPEG or PNG."""
 
+import importlib
 import io
 import math
 import re
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
@@ -18,7 +20,8 @@ from dualtrain.data.source import ImageShapes, UnreadableImage
 from dualtrain.errors import UserError
 
 MAX_PIXELS = 250_000_000
-EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
+_DICOM_EXTENSIONS = (".dcm", ".dicom", ".ima")
+EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", *_DICOM_EXTENSIONS)
 
 # Pillow's own limit exists only as a global, and would turn away a 200-megapixel phone photo.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -39,6 +42,7 @@ _SIDEWAYS = (5, 6, 7, 8)
 # libjpeg's warnings that mean lost pixels. Its others, such as stray padding, are common and harmless.
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _PNG_DEPTH_OFFSET = 24
+_DICOM_PREAMBLE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Packing:
     """None leaves JPEG and PNG files that need no change, and makes the rest JPEG, or PNG for 16 bits."""
     quality: int = 90
     roi: Roi | None = None
+    bits: Literal[8, 16] | None = None
+    """8 scales deeper grey images down. Otherwise they keep 16 bits, unless the format is JPEG."""
 
     def __post_init__(self) -> None:
         if self.size is not None and not (
@@ -61,15 +67,20 @@ class Packing:
             raise UserError(f"--format {self.format} is not a format of shards: use jpeg or png.")
         if type(self.quality) is not int or not 1 <= self.quality <= 100:
             raise UserError(f"--quality {self.quality} is not a JPEG quality: use 1 to 100.")
+        if self.bits not in (None, 8, 16):
+            raise UserError(f"--bits {self.bits} is not a depth of shards: use 8 or 16.")
+        if self.bits == 16 and self.format == "jpeg":
+            raise UserError("--format jpeg holds 8 bits, not --bits 16: use --format png.")
 
     def to_json(self) -> dict[str, Any]:
         plain = {"size": self.size and list(self.size), "format": self.format, "quality": self.quality}
-        return plain | ({"roi": asdict(self.roi)} if self.roi else {})
+        return plain | ({"roi": asdict(self.roi)} if self.roi else {}) | ({"bits": self.bits} if self.bits else {})
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Packing":
         size = None if saved["size"] is None else tuple(saved["size"])
-        return cls(size, saved["format"], saved["quality"], Roi(**saved["roi"]) if "roi" in saved else None)
+        roi = Roi(**saved["roi"]) if "roi" in saved else None
+        return cls(size, saved["format"], saved["quality"], roi, saved.get("bits"))
 
 
 @dataclass(frozen=True)
@@ -93,16 +104,26 @@ def joint_shapes(rows: np.ndarray) -> ImageShapes:
     return ImageShapes(sizes, channels=int(rows[:, 2].max()), bits=int(rows[:, 3].max()))
 
 
+def is_dicom(file: BinaryIO) -> bool:
+    """By its content, since scanners often give no extension. It leaves the file at its start."""
+    start = file.read(_DICOM_PREAMBLE_BYTES + 4)
+    file.seek(0)
+    # Without the preamble, a file begins with a tag of group 2 or 8.
+    return start[_DICOM_PREAMBLE_BYTES:] == b"DICM" or start.startswith((b"\2\0\0\0UL", b"\2\0\1\0OB", b"\x08\0"))
+
+
 def packed_shape(path: Path, packing: Packing) -> Shape:
     """The shape that `pack_image` gives, from the file's header alone."""
     with path.open("rb") as file, _as_unreadable():
-        return _shape(_open(file), packing)
+        return _fitted_shape(_dicom_shape(file), packing) if is_dicom(file) else _shape(_open(file), packing)
 
 
 def pack_image(path: Path, packing: Packing) -> PackedImage:
     """Raises UnreadableImage for a file that does not decode whole, and OSError for a failed read."""
     data = path.read_bytes()
     with _as_unreadable():
+        if is_dicom(io.BytesIO(data)):
+            return pack_pixels(_dicom_pixels(data), packing)
         image = _open(io.BytesIO(data))
         shape = _shape(image, packing)
         kept = _kept_extension(image, data, shape, packing)
@@ -115,6 +136,8 @@ def read_pixels(path: Path) -> np.ndarray:
     """The whole upright image: [height, width] as uint8 or uint16, or [height, width, 3] as uint8."""
     data = path.read_bytes()
     with _as_unreadable():
+        if is_dicom(io.BytesIO(data)):
+            return _dicom_pixels(data)
         image = _open(io.BytesIO(data))
         return _upright_pixels(image, data, _shape(image, Packing()))
 
@@ -136,20 +159,44 @@ def _encoded(pixels: np.ndarray, shape: Shape, packing: Packing) -> PackedImage:
 def _as_unreadable() -> Iterator[None]:
     try:
         yield
-    except (UnreadableImage, MemoryError):
+    except (UnreadableImage, UserError, MemoryError):
         raise
     except UnidentifiedImageError:
-        raise UnreadableImage("not a JPEG, PNG, TIFF, WebP, BMP or GIF image") from None
+        raise UnreadableImage("not a JPEG, PNG, TIFF, WebP, BMP, GIF or DICOM image") from None
     except Image.DecompressionBombError:
         raise UnreadableImage(f"above the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except Exception as error:  # Pillow's readers raise nearly every built-in type on damaged files.
-        raise UnreadableImage(f"damaged or cut short ({error})") from error
+        raise UnreadableImage(f"damaged or cut short ({' '.join(str(error).split())})") from error
+
+
+def _dicom_reader() -> ModuleType:
+    try:
+        return importlib.import_module("dualtrain.data.dicom")
+    except ImportError as error:
+        raise UserError(
+            f"Reading DICOM needs pydicom 3 and imagecodecs ({error}). Run: pip install 'dualtrain[dicom]'"
+        ) from error
+
+
+def _dicom_shape(file: BinaryIO) -> Shape:
+    shape = Shape(*_dicom_reader().read_header(file))
+    _check_pixel_limit(shape.height, shape.width)
+    return shape
+
+
+def _dicom_pixels(data: bytes) -> np.ndarray:
+    _dicom_shape(io.BytesIO(data))
+    return _dicom_reader().read_frame(data)
+
+
+def _check_pixel_limit(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise UnreadableImage(f"{height}x{width} px is above the limit of {MAX_PIXELS // 10**6} megapixels")
 
 
 def _open(file: BinaryIO) -> Image.Image:
     image = Image.open(file, formats=_FORMATS)
-    if image.width * image.height > MAX_PIXELS:
-        raise UnreadableImage(f"{image.height}x{image.width} px is above the limit of {MAX_PIXELS // 10**6} megapixels")
+    _check_pixel_limit(image.height, image.width)
     if image.mode == "F":
         raise UnreadableImage("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     return image
@@ -171,11 +218,17 @@ def _shape(image: Image.Image, packing: Packing) -> Shape:
         width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
     if _orientation(image) in _SIDEWAYS:
         height, width = width, height
+    grey = _is_deep(image) or image.mode in ("1", "L", "LA")
+    return _fitted_shape(Shape(height, width, 1 if grey else 3, 16 if _is_deep(image) else 8), packing)
+
+
+def _fitted_shape(original: Shape, packing: Packing) -> Shape:
+    height, width = original.height, original.width
     if packing.size:
         scale = min(1, packing.size[0] / height, packing.size[1] / width)
         height, width = max(1, round(height * scale)), max(1, round(width * scale))
-    grey = _is_deep(image) or image.mode in ("1", "L", "LA")
-    return Shape(height, width, 1 if grey else 3, 16 if _is_deep(image) and packing.format != "jpeg" else 8)
+    shallow = packing.format == "jpeg" or packing.bits == 8
+    return Shape(height, width, original.channels, 8 if shallow else original.bits)
 
 
 def _is_deep(image: Image.Image) -> bool:
