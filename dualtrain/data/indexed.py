@@ -1,0 +1,123 @@
+"""Images that an index places by file, offset and checksum: what every kind of container is read through."""
+
+import os
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from dualtrain.data.addresses import is_remote
+from dualtrain.data.cache import DiskCache, cache_folder
+from dualtrain.data.images import joint_shapes
+from dualtrain.data.retries import retrying
+from dualtrain.data.source import ImageShapes, UnreadableImage
+from dualtrain.data.storage import range_reader
+from dualtrain.errors import UserError, suggest
+from dualtrain.recipe.schema import Hardware
+from dualtrain.units import parse_bytes
+
+COLUMN_PREFIX = "column:"
+"""Sets the source's columns apart from the index's own, so that a table may have a `width` or an `id`."""
+_EQUAL_READS = 4
+"""This many reads in a row that give the same wrong bytes show that the file is damaged, not the transfer."""
+
+
+class IndexedImages:
+    def __init__(
+        self, path: str | Path, files: list[str], index: pa.Table, fingerprint: str, hardware: Hardware | None
+    ) -> None:
+        self.path, self.files, self.fingerprint = path, files, fingerprint
+        self._shard, self._offset, self._length, self._crc32 = (
+            index[name].to_numpy() for name in ("shard", "offset", "length", "crc32")
+        )
+        self._shapes = joint_shapes(
+            np.column_stack([index[name].to_numpy() for name in ("height", "width", "channels", "bits")])
+        )
+        self._ids = index["id"].combine_chunks()
+        self._columns = {
+            name.removeprefix(COLUMN_PREFIX): index[name]
+            for name in index.column_names
+            if name.startswith(COLUMN_PREFIX)
+        }
+        self._readers: dict[tuple[int, str], Callable[[int, int], bytes]] = {}
+        self._damaged: dict[int, int] = {}
+        self._cache = None
+        if hardware is not None and hardware.cache is not None:
+            root = cache_folder(hardware.cache_dir, "images")
+            # The fingerprint comes from a file, and must not name a folder elsewhere.
+            self._cache = DiskCache(root, fingerprint.encode()[:16].hex() or "0", parse_bytes(hardware.cache))
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    @property
+    def ids(self) -> pa.Array:
+        return self._ids
+
+    @property
+    def shapes(self) -> ImageShapes:
+        return self._shapes
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._columns)
+
+    def column(self, name: str) -> pa.Array:
+        """A column of the source, as text. The name's letter case matters only between two columns."""
+        return self._columns[find_column(name, self.columns, self.path)].combine_chunks()
+
+    def read(self, index: int) -> bytes:
+        if self._cache is None:
+            return self._fetch(index)
+        data = self._cache.get(str(index))
+        if data is None or len(data) != self._length[index] or zlib.crc32(data) != self._crc32[index]:
+            data = self._fetch(index)
+            self._cache.put(str(index), data)
+        return data
+
+    def _fetch(self, index: int) -> bytes:
+        file, offset, length = self.files[self._shard[index]], int(self._offset[index]), int(self._length[index])
+        wrong: list[int] = []
+
+        def attempt() -> bytes | None:
+            data = self._reader(file)(offset, length)
+            if (checksum := zlib.crc32(data)) == self._crc32[index]:
+                return data
+            wrong.append(checksum)
+            if wrong[-_EQUAL_READS:] == [checksum] * _EQUAL_READS or self._damaged.get(index) == checksum:
+                self._damaged[index] = checksum
+                return None
+            _forget_pages(file)
+            raise OSError(f"image {self._ids[index]} arrived damaged")
+
+        data = retrying(attempt, file, known_to_exist=True)
+        if data is None:
+            raise UnreadableImage(f"image {self._ids[index]} in {file} does not match its checksum")
+        return data
+
+    def _reader(self, file: str) -> Callable[[int, int], bytes]:
+        key = os.getpid(), file  # A client does not survive a fork.
+        if key not in self._readers:
+            self._readers[key] = range_reader(file)
+        return self._readers[key]
+
+
+def _forget_pages(file: str) -> None:
+    """Or the kernel would repeat a mounted drive's wrong answer."""
+    if not is_remote(file) and hasattr(os, "posix_fadvise"):
+        with suppress(OSError), open(file, "rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def find_column(name: str, columns: list[str], where: str | Path) -> str:
+    """The column that the user means by `name`."""
+    if name in columns:
+        return name
+    alike = [column for column in columns if column.casefold() == name.strip().casefold()]
+    if len(alike) == 1:
+        return alike[0]
+    known = f"Its columns are {', '.join(columns)}." if columns else "It holds images only."
+    raise UserError(f"{where} has no column {name}.{suggest(name, columns)} {known}")
