@@ -1,23 +1,32 @@
 """The `pack` command's options."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import dualtrain
+from dualtrain.reporting.console import warn
 from dualtrain.units import format_bytes
+
+_FAULTS_TO_SHOW = 20
 
 
 def pack(
-    source: Annotated[Path, typer.Argument(help="A CSV or TSV table, or a folder of class folders.")],
-    out: Annotated[Path, typer.Argument(help="A new folder for the shards.")],
+    source: Annotated[Path, typer.Argument(help="A CSV, TSV or Parquet table, or a folder of class folders.")],
+    out: Annotated[str, typer.Argument(help="A new folder for the shards, or an address such as gs://bucket/name.")],
     images: Annotated[Path | None, typer.Option(help="The table's image folder.")] = None,
-    image_column: Annotated[str | None, typer.Option(help="The column that names the files.")] = None,
+    image_column: Annotated[
+        str | None, typer.Option(help="The files' column, or a path like {patient}/{image}.dcm.")
+    ] = None,
     size: Annotated[str | None, typer.Option(metavar="N|HxW", help="Shrink images to fit this.")] = None,
     format: Annotated[str | None, typer.Option(metavar="jpeg|png", help="Store all images so.")] = None,
+    bits: Annotated[int | None, typer.Option(metavar="8|16", help="8 scales deeper images down.")] = None,
     quality: Annotated[int, typer.Option(help="JPEG quality of re-encoded images.")] = 90,
     shard_size: Annotated[int | None, typer.Option(help="Samples per shard, instead of about 1 GB.")] = None,
+    part: Annotated[str | None, typer.Option(metavar="I/N", help="Pack only the Ith of N stretches.")] = None,
+    max_unreadable: Annotated[float, typer.Option(help="The share of images that may be left out.")] = 0.01,
     roi_foreground: Annotated[bool, typer.Option("--roi-foreground", help="Cut out the largest shape.")] = False,
     roi_boxes: Annotated[str | None, typer.Option(metavar="A,B,C,D", help="Cut out these columns' box.")] = None,
     box_format: Annotated[str | None, typer.Option(metavar="xyxy|xywh", help="Default: xyxy.")] = None,
@@ -28,7 +37,7 @@ def pack(
     patch_size: Annotated[int | None, typer.Option(help="A tile's side. Default: 512.")] = None,
     mirror: Annotated[str | None, typer.Option(metavar="left|right", help="The foreground's side.")] = None,
 ) -> None:
-    """Turn images and their labels into WebDataset shards."""
+    """Turn images and their labels into WebDataset shards. The same command again resumes."""
     region: dict[str, Any] = {
         "foreground": roi_foreground or None,
         "boxes": roi_boxes,
@@ -43,11 +52,18 @@ def pack(
     region = {name: value for name, value in region.items() if value is not None}
     roi = dualtrain.Roi(**region) if region else None
     options: dict[str, Any] = {"size": size, "format": format, "quality": quality, "shard_size": shard_size}
+    options |= {"bits": bits, "part": part, "max_unreadable": max_unreadable}
     result = dualtrain.pack(source, out, images=images, image_column=image_column, roi=roi, **options)
     named = f", named by column {result.image_column}," if result.image_column else ""
     print(
-        f"Packed {result.samples} images from {result.images}{named} into {result.path} ({format_bytes(result.bytes)})."
+        f"Packed {result.samples} images from {result.images}{named} into {result.address} ({format_bytes(result.bytes)})."
     )
     if roi and roi.finds:
         print(f"{result.kept_whole} had no region and were kept whole.")
     print(f"Columns: {', '.join(result.columns) or 'none'}")
+    if result.part:
+        number, count = result.part
+        print(f"This is part {number} of {count}. To train, list every part's folder in data.path, in order.")
+    if result.unreadable:
+        named = "".join(f"\n  {name}: {reason}" for name, reason in islice(result.unreadable.items(), _FAULTS_TO_SHOW))
+        warn(f"{len(result.unreadable)} unreadable left out. {result.address}/unreadable.jsonl lists all.{named}")

@@ -12,6 +12,9 @@ from dualtrain.data.files import is_hidden
 from dualtrain.data.shards import INDEX, MANIFEST, UNFINISHED_MANIFEST, is_shard_set
 from dualtrain.errors import UserError
 
+JOURNAL = "journal.unfinished"
+UNREADABLE = "unreadable.jsonl"
+
 
 def shard_name(number: int) -> str:
     return f"shard-{number:06d}.tar"
@@ -25,10 +28,16 @@ def check_free(folder: Path) -> None:
         return
     except OSError as error:
         raise UserError(f"Can't pack into {folder}: {error.strerror}. Give a new or empty folder.") from error
-    if MANIFEST in names and is_shard_set(folder):
-        raise UserError(f"{folder} already holds a packing. Give another folder, or delete this one first.")
+    check_names(folder, names, packed=MANIFEST in names and is_shard_set(folder))
+
+
+def check_names(folder: str | Path, names: list[str], packed: bool) -> None:
+    if packed:
+        raise UserError(
+            f"{folder} already holds a packing. Give each packing or part its own folder, or delete this one first."
+        )
     if UNFINISHED_MANIFEST in names:
-        names = [name for name in names if name != UNFINISHED_MANIFEST and not _is_written_by_pack(name)]
+        names = [name for name in names if name not in (UNFINISHED_MANIFEST, JOURNAL) and not is_written_by_pack(name)]
     foreign = [name for name in names if not is_hidden(name) and name != "lost+found"]
     if foreign:
         raise UserError(f"{folder} is not empty: it holds {foreign[0]}. Give a new or empty folder.")
@@ -40,6 +49,7 @@ def claim(folder: Path) -> Iterator[BinaryIO]:
 
     That file is the lock, and the sign that the folder's shards are a pack's remains. A killed process
     loses the lock and leaves the sign. One rename ends both roles and publishes the shards.
+    A failure leaves the remains to resume from, or nothing if no work was done.
     """
     check_free(folder)
     created = not folder.exists()
@@ -52,19 +62,20 @@ def claim(folder: Path) -> Iterator[BinaryIO]:
             marker.unlink()
             raise
         try:
-            _remove_remains(folder)
             manifest.truncate(0)
             yield manifest
             manifest.flush()
             os.fsync(manifest.fileno())
         except BaseException:
             with suppress(OSError):
-                _remove_remains(folder)
-                marker.unlink()
-                if created:
-                    folder.rmdir()
+                if not any(map(is_written_by_pack, os.listdir(folder))):
+                    (folder / JOURNAL).unlink(missing_ok=True)
+                    marker.unlink()
+                    if created:
+                        folder.rmdir()
             raise
         marker.rename(folder / MANIFEST)
+        (folder / JOURNAL).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -87,10 +98,19 @@ def _locked(marker: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def _is_written_by_pack(name: str) -> bool:
-    return name == INDEX or re.fullmatch(r"shard-\d{6,}\.tar", name) is not None
+def is_written_by_pack(name: str) -> bool:
+    return name in (INDEX, UNREADABLE) or _is_shard(name)
 
 
-def _remove_remains(folder: Path) -> None:
-    for name in filter(_is_written_by_pack, os.listdir(folder)):
+def shard_bytes(folder: Path) -> int:
+    return sum((folder / name).stat().st_size for name in filter(_is_shard, os.listdir(folder)))
+
+
+def remove_other_shards(folder: Path, wanted: set[str]) -> None:
+    """An earlier attempt may have got further with a longer source."""
+    for name in set(filter(_is_shard, os.listdir(folder))) - wanted:
         (folder / name).unlink()
+
+
+def _is_shard(name: str) -> bool:
+    return re.fullmatch(r"shard-\d{6,}\.tar", name) is not None

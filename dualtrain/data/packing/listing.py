@@ -13,10 +13,10 @@ from dualtrain.errors import UserError
 
 
 def list_samples(source: Path, images: Path | None, image_column: str | None) -> Samples:
-    expected = "Give a CSV or TSV table, or a folder of images."
+    expected = "Give a CSV, TSV or Parquet table, or a folder of images."
     if not os.path.exists(source):
         raise UserError(f"{source} does not exist. {expected}")
-    if source.suffix.lower() in (*EXTENSIONS, ".xlsx", ".xls", ".parquet", ".zip", ".gz") and source.is_file():
+    if source.suffix.lower() in (*EXTENSIONS, ".xlsx", ".xls", ".zip", ".gz") and source.is_file():
         raise UserError(f"pack does not take a {source.suffix} file such as {source}. {expected}")
     if not source.is_dir():
         return table_samples(read_table(source), images, image_column)

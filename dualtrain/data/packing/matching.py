@@ -2,12 +2,14 @@
 
 import os
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from dualtrain.data.files import is_hidden
 from dualtrain.data.packing.lookup import FileLookup
 from dualtrain.data.packing.samples import Samples
 from dualtrain.data.packing.table import Table
+from dualtrain.data.packing.templates import fill_template, is_template
 from dualtrain.data.shards import find_column
 from dualtrain.errors import UserError
 
@@ -21,8 +23,11 @@ _FAULTS_TO_SHOW = 20
 
 
 def table_samples(table: Table, images: Path | None, image_column: str | None) -> Samples:
-    columns = list(table.columns)
-    if image_column is not None:
+    source_columns, columns = table.columns, list(table.columns)
+    if image_column is not None and is_template(image_column, table):
+        columns = [image_column]
+        table = replace(table, columns={image_column: fill_template(image_column, table)})
+    elif image_column is not None:
         columns = [find_column(image_column, columns, table.path)]
     if images is not None and not images.is_dir():
         raise UserError(f"--images {images} is not a folder. Give the folder that holds the images.")
@@ -34,7 +39,7 @@ def table_samples(table: Table, images: Path | None, image_column: str | None) -
             f"{table.path} has no header that fits its rows: row {table.header_row} names the image "
             f"{column}. Put a row with a name for every column above the first image."
         )
-    return Samples(lookup.folder, files, cells, table.columns, column, table.rows)
+    return Samples(lookup.folder, files, cells, source_columns, column, table.rows)
 
 
 def _locate(table: Table, columns: list[str], images: Path | None) -> tuple[FileLookup, str]:
@@ -53,7 +58,8 @@ def _locate(table: Table, columns: list[str], images: Path | None) -> tuple[File
     first_row = ", ".join(f"{name} ({table.columns[name][0][:60]})" for name in columns)
     raise UserError(
         f"No cell of {table.path} names an image {where}. The columns tried, with their first cells: "
-        f"{first_row}. Give the images' folder with --images and the column with --image-column."
+        f"{first_row}. Give the images' folder with --images and the column with --image-column, "
+        "or a path built from columns, as in --image-column '{patient_id}/{image_id}'."
     )
 
 

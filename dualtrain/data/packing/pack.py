@@ -2,34 +2,35 @@
 
 import os
 import re
-from collections import deque
-from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+import shutil
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
 from dualtrain.data.images import Packing
+from dualtrain.data.packing import unreadable
+from dualtrain.data.packing.bucket import Bucket
 from dualtrain.data.packing.destination import check_free, claim
+from dualtrain.data.packing.filling import Filling
+from dualtrain.data.packing.journal import Journal
 from dualtrain.data.packing.listing import list_samples
+from dualtrain.data.packing.parts import Part, parse_part, part_positions
 from dualtrain.data.packing.samples import Samples
 from dualtrain.data.packing.writer import ShardSetWriter
-from dualtrain.data.regions.cutting import Cutter, PackedSample
+from dualtrain.data.regions.cutting import Cutter
 from dualtrain.data.regions.settings import Roi
-from dualtrain.data.source import UnreadableImage
+from dualtrain.data.shards import Manifest
+from dualtrain.data.storage import is_remote
 from dualtrain.errors import RunError, UserError
-
-# Enough that one slow image does not idle the other threads, few enough that memory stays flat.
-_IMAGES_AHEAD_PER_WORKER = 4
 
 
 @dataclass(frozen=True)
 class PackResult:
     path: Path
+    """The local folder. For an upload it is the staging folder, which is gone."""
+    address: str
+    """What `data.path` takes."""
     samples: int
     shards: int
     bytes: int
@@ -42,6 +43,9 @@ class PackResult:
     fingerprint: str
     kept_whole: int
     """Images in which no region of interest was found."""
+    unreadable: dict[str, str]
+    """The id of each image that was left out, with the reason."""
+    part: Part | None
 
 
 def pack(
@@ -52,42 +56,88 @@ def pack(
     image_column: str | None = None,
     size: int | str | tuple[int, int] | None = None,
     format: Literal["jpeg", "png"] | None = None,
+    bits: Literal[8, 16] | None = None,
     quality: int = 90,
     shard_size: int | None = None,
+    part: str | Part | None = None,
+    max_unreadable: float = 0.01,
     workers: int | None = None,
     roi: Roi | None = None,
 ) -> PackResult:
-    """Pack a CSV or TSV table with its images, or a folder of class folders, into the new folder `out`.
+    """Pack a table with its images, or a folder of class folders, into the new folder or fsspec address `out`.
 
     `size` is the box that images are fitted into: N, "HxW" or (H, W). `shard_size` counts samples;
-    without it a shard holds about 1 GB. `workers` defaults to all cores.
+    without it a shard holds about 1 GB. `part` is "I/N" or (I, N). Unreadable images are left out, up to
+    the share `max_unreadable`. `workers` defaults to all cores. The same call resumes an unfinished pack.
     """
-    packing = Packing(_parse_size(size), format, quality, roi)
+    packing, part = Packing(_parse_size(size), format, quality, roi, bits), parse_part(part)
+    unreadable.check_share(max_unreadable)
     for option, value in (("--shard-size", shard_size), ("workers", workers)):
         if value is not None and (type(value) is not int or value < 1):
             raise UserError(f"{option} {value} is not a count: use 1 or more.")
-    out = Path(out).expanduser()
-    check_free(out)
-    samples = list_samples(Path(source).expanduser(), Path(images).expanduser() if images else None, image_column)
-    cutter, most_images = Cutter(samples, packing), (roi and roi.patches) or 1
+    bucket = Bucket(str(out)) if is_remote(out) else None
+    folder = bucket.staging if bucket else Path(str(out).removeprefix("file://")).expanduser()
+    check_free(folder)
+    source = Path(source).expanduser()
+    samples = list_samples(source, Path(images).expanduser() if images else None, image_column)
+    job = _Job(source, samples, Cutter(samples, packing), part, shard_size, max_unreadable, workers or _cores())
     try:
-        with claim(out) as manifest_file, closing(ShardSetWriter(out, samples, shard_size, most_images)) as writer:
-            kept_whole = _write_images(samples, cutter, writer, workers or _cores())
-            manifest = writer.finish(cutter.packing)
+        with claim(folder) as manifest_file:
+            if bucket:
+                bucket.reserve()
+            manifest, filling = _write(job, folder)
             manifest_file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
+            if bucket:
+                manifest_file.flush()
+                bucket.publish()
     except OSError as error:
-        raise RunError(f"Writing to {out} failed: {error.strerror}. Mend that and pack again.") from error
+        raise RunError(
+            f"Writing to {folder} failed: {error.strerror}. Mend that, and the same command goes on from there."
+        ) from error
+    if bucket:
+        shutil.rmtree(folder)
     return PackResult(
-        path=out,
-        samples=len(samples),
+        path=folder,
+        address=bucket.address if bucket else str(folder),
+        samples=sum(shard.samples for shard in manifest.shards),
         shards=len(manifest.shards),
         bytes=sum(shard.bytes for shard in manifest.shards),
         columns=tuple(samples.columns),
         images=samples.folder,
         image_column=samples.image_column,
         fingerprint=manifest.fingerprint,
-        kept_whole=kept_whole,
+        kept_whole=filling.kept_whole,
+        unreadable={samples.ids[index]: reason for index, reason in filling.unreadable.items()},
+        part=part,
     )
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: Path
+    samples: Samples
+    cutter: Cutter
+    part: Part | None
+    shard_size: int | None
+    max_unreadable: float
+    workers: int
+
+
+def _write(job: _Job, folder: Path) -> tuple[Manifest, Filling]:
+    """Everything but the manifest's file."""
+    samples, packing, roi = job.samples, job.cutter.packing, job.cutter.packing.roi
+    positions = part_positions(len(samples), job.part)
+    # The source's name and not its path, since a drive may be mounted elsewhere tomorrow.
+    options = {"source": job.source.resolve().name, "part": job.part, "shard-size": job.shard_size} | packing.to_json()
+    with (
+        closing(Journal(folder, samples, options, roi.masks if roi else None)) as journal,
+        closing(ShardSetWriter(folder, samples, job.shard_size, (roi and roi.patches) or 1)) as writer,
+    ):
+        filling = Filling(folder, job.cutter, writer, journal, job.workers)
+        filling.run(positions)
+        unreadable.write_list(folder, samples, filling.unreadable)
+        unreadable.refuse_too_many(folder, samples, filling.unreadable, len(positions), job.max_unreadable)
+        return writer.finish(packing, job.part), filling
 
 
 def _parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | None:
@@ -102,43 +152,3 @@ def _parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | N
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _write_images(samples: Samples, cutter: Cutter, writer: ShardSetWriter, workers: int) -> int:
-    faults, kept_whole = [], 0
-    progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
-    with progress, closing(_packed_in_order(samples, cutter, workers)) as results:
-        task = progress.add_task("Packing", total=len(samples))
-        for index, result in enumerate(results):
-            try:
-                sample = result.result()
-            except (UnreadableImage, OSError) as error:
-                faults.append(f"{samples.describe(index)}: {getattr(error, 'strerror', None) or error}")
-                # Going on finds every bad file in one pass, not one for each attempt.
-                progress.update(task, description=f"Checking the rest ({len(faults)} unreadable)")
-            else:
-                kept_whole += sample.whole
-                if not faults:
-                    writer.add(sample.images)
-            progress.advance(task)
-    if faults:
-        raise UserError(
-            f"{len(faults):,} of {len(samples):,} images can't be read, so nothing was packed:\n  "
-            + "\n  ".join(faults)
-            + f"\nReplace these files or remove {'their rows' if samples.rows else 'them'}, and pack again."
-        )
-    return kept_whole
-
-
-def _packed_in_order(samples: Samples, cutter: Cutter, workers: int) -> Generator[Future[PackedSample], None, None]:
-    # Threads, since the codecs and the resize release the GIL, and processes would need a guarded script.
-    pool = ThreadPoolExecutor(workers)
-    pending: deque[Future[PackedSample]] = deque()
-    try:
-        for index in range(len(samples)):
-            pending.append(pool.submit(cutter, index))
-            if len(pending) > _IMAGES_AHEAD_PER_WORKER * workers:
-                yield pending.popleft()
-        yield from pending
-    finally:
-        pool.shutdown(cancel_futures=True)

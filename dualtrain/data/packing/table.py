@@ -1,4 +1,4 @@
-"""Reading a CSV or TSV file as people save them. Every cell stays text."""
+"""Reading a CSV, TSV or Parquet file as people save them. Every cell stays text."""
 
 import csv
 import io
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
+from dualtrain.data.packing.parquet import read_parquet
 from dualtrain.errors import UserError
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
@@ -21,12 +22,29 @@ class Table:
     path: Path
     columns: dict[str, list[str]]
     rows: list[int]
-    """The line of the file on which each row starts, from 1."""
+    """The line of the file on which each row starts, from 1. In Parquet, the row's number."""
     header_row: int
 
 
 def read_table(path: Path) -> Table:
-    lines = _read_lines(path)
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {error.strerror}.") from error
+    if path.suffix.lower() in (".parquet", ".pq") or data[:4] == data[-4:] == b"PAR1":
+        return _parquet_table(path, data)
+    return _text_table(path, _lines(path, data))
+
+
+def _parquet_table(path: Path, data: bytes) -> Table:
+    columns = read_parquet(path, data)
+    rows = [number for number, cells in enumerate(zip(*columns.values(), strict=True), 1) if any(cells)]
+    if not rows:
+        raise UserError(f"{path} has no rows. It needs one row per image.")
+    return Table(path, {name: [cells[row - 1] for row in rows] for name, cells in columns.items()}, rows, 0)
+
+
+def _text_table(path: Path, lines: list[str]) -> Table:
     rows = list(_split(path, lines, _separator(path, lines)))
     if not rows:
         raise UserError(f"{path} is empty. It needs a header row and one row per image.")
@@ -53,11 +71,9 @@ def read_table(path: Path) -> Table:
     return Table(path, columns, [number for number, _ in body], header_row)
 
 
-def _read_lines(path: Path) -> list[str]:
+def _lines(path: Path, data: bytes) -> list[str]:
     try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Can't read {path}: {error.strerror}.") from error
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         row = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path} is not UTF-8 text (row {row}). Save it as CSV UTF-8.") from error

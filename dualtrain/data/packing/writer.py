@@ -13,15 +13,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dualtrain.data.images import PackedImage, Packing
-from dualtrain.data.packing.destination import shard_name
+from dualtrain.data.packing.destination import remove_other_shards, shard_name
+from dualtrain.data.packing.parts import Part
 from dualtrain.data.packing.samples import Samples
 from dualtrain.data.shards import COLUMN_PREFIX, INDEX, INDEX_NUMBERS, Manifest, ShardEntry
 
 SHARD_BYTES = 10**9
+# TarWriter gives each member a header, and a pax header with its block of records.
+_MEMBER_HEADER_BYTES = 3 * tarfile.BLOCKSIZE
+
+Place = tuple[int, int]
+"""An image's shard, and its offset there."""
 
 
 class ShardSetWriter:
-    """Takes the images of each sample in turn."""
+    """Takes the images of each sample in turn. It writes over what an earlier attempt left."""
 
     def __init__(self, folder: Path, samples: Samples, samples_per_shard: int | None, images_per_sample: int) -> None:
         self._folder = folder
@@ -34,28 +40,38 @@ class ShardSetWriter:
         self._content = hashlib.sha256(json.dumps(list(samples.columns)).encode())
         self._entries: list[ShardEntry] = []
         self._tar: _Tar | None = None
-        self._count = 0
 
-    def add(self, images: list[PackedImage]) -> None:
+    @property
+    def size_bytes(self) -> int:
+        return sum(entry.bytes for entry in self._entries) + (self._tar.size_bytes if self._tar else 0)
+
+    def bytes_for(self, index: int, images: list[PackedImage]) -> int:
+        """What `add` would append to the tar."""
+        lengths = [len(self._record(index)), *(len(image.data) for image in images)]
+        return sum(_MEMBER_HEADER_BYTES + length + -length % tarfile.BLOCKSIZE for length in lengths)
+
+    def add(self, index: int, images: list[PackedImage]) -> list[Place]:
+        """`index` is the sample's position in the whole source."""
         if self._tar is None:
             self._tar = _Tar(self._folder / shard_name(len(self._entries)))
-        index = self._count
-        record = json.dumps({name: cells[index] for name, cells in self._fields.items()}).encode()
+        record = self._record(index)
         # The key is a number because WebDataset ends a key at its first dot.
-        for image, offset in zip(images, self._tar.add(f"{index:09d}", images, record), strict=True):
+        places = [(len(self._entries), offset) for offset in self._tar.add(f"{index:09d}", images, record)]
+        for image, place in zip(images, places, strict=True):
             crc32 = zlib.crc32(image.data)
-            self._numbers[self._rows] = (len(self._entries), offset, len(image.data), crc32, *astuple(image.shape))
+            self._numbers[self._rows] = (*place, len(image.data), crc32, *astuple(image.shape))
             self._owners[self._rows] = index
             self._rows += 1
             self._content.update(b"%s %d %d\n" % (record, len(image.data), crc32))
-        self._count += 1
         limit = self._samples_per_shard
         full = self._tar.samples == limit if limit else self._tar.size_bytes >= SHARD_BYTES
-        if full or self._count == len(self._samples):
-            self._entries.append(self._tar.finish())
-            self._tar = None
+        if full:
+            self._finish_tar()
+        return places
 
-    def finish(self, packing: Packing) -> Manifest:
+    def finish(self, packing: Packing, part: Part | None) -> Manifest:
+        self._finish_tar()
+        remove_other_shards(self._folder, {entry.name for entry in self._entries})
         texts = {COLUMN_PREFIX + name: cells for name, cells in self._samples.columns.items()}
         texts, owners = {"id": self._samples.ids} | texts, self._owners[: self._rows]
         index = pa.table(
@@ -69,6 +85,7 @@ class ShardSetWriter:
         return Manifest(
             fingerprint=self._content.hexdigest(),
             packing=packing.to_json(),
+            part=part,
             index_sha256=file.finish(),
             shards=self._entries,
         )
@@ -76,6 +93,14 @@ class ShardSetWriter:
     def close(self) -> None:
         if self._tar is not None:
             self._tar.abandon()
+
+    def _record(self, index: int) -> bytes:
+        return json.dumps({name: cells[index] for name, cells in self._fields.items()}).encode()
+
+    def _finish_tar(self) -> None:
+        if self._tar is not None:
+            self._entries.append(self._tar.finish())
+            self._tar = None
 
 
 def _json_fields(samples: Samples) -> dict[str, list[str]]:
@@ -88,20 +113,32 @@ def _json_fields(samples: Samples) -> dict[str, list[str]]:
 
 
 class _HashedFile:
-    """Hashes what passes through, which saves reading each gigabyte back."""
+    """Hashes what passes through, which saves reading each gigabyte back.
+
+    Bytes that the file holds already are left alone, so that a resume puts nothing at risk.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("xb")
+        self._unchanged = path.exists()
+        self._file = path.open("r+b") if self._unchanged else path.open("xb")
         self._sha256 = hashlib.sha256()
 
     def write(self, data: bytes) -> None:
         # An abandoned tarfile still writes its ending when it is collected.
-        if not self._file.closed:
-            self._sha256.update(data)
-            self._file.write(data)
+        if self._file.closed:
+            return
+        self._sha256.update(data)
+        if self._unchanged:
+            found = self._file.read(len(data))
+            if found == data:
+                return
+            self._unchanged = False
+            self._file.seek(-len(found), os.SEEK_CUR)
+        self._file.write(data)
 
     def finish(self) -> str:
         with self._file:
+            self._file.truncate()
             self._file.flush()
             # The manifest must not reach the disk before what it vouches for.
             os.fsync(self._file.fileno())

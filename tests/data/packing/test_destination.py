@@ -71,11 +71,14 @@ def test_a_killed_pack_does_not_open_and_can_be_repeated(source, tmp_path):
     assert contents(pack(source, out).path) == contents(pack(source, tmp_path / "clean").path)
 
 
-def test_a_full_disk_is_one_message_and_leaves_nothing(source, tmp_path, monkeypatch):
+def test_a_full_disk_is_one_message_and_the_pack_can_be_finished(source, tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(RunError, match="No space left"):
         pack(source, tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+    with pytest.raises(UserError, match="unfinished"):
+        ShardSet(tmp_path / "out")
+    monkeypatch.undo()
+    assert contents(pack(source, tmp_path / "out").path) == contents(pack(source, tmp_path / "clean").path)

@@ -94,14 +94,16 @@ def test_unreadable_files_are_all_listed_and_the_mended_source_packs(table, tmp_
     empty.write_bytes(b"")
     with pytest.raises(UserError, match=r"(?s)2 of 8.*row 4, .*a\.b\.c\.jpg: damaged.*row 7, .*猫\.png: not a"):
         pack(table, tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+    with pytest.raises(UserError, match="unfinished"):
+        ShardSet(tmp_path / "out")
     cut.write_bytes(whole)
     empty.write_bytes(whole)
     assert pack(table, tmp_path / "out").samples == 8
+    assert not (tmp_path / "out/unreadable.jsonl").exists()
 
 
 def test_workers_stay_a_few_images_ahead_of_a_slow_disk(tmp_path, monkeypatch):
-    for i in range(40):
+    for i in range(80):
         Image.new("L", (4, 4)).save(tmp_path / f"{i}.png")
     started, ahead, add = [], [], ShardSetWriter.add
 
@@ -109,15 +111,16 @@ def test_workers_stay_a_few_images_ahead_of_a_slow_disk(tmp_path, monkeypatch):
         started.append(path)
         return pack_image(path, packing)
 
-    def slow_add(writer, image):
+    def slow_add(writer, index, images):
         time.sleep(0.005)
         ahead.append(len(started) - len(ahead))
-        add(writer, image)
+        return add(writer, index, images)
 
-    monkeypatch.setattr("dualtrain.data.packing.pack.pack_image", counted)
+    monkeypatch.setattr("dualtrain.data.regions.cutting.pack_image", counted)
     monkeypatch.setattr(ShardSetWriter, "add", slow_add)
     pack(tmp_path, tmp_path / "out", workers=2)
-    assert max(ahead) <= 10
+    assert max(ahead) <= 16 + 10  # The images of the projection are kept until their turn.
+    assert len(started) == 80
 
 
 @pytest.mark.parametrize(
@@ -129,6 +132,13 @@ def test_workers_stay_a_few_images_ahead_of_a_slow_disk(tmp_path, monkeypatch):
         ({"format": "webp"}, "--format webp"),
         ({"quality": 101}, "--quality 101"),
         ({"shard_size": 0}, "--shard-size 0"),
+        ({"bits": 12}, "--bits 12"),
+        ({"bits": 16, "format": "jpeg"}, "holds 8 bits"),
+        ({"part": "0/2"}, "--part 0/2"),
+        ({"part": "3/2"}, "--part 3/2"),
+        ({"part": "half"}, "--part half"),
+        ({"part": "1/9"}, "more parts than the 8 images"),
+        ({"max_unreadable": 5}, "--max-unreadable 5 is not a share"),
         ({"workers": 0}, "workers 0"),
         ({"source": "absent.csv"}, "absent.csv does not exist"),
         ({"source": FILES[0]}, "does not take a .jpg file"),
