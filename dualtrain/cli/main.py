@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -67,15 +67,20 @@ def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
 
 @app.command()
 def predict(
-    run: Annotated[Path, typer.Argument(help="A finished run's folder.")],
-    input: Annotated[Path, typer.Option(help="Shards, a folder of images, or one image.")],
+    run: Annotated[str, typer.Argument(help="A finished run's folder.")],
+    input: Annotated[str, typer.Option(help="Shards, a folder of images, one image, or a table of them.")],
     out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+    images: Annotated[Path | None, typer.Option(help="The table's image folder.")] = None,
+    image_column: Annotated[str | None, typer.Option(help="The column that names the files.")] = None,
+    roi_masks: Annotated[Path | None, typer.Option(help="These images' masks, if the run used masks.")] = None,
+    roi_run: Annotated[str | None, typer.Option(help="The run that finds the regions, if it has moved.")] = None,
     backend: Annotated[str, typer.Option(metavar="auto|cuda|cpu|xla")] = "auto",
     precision: Annotated[str, typer.Option(metavar="auto|bf16|fp16|fp32")] = "auto",
     micro_batch: Annotated[int | None, typer.Option(help="Images per forward pass.")] = None,
 ) -> None:
     """Write a run's predictions for new images."""
-    result = dualtrain.predict(run, input, out, backend=backend, precision=precision, micro_batch=micro_batch)
+    raw: dict[str, Any] = {"images": images, "image_column": image_column, "roi_masks": roi_masks, "roi_run": roi_run}
+    result = dualtrain.predict(run, input, out, backend=backend, precision=precision, micro_batch=micro_batch, **raw)
     if _is_first_rank():
         fallback = f" {len(result.unreadable)} unreadable got the class shares." if result.unreadable else ""
         print(f"Wrote {result.samples} rows to {result.path}.{fallback}")

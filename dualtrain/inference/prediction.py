@@ -4,28 +4,25 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
-from dualtrain.data.files import ImageFiles
 from dualtrain.data.framing import Framing
-from dualtrain.data.images import Packing
 from dualtrain.data.loader import Loader
-from dualtrain.data.shards import ShardSet, is_shard_set
 from dualtrain.data.source import ImageSource
 from dualtrain.errors import RunError, UserError
+from dualtrain.inference.inputs import RawOptions, open_input
+from dualtrain.inference.raw import RawLoader, RawSamples
+from dualtrain.inference.trained import TrainedRun
 from dualtrain.memory.host import usable_cores
-from dualtrain.models.build import build_model, check_model
-from dualtrain.models.network import Network, place_model
 from dualtrain.recipe.loading import check
-from dualtrain.recipe.schema import Hardware, Recipe
+from dualtrain.recipe.schema import Hardware
 from dualtrain.reporting.console import say, warn
 from dualtrain.reporting.predictions import LEADING_COLUMNS, write_predictions
-from dualtrain.training.folder import DataCard, RunFolder
+from dualtrain.training.folder import RunFolder
 from dualtrain.training.scoring import score
 from dualtrain.training.stopping import Vote
 
@@ -43,31 +40,30 @@ def predict(
     input: str | Path,
     out: str | Path,
     *,
+    images: str | Path | None = None,
+    image_column: str | None = None,
+    roi_masks: str | Path | None = None,
+    roi_run: str | Path | None = None,
     backend: str = "auto",
     precision: str = "auto",
     micro_batch: int | None = None,
 ) -> PredictResult:
-    """Write a finished run's predictions for a shard set, a folder of images or one image.
+    """Write a finished run's predictions for shards, a folder of images, one image, or a table of them.
 
-    Raw images go through the run's own packing steps, so the model sees them as it did in training.
+    Raw images go through the run's own packing steps, so the model sees them as it did in training. `images` and
+    `image_column` are as in `pack`. `roi_masks` holds these images' masks, and `roi_run` is where the run that
+    finds the regions has moved.
     """
-    folder, images, destination = RunFolder(run), Path(input).expanduser(), Path(out).expanduser()
     options = {
         "backend": backend,
         "precision": precision,
         "micro_batch": "auto" if micro_batch is None else micro_batch,
     }
-    hardware, card = check(Hardware, options, "predict"), folder.card()
-    if not folder.weights_file.is_file():
-        raise UserError(f"{folder.path} has no {folder.weights_file.name} yet. Run train again to finish it.")
+    hardware, trained, destination = check(Hardware, options, "predict"), TrainedRun(str(run)), Path(out).expanduser()
     _check_destination(destination)
     launcher = choose_launcher(hardware)
-    packing = Packing.from_json(card.packing)
-    source: ImageSource = ShardSet(images) if is_shard_set(images) else ImageFiles(images, packing)
-    recipe = folder.recipe().model_copy(update={"hardware": hardware})
-    # A run folder may be someone else's, and its recipe must not make timm open other files.
-    check_model(recipe.model.model_copy(update={"pretrained": False}))
-    return launcher.launch(partial(_predict_on, folder, recipe, card, source, destination))
+    source = open_input(trained, str(input), RawOptions(images, image_column, roi_masks, roi_run))
+    return launcher.launch(partial(_predict_on, trained, hardware, source, destination))
 
 
 def _check_destination(path: Path) -> None:
@@ -87,25 +83,19 @@ def _check_destination(path: Path) -> None:
         raise UserError(f"Can't write --out {path}: {error.strerror}.") from None
 
 
-def _predict_on(
-    folder: RunFolder, recipe: Recipe, card: DataCard, source: ImageSource, out: Path, backend: Backend
-) -> PredictResult:
-    model = build_model(recipe.model, len(card.classes), recipe.train.image_size)
-    try:
-        model.load_state_dict(load_file(folder.weights_file))
-    except (SafetensorError, RuntimeError) as error:
-        raise UserError(f"{folder.weights_file} is damaged or not this run's: {error}") from None
-    network = Network(place_model(model, backend), recipe.train.image_size, backend)
+def _predict_on(run: TrainedRun, hardware: Hardware, source: ImageSource, out: Path, backend: Backend) -> PredictResult:
+    recipe, card, network = run.recipe, run.card, run.network(backend)
     backend.end_step()
     count = len(source.ids)
-    micro_batch = recipe.hardware.micro_batch
+    micro_batch = hardware.micro_batch
     if micro_batch == "auto":
         micro_batch = min(recipe.train.norm_group, -(-count // backend.replicas))
     if backend.rank == 0:
         say(f"Predicting {count} images on {backend.replicas} x {backend.description} in {backend.traits.precision}.")
     workers = min(16, max(1, usable_cores() // backend.replicas))
     prefetch = max(2, 2 * workers // micro_batch)
-    loader = Loader(source, Framing.of(recipe), workers=workers, prefetch=prefetch, allocate=backend.staging, warn=warn)
+    kind: Any = RawLoader if isinstance(source, RawSamples) else Loader
+    loader = kind(source, Framing.of(recipe), workers=workers, prefetch=prefetch, allocate=backend.staging, warn=warn)
 
     def ballot() -> list[float]:
         return [float(vote is Vote.SIGNAL and backend.interrupted()) for vote in Vote]

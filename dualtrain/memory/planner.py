@@ -108,7 +108,7 @@ def _micro_batches(workload: Workload, target: Target) -> list[int]:
     """The sizes worth trying, fastest first. Several groups in one pass cost a copy at every norm."""
     layout, (height, width) = workload.layout(target.replicas), workload.recipe.train.image_size
     sizes = layout.micro_batches(workload.recipe.hardware.micro_batch)
-    largest = layout.norm_batch or _FULL_PASS_PIXELS // (height * width)
+    largest = layout.norm_batch or _FULL_PASS_PIXELS // (height * width * workload.canvas.views)
     return [size for size in reversed(sizes) if size <= largest] or sizes[:1]
 
 

@@ -11,6 +11,7 @@ from dualtrain.errors import UserError
 from dualtrain.memory.layout import Layout
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.freezing import freeze_parameters, frozen_names
+from dualtrain.models.network import run_model
 from dualtrain.models.norm import live_norms, regroup_norms
 from dualtrain.models.optimizers import check_optimizer
 from dualtrain.recipe.schema import Recipe
@@ -36,20 +37,25 @@ class Workload:
         with torch.device("meta"):
             model = draft.build(Traits("fp32"))
         frozen = frozen_names(model, recipe.train.freeze)
-        reached = _reached(_logits(model.eval(), recipe, recipe.train.norm_group))
+        reached = _reached(_logits(model.eval(), recipe, recipe.train.norm_group, canvas.views))
         unused = [name for name, parameter in model.named_parameters() if id(parameter) not in reached]
         draft = replace(draft, frozen=tuple(dict.fromkeys(frozen + unused)))
         if draft.frozen:
             with torch.device("meta"):
                 model = draft.build(Traits("fp32"))
         if recipe.train.norm_group == 1:
-            _logits(model.train(), recipe, 1)
+            _logits(model.train(), recipe, 1, canvas.views)
         return replace(draft, uses_batch_statistics=bool(live_norms(model)))
 
     def build(self, traits: Traits, pretrained: bool = False) -> nn.Module:
         recipe = self.recipe
         model = build_model(
-            recipe.model, self.classes, recipe.train.image_size, seed=recipe.run.seed, pretrained=pretrained
+            recipe.model,
+            self.classes,
+            recipe.train.image_size,
+            seed=recipe.run.seed,
+            pretrained=pretrained,
+            pooled=self.canvas.views > 1,
         )
         freeze_parameters(model, self.frozen)
         regroup_norms(model, traits)
@@ -60,10 +66,11 @@ class Workload:
         return Layout(train.batch_size, replicas, train.norm_group if self.uses_batch_statistics else None)
 
 
-def _logits(model: nn.Module, recipe: Recipe, count: int) -> Tensor:
+def _logits(model: nn.Module, recipe: Recipe, count: int, views: int) -> Tensor:
     try:
         with torch.enable_grad():
-            return model(torch.empty(count, 3, *recipe.train.image_size, device="meta"))
+            images = torch.empty(count * views, 3, *recipe.train.image_size, device="meta")
+            return run_model(model, images, torch.empty(count, views, dtype=torch.bool, device="meta"))
     except Exception as error:
         raise UserError(
             f"{recipe.model.name} can't take train.image_size {list(recipe.train.image_size)} with "

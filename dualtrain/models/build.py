@@ -10,6 +10,7 @@ from timm.models import get_pretrained_cfg, split_model_name_tag
 from torch import Tensor, nn
 
 from dualtrain.errors import RunError, UserError, suggest
+from dualtrain.models.heads import TASK_HEAD, TaskHead
 from dualtrain.recipe.schema import Model
 
 # These would contradict the recipe, or make timm open a file that the recipe names.
@@ -49,11 +50,20 @@ def check_model(settings: Model) -> None:
 
 
 def build_model(
-    settings: Model, classes: int, image_size: tuple[int, int], *, seed: int = 0, pretrained: bool = False
+    settings: Model,
+    classes: int,
+    image_size: tuple[int, int],
+    *,
+    seed: int = 0,
+    pretrained: bool = False,
+    pooled: bool = False,
 ) -> nn.Module:
-    """The model on torch's default device, with initial weights that follow from `seed` alone."""
+    """The model on torch's default device, with initial weights that follow from `seed` alone.
+
+    A `pooled` one takes several views of a sample.
+    """
     config = get_pretrained_cfg(settings.name)
-    arguments: dict[str, Any] = {"num_classes": classes, **settings.args}
+    arguments: dict[str, Any] = {"num_classes": 0 if pooled else classes, **settings.args}
     if config is not None and config.fixed_input_size:
         arguments["img_size"] = image_size
     with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
@@ -71,6 +81,9 @@ def build_model(
                 f"timm can't build {settings.name} with train.image_size {list(image_size)} and model.args "
                 f"{settings.args}: {type(error).__name__}: {error}"
             ) from error
+        if pooled:
+            features: Any = getattr(model, "head_hidden_size", model.num_features)
+            model.add_module(TASK_HEAD, TaskHead(features, classes, settings.view_pool))
     _unstride_narrow_convolutions(model)
     return model
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from torch import nn
 
 from dualtrain.errors import UserError, suggest
+from dualtrain.models.heads import task_head
 from dualtrain.recipe.values import Freeze
 
 
@@ -13,7 +14,7 @@ def frozen_names(model: nn.Module, freeze: Freeze) -> list[str]:
     if isinstance(freeze, list):
         frozen = _below(names, freeze)
     elif freeze == "backbone":
-        head = model.get_classifier()  # type: ignore[operator]
+        head = task_head(model) or model.get_classifier()  # type: ignore[operator]
         trained = {id(p) for part in (head if isinstance(head, tuple) else [head]) for p in part.parameters()}
         frozen = [name for name, parameter in model.named_parameters() if id(parameter) not in trained]
     else:

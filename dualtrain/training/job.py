@@ -1,5 +1,6 @@
 """A recipe checked against its data and its model, before any device is touched."""
 
+import os
 from dataclasses import dataclass
 
 from dualtrain.data.dataset import Dataset
@@ -9,6 +10,7 @@ from dualtrain.data.labels import Labels, read_labels
 from dualtrain.errors import UserError
 from dualtrain.memory.workload import Workload
 from dualtrain.recipe.schema import Recipe
+from dualtrain.reporting.console import warn
 from dualtrain.training.folder import DataCard
 
 
@@ -22,6 +24,9 @@ class Job:
     def prepare(cls, recipe: Recipe) -> "Job":
         dataset = Dataset(recipe.data, recipe.hardware)
         labels = read_labels(dataset, recipe.data)
+        if os.environ.get("RANK", "0") == "0":
+            for note in dataset.notes:
+                warn(note)
         if len(labels.training) < recipe.train.batch_size:
             raise UserError(
                 f"train.batch_size {recipe.train.batch_size} exceeds the {len(labels.training)} training samples "

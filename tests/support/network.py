@@ -16,7 +16,8 @@ class TinyNormNet(nn.Module):
         self.fused = BatchNormAct2d(6, act_layer=nn.SiLU)
         self.flat = nn.BatchNorm1d(6)
         self.drop = nn.Dropout(drop_rate)
-        self.head = nn.Linear(6, num_classes)
+        self.num_features = 6
+        self.head = nn.Linear(6, num_classes) if num_classes else nn.Identity()
 
     def get_classifier(self):
         return self.head

@@ -47,6 +47,7 @@ class Roi:
             (self.patches is None or self.finds, "--patches needs one of the --roi options to rank the tiles"),
             (8 <= self.patch_size <= MAX_PATCH_SIZE, f"--patch-size takes 8 to {MAX_PATCH_SIZE} pixels"),
             (self.mirror in (None, "left", "right"), f"--mirror {self.mirror} is not left or right"),
+            (self.finds or self.mirror, "A region needs one of --roi-foreground, --roi-boxes, --roi-masks, --roi-run"),
         ):
             if not valid:
                 raise UserError(f"{fault}.")

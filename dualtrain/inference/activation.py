@@ -1,0 +1,113 @@
+"""Where a trained run looks: its classifier, applied to each position of its last feature map."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from scipy import ndimage
+from torch import Tensor
+
+from dualtrain.backends.eager import EagerBackend
+from dualtrain.backends.targets import cpu_traits
+from dualtrain.data.batch import Batch
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.decoding import Canvas
+from dualtrain.data.framing import Framing
+from dualtrain.data.labels import read_labels
+from dualtrain.data.loader import empty_batch
+from dualtrain.data.opening import absolute
+from dualtrain.data.regions.maps import Region, bounds, thumbnail
+from dualtrain.errors import UserError
+from dualtrain.inference.trained import TrainedRun
+from dualtrain.reporting.console import warn
+
+_MAP_SIDE = 256
+_SHARE_OF_PEAK = 0.5
+
+
+class ActivationMaps:
+    """It runs on the CPU in fp32, so that a region does not depend on the machine's accelerator."""
+
+    def __init__(self, address: str, sha256: str | None) -> None:
+        """`sha256` is that of the weights which the run must hold, if they are known."""
+        self.address = absolute(address)
+        try:
+            self._run = run = TrainedRun(address)
+        except UserError as error:
+            raise UserError(f"--roi-run, which finds the regions: {error}") from None
+        self.sha256 = hashlib.sha256(run.weights_file.read_bytes()).hexdigest()
+        if sha256 not in (None, self.sha256):
+            raise UserError(f"{address} is not the run that chose the training regions. Name that with --roi-run.")
+        if run.packing.roi is not None or run.recipe.data.views is not None:
+            raise UserError(f"--roi-run {address} was trained on regions or views. Use a run on whole images.")
+        self._backend = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
+        self._network, self._framing = run.network(self._backend), Framing.of(run.recipe)
+        try:
+            self(0, np.zeros((8, 8), np.uint8))
+        except (RuntimeError, AttributeError, TypeError, ValueError) as error:
+            raise UserError(
+                f"--roi-run: {run.recipe.model.name} has no activation map ({error}). Use a convolutional model."
+            ) from None
+
+    def warn_if_trained_on(self, ids: Sequence[str]) -> None:
+        data = self._run.recipe.data
+        consequence = (
+            "Their regions are better than new images will get, and validating on them flatters the next run. "
+            "Validate on the same samples as this run did."
+        )
+        try:
+            dataset = Dataset(data)
+            trained = set(dataset.ids.take(read_labels(dataset, data).training).to_pylist())
+        except UserError:
+            warn(f"{self.address}'s data is gone, so it may have been trained on these images' labels. {consequence}")
+            return
+        if count := len(trained.intersection(ids)):
+            warn(f"{self.address} was trained on the labels of {count} of these {len(ids)} images. {consequence}")
+
+    def __call__(self, index: int, pixels: np.ndarray) -> Region | None:
+        batch = self._batch(pixels)
+        with torch.no_grad():
+            logits = self._local_logits(self._network.images(batch))
+        # Evidence for any class over the others, beyond what the image shows everywhere. No label enters.
+        logits = logits - logits.mean(2, keepdim=True)
+        evidence = (logits - logits.flatten(0, 1).median(0).values).amax(2).clamp(min=0).numpy()
+        interest = _over_image(evidence, batch.windows[0, 0].numpy() / np.tile(batch.sizes[0, 0].numpy(), 2))
+        if not interest.max() > 0:
+            return None
+        shapes, _ = ndimage.label(interest >= _SHARE_OF_PEAK * interest.max())
+        return Region(bounds(shapes == shapes.flat[interest.argmax()], pixels.shape), interest)
+
+    def _batch(self, pixels: np.ndarray) -> Batch:
+        small = thumbnail(pixels, 2 * max(self._framing.frame)).round().astype(pixels.dtype)
+        height, width, channels = small.shape
+        batch = empty_batch(Canvas(channels, height, width, 8 * small.itemsize), 1, self._backend.staging)
+        batch.pixels.numpy().view(small.dtype)[0, 0] = small.transpose(2, 0, 1)
+        batch.sizes.numpy()[:] = height, width
+        batch.windows.numpy()[:] = self._framing.centred(np.array([[height, width]]))
+        return batch
+
+    def _local_logits(self, images: Tensor) -> Tensor:
+        """[rows, columns, classes]. Each position goes through the head as an image of its own."""
+        model: Any = self._network.model
+        features = model.forward_features(images)[0]
+        if features.dim() == 2:  # Tokens, after a class token or several.
+            prefix = getattr(model, "num_prefix_tokens", 0)
+            grid, cells = model.patch_embed.grid_size, features[prefix:, None].expand(-1, prefix + 1, -1)
+        elif getattr(model, "output_fmt", "NCHW") == "NHWC":
+            grid, cells = features.shape[:2], features.flatten(0, 1)[:, None, None]
+        else:
+            grid, cells = features.shape[1:], features.flatten(1).T[:, :, None, None]
+        return model.forward_head(cells).view(*grid, -1)
+
+
+def _over_image(evidence: np.ndarray, window: np.ndarray) -> np.ndarray:
+    """From the model's frame to the image. `window` is the frame's top, left, height and width, as shares."""
+    (top, left, height, width), (rows, columns) = window, evidence.shape
+    extent = (-left / width * columns, -top / height * rows, (1 - left) / width * columns, (1 - top) / height * rows)
+    stretched = Image.fromarray(evidence).transform(
+        (_MAP_SIDE, _MAP_SIDE), Image.Transform.EXTENT, extent, Image.Resampling.BILINEAR
+    )
+    return np.asarray(stretched)

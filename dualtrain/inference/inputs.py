@@ -1,0 +1,84 @@
+"""What `--input` names, as the samples that a run expects."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.files import list_images
+from dualtrain.data.images import EXTENSIONS, Packing
+from dualtrain.data.opening import is_container
+from dualtrain.data.packing.listing import list_samples
+from dualtrain.data.packing.samples import Samples
+from dualtrain.data.regions.settings import Roi
+from dualtrain.errors import UserError
+from dualtrain.inference.raw import RawSamples
+from dualtrain.inference.trained import TrainedRun
+from dualtrain.recipe.schema import Data, Source
+from dualtrain.reporting.console import warn
+
+_TABLES = (".csv", ".tsv", ".txt", ".parquet")
+
+
+@dataclass(frozen=True)
+class RawOptions:
+    images: str | Path | None = None
+    image_column: str | None = None
+    roi_masks: str | Path | None = None
+    roi_run: str | Path | None = None
+
+
+def open_input(run: TrainedRun, address: str, options: RawOptions) -> Dataset | RawSamples:
+    notes: list[str] = []
+    source: Dataset | RawSamples
+    if is_container(address):
+        if options != RawOptions():
+            raise UserError(f"{address} is packed already, so --images, --image-column and --roi options don't apply.")
+        source = _packed(run, address)
+        notes = source.notes
+    else:
+        samples = _files(Path(address).expanduser(), options)
+        source = RawSamples(samples, _packing(run, options), run.recipe.data.views, notes)
+    for note in notes:
+        warn(note)
+    return source
+
+
+def _packed(run: TrainedRun, address: str) -> Dataset:
+    first = run.recipe.data.sources[0]
+    entry = Source(path=address, image_feature=first.image_feature, id_feature=first.id_feature)
+    dataset = Dataset(Data(path=[entry], views=run.recipe.data.views))
+    # Where the masks and the finding run lie does not matter.
+    theirs, ours = (
+        replace(roi, masks=roi.masks and "given", run=roi.run and "given") if roi else None
+        for roi in (dataset.packing.roi, run.packing.roi)
+    )
+    if theirs != ours:
+        raise UserError(
+            f"{address} was packed with other regions or patches than {run.address} was trained on. Give the raw "
+            "images instead, or pack them with the same options."
+        )
+    return dataset
+
+
+def _files(path: Path, options: RawOptions) -> Samples:
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give shards, a folder of images, one image, or a table.")
+    if path.is_file() and path.suffix.lower() in _TABLES:
+        return list_samples(path, Path(options.images).expanduser() if options.images else None, options.image_column)
+    if options.images or options.image_column:
+        raise UserError(f"--images and --image-column go with a table, and {path} is none.")
+    if path.is_file() and not path.name.lower().endswith(EXTENSIONS):
+        raise UserError(f"{path} is not an image. Give a folder, a table, or a {', '.join(EXTENSIONS)} file.")
+    folder, names = (path, list_images(path)) if path.is_dir() else (path.parent, [path.name])
+    return Samples(folder.absolute(), names, names, {})
+
+
+def _packing(run: TrainedRun, options: RawOptions) -> Packing:
+    roi = run.packing.roi or Roi(foreground=True)  # Which takes neither option.
+    if bool(roi.masks) != bool(options.roi_masks):
+        need = "was trained on regions from masks: give" if roi.masks else "uses no masks: drop"
+        raise UserError(f"{run.address} {need} --roi-masks.")
+    if options.roi_run and not roi.run:
+        raise UserError(f"{run.address} takes no regions from another run: drop --roi-run.")
+    moved = {"masks": options.roi_masks and str(options.roi_masks), "run": str(options.roi_run or "") or roi.run}
+    return replace(run.packing, roi=run.packing.roi and replace(roi, **moved))  # type: ignore[arg-type]
