@@ -1,12 +1,12 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-eager test-xla lint docs gpu-check
+.PHONY: demo test test-eager test-xla lint docs gpu-check bench-tpu-memory
 
 demo: .venv/.installed
 	.venv/bin/dualtrain demo
 
 # The two suites run side by side.
-test: .venv/.installed .venv-xla/.installed
+test: .venv/.installed .venv-xla/.installed .venv-s3/bin/minio
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=target test-eager test-xla
 
 test-eager: .venv/.installed
@@ -30,7 +30,19 @@ gpu-check:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none.")'
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -m cuda tests/cuda
 
-.venv/.installed: requirements/eager.txt
+bench-tpu-memory: .venv-xla/.installed .venv-tpu-compiler/.installed
+	TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python benchmarks/tpu_memory.py .venv-tpu-compiler/bin/python
+
+# A real S3 server. Without it, the tests that need one are skipped.
+.venv-s3/bin/minio:
+	if command -v micromamba; then micromamba create -q -y -p ./.venv-s3 -c conda-forge minio-server=2025.01.20.14.49.07; fi
+
+.venv-tpu-compiler/.installed: requirements/tpu-compiler.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check -r $<
+	touch $@
+
+.venv/.installed: requirements/eager.txt requirements/dicom.txt requirements/cloud.txt
 .venv-xla/.installed: requirements/xla.txt
 .venv/.installed .venv-xla/.installed: requirements/runtime.txt pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)

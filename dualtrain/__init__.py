@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from dualtrain.errors import UserError as UserError
     from dualtrain.inference.prediction import PredictResult as PredictResult
     from dualtrain.inference.prediction import predict as predict
+    from dualtrain.inspection.inspection import InspectResult as InspectResult
+    from dualtrain.inspection.inspection import inspect as inspect
     from dualtrain.quickstart import DemoResult as DemoResult
     from dualtrain.quickstart import demo as demo
     from dualtrain.recipe.loading import load_recipe as load_recipe
@@ -26,6 +28,7 @@ _EXPORTS = {
     "data.regions.settings": ("Roi",),
     "errors": ("RunError", "UserError"),
     "inference.prediction": ("predict", "PredictResult"),
+    "inspection.inspection": ("inspect", "InspectResult"),
     "quickstart": ("demo", "DemoResult"),
     "recipe.loading": ("load_recipe",),
     "recipe.schema": ("Recipe",),

@@ -8,6 +8,9 @@ from tests.support.tiny import pack_tiny, tiny_recipe
 
 # Left to itself, torch_xla looks for a TPU, and asks the cloud's metadata server about it.
 os.environ["PJRT_DEVICE"] = "CPU"
+# Nor may a cloud client look for credentials, or reach anything but this machine.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
+os.environ.update(AWS_ACCESS_KEY_ID="dummy-user", AWS_SECRET_ACCESS_KEY="dummy-secret", AWS_DEFAULT_REGION="us-east-1")
 torch.set_num_threads(1)  # The tensors are tiny, and idle threads spin on cores that other tests need.
 pytest.register_assert_rewrite("tests.support.layouts", "tests.support.results")
 

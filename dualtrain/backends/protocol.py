@@ -33,8 +33,6 @@ class Traits:
     wide_norms: bool = False
     """Autocast runs layer norm, group norm, softmax and sums in fp32."""
     fused_attention: bool = True
-    compiles_blocks: bool = False
-    """`Backend.compile` is known to repay its time in a long run."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,6 @@ def cuda_traits(precision: Requested, capability: int) -> Traits:
         resample_dtype=torch.float16 if tensor_cores else torch.float32,
         optimizer_options={"fused": True},
         wide_norms=precision != "fp32",
-        compiles_blocks=capability >= 8,
     )
 
 

@@ -42,6 +42,23 @@ app.command()(pack)
 
 
 @app.command()
+def inspect(
+    source: Annotated[str, typer.Argument(metavar="SHARDS|RECIPE", help="Packed data, or a YAML recipe.")],
+    overrides: Overrides = None,
+    group: Annotated[str | None, typer.Option(help="A column whose values must not cross the split.")] = None,
+    sheet: Annotated[Path, typer.Option(help="The contact sheet to write.")] = Path("contact-sheet.jpg"),
+    quick: Annotated[bool, typer.Option("--quick", help="Don't read every image.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print all findings as JSON.")] = False,
+) -> None:
+    """Count, check and show packed data. Exits with 1 if any of it is damaged."""
+    from dualtrain.cli.inspect_text import inspect_text
+
+    result = dualtrain.inspect(source, overrides or (), group=group, sheet=sheet, quick=quick)
+    print(json.dumps(vars(result), indent=2, default=str) if as_json else inspect_text(result))
+    raise typer.Exit(int(bool(result.unreadable or result.changed_shards)))
+
+
+@app.command()
 def plan(
     recipe: RecipeFile,
     overrides: Overrides = None,

@@ -31,7 +31,7 @@ def pack(
     roi_boxes: Annotated[str | None, typer.Option(metavar="A,B,C,D", help="Cut out these columns' box.")] = None,
     box_format: Annotated[str | None, typer.Option(metavar="xyxy|xywh", help="Default: xyxy.")] = None,
     roi_masks: Annotated[Path | None, typer.Option(help="Cut out what this folder's masks mark.")] = None,
-    roi_run: Annotated[Path | None, typer.Option(help="Cut out where this run looks.")] = None,
+    roi_run: Annotated[str | None, typer.Option(help="Cut out where this run looks.")] = None,
     roi_margin: Annotated[float | None, typer.Option(help="A share added on each side. Default: 0.02.")] = None,
     patches: Annotated[int | None, typer.Option(help="Store this many tiles in place of one crop.")] = None,
     patch_size: Annotated[int | None, typer.Option(help="A tile's side. Default: 512.")] = None,
@@ -55,9 +55,8 @@ def pack(
     options |= {"bits": bits, "part": part, "max_unreadable": max_unreadable}
     result = dualtrain.pack(source, out, images=images, image_column=image_column, roi=roi, **options)
     named = f", named by column {result.image_column}," if result.image_column else ""
-    print(
-        f"Packed {result.samples} images from {result.images}{named} into {result.address} ({format_bytes(result.bytes)})."
-    )
+    size = format_bytes(result.bytes)
+    print(f"Packed {result.samples} images from {result.images}{named} into {result.address} ({size}).")
     if roi and roi.finds:
         print(f"{result.kept_whole} had no region and were kept whole.")
     print(f"Columns: {', '.join(result.columns) or 'none'}")

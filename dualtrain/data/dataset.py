@@ -1,16 +1,17 @@
 """A recipe's `data` section as one list of samples: its sources in order, its table joined, its views grouped."""
 
 import hashlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from dualtrain.data.addresses import absolute, is_distant
+from dualtrain.data.indexed import find_column
 from dualtrain.data.joining import join_table
-from dualtrain.data.opening import absolute, open_source
+from dualtrain.data.opening import open_source
+from dualtrain.data.packing.parts import part_notes
 from dualtrain.data.packing.table import read_table
-from dualtrain.data.shards import find_column
 from dualtrain.data.source import ImageShapes, IndexedSource
 from dualtrain.data.views import ViewTable, group_patches, group_views
 from dualtrain.errors import UserError
@@ -28,12 +29,13 @@ class Dataset:
             raise UserError("Every source in data.path is training_only: unmark one, or set data.validation=null.")
         self.packing = self.sources[int(np.argmin(marks))].packing
         """Of the first source that is validated on. `predict` repeats it."""
-        self.notes: list[str] = []
+        self.notes = part_notes(self.sources)
+        self.is_distant = any(is_distant(source.path) for source in data.sources)
         self._starts = np.cumsum([0, *map(len, self.sources)])
         self.image_ids = _chained([source.ids for source in self.sources])
         self._joined: dict[str, pa.Array] = {}
         if data.table is not None:
-            table = read_table(Path(data.table).expanduser())
+            table = read_table(data.table)
             self._joined = join_table(table, data.table_key, self.image_ids, self._packed_columns(), self.notes)
         self.views = self._group(data)
         """None if each image is a sample."""

@@ -91,6 +91,10 @@ class Shape:
     bits: int
 
 
+UNREADABLE_SHAPE = Shape(1, 1, 1, 8)
+"""Grey and 8 bits, so that an image without a header never widens the others' canvas."""
+
+
 @dataclass(frozen=True)
 class PackedImage:
     data: bytes
@@ -118,9 +122,22 @@ def packed_shape(path: Path, packing: Packing) -> Shape:
         return _fitted_shape(_dicom_shape(file), packing) if is_dicom(file) else _shape(_open(file), packing)
 
 
+def describe_bytes(data: bytes) -> tuple[Shape, bool]:
+    """From the header alone: the upright image's shape, and whether the loader can take these bytes as they are."""
+    with _as_unreadable():
+        if is_dicom(io.BytesIO(data)):
+            return _dicom_shape(io.BytesIO(data)), False
+        image = _open(io.BytesIO(data))
+        shape = _shape(image, Packing())
+        return shape, _kept_extension(image, data, shape, Packing()) is not None
+
+
 def pack_image(path: Path, packing: Packing) -> PackedImage:
     """Raises UnreadableImage for a file that does not decode whole, and OSError for a failed read."""
-    data = path.read_bytes()
+    return pack_bytes(path.read_bytes(), packing)
+
+
+def pack_bytes(data: bytes, packing: Packing) -> PackedImage:
     with _as_unreadable():
         if is_dicom(io.BytesIO(data)):
             return pack_pixels(_dicom_pixels(data), packing)

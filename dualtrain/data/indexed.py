@@ -19,6 +19,16 @@ from dualtrain.errors import UserError, suggest
 from dualtrain.recipe.schema import Hardware
 from dualtrain.units import parse_bytes
 
+INDEX_NUMBERS = {
+    "shard": np.int32,
+    "offset": np.int64,
+    "length": np.int64,
+    "crc32": np.uint32,
+    "height": np.int32,
+    "width": np.int32,
+    "channels": np.uint8,
+    "bits": np.uint8,
+}
 COLUMN_PREFIX = "column:"
 """Sets the source's columns apart from the index's own, so that a table may have a `width` or an `id`."""
 _EQUAL_READS = 4
@@ -60,6 +70,14 @@ class IndexedImages:
     @property
     def shapes(self) -> ImageShapes:
         return self._shapes
+
+    @property
+    def image_bytes(self) -> int:
+        return int(self._length.sum())
+
+    @property
+    def content_keys(self) -> np.ndarray:
+        return self._length << 32 | self._crc32
 
     @property
     def columns(self) -> list[str]:

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dualtrain.data.indexed import find_column
 from dualtrain.data.packing.table import Table
-from dualtrain.data.shards import find_column
 from dualtrain.errors import UserError
 
 

@@ -4,7 +4,7 @@ Threads rather than processes: no shared memory segment to outgrow, no copy betw
 copy of the index, and nothing left behind when a run dies.
 """
 
-import time
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +21,6 @@ from dualtrain.data.source import ImageSource, UnreadableImage
 from dualtrain.errors import RunError
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
-RETRY_SECONDS = (0.1, 0.5, 2.0)
 
 
 @dataclass(frozen=True)
@@ -57,13 +56,16 @@ class Loader:
         prefetch: int,
         allocate: Allocate,
         warn: Callable[[str], None],
+        reads: int = 0,
     ) -> None:
+        """`workers` threads decode at a time. Up to `reads` wait for their bytes."""
         self.source, self.framing = source, framing
         self.canvas = Canvas.holding(source.shapes, framing)
         self.prefetch = prefetch
         """Micro-batches decoded ahead. It may be lowered at any time."""
         self._allocate, self._warn = allocate, warn
-        self._pool = ThreadPoolExecutor(workers, thread_name_prefix="dualtrain-loader")
+        self._pool = ThreadPoolExecutor(max(workers, reads), thread_name_prefix="dualtrain-loader")
+        self._decoding = threading.Semaphore(workers)
         self._reported: set[int] = set()
 
     def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
@@ -104,7 +106,9 @@ class Loader:
     def _load(self, sample: int, canvas: np.ndarray, sizes: np.ndarray, reductions: np.ndarray) -> bool:
         try:
             for view in np.flatnonzero(sizes[:, 0]).tolist():
-                decode_into(canvas[view], self._read(sample * len(sizes) + view), sizes[view], int(reductions[view]))
+                encoded = self.source.read(sample * len(sizes) + view)
+                with self._decoding:
+                    decode_into(canvas[view], encoded, sizes[view], int(reductions[view]))
         except UnreadableImage as error:
             if sample not in self._reported:
                 self._reported.add(sample)
@@ -115,11 +119,3 @@ class Loader:
                 f"A loader worker failed on {self.source.ids[sample]}: {type(error).__name__}: {error}"
             ) from error
         return True
-
-    def _read(self, image: int) -> bytes:
-        for pause in RETRY_SECONDS:
-            try:
-                return self.source.read(image)
-            except OSError:
-                time.sleep(pause)
-        return self.source.read(image)

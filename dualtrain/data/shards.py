@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +10,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, Field
 
-from dualtrain.data.images import Packing, joint_shapes
-from dualtrain.data.source import ImageShapes, UnreadableImage
-from dualtrain.errors import UserError, suggest
+from dualtrain.data.addresses import absolute, checked, join
+from dualtrain.data.images import Packing
+from dualtrain.data.indexed import INDEX_NUMBERS, IndexedImages
+from dualtrain.data.retries import reason
+from dualtrain.data.storage import Entry, describe, describe_all, read_file
+from dualtrain.errors import UserError
+from dualtrain.recipe.schema import Hardware
 
 FORMAT = "dualtrain-shards"
 VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED_MANIFEST = "manifest.json.unfinished"
 INDEX = "index.parquet"
-INDEX_NUMBERS = {
-    "shard": np.int32,
-    "offset": np.int64,
-    "length": np.int64,
-    "crc32": np.uint32,
-    "height": np.int32,
-    "width": np.int32,
-    "channels": np.uint8,
-    "bits": np.uint8,
-}
-COLUMN_PREFIX = "column:"
-"""Sets the source's columns apart from the index's own, so that a table may have a `width` or an `id`."""
 
 _REMEDY = "Copy it again, or pack again into a new folder."
 
@@ -59,93 +50,43 @@ class Manifest(BaseModel):
 
 def is_shard_set(path: str | Path) -> bool:
     """Whether `pack` wrote this folder. It may be damaged or unfinished, which opening it reports."""
-    folder = Path(path)
+    folder = checked(path)
     try:
-        if (folder / UNFINISHED_MANIFEST).exists() or any(folder.glob("shard-000000.tar")):
+        names = (MANIFEST, UNFINISHED_MANIFEST, INDEX, "shard-000000.tar")
+        manifest, unfinished, index, tar = describe_all([join(folder, name) for name in names])
+        if unfinished or (index and tar):
             return True
-        return FORMAT.encode() in (folder / MANIFEST).read_bytes()
+        return manifest is not None and FORMAT.encode() in read_file(join(folder, MANIFEST))
     except OSError:
         return False
 
 
-class ShardSet:
-    """A packed folder as an ImageSource."""
+class ShardSet(IndexedImages):
+    """A packed folder, at any address."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Path, hardware: Hardware | None = None) -> None:
         # Workers and notebooks change directory.
-        self._folder = self.path.absolute()
-        manifest, self.packing = _read_manifest(self.path)
-        for shard in manifest.shards:
-            _check_size(self.path / shard.name, shard.bytes)
-        self.fingerprint, self.part = manifest.fingerprint, manifest.part
-        self._shard_paths = [self._folder / shard.name for shard in manifest.shards]
+        self._folder, self._hardware, named = absolute(path), hardware, checked(path)
+        try:
+            self.manifest, self.packing = _read_manifest(named)
+            shards = [join(named, shard.name) for shard in self.manifest.shards]
+            for address, entry, shard in zip(shards, describe_all(shards), self.manifest.shards, strict=True):
+                _check_size(address, entry, shard.bytes)
+            index = _read_index(join(named, INDEX), self.manifest)
+        except OSError as error:
+            raise UserError(f"Can't read {named}: {reason(error)}.") from error
+        self.part = self.manifest.part
+        files = [join(self._folder, shard.name) for shard in self.manifest.shards]
+        super().__init__(path, files, index, self.manifest.fingerprint, hardware)
 
-        index = _read_index(self.path / INDEX, manifest)
-        self._shard, self._offset, self._length, self._crc32 = (
-            index[name].to_numpy() for name in ("shard", "offset", "length", "crc32")
-        )
-        self._shapes = joint_shapes(
-            np.column_stack([index[name].to_numpy() for name in ("height", "width", "channels", "bits")])
-        )
-        self._ids = index["id"].combine_chunks()
-        self._columns = {
-            name.removeprefix(COLUMN_PREFIX): index[name]
-            for name in index.column_names
-            if name.startswith(COLUMN_PREFIX)
-        }
-
-    def __reduce__(self) -> tuple[type["ShardSet"], tuple[Path]]:
-        return ShardSet, (self._folder,)
-
-    def __len__(self) -> int:
-        return len(self._ids)
-
-    @property
-    def ids(self) -> pa.Array:
-        return self._ids
-
-    @property
-    def shapes(self) -> ImageShapes:
-        return self._shapes
-
-    @property
-    def columns(self) -> list[str]:
-        return list(self._columns)
-
-    def column(self, name: str) -> pa.Array:
-        """A column of the source, as text. The name's letter case matters only between two columns."""
-        return self._columns[find_column(name, self.columns, self.path)].combine_chunks()
-
-    def read(self, index: int) -> bytes:
-        path, length = self._shard_paths[self._shard[index]], int(self._length[index])
-        with path.open("rb") as shard:
-            shard.seek(int(self._offset[index]))
-            data = shard.read(length)
-        if len(data) != length:
-            raise OSError(f"{path} gave {len(data)} of the {length} bytes of image {self._ids[index]}")
-        if zlib.crc32(data) != self._crc32[index]:
-            raise UnreadableImage(f"image {self._ids[index]} in {path} does not match its checksum")
-        return data
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardSet, (self._folder, self._hardware)
 
 
-def find_column(name: str, columns: list[str], where: str | Path) -> str:
-    """The column that the user means by `name`."""
-    if name in columns:
-        return name
-    alike = [column for column in columns if column.casefold() == name.strip().casefold()]
-    if len(alike) == 1:
-        return alike[0]
-    known = f"Its columns are {', '.join(columns)}." if columns else "It holds images only."
-    raise UserError(f"{where} has no column {name}.{suggest(name, columns)} {known}")
-
-
-def _read_manifest(folder: Path) -> tuple[Manifest, Packing]:
-    path = folder / MANIFEST
+def _read_manifest(folder: str) -> tuple[Manifest, Packing]:
+    path = join(folder, MANIFEST)
     try:
-        if not path.exists():
-            raise UserError(_why_no_manifest(folder))
-        saved = json.loads(path.read_bytes())
+        saved = json.loads(read_file(path))
         if not isinstance(saved, dict) or saved.get("format") != FORMAT:
             raise UserError(f"{path} is not a dualtrain manifest. Make shards with `dualtrain pack`.")
         if saved["version"] > VERSION:
@@ -154,8 +95,8 @@ def _read_manifest(folder: Path) -> tuple[Manifest, Packing]:
                 "Upgrade dualtrain, or pack again with this one."
             )
         manifest = Manifest.model_validate_json(json.dumps(saved), strict=True)
-    except OSError as error:
-        raise UserError(f"Can't read {path}: {error.strerror}.") from error
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(_why_no_manifest(folder)) from None
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged. {_REMEDY}") from error
     try:
@@ -164,35 +105,31 @@ def _read_manifest(folder: Path) -> tuple[Manifest, Packing]:
         raise UserError(f"{path} is damaged. {_REMEDY}") from error
 
 
-def _why_no_manifest(folder: Path) -> str:
-    if not folder.exists():
-        return f"{folder} does not exist. Make shards with `dualtrain pack SOURCE {folder}`."
-    if (folder / UNFINISHED_MANIFEST).exists():
+def _why_no_manifest(folder: str) -> str:
+    if describe(join(folder, UNFINISHED_MANIFEST)):
         return f"The packing in {folder} is unfinished. Wait for it, or run the same `dualtrain pack` again."
     if is_shard_set(folder):
-        return f"{folder / MANIFEST} is missing. {_REMEDY}"
+        return f"{join(folder, MANIFEST)} is missing. {_REMEDY}"
+    if describe(folder) is None:
+        return f"{folder} does not exist. Make shards with `dualtrain pack SOURCE {folder}`."
     return (
         f"{folder} is not a folder of shards: it has no {MANIFEST}. Give the OUT folder of `dualtrain pack SOURCE OUT`."
     )
 
 
-def _check_size(path: Path, expected_bytes: int) -> None:
+def _check_size(path: str, found: Entry | None, expected_bytes: int) -> None:
+    if found is None:
+        raise UserError(f"Shard {path} is missing. {_REMEDY}")
+    if found.bytes != expected_bytes:
+        fault = "is truncated" if found.bytes < expected_bytes else "has changed"
+        raise UserError(f"Shard {path} {fault}: {found.bytes:,} bytes, not {expected_bytes:,}. {_REMEDY}")
+
+
+def _read_index(path: str, manifest: Manifest) -> pa.Table:
     try:
-        found_bytes = path.stat().st_size
+        data = read_file(path)
     except FileNotFoundError:
-        raise UserError(f"Shard {path} is missing. {_REMEDY}") from None
-    except OSError as error:
-        raise UserError(f"Can't read shard {path}: {error.strerror}.") from error
-    if found_bytes != expected_bytes:
-        fault = "is truncated" if found_bytes < expected_bytes else "has changed"
-        raise UserError(f"Shard {path} {fault}: {found_bytes:,} bytes, not {expected_bytes:,}. {_REMEDY}")
-
-
-def _read_index(path: Path, manifest: Manifest) -> pa.Table:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Can't read {path}: {error.strerror}. {_REMEDY}") from error
+        raise UserError(f"{path} is missing. {_REMEDY}") from None
     if hashlib.sha256(data).hexdigest() != manifest.index_sha256:
         raise UserError(f"{path} is damaged, or belongs to another packing. {_REMEDY}")
     try:

@@ -43,7 +43,7 @@ class ImageSource(Protocol):
         """An upright grey or RGB JPEG or PNG of the size in `shapes`. Safe to call from many threads.
 
         With several views, `index` is sample * views + view.
-        Raises UnreadableImage for damaged content and OSError for a read that failed.
+        Raises UnreadableImage for damaged content and OSError for a read that failed again and again.
         """
         ...
 
@@ -54,8 +54,17 @@ class IndexedSource(ImageSource, Protocol):
     packing: "Packing"
     fingerprint: str
     """Of the content, whatever its address."""
+    files: list[str]
 
     def __len__(self) -> int: ...
+
+    @property
+    def image_bytes(self) -> int: ...
+
+    @property
+    def content_keys(self) -> np.ndarray:
+        """One number for each image. Equal images have equal numbers, and others hardly ever."""
+        ...
 
     @property
     def columns(self) -> list[str]: ...

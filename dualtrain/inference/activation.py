@@ -12,13 +12,13 @@ from torch import Tensor
 
 from dualtrain.backends.eager import EagerBackend
 from dualtrain.backends.targets import cpu_traits
+from dualtrain.data.addresses import absolute
 from dualtrain.data.batch import Batch
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.decoding import Canvas
 from dualtrain.data.framing import Framing
 from dualtrain.data.labels import read_labels
 from dualtrain.data.loader import empty_batch
-from dualtrain.data.opening import absolute
 from dualtrain.data.regions.maps import Region, bounds, thumbnail
 from dualtrain.errors import UserError
 from dualtrain.inference.trained import TrainedRun

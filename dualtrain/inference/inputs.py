@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.files import list_images
+from dualtrain.data.files import is_image, list_images
 from dualtrain.data.images import EXTENSIONS, Packing
 from dualtrain.data.opening import is_container
 from dualtrain.data.packing.listing import list_samples
@@ -36,7 +36,7 @@ def open_input(run: TrainedRun, address: str, options: RawOptions) -> Dataset | 
         source = _packed(run, address)
         notes = source.notes
     else:
-        samples = _files(Path(address).expanduser(), options)
+        samples = raw_files(Path(address).expanduser(), options)
         source = RawSamples(samples, _packing(run, options), run.recipe.data.views, notes)
     for note in notes:
         warn(note)
@@ -60,14 +60,14 @@ def _packed(run: TrainedRun, address: str) -> Dataset:
     return dataset
 
 
-def _files(path: Path, options: RawOptions) -> Samples:
+def raw_files(path: Path, options: RawOptions) -> Samples:
     if not path.exists():
         raise UserError(f"{path} does not exist. Give shards, a folder of images, one image, or a table.")
     if path.is_file() and path.suffix.lower() in _TABLES:
         return list_samples(path, Path(options.images).expanduser() if options.images else None, options.image_column)
     if options.images or options.image_column:
         raise UserError(f"--images and --image-column go with a table, and {path} is none.")
-    if path.is_file() and not path.name.lower().endswith(EXTENSIONS):
+    if path.is_file() and not is_image(path):
         raise UserError(f"{path} is not an image. Give a folder, a table, or a {', '.join(EXTENSIONS)} file.")
     folder, names = (path, list_images(path)) if path.is_dir() else (path.parent, [path.name])
     return Samples(folder.absolute(), names, names, {})

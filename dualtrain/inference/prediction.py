@@ -10,6 +10,7 @@ import numpy as np
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
+from dualtrain.data.dataset import Dataset
 from dualtrain.data.framing import Framing
 from dualtrain.data.loader import Loader
 from dualtrain.data.source import ImageSource
@@ -17,7 +18,7 @@ from dualtrain.errors import RunError, UserError
 from dualtrain.inference.inputs import RawOptions, open_input
 from dualtrain.inference.raw import RawLoader, RawSamples
 from dualtrain.inference.trained import TrainedRun
-from dualtrain.memory.host import usable_cores
+from dualtrain.memory.host import concurrent_reads, usable_cores
 from dualtrain.recipe.loading import check
 from dualtrain.recipe.schema import Hardware
 from dualtrain.reporting.console import say, warn
@@ -93,9 +94,10 @@ def _predict_on(run: TrainedRun, hardware: Hardware, source: ImageSource, out: P
     if backend.rank == 0:
         say(f"Predicting {count} images on {backend.replicas} x {backend.description} in {backend.traits.precision}.")
     workers = min(16, max(1, usable_cores() // backend.replicas))
-    prefetch = max(2, 2 * workers // micro_batch)
+    reads = concurrent_reads(hardware, isinstance(source, Dataset) and source.is_distant)
+    loading = {"workers": workers, "reads": reads, "prefetch": max(2, max(2 * workers, reads) // micro_batch)}
     kind: Any = RawLoader if isinstance(source, RawSamples) else Loader
-    loader = kind(source, Framing.of(recipe), workers=workers, prefetch=prefetch, allocate=backend.staging, warn=warn)
+    loader = kind(source, Framing.of(recipe), allocate=backend.staging, warn=warn, **loading)
 
     def ballot() -> list[float]:
         return [float(vote is Vote.SIGNAL and backend.interrupted()) for vote in Vote]

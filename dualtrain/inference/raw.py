@@ -13,18 +13,17 @@ import pyarrow as pa
 from dualtrain.data.batch import Batch
 from dualtrain.data.decoding import Canvas
 from dualtrain.data.framing import Framing
-from dualtrain.data.images import PackedImage, Packing, joint_shapes, packed_shape
+from dualtrain.data.images import UNREADABLE_SHAPE, PackedImage, Packing, joint_shapes, packed_shape
+from dualtrain.data.indexed import find_column
 from dualtrain.data.loader import Loader, Request
 from dualtrain.data.packing.samples import Samples
 from dualtrain.data.regions.cutting import Cutter
-from dualtrain.data.shards import find_column
 from dualtrain.data.source import ImageShapes, UnreadableImage
 from dualtrain.data.views import group_views
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Views
 
 _HEADER_THREADS = 8  # Headers cost latency rather than CPU, above all on mounted drives.
-_UNREADABLE = (1, 1, 1, 8)  # Grey and 8 bits, so that it never widens the others' canvas.
 
 
 class RawSamples:
@@ -85,14 +84,16 @@ class RawSamples:
                 raise UnreadableImage("it changed since its header was read")
             return images
         except (UnreadableImage, OSError) as error:
-            raise UnreadableImage(f"{self._samples.describe(file)}: {getattr(error, 'strerror', error)}") from error
+            raise UnreadableImage(
+                f"{self._samples.describe(file)}: {getattr(error, 'strerror', None) or error}"
+            ) from error
 
     def _bound(self, file: int) -> tuple[int, ...]:
         roi, limit = self._packing.roi, self._packing.size
         try:
             shape = packed_shape(self._samples.path(file), replace(self._packing, size=None if roi else limit))
         except (UnreadableImage, OSError):
-            return _UNREADABLE
+            return astuple(UNREADABLE_SHAPE)
         limit = (roi.patch_size, roi.patch_size) if roi and roi.patches else limit or (shape.height, shape.width)
         return min(shape.height, limit[0]), min(shape.width, limit[1]), shape.channels, shape.bits
 

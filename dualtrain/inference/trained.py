@@ -4,17 +4,24 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from dualtrain.backends.protocol import Backend
+from dualtrain.data.addresses import is_remote
 from dualtrain.data.images import Packing
 from dualtrain.errors import UserError
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.heads import TASK_HEAD
 from dualtrain.models.network import Network, place_model
+from dualtrain.recipe.schema import Hardware
 from dualtrain.training.folder import RunFolder
+from dualtrain.training.mirror import READ, Mirror
 
 
 class TrainedRun:
     def __init__(self, address: str) -> None:
         folder = RunFolder(address)
+        if is_remote(address):
+            mirror = Mirror(address, Hardware().cache_dir, READ)
+            folder = mirror.folder
+            mirror.fetch(folder.card_file, folder.weights_file)
         self.address, self.card, self.recipe, self.weights_file = (
             address,
             folder.card(),

@@ -12,6 +12,8 @@ from dualtrain.units import format_bytes, parse_bytes
 
 SHED_AT, STOP_AT = 0.85, 0.95
 """Shares of the budget at which a run gives up its prefetch, and at which it saves and stops."""
+_DISTANT_READS = 32
+"""At 50 ms a read, these deliver 640 images a second."""
 
 
 def host_limit_bytes() -> int:
@@ -27,10 +29,16 @@ def usable_cores() -> int:
     return min([cores, *Cgroups().core_limits()])
 
 
+def concurrent_reads(hardware: Hardware, distant: bool) -> int:
+    """0 leaves reading to the decoding threads."""
+    return _DISTANT_READS * distant if hardware.reads == "auto" else hardware.reads
+
+
 @dataclass(frozen=True)
 class LoaderPlan:
     workers: int
     prefetch: int
+    reads: int
     host_bytes: int
     """For all replicas of the machine."""
 
@@ -43,18 +51,21 @@ def plan_loader(
     accumulation: int,
     image_bytes: int,
     taken_bytes: int,
+    distant: bool = False,
 ) -> LoaderPlan:
     """Workers and prefetch for each of a machine's `replicas`, in the budget beyond `taken_bytes`."""
-    budget = host_budget_bytes(hardware)
+    budget, reads = host_budget_bytes(hardware), concurrent_reads(hardware, distant)
 
     def plan(workers: int, prefetch: int) -> LoaderPlan:
         # Beside those decoded ahead: the batch in use and the one on its way. Pinned blocks round up to
         # a power of two, and a worker holds an image in both of its forms.
         batch_bytes = 2 ** (micro_batch * image_bytes - 1).bit_length()
-        return LoaderPlan(workers, prefetch, replicas * ((prefetch + 2) * batch_bytes + 2 * workers * image_bytes))
+        readers = min(reads, (prefetch + 1) * micro_batch)
+        images = workers + max(workers, readers)
+        return LoaderPlan(workers, prefetch, readers, replicas * ((prefetch + 2) * batch_bytes + images * image_bytes))
 
     workers = min(16, max(1, usable_cores() // replicas)) if hardware.workers == "auto" else hardware.workers
-    prefetch = max(2, min(accumulation, 8), -(-2 * workers // micro_batch))
+    prefetch = max(2, min(accumulation, 8), -(-max(2 * workers, reads) // micro_batch))
     room = (SHED_AT * budget - taken_bytes) / 2  # The other half is for compilers and checkpoints.
     while plan(workers, prefetch).host_bytes > room and prefetch > 1:
         prefetch -= 1

@@ -168,18 +168,21 @@ class Hardware(Section):
         "auto", description="Memory per device, such as `4.7GB`; `min` asks for the smallest plan."
     )
     compile: Literal["auto"] | bool = Field(
-        "auto", description="`torch.compile` the blocks. `auto` does so on a GPU when the run is long enough."
+        "auto", description="`torch.compile` the blocks, which takes minutes. `auto` does not."
     )
     host_memory: HostMemory = Field(
         "auto", description="RAM for all replicas of a machine. `auto` is the cgroup's or machine's limit."
     )
-    reads: CountOrAuto = Field("auto", description="Reads under way at once, per replica.")
+    reads: CountOrAuto = Field("auto", description="Reads under way at once, per replica. `auto` is 32 over a network.")
     cache: Size | None = Field(None, description="Keep up to this much of the data on a local disk, such as `20GB`.")
-    cache_dir: Name = Field("~/.cache/dualtrain", description="For that cache, and for indexes of other containers.")
+    cache_dir: Name = Field("~/.cache/dualtrain", description="For that cache, indexes, and copies of runs in buckets.")
 
 
 class Run(Section):
-    dir: Name = Field("runs/default", description="The run folder. The same command again resumes it.")
+    dir: Name = Field(
+        "runs/default",
+        description="The run folder, local or in a bucket. The same command again resumes it.",
+    )
     seed: int = Field(0, ge=0, lt=2**63, description="Sets initial weights, order, augmentation and dropout.")
     time_limit: Duration | None = Field(None, description="Save and exit within this time, such as `8h30m`.")
     stop_at_step: int | None = Field(None, ge=1, description="Stop here, with the schedule unchanged.")

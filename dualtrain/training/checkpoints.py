@@ -4,7 +4,7 @@ import json
 import shutil
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -80,7 +80,15 @@ def read_newest(folder: Path) -> Snapshot | None:
 
 
 class CheckpointWriter:
-    def __init__(self, folder: Path, keep: int, interval_seconds: float, state_bytes: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        keep: int,
+        interval_seconds: float,
+        state_bytes: int,
+        publish: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._publish = publish
         self._folder, self._keep, self._interval_seconds = folder, keep, interval_seconds
         self._state_bytes = state_bytes
         self.save_seconds = state_bytes / _ASSUMED_BYTES_PER_SECOND
@@ -137,4 +145,5 @@ class CheckpointWriter:
         for other in present.keys() - kept:
             with writing(present[other]):
                 present[other].unlink(missing_ok=True)
+        self._publish()
         self.save_seconds = max(self.save_seconds, time.monotonic() - started)

@@ -35,7 +35,7 @@ def conclude(loop: Loop, reason: str | None, folder: RunFolder | None, watch: Ho
         "replica_checksums": list(checksums),
     }
     # All wait for the files, which the caller may go on to read, and all hear of a full disk.
-    on_writer(loop.backend, lambda: folder and _write_results(folder, loop, summary))
+    on_writer(loop.backend, lambda: _write_results(folder, loop, summary) if folder else None)
     return summary
 
 
@@ -49,6 +49,7 @@ def _write_results(folder: RunFolder, loop: Loop, summary: dict[str, Any]) -> No
         save_tensors(folder.weights_file, loop.state.weights(), {"format": "pt"})
         _write_validation(folder.predictions_file, loop)
     write_json(folder.summary_file, summary)  # Last, so that `finished` vouches for the other files.
+    folder.publish()
     if reason is None:
         say(f"Finished {loop.job.recipe.run.dir} at step {step}.")
     else:

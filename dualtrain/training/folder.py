@@ -4,7 +4,7 @@ import errno
 import fcntl
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from itertools import product
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dualtrain.atomic import write_json, write_text, writing
+from dualtrain.data.addresses import checked
 from dualtrain.data.dataset import absolute_addresses
 from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import differences, learning_settings
@@ -37,8 +38,12 @@ class DataCard:
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | Path, address: str | None = None) -> None:
+        """`address` is that of the bucket's folder, if `path` holds a copy of one."""
+        self.path = Path(checked(path))
+        self.address = address or str(self.path)
+        self.publish: Callable[[], None] = lambda: None
+        """Called whenever the files are in a state worth keeping."""
         self.card_file = self.path / "run.json"
         self.recipe_file = self.path / "recipe.yaml"
         self.plan_file = self.path / "plan.json"
@@ -80,9 +85,9 @@ class RunFolder:
     def _record(self) -> dict[str, Any]:
         content = self.read_json(self.card_file) if self.is_run() else {}
         if content.get("format") != FORMAT or not isinstance(content.get("version"), int):
-            raise UserError(f"{self.path} is not a dualtrain run folder: it has no run.json of dualtrain's.")
+            raise UserError(f"{self.address} is not a dualtrain run folder: it has no run.json of dualtrain's.")
         if content["version"] > VERSION:
-            raise UserError(f"{self.path} was written by a newer dualtrain: upgrade to open it.")
+            raise UserError(f"{self.address} was written by a newer dualtrain: upgrade to open it.")
         return content
 
     def finished_summary(self) -> dict[str, Any] | None:
@@ -100,7 +105,9 @@ class RunFolder:
         if not self.is_run():
             for path in (self.recipe_file, self.checkpoints, *self.results):
                 if path.exists():
-                    raise UserError(f"{path} exists, and dualtrain did not write it. Choose another run.dir.")
+                    raise UserError(
+                        f"{self.address}/{path.name} exists, and dualtrain did not write it. Set a new run.dir."
+                    )
             return
         saved = self.card()
         changes = list(differences(learning_settings(self.recipe()), learning_settings(recipe)))
@@ -109,7 +116,7 @@ class RunFolder:
         elif not changes and saved.split_fingerprint != card.split_fingerprint:
             changes.append("this version of scikit-learn draws other folds")
         if changes:
-            raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Undo that, or set a new run.dir.")
+            raise UserError(f"{self.address} holds another run: {'; '.join(changes)}. Undo that, or set a new run.dir.")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -127,7 +134,9 @@ class RunFolder:
                 _lock(lock)
             except OSError as error:
                 if error.errno in (errno.EAGAIN, errno.EACCES):
-                    raise UserError(f"Another run is using {self.path}. Wait for it, or set a new run.dir.") from None
+                    raise UserError(
+                        f"Another run is using {self.address}. Wait for it, or set a new run.dir."
+                    ) from None
                 warn(f"{self.path} can't be locked ({error.strerror}): see that no other run uses it.")
             # Writes that a kill cut short: ours, and the temporary files of safetensors.
             for folder, pattern in product((self.path, self.checkpoints), (".*.partial", ".tmp??????")):
@@ -143,6 +152,7 @@ class RunFolder:
         with writing(self.checkpoints):
             self.checkpoints.mkdir(exist_ok=True)
             self.summary_file.unlink(missing_ok=True)  # It told how the part before this one ended.
+        self.publish()
 
 
 def _lock(file: IO[str]) -> None:

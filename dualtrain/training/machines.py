@@ -11,6 +11,7 @@ from typing import Any
 
 from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
+from dualtrain.data.addresses import is_remote
 from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.comparison import differences, learning_settings
 from dualtrain.training.folder import RunFolder
@@ -72,7 +73,7 @@ def on_writer(backend: Backend, work: Callable[[], Any]) -> Any:
 
 def check_writer_is_ahead(backend: Backend, job: Job) -> None:
     """Without a shared disk, machines that swap their ranks would silently train the saved steps again."""
-    if backend.replicas == 1:
+    if backend.replicas == 1 or is_remote(job.recipe.run.dir):
         return
     folder, step = RunFolder(job.recipe.run.dir), -1
     with suppress(UserError):  # Whatever else lies at this path on another machine is not this run's concern.

@@ -23,7 +23,7 @@ from dualtrain.training.folder import RunFolder
 from dualtrain.training.job import Job
 from dualtrain.training.loop import Loop
 from dualtrain.training.machines import Machine, check_writer_is_ahead, meet, on_writer
-from dualtrain.training.opening import open_run
+from dualtrain.training.opening import Opening
 from dualtrain.training.schedule import Schedule
 from dualtrain.training.startup import initial_state
 from dualtrain.training.state import State
@@ -35,10 +35,11 @@ def run_replica(job: Job, deadline: float | None, backend: Backend) -> dict[str,
     """Returns the content of summary.json. Rank 0 alone touches the run folder."""
     job.workload.layout(backend.replicas).micro_batches(job.recipe.hardware.micro_batch)
     machine = meet(backend, job)
-    folder = RunFolder(job.recipe.run.dir) if backend.rank == 0 else None
     with ExitStack() as resources:
-        if finished := on_writer(backend, lambda: folder and open_run(folder, job, resources)):
+        opening = Opening(job, resources)
+        if finished := on_writer(backend, opening.open):
             return finished
+        folder = opening.folder
         check_writer_is_ahead(backend, job)
         watch = HostWatch(machine.pids if machine.is_first_replica else [], host_budget_bytes(job.recipe.hardware))
         loop = _set_up(job, deadline, backend, machine, folder, watch, resources)
@@ -69,6 +70,7 @@ def _set_up(
         accumulation=step.plan.accumulation,
         image_bytes=job.workload.canvas.image_bytes,
         taken_bytes=resident_bytes(machine.pids) + step.plan.state_bytes,  # A checkpoint is a copy on the host.
+        distant=job.dataset.is_distant,
     )
     loader = Loader(
         job.dataset,
@@ -77,6 +79,7 @@ def _set_up(
         prefetch=loading.prefetch,
         allocate=backend.staging,
         warn=warn,
+        reads=loading.reads,
     )
     requests = TrainingRequests(order, framing, job.dataset.shapes.sizes, job.labels.targets, recipe.run.seed)
     feed = Feed(backend, resources.enter_context(closing(loader)), requests, schedule.total_steps)
@@ -101,7 +104,11 @@ def _start_writing(
 ) -> tuple[CheckpointWriter, MetricsLog]:
     run = job.recipe.run
     checkpoints = CheckpointWriter(
-        folder.checkpoints, run.keep_checkpoints, parse_seconds(run.checkpoint_every), step.plan.state_bytes
+        folder.checkpoints,
+        run.keep_checkpoints,
+        parse_seconds(run.checkpoint_every),
+        step.plan.state_bytes,
+        folder.publish,
     )
     checkpoints.check_space()
     folder.begin(job.recipe, job.card)

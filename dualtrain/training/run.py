@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from dualtrain.backends.selection import choose_launcher
+from dualtrain.data.addresses import is_remote
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.training.clock import call_start
 from dualtrain.training.folder import RunFolder
 from dualtrain.training.job import Job
+from dualtrain.training.mirror import WRITTEN, Mirror
 from dualtrain.training.replica import run_replica
 from dualtrain.units import parse_seconds
 
@@ -17,6 +19,7 @@ from dualtrain.units import parse_seconds
 @dataclass(frozen=True)
 class RunResult:
     dir: Path
+    """For a `run.dir` in a bucket, its local copy."""
     status: str
     """`finished` or `stopped`."""
     step: int
@@ -37,4 +40,6 @@ def train(recipe: RecipeLike, overrides: Overrides = (), *, started: float | Non
     job = Job.prepare(checked)
     deadline = None if checked.run.time_limit is None else started + parse_seconds(checked.run.time_limit)
     summary = launcher.launch(partial(run_replica, job, deadline))
-    return RunResult(RunFolder(checked.run.dir).path, summary["status"], summary["step"], summary["metrics"], summary)
+    address = checked.run.dir
+    folder = Mirror(address, checked.hardware.cache_dir, WRITTEN).folder if is_remote(address) else RunFolder(address)
+    return RunResult(folder.path, summary["status"], summary["step"], summary["metrics"], summary)

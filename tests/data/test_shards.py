@@ -160,7 +160,7 @@ def test_a_million_samples_open_quickly_and_without_python_objects(out):
     ids = pa.array(np.arange(count)).cast(pa.string())
     replace_index(out, index.set_column(index.column_names.index("id"), "id", ids))
     first = json.loads((out / "manifest.json").read_text())["shards"][0]
-    edit_manifest(out, shards=[first | {"samples": count}])
+    edit_manifest(out, shards=[first | {"samples": count, "images": count}])
 
     tracemalloc.start()
     start = time.process_time()

@@ -3,6 +3,7 @@ import os
 import re
 import resource
 import signal
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -12,7 +13,6 @@ import pytest
 
 import dualtrain
 from dualtrain.data.order import SampleOrder
-from dualtrain.data.shards import ShardSet
 from tests.support.reference import train_plainly
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
 from tests.support.resumption import assert_identical, assert_resumable, read_checkpoint
@@ -112,14 +112,14 @@ def test_too_many_unreadable_samples_end_the_run_until_the_shards_are_restored(t
 
 def test_a_read_that_fails_twice_is_tried_again_and_changes_nothing(recipe, tmp_path, monkeypatch):
     unbroken = dualtrain.train(recipe, {"run.dir": tmp_path / "unbroken"}).dir
-    read, failures = ShardSet.read, [OSError(5, "Input/output error")] * 2
+    failures = [OSError(5, "Input/output error")] * 2
 
-    def flaky(shards, sample):
-        if sample == 5 and failures:
+    def flaky(path, mode):
+        with suppress(IndexError):
             raise failures.pop()
-        return read(shards, sample)
+        return open(path, mode)
 
-    monkeypatch.setattr(ShardSet, "read", flaky)
+    monkeypatch.setattr("dualtrain.data.storage.open", flaky, raising=False)
     assert_identical(dualtrain.train(recipe).dir, unbroken)
     assert not failures
 

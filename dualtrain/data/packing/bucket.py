@@ -7,22 +7,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import fsspec
-
+from dualtrain.data.addresses import checked
+from dualtrain.data.clients import client
 from dualtrain.data.packing.destination import check_names, is_written_by_pack
 from dualtrain.data.shards import MANIFEST, UNFINISHED_MANIFEST
 from dualtrain.data.storage import upload
 from dualtrain.errors import RunError, UserError
+from dualtrain.recipe.schema import Hardware
 
 
 class Bucket:
     def __init__(self, address: str) -> None:
-        self.address = address.rstrip("/")
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self.staging = cache / "dualtrain" / "packing" / hashlib.sha256(self.address.encode()).hexdigest()[:16]
+        self.address = checked(address)
+        cache = Path(Hardware().cache_dir).expanduser()
+        self.staging = cache / "packing" / hashlib.sha256(self.address.encode()).hexdigest()[:16]
         """The same for the same address, so that a pack resumes."""
         with self._failing_as(UserError):
-            self._filesystem, self._root = fsspec.core.url_to_fs(self.address)
+            self._filesystem, self._root = client(self.address, writing=True)
             self._check_free()
 
     def reserve(self) -> None:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from dualtrain.data.files import is_hidden
+from dualtrain.data.indexed import find_column
 from dualtrain.data.packing.lookup import FileLookup
 from dualtrain.data.packing.samples import Samples
 from dualtrain.data.packing.table import Table
 from dualtrain.data.packing.templates import fill_template, is_template
-from dualtrain.data.shards import find_column
 from dualtrain.errors import UserError
 
 _IMAGE_COLUMNS = {

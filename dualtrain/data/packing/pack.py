@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from dualtrain.data.addresses import checked, is_remote
 from dualtrain.data.images import Packing
 from dualtrain.data.packing import unreadable
 from dualtrain.data.packing.bucket import Bucket
@@ -21,7 +22,6 @@ from dualtrain.data.packing.writer import ShardSetWriter
 from dualtrain.data.regions.cutting import Cutter
 from dualtrain.data.regions.settings import Roi
 from dualtrain.data.shards import Manifest
-from dualtrain.data.storage import is_remote
 from dualtrain.errors import RunError, UserError
 
 
@@ -76,7 +76,7 @@ def pack(
         if value is not None and (type(value) is not int or value < 1):
             raise UserError(f"{option} {value} is not a count: use 1 or more.")
     bucket = Bucket(str(out)) if is_remote(out) else None
-    folder = bucket.staging if bucket else Path(str(out).removeprefix("file://")).expanduser()
+    folder = bucket.staging if bucket else Path(checked(out))
     check_free(folder)
     source = Path(source).expanduser()
     samples = list_samples(source, Path(images).expanduser() if images else None, image_column)

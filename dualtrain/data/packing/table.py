@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
+from dualtrain.data.addresses import checked
 from dualtrain.data.packing.parquet import read_parquet
+from dualtrain.data.retries import reason
+from dualtrain.data.storage import read_file
 from dualtrain.errors import UserError
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
@@ -26,11 +29,12 @@ class Table:
     header_row: int
 
 
-def read_table(path: Path) -> Table:
+def read_table(address: str | Path) -> Table:
+    path = Path(checked(address))
     try:
-        data = path.read_bytes()
+        data = read_file(checked(address))
     except OSError as error:
-        raise UserError(f"Can't read {path}: {error.strerror}.") from error
+        raise UserError(f"Can't read {address}: {reason(error)}.") from error
     if path.suffix.lower() in (".parquet", ".pq") or data[:4] == data[-4:] == b"PAR1":
         return _parquet_table(path, data)
     return _text_table(path, _lines(path, data))

@@ -2,8 +2,8 @@
 
 import re
 
+from dualtrain.data.indexed import find_column
 from dualtrain.data.packing.table import Table
-from dualtrain.data.shards import find_column
 from dualtrain.errors import UserError
 
 
@@ -17,7 +17,7 @@ def fill_template(template: str, table: Table) -> list[str]:
     texts, names = pieces[::2], pieces[1::2]
     if any("{" in text or "}" in text for text in texts):
         raise UserError(
-            f"--image-column {template} has a brace that holds no column. Write it like {{patient_id}}/{{image_id}}.dcm."
+            f"--image-column {template} has a brace that holds no column. Write it like {{patient}}/{{image}}.dcm."
         )
     columns = [table.columns[find_column(name, list(table.columns), table.path)] for name in names]
     return [

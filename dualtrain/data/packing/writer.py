@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dualtrain.data.images import PackedImage, Packing
+from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS
 from dualtrain.data.packing.destination import remove_other_shards, shard_name
 from dualtrain.data.packing.parts import Part
 from dualtrain.data.packing.samples import Samples
-from dualtrain.data.shards import COLUMN_PREFIX, INDEX, INDEX_NUMBERS, Manifest, ShardEntry
+from dualtrain.data.shards import INDEX, Manifest, ShardEntry
 
 SHARD_BYTES = 10**9
 # TarWriter gives each member a header, and a pax header with its block of records.

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from dualtrain.data.indexed import find_column
 from dualtrain.data.packing.samples import Samples
 from dualtrain.data.regions.maps import Box, Region
 from dualtrain.data.regions.settings import Roi
-from dualtrain.data.shards import find_column
 from dualtrain.errors import UserError
 
 _MAP_SIDE = 512

@@ -1,0 +1,1 @@
+"""Looking at packed data before hours are spent on it."""

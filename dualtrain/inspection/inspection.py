@@ -1,0 +1,126 @@
+"""`dualtrain.inspect`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.indexed import find_column
+from dualtrain.data.labels import Labels, read_labels
+from dualtrain.data.retries import reason
+from dualtrain.errors import RunError, UserError
+from dualtrain.inspection import integrity, leaks, sheets
+from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class InspectResult:
+    samples: int
+    images: int
+    files: int
+    image_bytes: int
+    columns: list[str]
+    heights: tuple[int, int, int]
+    """The least, the median and the most."""
+    widths: tuple[int, int, int]
+    channels: int
+    bits: int
+    label: str | None
+    balance: dict[str, dict[str, int]]
+    """Each class's count in `training` and `validation`, or in `all` without a split."""
+    unreadable: dict[str, str] | None
+    """Ids with reasons. None if the images were not read."""
+    changed_shards: list[str] | None
+    duplicates: list[list[str]]
+    """The ids of each set of equal images."""
+    duplicates_across_split: list[list[str]]
+    leaks: dict[str, list[str]]
+    """For each group column, the values found in both training and validation."""
+    notes: list[str]
+    sheet: Path | None
+
+
+def inspect(
+    source: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    group: str | None = None,
+    sheet: str | Path | None = None,
+    quick: bool = False,
+) -> InspectResult:
+    """Describe and check shards, or the data of a recipe, which is a mapping or a .yaml file.
+
+    Overrides such as `data.label=kind` apply to both. `group` is a column to check for leaks, beside those whose
+    names suggest a group. `sheet` is a picture to write. `quick` skips reading every image.
+    """
+    is_recipe = isinstance(source, Recipe | Mapping) or str(source).lower().endswith((".yaml", ".yml"))
+    bare = {"data": {"path": str(source), "validation": None}, "model": {"name": "unused"}}
+    recipe = load_recipe(source if is_recipe else bare, overrides)
+    sheet = None if sheet is None else Path(sheet).expanduser()
+    if sheet is not None:
+        sheets.check_destination(sheet)
+    try:
+        return _inspect(recipe, is_recipe, group, sheet, quick)
+    except OSError as error:
+        raise RunError(f"Reading the data failed: {reason(error)}.") from error
+
+
+def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | None, quick: bool) -> InspectResult:
+    data = recipe.data
+    dataset = Dataset(data, recipe.hardware)
+    labels = read_labels(dataset, data) if is_recipe or data.validation else None
+    named = [
+        find_column(name, dataset.columns, dataset.name)
+        for name in (group, data.validation and data.validation.group)
+        if name
+    ]
+    if group and not data.validation:
+        raise UserError("--group needs a split: give a recipe, or data.validation='{column: split, value: val}'.")
+    has_label = data.label != "label" or "label" in map(str.casefold, dataset.columns)
+    cells = dataset.column(data.label).to_pylist() if has_label else None
+
+    duplicates = integrity.duplicate_images(dataset)
+    sides = leaks.image_sides(dataset, labels.validation if labels else np.empty(0, int))
+    groups = dict.fromkeys([*named, *leaks.likely_groups(dataset.columns)]) if data.validation else {}
+    if sheet is not None:
+        tiles = (
+            sheets.first_batch_tiles(dataset, labels, recipe)
+            if is_recipe and labels
+            else sheets.stored_tiles(dataset, cells)
+        )
+        sheets.write_sheet(sheet, tiles)
+    sizes = np.concatenate([source.shapes.sizes for source in dataset.sources])
+    heights, widths = ((int(side.min()), int(np.median(side)), int(side.max())) for side in sizes.T)
+    return InspectResult(
+        samples=len(dataset),
+        images=len(sizes),
+        files=sum(len(source.files) for source in dataset.sources),
+        image_bytes=sum(source.image_bytes for source in dataset.sources),
+        columns=dataset.columns,
+        heights=heights,
+        widths=widths,
+        channels=dataset.shapes.channels,
+        bits=dataset.shapes.bits,
+        label=data.label if has_label else None,
+        balance=_balance(cells, labels if data.validation else None) if cells else {},
+        unreadable=None if quick else integrity.unreadable_images(dataset),
+        changed_shards=None if quick else integrity.changed_shards(dataset),
+        duplicates=[dataset.image_ids.take(images).to_pylist() for images in duplicates],
+        duplicates_across_split=[
+            dataset.image_ids.take(images).to_pylist() for images in duplicates if {0, 1} <= set(sides[images].tolist())
+        ],
+        leaks={name: leaks.leaking_values(dataset, name, sides) for name in groups},
+        notes=dataset.notes,
+        sheet=sheet,
+    )
+
+
+def _balance(cells: list[str], labels: Labels | None) -> dict[str, dict[str, int]]:
+    """The largest class first."""
+    parts = {"training": labels.training, "validation": labels.validation} if labels else {"all": np.arange(len(cells))}
+    counts = {part: Counter(cells[sample] for sample in samples.tolist()) for part, samples in parts.items()}
+    return {name: {part: counts[part][name] for part in parts} for name, _ in Counter(cells).most_common()}

@@ -1,0 +1,90 @@
+"""A contact sheet: samples as they are stored, or a batch as the model will see it."""
+
+import math
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+
+from dualtrain.atomic import replacing
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.framing import Framing
+from dualtrain.data.labels import Labels
+from dualtrain.data.loader import Loader, Request
+from dualtrain.data.order import SampleOrder, Share
+from dualtrain.data.requests import TrainingRequests, scoring_requests
+from dualtrain.data.resample import resample
+from dualtrain.errors import UserError
+from dualtrain.recipe.schema import Augment, Recipe
+
+MAX_TILES = 64
+_SIDE, _CAPTION, _GAP = 256, 16, 4
+_MARK = "dualtrain inspect"
+_SOFTWARE_TAG = 0x0131
+
+Tile = tuple[Image.Image, str]
+
+
+def stored_tiles(dataset: Dataset, captions: list[str] | None) -> list[Tile]:
+    """Whole images, from all over the data set."""
+    samples = np.unique(np.linspace(0, len(dataset) - 1, max(1, MAX_TILES // dataset.shapes.views)).astype(int))
+    framing = Framing((_SIDE, _SIDE), "pad", Augment())
+    return _tiles(
+        dataset, framing, list(scoring_requests(samples, framing, dataset.shapes.sizes, Share(0, 1, 1))), captions
+    )
+
+
+def first_batch_tiles(dataset: Dataset, labels: Labels, recipe: Recipe) -> list[Tile]:
+    framing, batch_size = Framing.of(recipe), min(recipe.train.batch_size, len(labels.training))
+    order = SampleOrder(labels.training, batch_size, recipe.run.seed)
+    requests = TrainingRequests(order, framing, dataset.shapes.sizes, labels.targets, recipe.run.seed)
+    shown = list(requests.between(0, 1, Share(0, 1, 1)))[: max(1, MAX_TILES // dataset.shapes.views)]
+    return _tiles(dataset, framing, shown, [labels.classes[target] for target in labels.targets])
+
+
+def _tiles(dataset: Dataset, framing: Framing, requests: list[Request], captions: list[str] | None) -> list[Tile]:
+    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype)
+
+    tiles = []
+    with closing(Loader(dataset, framing, workers=2, prefetch=2, allocate=allocate, warn=lambda _: None)) as loader:
+        for request, batch in zip(requests, loader.batches(requests), strict=True):
+            sample = int(request.samples[0])
+            name = dataset.ids[sample].as_py()[-30:]
+            views = resample(batch, framing.frame, torch.float32)[: max(1, int((batch.sizes[..., 0] > 0).sum()))]
+            for view in views.mul(255).round().byte().expand(-1, 3, -1, -1):
+                image = Image.fromarray(view.permute(1, 2, 0).numpy())
+                image.thumbnail((_SIDE, _SIDE))
+                tiles.append((image, f"{captions[sample]}: {name}" if captions else name))
+    return tiles
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix.lower() not in (".jpg", ".jpeg", ".png"):
+        raise UserError(f"--sheet {path} must end in .jpg or .png.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists():
+            with Image.open(path, formats=["JPEG", "PNG"]) as image:
+                if image.getexif().get(_SOFTWARE_TAG) != _MARK:
+                    raise UserError(f"--sheet {path} exists and is not a contact sheet: choose another name.")
+    except OSError as error:
+        raise UserError(f"Can't write --sheet {path}: {error.strerror or 'it is not a contact sheet'}.") from None
+
+
+def write_sheet(path: Path, tiles: list[Tile]) -> None:
+    columns = math.ceil(math.sqrt(len(tiles)))
+    width, height = (max(image.size[axis] for image, _ in tiles) + _GAP for axis in (0, 1))
+    width, height = max(width, _SIDE // 2), height + _CAPTION
+    sheet = Image.new("RGB", (columns * width, math.ceil(len(tiles) / columns) * height), "white")
+    for position, (image, caption) in enumerate(tiles):
+        cell = Image.new("RGB", (width - _GAP, height), "white")
+        cell.paste(image, (0, _CAPTION))
+        ImageDraw.Draw(cell).text((0, 2), " ".join(caption.split()), "black")
+        sheet.paste(cell, (position % columns * width, position // columns * height))
+    exif = Image.Exif()
+    exif[_SOFTWARE_TAG] = _MARK
+    with replacing(path) as partial:
+        sheet.save(partial, "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=90, exif=exif)
