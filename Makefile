@@ -35,7 +35,7 @@ bench-tpu-memory: .venv-xla/.installed .venv-tpu-compiler/.installed
 
 # A real S3 server. Without it, the tests that need one are skipped.
 .venv-s3/bin/minio:
-	if command -v micromamba; then micromamba create -q -y -p ./.venv-s3 -c conda-forge minio-server=2025.01.20.14.49.07; fi
+	if command -v micromamba; then micromamba create -q -y -p "$(CURDIR)/.venv-s3" -c conda-forge minio-server=2025.01.20.14.49.07; fi
 
 .venv-tpu-compiler/.installed: requirements/tpu-compiler.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)

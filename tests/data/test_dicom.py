@@ -40,7 +40,9 @@ def packed(path, **options):
 def by_pydicom(path):
     """Its own decoders and transforms, from black at 0 to white at 1 for colour, and in any range for grey."""
     dataset = pydicom.dcmread(path, force=True)
-    values = pixels.pixel_array(dataset)
+    # pydicom's plugins round lossy JPEG differently. Pillow's is the one that every installation has.
+    lossy = dataset.file_meta.get("TransferSyntaxUID") == pydicom.uid.JPEGBaseline8Bit
+    values = pixels.pixel_array(dataset, decoding_plugin="pillow" if lossy else "")
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         values = pixels.apply_color_lut(values, dataset)[..., :3]
         return values / np.iinfo(values.dtype).max
@@ -77,6 +79,9 @@ def test_each_of_pydicoms_samples_packs_to_what_pydicom_gives(path):
         assert found.shape[:2] == (pydicom.dcmread(path, force=True).Rows, pydicom.dcmread(path, force=True).Columns)
     elif expected.ndim == 3:
         assert np.abs(found - 255 * expected).max() <= 0.5
+    elif pydicom.dcmread(path, force=True).file_meta.get("TransferSyntaxUID") == pydicom.uid.JPEGExtended12Bit:
+        # Pillow can't read these, and two decoders of lossy JPEG round its inverse transform differently.
+        assert np.abs(np.round(found * (4095 / 65535)) - expected).max() <= 1
     elif np.ptp(expected):
         # Grey levels equal pydicom's on a rising scale that uses enough of the range to keep them apart.
         slope, offset = np.polyfit(expected.ravel(), found.ravel(), 1)

@@ -42,6 +42,24 @@ def test_b2_at_1024_px_fits_1_6_gb_with_exact_savings():
     assert stage.tensor_bytes <= 1.6e9
 
 
+@pytest.mark.parametrize(
+    ("model", "size", "name", "batch", "norm_batch"),
+    [
+        ("tf_efficientnet_b7", 768, "tpu-v3-8", 128, 16),
+        ("convnext_base", 1024, "t4", 32, 8),
+        ("efficientnet_b2", 2048, "t4", 32, 8),
+        ("efficientnet_b2", 3072, "t4", 32, 8),
+    ],
+)
+def test_large_recipes_have_plans_that_their_real_step_keeps(model, size, name, batch, norm_batch):
+    workload = workload_of(model, size, f"train.batch_size={batch}", f"train.norm_batch={norm_batch}")
+    target = named_target(name, "auto")
+    stage = choose_stage(workload, target)
+    peak = fake_step_peak(workload, stage, target)
+    assert peak == pytest.approx(stage.tensor_bytes, rel=0.05)
+    assert peak <= stage.predicted_bytes <= target.capacity_bytes
+
+
 def test_tighter_budgets_are_kept_at_a_rising_cost():
     def stage(memory):
         workload = family_workload("efficientnet", "train.image_size=512", f"hardware.memory={memory}")

@@ -20,8 +20,6 @@ from dualtrain.data.packing.samples import Samples
 from dualtrain.data.shards import INDEX, Manifest, ShardEntry
 
 SHARD_BYTES = 10**9
-# TarWriter gives each member a header, and a pax header with its block of records.
-_MEMBER_HEADER_BYTES = 3 * tarfile.BLOCKSIZE
 
 Place = tuple[int, int]
 """An image's shard, and its offset there."""
@@ -49,7 +47,7 @@ class ShardSetWriter:
     def bytes_for(self, index: int, images: list[PackedImage]) -> int:
         """What `add` would append to the tar."""
         lengths = [len(self._record(index)), *(len(image.data) for image in images)]
-        return sum(_MEMBER_HEADER_BYTES + length + -length % tarfile.BLOCKSIZE for length in lengths)
+        return sum(tarfile.BLOCKSIZE + length + -length % tarfile.BLOCKSIZE for length in lengths)
 
     def add(self, index: int, images: list[PackedImage]) -> list[Place]:
         """`index` is the sample's position in the whole source."""

@@ -21,7 +21,7 @@ KILLED_AT_60 = f"""
 import os, signal, sys, dualtrain
 from dualtrain.data.packing.writer import ShardSetWriter as Writer
 add = Writer.add
-Writer.add = lambda self, index, images: os.kill(os.getpid(), signal.SIGKILL) if index == 60 else add(self, index, images)
+Writer.add = lambda self, n, images: os.kill(os.getpid(), signal.SIGKILL) if n == 60 else add(self, n, images)
 dualtrain.pack(*sys.argv[1:], **{OPTIONS})
 """
 
