@@ -48,7 +48,7 @@ def _configured(*protocols: str) -> dict[str, Any]:
 async def _http_session(**options: Any) -> Any:
     import aiohttp
 
-    defaults = {
+    defaults: dict[str, Any] = {
         "connector": aiohttp.TCPConnector(limit=MOST_CONNECTIONS),
         "timeout": aiohttp.ClientTimeout(sock_connect=10, sock_read=30),
         "headers": {"Accept-Encoding": "identity"},

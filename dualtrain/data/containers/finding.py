@@ -4,7 +4,7 @@ import fnmatch
 import re
 from itertools import islice
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from dualtrain.data.addresses import base_name, checked, is_http, join
 from dualtrain.data.storage import list_folder
@@ -27,7 +27,7 @@ def container_files(address: str) -> list[str]:
         return [join(address, name) for name in _files_in(address) if _CONTAINER.search(name)]
     try:
         expanded = list(islice(braceexpand(address, escape=False), MAX_FILES + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UserError(f"{address} opens a brace and leaves it open. Write it like train-{{000..099}}.tar.") from None
     if len(expanded) > MAX_FILES:
         raise UserError(f"{address} names more than {MAX_FILES:,} files. Narrow the pattern.")
