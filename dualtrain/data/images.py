@@ -149,14 +149,17 @@ def pack_bytes(data: bytes, packing: Packing) -> PackedImage:
         return _encoded(_upright_pixels(image, data, shape), shape, packing)
 
 
-def read_pixels(path: Path) -> np.ndarray:
-    """The whole upright image: [height, width] as uint8 or uint16, or [height, width, 3] as uint8."""
+def read_pixels(path: Path, backdrop: str = "white") -> np.ndarray:
+    """The whole upright image: [height, width] as uint8 or uint16, or [height, width, 3] as uint8.
+
+    `backdrop` is the colour that shows through its transparent parts.
+    """
     data = path.read_bytes()
     with _as_unreadable():
         if is_dicom(io.BytesIO(data)):
             return _dicom_pixels(data)
         image = _open(io.BytesIO(data))
-        return _upright_pixels(image, data, _shape(image, Packing()))
+        return _upright_pixels(image, data, _shape(image, Packing()), backdrop)
 
 
 def pack_pixels(pixels: np.ndarray, packing: Packing) -> PackedImage:
@@ -300,12 +303,12 @@ def _decode_jpeg(image: Image.Image, data: bytes, eighths: int) -> Image.Image |
     return Image.frombuffer(mode, (pixels.shape[1], pixels.shape[0]), pixels, "raw", mode, 0, 1)
 
 
-def _upright_pixels(image: Image.Image, data: bytes, shape: Shape) -> np.ndarray:
+def _upright_pixels(image: Image.Image, data: bytes, shape: Shape, backdrop: str = "white") -> np.ndarray:
     """[height, width] or [height, width, 3], as uint8 or uint16."""
     # Pillow turns a TIFF itself as it loads.
     orientation = 1 if image.format == "TIFF" else _orientation(image)
     size = (shape.height, shape.width) if orientation in _SIDEWAYS else (shape.width, shape.height)
-    fitted = _fitted(image, data, size)
+    fitted = _fitted(image, data, size, backdrop)
     if orientation != 1:
         fitted = fitted.transpose(_TO_UPRIGHT[orientation])
     if fitted.mode == "F":
@@ -314,7 +317,7 @@ def _upright_pixels(image: Image.Image, data: bytes, shape: Shape) -> np.ndarray
     return np.asarray(fitted.convert("RGB") if fitted.mode == "RGBX" else fitted)
 
 
-def _fitted(image: Image.Image, data: bytes, size: tuple[int, int]) -> Image.Image:
+def _fitted(image: Image.Image, data: bytes, size: tuple[int, int], backdrop: str) -> Image.Image:
     if _is_jpeg(image) and image.mode in ("L", "RGB"):
         eighths = math.ceil(8 * max(size[0] / image.width, size[1] / image.height))
         reduced = _decode_jpeg(image, data, eighths)
@@ -324,10 +327,10 @@ def _fitted(image: Image.Image, data: bytes, size: tuple[int, int]) -> Image.Ima
             bottom = min(reduced.height, image.height * eighths / 8)
             return reduced.resize(size, Image.Resampling.BICUBIC, box=(0, 0, right, bottom))
     image.load()
-    return _grey_or_rgb(image).resize(size, Image.Resampling.BICUBIC)
+    return _grey_or_rgb(image, backdrop).resize(size, Image.Resampling.BICUBIC)
 
 
-def _grey_or_rgb(image: Image.Image) -> Image.Image:
+def _grey_or_rgb(image: Image.Image, backdrop: str) -> Image.Image:
     """Mode L or RGB, or F for 16-bit grey, which `convert` would clip to white."""
     if _is_deep(image):
         levels = np.asarray(image)
@@ -339,7 +342,7 @@ def _grey_or_rgb(image: Image.Image) -> Image.Image:
         return image if image.mode == mode else image.convert(mode)
     # Dropping alpha would expose whatever colour an editor left under the transparent parts.
     layer = image.convert("RGBA")
-    page = Image.new("RGB", image.size, "white")
+    page = Image.new("RGB", image.size, backdrop)
     page.paste(layer, mask=layer)
     return page.convert(mode)
 

@@ -46,6 +46,7 @@ class Roi:
             (self.patches is None or 1 <= self.patches <= MAX_PATCHES, f"--patches takes 1 to {MAX_PATCHES}"),
             (self.patches is None or self.finds, "--patches needs one of the --roi options to rank the tiles"),
             (8 <= self.patch_size <= MAX_PATCH_SIZE, f"--patch-size takes 8 to {MAX_PATCH_SIZE} pixels"),
+            (self.patches or self.patch_size == MAX_PATCH_SIZE, "--patch-size needs --patches; a crop takes --size"),
             (self.mirror in (None, "left", "right"), f"--mirror {self.mirror} is not left or right"),
             (self.finds or self.mirror, "A region needs one of --roi-foreground, --roi-boxes, --roi-masks, --roi-run"),
         ):

@@ -8,7 +8,7 @@ from PIL import Image
 import dualtrain
 from dualtrain import Roi, UserError
 from dualtrain.data.regions.foreground import find_foreground
-from tests.support.scans import mammogram, save_set, spotted, stored
+from tests.support.scans import mammogram, save_set, save_table, spotted, stored
 
 BOX = {"boxes": "x0,y0,x1,y1", "margin": 0}
 
@@ -114,6 +114,28 @@ def test_masks_of_any_scale_and_level_mark_the_region(packed, tmp_path):
     assert result.kept_whole == 2
 
 
+def test_the_transparent_part_of_a_mask_marks_nothing(packed, tmp_path):
+    pixels, mask = spotted(0, []), np.zeros((96, 128, 4), np.uint8)
+    mask[10:30, 40:100] = (255, 0, 0, 128)
+    (tmp_path / "masks").mkdir()
+    Image.fromarray(mask).save(tmp_path / "masks/0.png")
+    (crop,), _ = packed([pixels], masks=tmp_path / "masks", margin=0)
+    assert np.array_equal(crop, pixels[10:30, 40:100])
+
+
+@pytest.mark.parametrize(("image", "mask"), [("a.png", "a_mask.png"), ("a.bmp", "a.png"), ("1.2.7", "m/1.2.7.png")])
+def test_a_mask_is_found_beside_its_image_and_by_a_whole_uid(tmp_path, image, mask):
+    pixels, marks = spotted(0, []), np.zeros((96, 128), np.uint8)
+    marks[10:30, 40:100] = 255
+    Image.fromarray(pixels).save(tmp_path / image, "PNG")
+    masks = (tmp_path / mask).parent
+    masks.mkdir(exist_ok=True)
+    Image.fromarray(marks).save(tmp_path / mask)
+    table = save_table(tmp_path / "table.csv", image=[image])
+    result = dualtrain.pack(table, tmp_path / "shards", format="png", roi=Roi(masks=masks, margin=0))
+    assert np.array_equal(stored(result.path)[0], pixels[10:30, 40:100])
+
+
 @pytest.mark.parametrize(("name", "message"), [("0.png", "not the shape"), ("other.png", "no mask named like")])
 def test_masks_that_belong_to_other_images_are_refused(packed, tmp_path, name, message):
     (tmp_path / "masks").mkdir()
@@ -152,6 +174,7 @@ def test_foreground_patches_lie_on_the_tissue(packed):
         ({"patches": 2}, "rank the tiles"),
         ({"foreground": True, "patches": 2, "patch_size": 513}, "8 to 512"),
         ({"foreground": True, "patches": 2, "size": 64}, "no --size"),
+        ({"foreground": True, "patch_size": 64}, "needs --patches"),
         ({"mirror": "up"}, "left or right"),
         ({"margin": 0.1}, "needs one of"),
         ({"boxes": "a,b,c,d"}, "no column a"),
