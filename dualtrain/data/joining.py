@@ -1,5 +1,6 @@
 """`data.table`: more columns for packed images, with no repacking."""
 
+import unicodedata
 from collections import defaultdict
 
 import numpy as np
@@ -18,10 +19,12 @@ def join_table(
     cells = {name: pa.array(column, pa.string()) for name, column in table.columns.items()}
     key = _id_column(table, cells, ids) if key is None else find_column(key, list(cells), table.path)
     _check_unique(table, key)
+    keys = _composed(cells[key])
     by_folded = {name.casefold(): name for name in packed}
     # A key such as patient_id is matched with the packed column of its name, and any other with the ids.
     candidates = [packed[by_folded[key.casefold()]]] if key.casefold() in by_folded else []
-    rows = min((pc.index_in(side, value_set=cells[key]) for side in (*candidates, ids)), key=lambda r: r.null_count)
+    matches = (pc.index_in(_composed(side), value_set=keys) for side in (*candidates, ids))
+    rows = min(matches, key=lambda rows: rows.null_count)
     if rows.null_count == len(rows):
         raise UserError(
             f"data.table: no cell of column {key} in {table.path}, such as {cells[key][0]}, is a sample's id, such as "
@@ -41,9 +44,18 @@ def join_table(
     return joined
 
 
+def _composed(cells: pa.Array) -> pa.Array:
+    """macOS stores an accent apart from its letter, in file names and so in ids, and most tables don't."""
+    if pc.all(pc.string_is_ascii(cells)).as_py():
+        return cells
+    return pa.array([unicodedata.normalize("NFC", cell) for cell in cells.to_pylist()], pa.string())
+
+
 def _id_column(table: Table, cells: dict[str, pa.Array], ids: pa.Array) -> str:
+    ids = _composed(ids)
     # Distinct cells, or labels 0 and 1 would pass for ids.
-    found = {name: pc.sum(pc.is_in(pc.unique(column), value_set=ids)).as_py() for name, column in cells.items()}
+    distinct = {name: _composed(pc.unique(column)) for name, column in cells.items()}
+    found = {name: pc.sum(pc.is_in(column, value_set=ids)).as_py() for name, column in distinct.items()}
     best = [name for name, count in found.items() if count == max(found.values())]
     if not found[best[0]]:
         raise UserError(
@@ -58,7 +70,7 @@ def _id_column(table: Table, cells: dict[str, pa.Array], ids: pa.Array) -> str:
 def _check_unique(table: Table, key: str) -> None:
     rows = defaultdict(list)
     for row, cell in zip(table.rows, table.columns[key], strict=True):
-        rows[cell].append(row)
+        rows[unicodedata.normalize("NFC", cell)].append(row)
     if "" in rows:
         raise UserError(f"data.table: {key} is empty in row {rows[''][0]} of {table.path}. Fill it in.")
     repeated = [f"{cell} in rows {', '.join(map(str, each[:10]))}" for cell, each in rows.items() if len(each) > 1]
