@@ -27,6 +27,7 @@ def pack(
     shard_size: Annotated[int | None, typer.Option(help="Samples per shard, instead of about 1 GB.")] = None,
     part: Annotated[str | None, typer.Option(metavar="I/N", help="Pack only the Ith of N stretches.")] = None,
     max_unreadable: Annotated[float, typer.Option(help="The share of images that may be left out.")] = 0.01,
+    workers: Annotated[int | None, typer.Option(help="Images in work at once. Default: one per core.")] = None,
     roi_foreground: Annotated[bool, typer.Option("--roi-foreground", help="Cut out the largest shape.")] = False,
     roi_boxes: Annotated[str | None, typer.Option(metavar="A,B,C,D", help="Cut out these columns' box.")] = None,
     box_format: Annotated[str | None, typer.Option(metavar="xyxy|xywh", help="Default: xyxy.")] = None,
@@ -52,7 +53,7 @@ def pack(
     region = {name: value for name, value in region.items() if value is not None}
     roi = dualtrain.Roi(**region) if region else None
     options: dict[str, Any] = {"size": size, "format": format, "quality": quality, "shard_size": shard_size}
-    options |= {"bits": bits, "part": part, "max_unreadable": max_unreadable}
+    options |= {"bits": bits, "part": part, "max_unreadable": max_unreadable, "workers": workers}
     result = dualtrain.pack(source, out, images=images, image_column=image_column, roi=roi, **options)
     named = f", named by column {result.image_column}," if result.image_column else ""
     size = format_bytes(result.bytes)

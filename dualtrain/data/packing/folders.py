@@ -7,6 +7,7 @@ from dualtrain.data.packing.samples import Samples
 from dualtrain.errors import UserError
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_TABLES = (".csv", ".tsv", ".parquet", ".pq")
 
 
 def folder_samples(folder: Path) -> Samples:
@@ -31,7 +32,7 @@ def _are_splits(names: set[str]) -> bool:
 
 def _refuse_if_beside_a_table(folder: Path, subfolder: str) -> None:
     """Without this, a folder of labels.csv and images/ would pack with every label `images`."""
-    tables = sorted(path for path in folder.glob("*.[cCtT][sS][vV]") if not is_hidden(path.name))
+    tables = sorted(path for path in folder.iterdir() if path.suffix.lower() in _TABLES and not is_hidden(path.name))
     if tables:
         raise UserError(
             f"{folder} has no class folders, but it has a table. To pack with labels, give "

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from dualtrain.data.addresses import checked, is_remote
 from dualtrain.data.images import EXTENSIONS
 from dualtrain.data.packing.folders import folder_samples
 from dualtrain.data.packing.matching import table_samples
@@ -14,6 +15,9 @@ from dualtrain.errors import UserError
 
 def list_samples(source: Path, images: Path | None, image_column: str | None) -> Samples:
     expected = "Give a CSV, TSV or Parquet table, or a folder of images."
+    for place in (source, images):
+        if place is not None and is_remote(place):
+            raise UserError(f"{checked(place)} is remote, and raw images are read from a disk. Download or mount it.")
     if not os.path.exists(source):
         raise UserError(f"{source} does not exist. {expected}")
     if source.suffix.lower() in (*EXTENSIONS, ".xlsx", ".xls", ".zip", ".gz") and source.is_file():

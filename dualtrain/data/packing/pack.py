@@ -72,7 +72,7 @@ def pack(
     """
     packing, part = Packing(_parse_size(size), format, quality, roi, bits), parse_part(part)
     unreadable.check_share(max_unreadable)
-    for option, value in (("--shard-size", shard_size), ("workers", workers)):
+    for option, value in (("--shard-size", shard_size), ("--workers", workers)):
         if value is not None and (type(value) is not int or value < 1):
             raise UserError(f"{option} {value} is not a count: use 1 or more.")
     bucket = Bucket(str(out)) if is_remote(out) else None

@@ -30,6 +30,7 @@ def test_folders_give_labels_and_splits(tmp_path, files, columns):
     assert (samples.ids, samples.columns) == (files, columns)
 
 
-def test_the_folder_round_a_table_is_not_taken_for_one_class(tmp_path):
-    with pytest.raises(UserError, match=r"labels\.csv as SOURCE"):
-        samples_of(tmp_path, ["labels.csv", "images/1.jpg"])
+@pytest.mark.parametrize("table", ["labels.csv", "labels.TSV", "labels.parquet"])
+def test_the_folder_round_a_table_is_not_taken_for_one_class(tmp_path, table):
+    with pytest.raises(UserError, match=f"{table} as SOURCE"):
+        samples_of(tmp_path, [table, "images/1.jpg"])

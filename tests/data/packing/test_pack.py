@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import webdataset
 from PIL import Image
+from typer.testing import CliRunner
 
+from dualtrain.cli.main import app
 from dualtrain.data.images import pack_image
 from dualtrain.data.packing.pack import pack
 from dualtrain.data.packing.writer import ShardSetWriter
@@ -150,3 +152,14 @@ def test_a_bad_option_is_named_before_anything_is_written(table, tmp_path, monke
     with pytest.raises(UserError, match=message):
         pack(**{"source": table, "out": "out"} | options)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_command_takes_a_number_of_workers(tmp_path):
+    result = CliRunner().invoke(app, ["pack", str(tmp_path), str(tmp_path / "out"), "--workers", "0"])
+    assert "--workers 0 is not a count" in str(result.exception)
+
+
+@pytest.mark.parametrize(("source", "images"), [("s3://bucket/train.csv", None), ("train.csv", "s3://bucket/images")])
+def test_raw_images_in_a_bucket_are_refused_with_the_remedy(tmp_path, source, images):
+    with pytest.raises(UserError, match=r"^s3://bucket/\S+ is remote.*mount"):
+        pack(source, tmp_path / "out", images=images)
