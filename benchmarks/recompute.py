@@ -21,12 +21,13 @@ import dualtrain
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.data.decoding import Canvas
-from dualtrain.data.noise import noise_batch
+from dualtrain.data.noise import with_noise
 from dualtrain.memory.planner import choose_stage
 from dualtrain.memory.workload import Workload
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
 from dualtrain.training.fitting import FittedStep
+from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
 from dualtrain.training.stopping import Vote
 
@@ -53,10 +54,10 @@ def dualtrain_step(options: argparse.Namespace, backend: Backend) -> Callable[[]
     workload = workload_of(options, f"{budget:.0f}B")
     model = place_model(workload.build(backend.traits), backend)
     state = State(model, build_optimizer(model, workload.recipe.train, backend.traits))
-    step = FittedStep(workload, state, backend, None)
+    step = FittedStep(workload, state, backend, backend.target(), choose_stage(workload, backend.target()))
     print(f"{backend.description}, budget {budget / 1e9:.2f} GB: {step.plan.describe()}")
-    batch = noise_batch(workload.canvas, MICRO_BATCH, backend.staging)
-    return lambda: step(lambda _, passes: map(backend.place, [batch] * passes), 1e-5, lambda: [0.0] * len(Vote))
+    batch = with_noise(workload.blank_batch(MICRO_BATCH, backend.staging))
+    return lambda: step(lambda _, passes: map(backend.place, [batch] * passes), Pace(1e-5), lambda: [0.0] * len(Vote))
 
 
 def timm_step(options: argparse.Namespace, backend: Backend) -> Callable[[], object]:

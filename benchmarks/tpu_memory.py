@@ -35,11 +35,11 @@ def trace(case: str, path: Path) -> Any:
     from dualtrain.backends.targets import named_target
     from dualtrain.backends.xla import XlaBackend
     from dualtrain.data.decoding import Canvas
-    from dualtrain.data.noise import noise_batch
+    from dualtrain.data.noise import with_noise
     from dualtrain.memory.planner import choose_stage
     from dualtrain.memory.savings import apply_savings
     from dualtrain.memory.workload import Workload
-    from dualtrain.models.network import Network, place_model
+    from dualtrain.models.network import place_model
     from dualtrain.models.norm import Grouping
     from dualtrain.models.optimizers import build_optimizer
     from dualtrain.training.state import State
@@ -59,9 +59,9 @@ def trace(case: str, path: Path) -> Any:
     model = place_model(workload.build(target.traits), backend)
     apply_savings(model, stage.savings, backend)
     state = State(model, build_optimizer(model, recipe.train, target.traits))
-    step = Step(state, Network(model, recipe.train.image_size, backend), recipe.train, 0, backend, Grouping(), 1)
+    step = Step(state, workload, backend, Grouping(), 1)
     backend.end_step = lambda: None  # type: ignore[method-assign]
-    tally = step.accumulate([backend.place(noise_batch(workload.canvas, stage.micro_batch, backend.staging))])
+    tally = step.accumulate([backend.place(with_noise(workload.blank_batch(stage.micro_batch, backend.staging)))])
     path.write_text(xm.get_stablehlo([tally, *(p.grad for p in model.parameters() if p.requires_grad)]))
     for parameter in model.parameters():
         parameter.grad = None  # Or the next case's first sync would run this pass on the CPU.

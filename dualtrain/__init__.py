@@ -9,16 +9,24 @@ if TYPE_CHECKING:
     from dualtrain.data.regions.settings import Roi as Roi
     from dualtrain.errors import RunError as RunError
     from dualtrain.errors import UserError as UserError
+    from dualtrain.inference.embedding import Features as Features
+    from dualtrain.inference.embedding import embed as embed
     from dualtrain.inference.prediction import PredictResult as PredictResult
     from dualtrain.inference.prediction import predict as predict
+    from dualtrain.inference.probing import ProbeResult as ProbeResult
+    from dualtrain.inference.probing import probe as probe
     from dualtrain.inspection.inspection import InspectResult as InspectResult
     from dualtrain.inspection.inspection import inspect as inspect
+    from dualtrain.plugins import register as register
     from dualtrain.quickstart import DemoResult as DemoResult
     from dualtrain.quickstart import demo as demo
     from dualtrain.recipe.loading import load_recipe as load_recipe
     from dualtrain.recipe.schema import Recipe as Recipe
     from dualtrain.training.planning import PlanResult as PlanResult
     from dualtrain.training.planning import plan as plan
+    from dualtrain.training.rate_finder import RateResult as RateResult
+    from dualtrain.training.rate_finder import find_lr as find_lr
+    from dualtrain.training.report import report as report
     from dualtrain.training.run import RunResult as RunResult
     from dualtrain.training.run import train as train
 
@@ -33,6 +41,11 @@ _EXPORTS = {
     "recipe.loading": ("load_recipe",),
     "recipe.schema": ("Recipe",),
     "training.planning": ("plan", "PlanResult"),
+    "inference.embedding": ("embed", "Features"),
+    "inference.probing": ("probe", "ProbeResult"),
+    "plugins": ("register",),
+    "training.rate_finder": ("find_lr", "RateResult"),
+    "training.report": ("report",),
     "training.run": ("train", "RunResult"),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

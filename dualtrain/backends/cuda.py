@@ -81,3 +81,16 @@ class CudaBackend(EagerBackend):
     def peak_bytes(self) -> int:
         """Without the allocator's cache of free blocks, which it gives up when it reaches the budget."""
         return torch.cuda.max_memory_allocated(self.device)
+
+    def energy_joules(self) -> float | None:
+        """From Volta on, and where nvidia-ml-py is installed."""
+        try:
+            import pynvml
+        except ImportError:
+            return None
+        try:
+            pynvml.nvmlInit()
+            card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(self.device).uuid}")
+            return pynvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1000
+        except pynvml.NVMLError:
+            return None

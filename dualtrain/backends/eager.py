@@ -172,6 +172,9 @@ class EagerBackend:
     def peak_bytes(self) -> int | None:
         return None
 
+    def energy_joules(self) -> float | None:
+        return None
+
     def interrupted(self) -> bool:
         return self._interrupted()
 

@@ -146,6 +146,10 @@ class Backend(Protocol):
         """The most device memory held so far, if the device tells."""
         ...
 
+    def energy_joules(self) -> float | None:
+        """A counter of this device's energy, if it has one."""
+        ...
+
     def interrupted(self) -> bool:
         """Whether SIGTERM or Ctrl-C has reached this replica."""
         ...

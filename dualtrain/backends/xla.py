@@ -101,6 +101,9 @@ class XlaBackend:
     def peak_bytes(self) -> int | None:
         return xm.get_memory_info(self.device)["peak_bytes_used"] if self._lockstep is None else None
 
+    def energy_joules(self) -> float | None:
+        return None
+
     def interrupted(self) -> bool:
         return self._interrupted()
 

@@ -1,15 +1,16 @@
 """The `dualtrain` command. Each subcommand calls the function of the same name."""
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import dualtrain
+from dualtrain.cli.inference import embed, predict, probe
+from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
 from dualtrain.cli.pack import pack
 from dualtrain.errors import RunError, UserError
 from dualtrain.reporting.console import say
@@ -24,10 +25,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-RecipeFile = Annotated[Path, typer.Argument(help="A YAML recipe.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.lr=1e-3.")
-]
 
 
 @app.command()
@@ -49,11 +46,12 @@ def inspect(
     sheet: Annotated[Path, typer.Option(help="The contact sheet to write.")] = Path("contact-sheet.jpg"),
     quick: Annotated[bool, typer.Option("--quick", help="Don't read every image.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print all findings as JSON.")] = False,
+    plugins: PluginFiles = None,
 ) -> None:
     """Count, check and show packed data. Exits with 1 if any of it is damaged."""
     from dualtrain.cli.inspect_text import inspect_text
 
-    result = dualtrain.inspect(source, overrides or (), group=group, sheet=sheet, quick=quick)
+    result = dualtrain.inspect(source, overrides or (), group=group, sheet=sheet, quick=quick, plugins=plugins or ())
     print(json.dumps(vars(result), indent=2, default=str) if as_json else inspect_text(result))
     raise typer.Exit(int(bool(result.unreadable or result.changed_shards)))
 
@@ -67,51 +65,60 @@ def plan(
     measure: Annotated[bool, typer.Option("--measure", help="Also time real steps here.")] = False,
     classes: Annotated[int | None, typer.Option(help="For data that is not packed yet.")] = None,
     samples: Annotated[int | None, typer.Option(help="Training images, for data that is not packed yet.")] = None,
+    plugins: PluginFiles = None,
 ) -> None:
     """Show how a recipe fits a device's memory, without using the device."""
     from dualtrain.cli.plan_text import plan_text
 
-    result = dualtrain.plan(recipe, overrides or (), target=target, measure=measure, classes=classes, samples=samples)
-    if _is_first_rank():
+    result = dualtrain.plan(
+        recipe, overrides or (), target=target, measure=measure, classes=classes, samples=samples, plugins=plugins or ()
+    )
+    if is_first_rank():
         print(json.dumps(result.to_json(), indent=2) if as_json else plan_text(result))
 
 
 @app.command()
-def train(recipe: RecipeFile, overrides: Overrides = None) -> None:
+def train(recipe: RecipeFile, overrides: Overrides = None, plugins: PluginFiles = None) -> None:
     """Train a recipe. The same command again resumes it."""
-    dualtrain.train(recipe, overrides or (), started=command_start())
+    dualtrain.train(recipe, overrides or (), started=command_start(), plugins=plugins or ())
 
 
 @app.command()
-def predict(
-    run: Annotated[str, typer.Argument(help="A finished run's folder.")],
-    input: Annotated[str, typer.Option(help="Shards, a folder of images, one image, or a table of them.")],
-    out: Annotated[Path, typer.Option(help="The CSV file to write.")],
-    images: Annotated[Path | None, typer.Option(help="The table's image folder.")] = None,
-    image_column: Annotated[str | None, typer.Option(help="The column that names the files.")] = None,
-    roi_masks: Annotated[Path | None, typer.Option(help="These images' masks, if the run used masks.")] = None,
-    roi_run: Annotated[str | None, typer.Option(help="The run that finds the regions, if it has moved.")] = None,
-    backend: Annotated[str, typer.Option(metavar="auto|cuda|cpu|xla")] = "auto",
-    precision: Annotated[str, typer.Option(metavar="auto|bf16|fp16|fp32")] = "auto",
-    micro_batch: Annotated[int | None, typer.Option(help="Images per forward pass.")] = None,
+def find_lr(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(help="The plot to write, as PNG.")] = Path("find-lr.png"),
+    steps: Annotated[int, typer.Option(help="Steps from the lowest rate to the highest.")] = 100,
+    low: float = 1e-6,
+    high: float = 1.0,
+    plugins: PluginFiles = None,
 ) -> None:
-    """Write a run's predictions for new images."""
-    raw: dict[str, Any] = {"images": images, "image_column": image_column, "roi_masks": roi_masks, "roi_run": roi_run}
-    result = dualtrain.predict(run, input, out, backend=backend, precision=precision, micro_batch=micro_batch, **raw)
-    if _is_first_rank():
-        fallback = f" {len(result.unreadable)} unreadable got the class shares." if result.unreadable else ""
-        print(f"Wrote {result.samples} rows to {result.path}.{fallback}")
+    """Try learning rates in a short run, and suggest one."""
+    result = dualtrain.find_lr(recipe, overrides or (), out=out, steps=steps, low=low, high=high, plugins=plugins or ())
+    if is_first_rank():
+        fault = "The loss did not fall clearly, so there is no suggestion: try more --steps"
+        print(f"{f'Suggested: train.lr={result.suggestion:g}' if result.suggestion else fault}\nPlot: {result.plot}")
 
 
-def _is_first_rank() -> bool:
-    return os.environ.get("LOCAL_RANK", "0") == "0"
+app.command()(predict)
+app.command()(embed)
+app.command()(probe)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
+) -> None:
+    """Show a run, or compare several, on one offline page."""
+    print(f"Wrote {dualtrain.report(runs, out)}.")
 
 
 def main() -> None:
     try:
         app(prog_name="dualtrain")
     except (UserError, RunError) as error:
-        if isinstance(error, UserError) and not _is_first_rank():
+        if isinstance(error, UserError) and not is_first_rank():
             # A mistake that all ranks find is told once: the launcher ends this wait when rank 0 exits.
             time.sleep(_FIRST_RANK_SPEAKS_SECONDS)
         say(f"Error: {error}")

@@ -1,12 +1,30 @@
 """A plan as a few lines for people."""
 
+from dualtrain.memory.plan import StagePlan
 from dualtrain.training.planning import PlanResult
 from dualtrain.units import format_bytes
 
 
 def plan_text(result: PlanResult) -> str:
     plan, speed = result.plan, result.speed
-    stage = plan.stage
+    lines = [f"{plan.target.name}: {plan.target.replicas} replica(s) in {plan.target.traits.precision}"]
+    for number, (stage, outline) in enumerate(zip(plan.stages, plan.outlines, strict=True), 1):
+        if len(plan.stages) > 1:
+            size = "x".join(map(str, outline["image_size"]))
+            lines.append(
+                f"\nStage {number}: {size} px, batch {outline['batch_size']}, {outline['frozen']} tensors frozen"
+            )
+        lines += _stage_lines(stage, plan.budget_bytes)
+    lines.append(f"Host RAM: about {format_bytes(plan.host_bytes)}")
+    if speed is not None:
+        hours = " Give --samples for the hours."
+        if speed.hours_per_epoch is not None:
+            hours = f" {speed.hours_per_epoch:.3g} hours an epoch, {speed.hours_per_run:.3g} hours for the run."
+        lines.append(f"Measured without loading and validation: {speed.images_per_second:.1f} images/s.{hours}")
+    return "\n".join(lines)
+
+
+def _stage_lines(stage: StagePlan, budget_bytes: int) -> list[str]:
     sizes = {
         "weights": stage.weight_bytes,
         "gradients": stage.gradient_bytes,
@@ -15,19 +33,11 @@ def plan_text(result: PlanResult) -> str:
         "activations": stage.activation_bytes,
         "overhead": stage.predicted_bytes - stage.tensor_bytes,
         "total": stage.predicted_bytes,
-        "available": plan.budget_bytes,
+        "available": budget_bytes,
     }
-    lines = [
-        f"{plan.target.name}: {plan.target.replicas} replica(s) in {plan.target.traits.precision}",
+    return [
         f"Micro-batch {stage.micro_batch}, accumulation {stage.accumulation}" + ", compiled" * stage.compiled,
         f"Recomputes {stage.savings.describe()}: about {stage.extra_compute:.0%} extra compute",
         "Memory per device:",
         *(f"  {name:<16}{format_bytes(size):>10}" for name, size in sizes.items()),
-        f"Host RAM: about {format_bytes(plan.host_bytes)}",
     ]
-    if speed is not None:
-        hours = " Give --samples for the hours."
-        if speed.hours_per_epoch is not None:
-            hours = f" {speed.hours_per_epoch:.3g} hours an epoch, {speed.hours_per_run:.3g} hours for the run."
-        lines.append(f"Measured without loading and validation: {speed.images_per_second:.1f} images/s.{hours}")
-    return "\n".join(lines)

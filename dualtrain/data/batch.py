@@ -16,9 +16,13 @@ class Batch(NamedTuple):
     windows: Tensor
     """float32 [N, views, 4]: top, left, height and width of what the model sees. Negative extents mirror."""
     targets: Tensor
-    """int64 [N]."""
+    """float32 [N, target columns], with NaN for a blank one."""
     weights: Tensor
     """float32 [N]: 0 for an unreadable sample and for the filling of a last batch."""
+    inputs: Tensor
+    """float32 [N, at least 1]: the encoded `data.inputs`."""
+    draws: Tensor
+    """float32 [N, views, draws.WIDTH]: how each view is augmented."""
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(*map(function, self))

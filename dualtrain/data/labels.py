@@ -1,93 +1,108 @@
-"""Classes, targets and the validation split, from the columns of a data set."""
+"""A data set's columns as a task: targets, extra inputs and the split."""
 
 import hashlib
-import warnings
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
+from dualtrain.data.cells import groups, refuse_blanks
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.inputs import Input, encode_inputs, fit_input
+from dualtrain.data.splits import split
+from dualtrain.data.targets import Target, read_target, strata
 from dualtrain.errors import UserError
-from dualtrain.recipe.schema import Data, Validation
+from dualtrain.recipe.schema import Data, Recipe
+from dualtrain.recipe.task import Task
+from dualtrain.recipe.values import listed
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What the model's outputs and extra inputs stand for."""
+
+    targets: list[Target]
+    """The main one, then the auxiliary ones."""
+    inputs: list[Input] = field(default_factory=list)
+
+    @property
+    def main(self) -> Target:
+        return self.targets[0]
+
+    @property
+    def outputs(self) -> int:
+        return sum(target.outputs for target in self.targets)
+
+    @property
+    def target_width(self) -> int:
+        return sum(target.width for target in self.targets)
+
+    @property
+    def input_width(self) -> int:
+        return sum(each.width for each in self.inputs)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Encoding":
+        return cls([Target(**each) for each in content["targets"]], [Input(**each) for each in content["inputs"]])
+
+    @classmethod
+    def assumed(cls, recipe: Recipe, classes: int) -> "Encoding":
+        """Of about the right shapes, for data that is not at hand."""
+        task, named = recipe.task, recipe.task.class_weights
+        names = list(dict.fromkeys([*(named if isinstance(named, dict) else ()), *map(str, range(classes))]))
+        targets: list[Target] = []
+        for kind in (task.kind, *(each.kind for each in task.auxiliary)):
+            count = 2 if kind == "binary" or targets else classes
+            indexed = kind in ("multiclass", "retrieval")
+            targets.append(Target(kind, names[:count], indexed, [1] * count, count, [1] * count))
+        return cls(targets, [Input(name) for name in recipe.data.inputs])
 
 
 @dataclass(frozen=True)
 class Labels:
-    classes: list[str]
+    encoding: Encoding
+    truth: np.ndarray
+    """The main target as the table has it: [samples, width]."""
     targets: np.ndarray
-    """Each sample's position in `classes`."""
+    """float32 [samples, target_width]: all targets as they are learned, with NaN for blank ones."""
+    inputs: np.ndarray | None
+    strata: np.ndarray
+    """Each sample's class, or what stands for one in other tasks."""
     training: np.ndarray
     validation: np.ndarray
+    pools: np.ndarray | None
+    """Each validation sample's group by `task.pool_by`."""
 
     @property
-    def class_counts(self) -> list[int]:
-        return np.bincount(self.targets[self.training], minlength=len(self.classes)).tolist()
+    def classes(self) -> list[str]:
+        return self.encoding.main.names
 
     @property
     def split_fingerprint(self) -> str:
         return hashlib.sha256(self.validation.astype("<i8").tobytes()).hexdigest()[:16]
 
 
-def read_labels(dataset: Dataset, data: Data) -> Labels:
-    classes, targets = _encode(dataset, data.label, "data.label")
-    if len(classes) < 2:
-        raise UserError(f"data.label: every sample's {data.label} is {classes[0]!r}; training needs two classes.")
-    held_out = np.zeros(len(targets), bool)
-    if data.validation is not None:
-        held_out = _hold_out(dataset, data.validation, targets)
-    return Labels(classes, targets, np.flatnonzero(~held_out), np.flatnonzero(held_out))
-
-
-def _encode(dataset: Dataset, name: str, key: str, among: np.ndarray | None = None) -> tuple[list[str], np.ndarray]:
-    """A column's distinct values in order (numbers by value), and each sample's position among them."""
-    column, ids = dataset.column(name), dataset.ids
-    if among is not None:
-        column, ids = column.take(among), ids.take(among)
-    empty = pc.indices_nonzero(pc.equal(pc.utf8_trim_whitespace(column.fill_null("")), ""))
-    if len(empty):
-        examples = ", ".join(ids.take(empty[:5]).to_pylist())
-        raise UserError(
-            f"{key}: column {name} of {dataset.name} is empty for {len(empty)} of {len(column)} samples "
-            f"({examples}). Fill them in, in data.table, or remove those rows and pack again."
-        )
-    distinct = pc.unique(column)
-    values = distinct.to_pylist()
-    numeric = all(value.removeprefix("-").isdecimal() for value in values)
-    order = sorted(range(len(values)), key=lambda i: (int(values[i]) if numeric else 0, values[i]))
-    codes = pc.index_in(column, value_set=distinct.take(order))
-    return [values[i] for i in order], codes.to_numpy().astype(np.int32)
-
-
-def _hold_out(dataset: Dataset, split: Validation, targets: np.ndarray) -> np.ndarray:
-    if split.column is None:
-        return _fold(dataset, split, targets)
-    column = dataset.column(split.column).fill_null("")
-    held_out = pc.equal(column, split.value).to_numpy(zero_copy_only=False) & ~dataset.training_only
-    if not held_out.any():
-        present = ", ".join(map(repr, pc.unique(column)[:10].to_pylist()))
-        raise UserError(f"data.validation: no sample's {split.column} is {split.value!r}. It holds {present}.")
-    return held_out
-
-
-def _fold(dataset: Dataset, split: Validation, targets: np.ndarray) -> np.ndarray:
-    # Imported here because it takes a second, which a split by column need not pay.
-    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
-
-    # The folds don't follow run.seed, so that runs with different seeds validate on the same samples.
-    splitter, groups = StratifiedKFold(split.folds, shuffle=True, random_state=0), None
-    eligible = np.flatnonzero(~dataset.training_only)  # So that such a source leaves the folds as they are.
-    if split.group is not None:
-        splitter = StratifiedGroupKFold(split.folds)
-        _, groups = _encode(dataset, split.group, "data.validation.group", eligible)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # A rare class need not reach every fold.
-            _, chosen = list(splitter.split(eligible, targets[eligible], groups))[split.fold]
-    except ValueError as error:
-        raise UserError(f"data.validation: too few samples per class for {split.folds} folds: {error}") from None
-    if len(chosen) in (0, len(eligible)):
-        raise UserError(f"data.validation: {split.group} has too few values for {split.folds} folds.")
-    held_out = np.zeros(len(targets), bool)
-    held_out[eligible[chosen]] = True
-    return held_out
+def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Labels:
+    task, columns = task or Task(), listed(data.label)
+    main, truth = read_target(dataset, columns, task.kind, "data.label", task)
+    for name, values in zip(columns, truth.T, strict=False):
+        refuse_blanks(dataset, np.isnan(values), name, "data.label")
+    if task.kind == "retrieval" and task.new_label in main.names:
+        raise UserError(f"task.new_label {task.new_label!r} is an identity in data.label. Choose another word.")
+    if leaked := {name.casefold() for name in columns} & {name.casefold() for name in data.inputs}:
+        raise UserError(f"data.inputs holds {leaked.pop()}, which is the label. Remove it.")
+    classes = strata(main, truth)
+    training, validation = split(dataset, data, task, classes)
+    read = [(main, truth)]
+    read += [read_target(dataset, listed(each.label), each.kind, "task.auxiliary", task) for each in task.auxiliary]
+    fitted = [target.fitted(values[training]) for target, values in read]
+    learned = np.hstack([target.learned(values) for target, (_, values) in zip(fitted, read, strict=True)])
+    inputs = [fit_input(dataset, name, name in data.categorical, training) for name in data.inputs]
+    pools = groups(dataset, task.pool_by, "task.pool_by", validation)[1] if task.pool_by else None
+    encoded = encode_inputs(dataset, inputs)
+    return Labels(
+        Encoding(fitted, inputs), truth, learned.astype(np.float32), encoded, classes, training, validation, pools
+    )

@@ -14,6 +14,7 @@ from itertools import islice
 import numpy as np
 import torch
 
+from dualtrain.data import draws
 from dualtrain.data.batch import Batch
 from dualtrain.data.decoding import Canvas, decode_into
 from dualtrain.data.framing import Framing
@@ -33,16 +34,20 @@ class Request:
     targets: np.ndarray
     wanted: np.ndarray
     """False for the filling of a last batch, which is not read."""
+    inputs: np.ndarray | None = None
+    draws: np.ndarray | None = None
 
 
-def empty_batch(canvas: Canvas, count: int, allocate: Allocate) -> Batch:
+def empty_batch(canvas: Canvas, count: int, allocate: Allocate, targets: int = 1, inputs: int = 0) -> Batch:
     shape = (count, canvas.views, canvas.channels, canvas.height, canvas.width)
     return Batch(
         pixels=allocate(shape, torch.uint8 if canvas.bits == 8 else torch.int16),
         sizes=allocate((count, canvas.views, 2), torch.float32).zero_(),
         windows=allocate((count, canvas.views, 4), torch.float32).zero_(),
-        targets=allocate((count,), torch.int64).zero_(),
+        targets=allocate((count, targets), torch.float32).zero_(),
         weights=allocate((count,), torch.float32).zero_(),
+        inputs=allocate((count, max(1, inputs)), torch.float32).zero_(),
+        draws=allocate((count, canvas.views, draws.WIDTH), torch.float32).zero_(),
     )
 
 
@@ -90,9 +95,13 @@ class Loader:
     def _start(self, request: Request) -> tuple[Batch, list[Future[None]]]:
         sizes = self.source.shapes.sizes[request.samples].reshape(len(request.samples), -1, 2)
         reductions = self.framing.reductions(sizes)
-        batch = empty_batch(self.canvas, len(sizes), self._allocate)
+        targets = request.targets.reshape(len(sizes), -1)
+        inputs = 0 if request.inputs is None else request.inputs.shape[1]
+        batch = empty_batch(self.canvas, len(sizes), self._allocate, targets.shape[1], inputs)
         batch.windows.numpy()[:] = request.windows.reshape(len(sizes), -1, 4) / reductions[..., None]
-        batch.targets.numpy()[:] = request.targets
+        for tensor, values in ((batch.targets, targets), (batch.inputs, request.inputs), (batch.draws, request.draws)):
+            if values is not None:
+                tensor.numpy()[:] = values
         pixels = batch.pixels.numpy().view(f"u{self.canvas.bits // 8}").transpose(0, 1, 3, 4, 2)
         filled, weights = batch.sizes.numpy(), batch.weights.numpy()
 

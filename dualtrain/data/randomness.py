@@ -12,6 +12,10 @@ class Stream(IntEnum):
     ORDER = 1
     AUGMENT = 2
     DROPOUT = 3
+    EFFECTS = 4
+    SUBSET = 5
+    BALANCE = 6
+    FREEZE = 7
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dualtrain.data.draws import draw
 from dualtrain.data.framing import Framing
 from dualtrain.data.loader import Request
 from dualtrain.data.order import SampleOrder, Share
@@ -17,19 +18,28 @@ class TrainingRequests:
     sizes: np.ndarray
     targets: np.ndarray
     seed: int
+    inputs: np.ndarray | None = None
 
     def between(self, first_step: int, last_step: int, share: Share) -> Iterator[Request]:
+        framing, views = self.framing, self.sizes.shape[1] if self.sizes.ndim == 3 else 1
         for step in range(first_step, last_step):
             batch = self.order.batch(step)
-            windows = self.framing.augmented(self.sizes[batch], self.seed, step, np.arange(len(batch)))
+            windows = framing.augmented(self.sizes[batch], self.seed, step, np.arange(len(batch)))
+            draws = draw(framing.augment, framing.frame, self.seed, step, len(batch), views)
             for index in range(share.passes(len(batch))):
                 mine = share.positions(index)
-                yield Request(batch[mine], windows[mine], self.targets[batch[mine]], np.ones(len(mine), bool))
+                samples, inputs = batch[mine], None if self.inputs is None else self.inputs[batch[mine]]
+                yield Request(
+                    samples, windows[mine], self.targets[samples], np.ones(len(mine), bool), inputs, draws[mine]
+                )
 
 
-def scoring_requests(samples: np.ndarray, framing: Framing, sizes: np.ndarray, share: Share) -> Iterator[Request]:
+def scoring_requests(
+    samples: np.ndarray, framing: Framing, sizes: np.ndarray, share: Share, inputs: np.ndarray | None = None
+) -> Iterator[Request]:
     """Every sample once over all replicas. The last pass is filled up, so that shapes stay fixed."""
     for index in range(share.passes(len(samples))):
         positions = share.positions(index)
         mine = samples[positions.clip(max=len(samples) - 1)]
-        yield Request(mine, framing.centred(sizes[mine]), np.zeros_like(mine), positions < len(samples))
+        extra = None if inputs is None else inputs[mine]
+        yield Request(mine, framing.centred(sizes[mine]), np.zeros_like(mine), positions < len(samples), extra)

@@ -29,6 +29,16 @@ def resample(batch: Batch, frame: tuple[int, int], dtype: torch.dtype) -> Tensor
     return images.view(count, channels, *frame).float() / white
 
 
+def centred(sizes: Tensor, frame: tuple[int, int], fit: str) -> Tensor:
+    """`Framing.centred` on the device, for models with different frames that share a batch."""
+    extents = sizes
+    if fit != "stretch":
+        zooms = sizes[..., 0] / frame[0], sizes[..., 1] / frame[1]
+        zoom = torch.maximum(*zooms) if fit == "pad" else torch.minimum(*zooms)
+        extents = torch.stack([zoom * frame[0], zoom * frame[1]], -1)
+    return torch.cat([(sizes - extents) / 2, extents], -1)
+
+
 def _interpolation(start: Tensor, extent: Tensor, size: Tensor, outputs: int, inputs: int) -> Tensor:
     """[N, outputs, inputs]: bilinear weights, widened when shrinking so that nothing aliases."""
     start, stride, size = start.view(-1, 1, 1), extent.view(-1, 1, 1) / outputs, size.view(-1, 1, 1)

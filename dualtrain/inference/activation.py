@@ -22,6 +22,7 @@ from dualtrain.data.loader import empty_batch
 from dualtrain.data.regions.maps import Region, bounds, thumbnail
 from dualtrain.errors import UserError
 from dualtrain.inference.trained import TrainedRun
+from dualtrain.models.heads import needs_task_head
 from dualtrain.reporting.console import warn
 
 _MAP_SIDE = 256
@@ -43,6 +44,8 @@ class ActivationMaps:
             raise UserError(f"{address} is not the run that chose the training regions. Name that with --roi-run.")
         if run.packing.roi is not None or run.recipe.data.views is not None:
             raise UserError(f"--roi-run {address} was trained on regions or views. Use a run on whole images.")
+        if needs_task_head(run.recipe.model, run.encoding, 1):
+            raise UserError(f"--roi-run {address} has GeM, an embedding, ArcFace or extra inputs. Use a plain head.")
         self._backend = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
         self._network, self._framing = run.network(self._backend), Framing.of(run.recipe)
         try:
@@ -60,7 +63,7 @@ class ActivationMaps:
         )
         try:
             dataset = Dataset(data)
-            trained = set(dataset.ids.take(read_labels(dataset, data).training).to_pylist())
+            trained = set(dataset.ids.take(read_labels(dataset, data, self._run.recipe.task).training).to_pylist())
         except UserError:
             warn(f"{self.address}'s data is gone, so it may have been trained on these images' labels. {consequence}")
             return
@@ -72,7 +75,9 @@ class ActivationMaps:
         with torch.no_grad():
             logits = self._local_logits(self._network.images(batch))
         # Evidence for any class over the others, beyond what the image shows everywhere. No label enters.
-        logits = logits - logits.mean(2, keepdim=True)
+        logits = logits[..., : self._run.encoding.main.outputs]
+        if self._run.encoding.main.indexed:
+            logits = logits - logits.mean(2, keepdim=True)
         evidence = (logits - logits.flatten(0, 1).median(0).values).amax(2).clamp(min=0).numpy()
         interest = _over_image(evidence, batch.windows[0, 0].numpy() / np.tile(batch.sizes[0, 0].numpy(), 2))
         if not interest.max() > 0:

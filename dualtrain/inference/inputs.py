@@ -12,7 +12,7 @@ from dualtrain.data.packing.samples import Samples
 from dualtrain.data.regions.settings import Roi
 from dualtrain.errors import UserError
 from dualtrain.inference.raw import RawSamples
-from dualtrain.inference.trained import TrainedRun
+from dualtrain.inference.trained import Member
 from dualtrain.recipe.schema import Data, Source
 from dualtrain.reporting.console import warn
 
@@ -25,16 +25,19 @@ class RawOptions:
     image_column: str | None = None
     roi_masks: str | Path | None = None
     roi_run: str | Path | None = None
+    table: str | Path | None = None
 
 
-def open_input(run: TrainedRun, address: str, options: RawOptions) -> Dataset | RawSamples:
+def open_input(run: Member, address: str, options: RawOptions) -> Dataset | RawSamples:
     notes: list[str] = []
     source: Dataset | RawSamples
     if is_container(address):
-        if options != RawOptions():
+        if options != RawOptions(table=options.table):
             raise UserError(f"{address} is packed already, so --images, --image-column and --roi options don't apply.")
-        source = _packed(run, address)
+        source = _packed(run, address, str(options.table) if options.table else None)
         notes = source.notes
+    elif options.table:
+        raise UserError("--table adds columns to shards. For raw images, give the table itself as --input.")
     else:
         samples = raw_files(Path(address).expanduser(), options)
         source = RawSamples(samples, _packing(run, options), run.recipe.data.views, notes)
@@ -43,10 +46,10 @@ def open_input(run: TrainedRun, address: str, options: RawOptions) -> Dataset | 
     return source
 
 
-def _packed(run: TrainedRun, address: str) -> Dataset:
+def _packed(run: Member, address: str, table: str | None) -> Dataset:
     first = run.recipe.data.sources[0]
     entry = Source(path=address, image_feature=first.image_feature, id_feature=first.id_feature)
-    dataset = Dataset(Data(path=[entry], views=run.recipe.data.views))
+    dataset = Dataset(Data(path=[entry], table=table, views=run.recipe.data.views))
     # Where the masks and the finding run lie does not matter.
     theirs, ours = (
         replace(roi, masks=roi.masks and "given", run=roi.run and "given") if roi else None
@@ -73,7 +76,7 @@ def raw_files(path: Path, options: RawOptions) -> Samples:
     return Samples(folder.absolute(), names, names, {})
 
 
-def _packing(run: TrainedRun, options: RawOptions) -> Packing:
+def _packing(run: Member, options: RawOptions) -> Packing:
     roi = run.packing.roi or Roi(foreground=True)  # Which takes neither option.
     if bool(roi.masks) != bool(options.roi_masks):
         need = "was trained on regions from masks: give" if roi.masks else "uses no masks: drop"

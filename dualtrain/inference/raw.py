@@ -19,7 +19,7 @@ from dualtrain.data.loader import Loader, Request
 from dualtrain.data.packing.samples import Samples
 from dualtrain.data.regions.cutting import Cutter
 from dualtrain.data.source import ImageShapes, UnreadableImage
-from dualtrain.data.views import group_views
+from dualtrain.data.views import ViewTable, group_views
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Views
 
@@ -32,13 +32,14 @@ class RawSamples:
     def __init__(self, samples: Samples, packing: Packing, views: Views | None, notes: list[str]) -> None:
         self._samples, self._packing, self._cutter = samples, packing, Cutter(samples, packing)
         self.ids, self._files = pa.array(samples.ids, pa.string()), np.arange(len(samples))[:, None]
+        self._views: ViewTable | None = None
         if views is not None:
             if not samples.rows:
                 raise UserError(f"This run groups images by {', '.join(views.by)}: give --input a table with those.")
             names = (find_column(name, list(samples.columns), "--input") for name in views.by)
             keys = {name: pa.array(samples.columns[name]) for name in names}
             table = group_views(keys, self.ids, np.array([0, len(samples)]), views.count, 1, notes)
-            self.ids, self._files = table.ids, table.images
+            self.ids, self._files, self._views = table.ids, table.images, table
         with ThreadPoolExecutor(_HEADER_THREADS) as pool:
             self._bounds = np.array(list(pool.map(self._bound, range(len(samples)))))
         headers = joint_shapes(self._bounds)
@@ -51,6 +52,14 @@ class RawSamples:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _cutter=Cutter(state["_samples"], state["_packing"]))
+
+    def column(self, name: str) -> pa.Array:
+        if not self._samples.rows:
+            raise UserError(f"Column {name} is needed: give a table that names the images and holds it.")
+        cells = pa.array(
+            self._samples.columns[find_column(name, list(self._samples.columns), "The table")], pa.string()
+        )
+        return cells if self._views is None else self._views.common(cells, name)
 
     def canvas(self, framing: Framing) -> Canvas:
         canvas = Canvas.holding(self.shapes, framing)

@@ -1,50 +1,74 @@
-"""A finished run's model, ready to score."""
+"""A model that is ready to score: a finished run's, or a recipe's backbone as it comes."""
+
+from dataclasses import dataclass
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.data.addresses import is_remote
 from dualtrain.data.images import Packing
+from dualtrain.data.labels import Encoding
 from dualtrain.errors import UserError
 from dualtrain.models.build import build_model, check_model
-from dualtrain.models.heads import TASK_HEAD
 from dualtrain.models.network import Network, place_model
-from dualtrain.recipe.schema import Hardware
-from dualtrain.training.folder import RunFolder
-from dualtrain.training.mirror import READ, Mirror
+from dualtrain.recipe.schema import Recipe
+from dualtrain.training.finished import finished_run
+from dualtrain.training.initial_weights import load_initial_weights
+from dualtrain.training.machines import on_writer
 
 
 class TrainedRun:
     def __init__(self, address: str) -> None:
-        folder = RunFolder(address)
-        if is_remote(address):
-            mirror = Mirror(address, Hardware().cache_dir, READ)
-            folder = mirror.folder
-            mirror.fetch(folder.card_file, folder.weights_file)
-        self.address, self.card, self.recipe, self.weights_file = (
-            address,
-            folder.card(),
-            folder.recipe(),
-            folder.weights_file,
-        )
-        if not self.weights_file.is_file():
-            raise UserError(f"{address} has no {self.weights_file.name} yet. Run train again to finish it.")
+        self.address, self.folder = address, finished_run(address)
+        self.card, self.weights_file = self.folder.card(), self.folder.weights_file
+        self.recipe, self.encoding = self.folder.recipe().stage_recipes()[-1], self.card.encoding
         # A run folder may be someone else's, and its recipe must not make timm open other files.
         check_model(self.recipe.model.model_copy(update={"pretrained": False}))
         self.packing = Packing.from_json(self.card.packing)
 
-    @property
-    def patches(self) -> int:
-        return (self.packing.roi and self.packing.roi.patches) or 1
+    def threshold(self) -> float:
+        """As tuned on its validation."""
+        summary = self.folder.finished_summary() or {}
+        if (threshold := summary.get("metrics", {}).get("threshold")) is None:
+            raise UserError(f"{self.address} has no validation that tuned a threshold: give a number in --threshold.")
+        return float(threshold)
 
     def network(self, backend: Backend) -> Network:
-        size = self.recipe.train.image_size
+        model = build_model(self.recipe.model, self.encoding, [self.recipe.train.image_size], views=self.card.views)
         try:
-            weights = load_file(self.weights_file)
-            pooled = any(name.startswith(f"{TASK_HEAD}.") for name in weights)
-            model = build_model(self.recipe.model, len(self.card.classes), size, pooled=pooled)
-            model.load_state_dict(weights)
+            model.load_state_dict(load_file(self.weights_file))
         except (SafetensorError, RuntimeError) as error:
             raise UserError(f"{self.weights_file} is damaged or not this run's: {error}") from None
-        return Network(place_model(model, backend), size, backend).eval()
+        return Network(place_model(model, backend), self.recipe, backend).eval()
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """Without the parts of the recipe's head that only training would give a meaning."""
+
+    address: str
+    recipe: Recipe
+    encoding: Encoding
+    packing: Packing
+    views: int
+
+    @classmethod
+    def of(cls, address: str, recipe: Recipe, packing: Packing, views: int) -> "Backbone":
+        check_model(recipe.model)
+        pool = "mean" if recipe.model.view_pool == "attention" else recipe.model.view_pool
+        model = recipe.model.model_copy(update={"embedding": None, "arcface": None, "view_pool": pool})
+        plain = recipe.stage_recipes()[-1].model_copy(update={"model": model})
+        return cls(address, plain, Encoding(Encoding.assumed(recipe, 2).targets), packing, views)
+
+    def network(self, backend: Backend) -> Network:
+        settings, size = self.recipe.model, self.recipe.train.image_size
+        pretrained = settings.pretrained and not settings.init_from and backend.rank == 0
+        model = build_model(settings, self.encoding, [size], pretrained=pretrained, views=self.views)
+        if start := settings.init_from:
+            on_writer(backend, lambda: load_initial_weights(model, start, []))
+        model = place_model(model, backend)
+        backend.broadcast(list(model.state_dict().values()))
+        return Network(model, self.recipe, backend).eval()
+
+
+Member = TrainedRun | Backbone

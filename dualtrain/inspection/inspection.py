@@ -1,7 +1,6 @@
 """`dualtrain.inspect`."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +11,13 @@ from dualtrain.data.indexed import find_column
 from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.retries import reason
 from dualtrain.errors import RunError, UserError
+from dualtrain.evaluation.scores import describe
 from dualtrain.inspection import integrity, leaks, sheets
+from dualtrain.plugins import Plugins, load_plugins
+from dualtrain.recipe import loading
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.values import listed
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,15 @@ def inspect(
     group: str | None = None,
     sheet: str | Path | None = None,
     quick: bool = False,
+    plugins: Plugins = (),
 ) -> InspectResult:
     """Describe and check shards, or the data of a recipe, which is a mapping or a .yaml file.
 
     Overrides such as `data.label=kind` apply to both. `group` is a column to check for leaks, beside those whose
     names suggest a group. `sheet` is a picture to write. `quick` skips reading every image.
     """
-    is_recipe = isinstance(source, Recipe | Mapping) or str(source).lower().endswith((".yaml", ".yml"))
+    is_recipe = loading.is_recipe(source)
+    load_plugins(plugins)
     bare = {"data": {"path": str(source), "validation": None}, "model": {"name": "unused"}}
     recipe = load_recipe(source if is_recipe else bare, overrides)
     sheet = None if sheet is None else Path(sheet).expanduser()
@@ -72,7 +77,7 @@ def inspect(
 def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | None, quick: bool) -> InspectResult:
     data = recipe.data
     dataset = Dataset(data, recipe.hardware)
-    labels = read_labels(dataset, data) if is_recipe or data.validation else None
+    labels = read_labels(dataset, data, recipe.task) if is_recipe or data.validation else None
     named = [
         find_column(name, dataset.columns, dataset.name)
         for name in (group, data.validation and data.validation.group)
@@ -81,14 +86,18 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
     if group and not data.validation:
         raise UserError("--group needs a split: give a recipe, or data.validation='{column: split, value: val}'.")
     has_label = data.label != "label" or "label" in map(str.casefold, dataset.columns)
-    cells = dataset.column(data.label).to_pylist() if has_label else None
+    cells = None
+    if (labels and labels.encoding.main.kind != "multiclass") or isinstance(data.label, list):
+        cells = describe(labels.encoding.main, labels.truth, recipe.task.separator) if labels else None
+    elif has_label:
+        cells = dataset.column(data.label).to_pylist()
 
     duplicates = integrity.duplicate_images(dataset)
     sides = leaks.image_sides(dataset, labels.validation if labels else np.empty(0, int))
     groups = dict.fromkeys([*named, *leaks.likely_groups(dataset.columns)]) if data.validation else {}
     if sheet is not None:
         tiles = (
-            sheets.first_batch_tiles(dataset, labels, recipe)
+            sheets.first_batch_tiles(dataset, labels, recipe, cells)
             if is_recipe and labels
             else sheets.stored_tiles(dataset, cells)
         )
@@ -105,7 +114,7 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
         widths=widths,
         channels=dataset.shapes.channels,
         bits=dataset.shapes.bits,
-        label=data.label if has_label else None,
+        label=", ".join(listed(data.label)) if has_label else None,
         balance=_balance(cells, labels if data.validation else None) if cells else {},
         unreadable=None if quick else integrity.unreadable_images(dataset),
         changed_shards=None if quick else integrity.changed_shards(dataset),

@@ -1,21 +1,19 @@
 """A contact sheet: samples as they are stored, or a batch as the model will see it."""
 
 import math
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw
 
 from dualtrain.atomic import replacing
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.framing import Framing
 from dualtrain.data.labels import Labels
-from dualtrain.data.loader import Loader, Request
-from dualtrain.data.order import SampleOrder, Share
+from dualtrain.data.loader import Request
+from dualtrain.data.order import SampleOrder, Share, balanced_frequencies
+from dualtrain.data.previews import previews
 from dualtrain.data.requests import TrainingRequests, scoring_requests
-from dualtrain.data.resample import resample
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Augment, Recipe
 
@@ -36,28 +34,22 @@ def stored_tiles(dataset: Dataset, captions: list[str] | None) -> list[Tile]:
     )
 
 
-def first_batch_tiles(dataset: Dataset, labels: Labels, recipe: Recipe) -> list[Tile]:
-    framing, batch_size = Framing.of(recipe), min(recipe.train.batch_size, len(labels.training))
-    order = SampleOrder(labels.training, batch_size, recipe.run.seed)
-    requests = TrainingRequests(order, framing, dataset.shapes.sizes, labels.targets, recipe.run.seed)
-    shown = list(requests.between(0, 1, Share(0, 1, 1)))[: max(1, MAX_TILES // dataset.shapes.views)]
-    return _tiles(dataset, framing, shown, [labels.classes[target] for target in labels.targets])
+def first_batch_tiles(dataset: Dataset, labels: Labels, recipe: Recipe, captions: list[str] | None) -> list[Tile]:
+    stage, seed = recipe.stage_recipes()[0], recipe.run.seed
+    framing, pair = Framing.of(stage), 1 + stage.augment.mixes
+    frequencies = balanced_frequencies(labels.strata[labels.training], recipe.train.balance)
+    batch_size = min(stage.train.batch_size, len(labels.training) // pair * pair)
+    order = SampleOrder(labels.training, batch_size, seed, frequencies=frequencies)
+    requests = TrainingRequests(order, framing, dataset.shapes.sizes, labels.targets, seed)
+    shown = list(requests.between(0, 1, Share(0, 1, pair)))[: max(1, MAX_TILES // dataset.shapes.views // pair)]
+    return _tiles(dataset, framing, shown, captions)
 
 
 def _tiles(dataset: Dataset, framing: Framing, requests: list[Request], captions: list[str] | None) -> list[Tile]:
-    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype)
-
     tiles = []
-    with closing(Loader(dataset, framing, workers=2, prefetch=2, allocate=allocate, warn=lambda _: None)) as loader:
-        for request, batch in zip(requests, loader.batches(requests), strict=True):
-            sample = int(request.samples[0])
-            name = dataset.ids[sample].as_py()[-30:]
-            views = resample(batch, framing.frame, torch.float32)[: max(1, int((batch.sizes[..., 0] > 0).sum()))]
-            for view in views.mul(255).round().byte().expand(-1, 3, -1, -1):
-                image = Image.fromarray(view.permute(1, 2, 0).numpy())
-                image.thumbnail((_SIDE, _SIDE))
-                tiles.append((image, f"{captions[sample]}: {name}" if captions else name))
+    for sample, views in previews(dataset, framing, requests, _SIDE):
+        name = dataset.ids[sample].as_py()[-30:]
+        tiles += [(view, f"{captions[sample]}: {name}" if captions else name) for view in views]
     return tiles
 
 

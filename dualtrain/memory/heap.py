@@ -24,3 +24,10 @@ def release_memory() -> None:
     pa.default_memory_pool().release_unused()  # Reading the index leaves as much again in Arrow's own allocator.
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_settled() -> None:
+    """Within `settled_heap`, also collect those of set-up's objects that have become garbage."""
+    gc.unfreeze()
+    release_memory()
+    gc.freeze()

@@ -13,6 +13,8 @@ class Layout:
     replicas: int
     norm_batch: int | None
     """None for a model that uses no batch statistics."""
+    paired: bool = False
+    """Samples 2i and 2i + 1 are mixed, and so share a micro-batch."""
 
     def __post_init__(self) -> None:
         if self.batch_size % self.replicas:
@@ -26,6 +28,13 @@ class Layout:
         """The possible sizes in ascending order, or just the requested one."""
         share = self.batch_size // self.replicas
         possible = [size for size in range(1, share + 1) if share % size == 0 and self._honours_norm(size)]
+        possible = [size for size in possible if size % 2 == 0 or not self.paired]
+        if not possible:
+            norm = f" in groups of train.norm_batch {self.norm_batch}" if self.norm_batch else ""
+            pairs = ", in the pairs that mixup and CutMix need" if self.paired else ""
+            raise UserError(
+                f"{self.replicas} replica(s) can't share train.batch_size {self.batch_size}{norm}{pairs}: change it."
+            )
         if isinstance(requested, str):
             return possible
         if requested not in possible:

@@ -59,32 +59,40 @@ class Plan:
     budget_bytes: int
     host_bytes: int
     """An estimate, for all replicas."""
-    stage: StagePlan
+    stages: list[StagePlan]
+    outlines: list[dict[str, Any]]
+    """For each stage, what the recipe asks of it."""
+
+    @property
+    def stage(self) -> StagePlan:
+        """The one that takes most memory."""
+        return max(self.stages, key=lambda stage: stage.predicted_bytes)
 
     def to_json(self) -> dict[str, Any]:
         """The content of plan.json."""
-        stage = self.stage
-        derived = {
-            "activation_bytes": stage.activation_bytes,
-            "overhead_bytes": stage.predicted_bytes - stage.tensor_bytes,
-        }
+        stages = [
+            outline
+            | asdict(stage)
+            | {"activation_bytes": stage.activation_bytes, "overhead_bytes": stage.predicted_bytes - stage.tensor_bytes}
+            for outline, stage in zip(self.outlines, self.stages, strict=True)
+        ]
         return {
             **_circumstances(self.target, self.hardware),
             "budget_bytes": self.budget_bytes,
             "host_bytes": self.host_bytes,
-            "stages": [asdict(stage) | derived],
+            "stages": stages,
         }
 
 
-def saved_stage(path: Path, target: Target, budget_bytes: int, hardware: Hardware) -> StagePlan | None:
+def saved_stages(path: Path, target: Target, budget_bytes: int, hardware: Hardware) -> list[StagePlan] | None:
     """The plan in a run's plan.json, if it was made for this hardware and still fits. Otherwise it is made anew."""
     try:
         content = json.loads(path.read_bytes())
         same = all(content[key] == value for key, value in _circumstances(target, hardware).items())
-        plan = StagePlan.from_json(content["stages"][0])
+        plans = [StagePlan.from_json(stage) for stage in content["stages"]]
     except (ValueError, LookupError, TypeError):
         return None
-    return plan if same and plan.predicted_bytes <= budget_bytes else None
+    return plans if same and all(plan.predicted_bytes <= budget_bytes for plan in plans) else None
 
 
 def _circumstances(target: Target, hardware: Hardware) -> dict[str, Any]:

@@ -25,11 +25,33 @@ def budget_bytes(hardware: Hardware, target: Target) -> int:
     return min(parse_bytes(hardware.memory), target.capacity_bytes)
 
 
-def choose_plan(workload: Workload, target: Target) -> Plan:
-    return whole_plan(workload, target, choose_stage(workload, target))
+def choose_stages(workloads: list[Workload], target: Target) -> list[StagePlan]:
+    stages = []
+    for number, workload in enumerate(workloads):
+        try:
+            stages.append(choose_stage(workload, target))
+        except UserError as error:
+            raise UserError(
+                f"Stage {number + 1} of {len(workloads)}: {error}" if len(workloads) > 1 else error
+            ) from None
+    return stages
 
 
-def whole_plan(workload: Workload, target: Target, stage: StagePlan) -> Plan:
+def whole_plan(workloads: list[Workload], target: Target, stages: list[StagePlan]) -> Plan:
+    hardware = workloads[0].recipe.hardware
+    host_bytes = max(_host_bytes(workload, target, stage) for workload, stage in zip(workloads, stages, strict=True))
+    outlines = [
+        {
+            "image_size": each.recipe.train.image_size,
+            "batch_size": each.recipe.train.batch_size,
+            "frozen": len(each.frozen),
+        }
+        for each in workloads
+    ]
+    return Plan(target, hardware, budget_bytes(hardware, target), host_bytes, list(stages), outlines)
+
+
+def _host_bytes(workload: Workload, target: Target, stage: StagePlan) -> int:
     hardware = workload.recipe.hardware
     # The target's host is unknown, so the loader is sized as if RAM were plentiful.
     loader = plan_loader(
@@ -41,8 +63,7 @@ def whole_plan(workload: Workload, target: Target, stage: StagePlan) -> Plan:
         taken_bytes=0,
     )
     host_bytes = target.replicas * (target.process_bytes + stage.predicted_bytes * target.shares_host_memory)
-    host_bytes += loader.host_bytes + stage.state_bytes  # A checkpoint is a copy on the host.
-    return Plan(target, hardware, budget_bytes(hardware, target), host_bytes, stage)
+    return host_bytes + loader.host_bytes + stage.state_bytes  # A checkpoint is a copy on the host.
 
 
 def choose_stage(workload: Workload, target: Target) -> StagePlan:
@@ -143,7 +164,7 @@ def _remedies(workload: Workload, target: Target, budget: int, plan: StagePlan) 
 
 def _smallest_with(workload: Workload, target: Target, change: dict[str, Any]) -> int | None:
     try:
-        changed = Workload.examine(load_recipe(workload.recipe, change), workload.classes, workload.canvas)
+        changed = Workload.examine(load_recipe(workload.recipe, change), workload.encoding, workload.canvas)
         return closest_stage(changed, target, 0).predicted_bytes
     except UserError:
         return None  # This model, or this micro-batch, does not allow the change.

@@ -14,12 +14,12 @@ from torch.utils.flop_counter import flop_registry
 
 from dualtrain.backends.protocol import Target, Traits
 from dualtrain.backends.tracing import TracingBackend
-from dualtrain.data.loader import empty_batch
 from dualtrain.memory.live import LiveBytes
 from dualtrain.memory.savings import KEEP, Savings, apply_savings
 from dualtrain.memory.workload import Workload
 from dualtrain.models.blocks import find_blocks
-from dualtrain.models.network import Network, memory_format, summed_loss
+from dualtrain.models.losses import Objective
+from dualtrain.models.network import Network, memory_format
 from dualtrain.models.norm import RunningStatistics
 from dualtrain.models.optimizers import build_optimizer
 
@@ -110,7 +110,7 @@ class Tracer:
             self.plain = self.step(Savings())
 
     def step(self, savings: Savings) -> StepCost:
-        train, backend = self._workload.recipe.train, self._backend
+        recipe, backend = self._workload.recipe, self._backend
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         gradient_bytes = sum(parameter.nbytes for parameter in trained)
         # Gradients outlast a pass when they accumulate, and DDP holds a second copy in its buckets.
@@ -119,13 +119,20 @@ class Tracer:
         with self._tracing(savings) as meter:
             for parameter in trained:
                 parameter.grad = torch.empty_like(parameter) if lasting else None
-            batch = empty_batch(self._workload.canvas, self.micro_batch, backend.staging)
-            network = Network(self.model, train.image_size, backend, train.int8_activations).train()
+            batch = self._workload.blank_batch(self.micro_batch, backend.staging)
+            network, objective = (
+                Network(self.model, recipe, backend).train(),
+                Objective(recipe, self._workload.encoding, backend),
+            )
             meter.work = 0
-            summed_loss(network(batch), batch, train.label_smoothing).backward()
+            objective(network(batch), batch).backward()
         batch_bytes = sum(tensor.nbytes for tensor in batch)
         weight_bytes = sum(tensor.nbytes for tensor in (*self.model.parameters(), *self.model.buffers()))
-        state_bytes, update_bytes = (round(share * gradient_bytes) for share in self._optimizer_shares)
+        stateless, (state_share, update_share) = set(self._workload.stateless), self._optimizer_shares
+        optimized = sum(p.nbytes for name, p in self.model.named_parameters() if name not in stateless)
+        state_bytes = round(state_share * optimized) + weight_bytes * bool(recipe.train.ema)
+        # Random freezing keeps the old values and its masks during an update.
+        update_bytes = round((update_share + 1.5 * bool(recipe.train.random_freeze)) * gradient_bytes)
         resident = Resident(weight_bytes, gradient_bytes + buckets, state_bytes, 2 * batch_bytes)
         in_pass = meter.peak + weight_bytes + buckets + state_bytes + batch_bytes  # The next batch has arrived.
         return StepCost(max(in_pass, resident.total + update_bytes), resident, meter.work)
@@ -209,7 +216,9 @@ class Tracer:
         gradients = [torch.ones_like(parameter) for parameter in toy.parameters()]
         for parameter, gradient in zip(toy.parameters(), gradients, strict=True):
             parameter.grad = gradient
-        optimizer = build_optimizer(toy, self._workload.recipe.train, Traits("fp32"))
+        optimizer = build_optimizer(
+            toy, self._workload.recipe.train.model_copy(update={"layer_decay": None}), Traits("fp32")
+        )
         meter = LiveBytes([*toy.parameters(), *gradients])
         before = meter.current
         with meter:

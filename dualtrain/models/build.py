@@ -1,6 +1,7 @@
 """A timm model from the recipe's `model` section."""
 
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from timm.models import get_pretrained_cfg, split_model_name_tag
 from torch import Tensor, nn
 
+from dualtrain.data.labels import Encoding
 from dualtrain.errors import RunError, UserError, suggest
-from dualtrain.models.heads import TASK_HEAD, TaskHead
+from dualtrain.models.heads import TASK_HEAD, TaskHead, needs_task_head
+from dualtrain.plugins import registered
 from dualtrain.recipe.schema import Model
 
 # These would contradict the recipe, or make timm open a file that the recipe names.
@@ -34,15 +37,18 @@ _WIDEST_CPU_VECTOR_FLOATS = 16
 
 
 def check_model(settings: Model) -> None:
+    if registered("model", settings.name):
+        return
     architecture, _ = split_model_name_tag(settings.name)
     if not timm.is_model(architecture):
-        raise UserError(f"model.name: timm has no model {settings.name}.{suggest(architecture, timm.list_models())}")
+        remedy = suggest(architecture, timm.list_models()) + " If it is your own, give its file with --plugin."
+        raise UserError(f"model.name: timm has no model {settings.name}.{remedy}")
     try:
         config = get_pretrained_cfg(settings.name)
     except RuntimeError:
         known = ", ".join(timm.list_pretrained(f"{architecture}.*")) or "none"
         raise UserError(f"model.name: timm has no weights {settings.name}. It has: {known}.") from None
-    if settings.pretrained and not (config and config.has_weights):
+    if settings.pretrained and not settings.init_from and not (config and config.has_weights):
         raise UserError(f"timm has no weights for {settings.name}: set model.pretrained=false.")
     for name in _RESERVED_ARGUMENTS:
         if name in settings.args:
@@ -51,39 +57,47 @@ def check_model(settings: Model) -> None:
 
 def build_model(
     settings: Model,
-    classes: int,
-    image_size: tuple[int, int],
+    encoding: Encoding,
+    sizes: Sequence[tuple[int, int]],
     *,
     seed: int = 0,
     pretrained: bool = False,
-    pooled: bool = False,
+    views: int = 1,
 ) -> nn.Module:
     """The model on torch's default device, with initial weights that follow from `seed` alone.
 
-    A `pooled` one takes several views of a sample.
+    It is made for the last of the image `sizes`, and takes the others too if it can.
     """
-    config = get_pretrained_cfg(settings.name)
-    arguments: dict[str, Any] = {"num_classes": 0 if pooled else classes, **settings.args}
+    headed, own = needs_task_head(settings, encoding, views), registered("model", settings.name)
+    rates = {"drop_rate": 0 if headed else settings.dropout, "drop_path_rate": settings.drop_path}
+    arguments: dict[str, Any] = {name: rate for name, rate in rates.items() if rate}
+    arguments |= {"num_classes": 0 if headed else encoding.outputs, **settings.args}
+    config = None if own else get_pretrained_cfg(settings.name)
     if config is not None and config.fixed_input_size:
-        arguments["img_size"] = image_size
+        arguments["img_size"] = sizes[-1]
+        if len(set(sizes)) > 1:
+            arguments["dynamic_img_size"] = True
+    create = own.function if own else partial(timm.create_model, settings.name)
     with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            model = timm.create_model(settings.name, pretrained=pretrained, **arguments)
+            model: Any = create(pretrained=pretrained, **arguments)
+            if headed:
+                hidden = getattr(model, "head_hidden_size", model.num_features)
+                features = model.num_features if settings.pool == "gem" else hidden
+                model.add_module(TASK_HEAD, TaskHead(features, settings, encoding))
         except Exception as error:
             # The same model has been built without weights by now, so with them only the download can fail.
             if pretrained:
                 raise RunError(
                     f"Could not load the weights of {settings.name}: {error}\n"
-                    "Check the network, or set model.pretrained=false."
+                    "Check the network, or set model.init_from or model.pretrained=false."
                 ) from error
             raise UserError(
-                f"timm can't build {settings.name} with train.image_size {list(image_size)} and model.args "
-                f"{settings.args}: {type(error).__name__}: {error}"
+                f"{'The plugin' if own else 'timm'} can't build {settings.name} with train.image_size "
+                f"{' and '.join(str(list(size)) for size in dict.fromkeys(sizes))} and model.args {settings.args}: "
+                f"{type(error).__name__}: {error}"
             ) from error
-        if pooled:
-            features: Any = getattr(model, "head_hidden_size", model.num_features)
-            model.add_module(TASK_HEAD, TaskHead(features, classes, settings.view_pool))
     _unstride_narrow_convolutions(model)
     return model
 

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from torch import nn
 
 from dualtrain.errors import UserError, suggest
-from dualtrain.models.heads import task_head
+from dualtrain.models.heads import head_names
+from dualtrain.models.norm import mark_frozen_norms
 from dualtrain.recipe.values import Freeze
 
 
@@ -14,9 +15,8 @@ def frozen_names(model: nn.Module, freeze: Freeze) -> list[str]:
     if isinstance(freeze, list):
         frozen = _below(names, freeze)
     elif freeze == "backbone":
-        head = task_head(model) or model.get_classifier()  # type: ignore[operator]
-        trained = {id(p) for part in (head if isinstance(head, tuple) else [head]) for p in part.parameters()}
-        frozen = [name for name, parameter in model.named_parameters() if id(parameter) not in trained]
+        head = head_names(model)
+        frozen = [name for name in names if name not in head]
     else:
         frozen = names[: freeze if isinstance(freeze, int) else int(freeze * len(names))]
     if len(frozen) == len(names):
@@ -24,9 +24,13 @@ def frozen_names(model: nn.Module, freeze: Freeze) -> list[str]:
     return frozen
 
 
-def freeze_parameters(model: nn.Module, names: Collection[str]) -> None:
-    for name in names:
-        model.get_parameter(name).requires_grad_(False)
+def set_frozen(model: nn.Module, names: Collection[str]) -> None:
+    """These parameters are frozen from now on, and all others are trained."""
+    frozen = set(names)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
+        parameter.grad = None
+    mark_frozen_norms(model)
 
 
 def _below(names: list[str], modules: list[str]) -> list[str]:

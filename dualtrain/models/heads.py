@@ -1,34 +1,116 @@
-"""What follows the backbone when timm's own classifier is not enough."""
+"""What follows the backbone when timm's own classifier is not enough. It runs in fp32."""
+
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from dualtrain.data.labels import Encoding
+from dualtrain.recipe.schema import Model
 
 TASK_HEAD = "task_head"
 """The attribute of the timm model that holds it. The model's own classifier is then removed."""
-_ATTENTION_WIDTH = 128
+_ATTENTION_WIDTH, _INPUT_WIDTH = 128, 64
+
+
+def needs_task_head(settings: Model, encoding: Encoding, views: int) -> bool:
+    return bool(views > 1 or settings.pool == "gem" or settings.embedding or settings.arcface or encoding.inputs)
+
+
+class GeM(nn.Module):
+    """The mean of a learned power: 1 is the average, and infinity the maximum."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.power = nn.Parameter(torch.full((1,), 3.0))
+
+    def forward(self, cells: Tensor) -> Tensor:
+        """[N, F, positions]. Dividing by the peak first keeps any power of any activation finite."""
+        cells, power = cells.float().clamp(min=1e-6), self.power.clamp(min=0.1)
+        peak = cells.detach().amax(2, keepdim=True)
+        mean = ((cells / peak).log() * power).exp().mean(2)
+        return (mean.log() / power).exp() * peak[..., 0]
+
+
+class CosineClassifier(nn.Module):
+    """Scaled cosines to each class's nearest centre. The loss adds ArcFace's margin."""
+
+    def __init__(self, features: int, classes: int, subcenters: int, scale: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(subcenters * classes, features) * features**-0.5)
+        self._subcenters, self._scale = subcenters, scale
+
+    def forward(self, features: Tensor) -> Tensor:
+        cosines = F.linear(unit(features), unit(self.weight))
+        return cosines.view(len(features), self._subcenters, -1).amax(1) * self._scale
+
+
+def unit(vectors: Tensor) -> Tensor:
+    return vectors * (vectors.square().sum(1, keepdim=True) + 1e-12).rsqrt()
 
 
 class TaskHead(nn.Module):
-    def __init__(self, features: int, classes: int, view_pool: str) -> None:
+    def __init__(self, features: int, settings: Model, encoding: Encoding) -> None:
         super().__init__()
-        self._view_pool = view_pool
-        if view_pool == "attention":
+        self._view_pool = settings.view_pool
+        self.gem = GeM() if settings.pool == "gem" else None
+        if settings.view_pool == "attention":
             # No last bias: a softmax ignores it.
             self.attention = nn.Sequential(
                 nn.Linear(features, _ATTENTION_WIDTH), nn.Tanh(), nn.Linear(_ATTENTION_WIDTH, 1, bias=False)
             )
-        self.classifier = nn.Linear(features, classes)
+        self.dropout = nn.Dropout(settings.dropout)
+        self.inputs = None
+        if encoding.inputs:
+            self.inputs = nn.Sequential(nn.Linear(encoding.input_width, _INPUT_WIDTH), nn.SiLU())
+            features += _INPUT_WIDTH
+        self.embedding: nn.Module = nn.Identity()
+        if width := settings.embedding:
+            self.embedding = nn.Sequential(nn.Linear(features, width, bias=False), nn.BatchNorm1d(width))
+            features = width
+        self.cosines, linear = None, encoding.outputs
+        if arcface := settings.arcface:
+            self.cosines = CosineClassifier(features, encoding.main.outputs, arcface.subcenters, arcface.scale)
+            linear -= encoding.main.outputs
+        self.classifier = nn.Linear(features, linear) if linear else None
 
-    def forward(self, features: Tensor, present: Tensor) -> Tensor:
-        """`features` is [N * views, F], and `present` bool [N, views] with its first column true."""
-        features, present = features.float().view(*present.shape, -1), present[..., None]
+    def features(self, backbone: Tensor, present: Tensor, inputs: Tensor) -> Tensor:
+        """`backbone` is [N * views, F], or with GeM [N * views, F, positions]. `present` is bool [N, views]."""
+        pooled = self.gem(backbone) if self.gem else backbone.float()
+        pooled = self.dropout(self._over_views(pooled.view(*present.shape, -1), present[..., None]))
+        return self.embedding(torch.cat([pooled, self.inputs(inputs)], 1) if self.inputs else pooled)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.cat([layer(features) for layer in (self.cosines, self.classifier) if layer], 1)
+
+    def _over_views(self, features: Tensor, present: Tensor) -> Tensor:
         if self._view_pool == "max":
-            return self.classifier(torch.where(present, features, features[:, :1]).amax(1))
+            return torch.where(present, features, features[:, :1]).amax(1)
         weights = present.float()
         if self._view_pool == "attention":
-            weights = torch.where(present, self.attention(features).float(), -1e30).softmax(1)
-        return self.classifier((features * weights).sum(1) / weights.sum(1))
+            weights = torch.where(present, self.attention(features), -1e30).softmax(1)
+        return (features * weights).sum(1) / weights.sum(1)
 
 
 def task_head(model: nn.Module) -> TaskHead | None:
     return getattr(model, TASK_HEAD, None)
+
+
+def head_names(model: Any) -> set[str]:
+    """The state that belongs to the task, not to the backbone."""
+    head = task_head(model) or (model.get_classifier() if hasattr(model, "get_classifier") else None)
+    if head is None:  # A plugin's model: its last layer.
+        head = [module for module in model.modules() if list(module.parameters(recurse=False))][-1]
+    parts = head if isinstance(head, tuple) else [head]
+    owned = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
+    return {name for name, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in owned}
+
+
+def feature_cells(model: Any, images: Tensor) -> Tensor:
+    """The last feature map as [N, F, positions]."""
+    features = model.forward_features(images)
+    if features.dim() == 3:
+        return features[:, getattr(model, "num_prefix_tokens", 0) :].transpose(1, 2)
+    channels_last = getattr(model, "output_fmt", "NCHW") == "NHWC"
+    return (features.permute(0, 3, 1, 2) if channels_last else features).flatten(2)

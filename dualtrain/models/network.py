@@ -1,16 +1,19 @@
-"""From a batch of integer pixels to logits, and from logits to a loss."""
+"""From a batch of integer pixels to logits or features."""
 
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dualtrain.backends.protocol import DTYPES, Backend
+from dualtrain.data.augmenting import augmented, partner_shares, partners
 from dualtrain.data.batch import Batch
 from dualtrain.data.resample import resample
-from dualtrain.models.heads import task_head
+from dualtrain.models.heads import feature_cells, task_head
 from dualtrain.models.int8 import int8_activations
+from dualtrain.recipe.schema import Recipe
 
 
 def memory_format(backend: Backend) -> torch.memory_format:
@@ -26,38 +29,60 @@ def place_model(model: nn.Module, backend: Backend) -> nn.Module:
 
 
 class Network(nn.Module):
-    """Wraps a model that is already on the device. It adds no state of its own."""
+    """Wraps a model that is already on the device, for one stage's recipe. It adds no state of its own."""
 
-    def __init__(self, model: nn.Module, frame: tuple[int, int], backend: Backend, int8: bool = False) -> None:
+    def __init__(self, model: nn.Module, recipe: Recipe, backend: Backend) -> None:
         super().__init__()
-        self.model, self._frame, self._backend, self._int8 = model, frame, backend, int8
+        self.model, self._recipe, self._backend = model, recipe, backend
         config = getattr(model, "pretrained_cfg", {})
         mean, std = config.get("mean", [0.5] * 3), config.get("std", [0.5] * 3)
         self._normalisation = backend.constant([*mean, *std])
 
-    def forward(self, batch: Batch) -> Tensor:
-        images = self.images(batch)
-        with self._backend.autocast(), int8_activations() if self._int8 else nullcontext():
-            return run_model(self.model, images, batch.sizes[..., 0] > 0).float()
+    def forward(self, batch: Batch, *, features: bool = False, flip: tuple[int, ...] = ()) -> Tensor:
+        """Logits, or the `features` that they are made from. `flip` names the images' axes to mirror."""
+        images, inputs = self.images(batch), batch.inputs
+        if self.training and self._recipe.augment.mixes:
+            inputs = inputs + (partners(inputs) - inputs) * partner_shares(batch)[:, None]
+        present = batch.sizes[..., 0] > 0
+        return run_model(self.model, images.flip(flip) if flip else images, present, inputs, features, self._narrow)
 
     def images(self, batch: Batch) -> Tensor:
         """The model's input."""
         if batch.sizes.shape[1] > 1:
             batch = _first_view_for_missing(batch)
-        mean, std = self._normalisation.view(2, -1, 1, 1)
-        images = resample(batch, self._frame, self._backend.traits.resample_dtype)
+        traits, (mean, std) = self._backend.traits, self._normalisation.view(2, -1, 1, 1)
+        images = resample(batch, self._recipe.train.image_size, traits.resample_dtype)
+        if self.training:
+            images = augmented(images, batch, self._recipe.augment, by_gathers=traits.lazy)
         images = (images - mean).div_(std)  # Grey widens to three channels here.
         # Autocast would narrow them for the first layer anyway; doing it here frees the wide copy.
-        return images.to(DTYPES[self._backend.traits.precision], memory_format=memory_format(self._backend), copy=True)
+        return images.to(DTYPES[traits.precision], memory_format=memory_format(self._backend), copy=True)
+
+    @contextmanager
+    def _narrow(self) -> Iterator[None]:
+        with self._backend.autocast(), int8_activations() if self._recipe.train.int8_activations else nullcontext():
+            yield
 
 
-def run_model(model: nn.Module, images: Tensor, present: Tensor) -> Tensor:
-    """`present` is bool [N, views]."""
+def run_model(
+    model: Any,
+    images: Tensor,
+    present: Tensor,
+    inputs: Tensor,
+    features: bool = False,
+    narrow: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> Tensor:
+    """`present` is bool [N, views]. Only the backbone runs within `narrow`."""
     head = task_head(model)
-    if head is None:
-        return model(images)
+    with narrow():
+        if head is None:
+            return (
+                model.forward_head(model.forward_features(images), pre_logits=True) if features else model(images)
+            ).float()
+        output = feature_cells(model, images) if head.gem else model(images)
     # An unreadable sample has no view. Its blank first one keeps the pooling finite.
-    return head(model(images), present | (torch.arange(present.shape[1], device=present.device) == 0))
+    output = head.features(output, present | (torch.arange(present.shape[1], device=present.device) == 0), inputs)
+    return output if features else head(output)
 
 
 def _first_view_for_missing(batch: Batch) -> Batch:
@@ -66,9 +91,3 @@ def _first_view_for_missing(batch: Batch) -> Batch:
     sizes, windows = (torch.where(present, part, part[:, :1]) for part in (batch.sizes, batch.windows))
     pixels = torch.where(present[..., None, None], batch.pixels, batch.pixels[:, :1])
     return batch._replace(pixels=pixels, sizes=sizes, windows=windows)
-
-
-def summed_loss(logits: Tensor, batch: Batch, label_smoothing: float) -> Tensor:
-    """The sum over samples, so that the caller can divide by the global batch."""
-    losses = F.cross_entropy(logits, batch.targets, reduction="none", label_smoothing=label_smoothing)
-    return (losses * batch.weights).sum()

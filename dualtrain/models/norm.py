@@ -49,7 +49,7 @@ class GroupedNorm(nn.Module):
     running_var: Tensor
     num_batches_tracked: Tensor
 
-    def __init__(self, layer: _BatchNorm, frozen: bool, traits: Traits) -> None:
+    def __init__(self, layer: _BatchNorm, traits: Traits) -> None:
         super().__init__()
         self.register_parameter("weight", layer.weight)
         self.register_parameter("bias", layer.bias)
@@ -59,7 +59,7 @@ class GroupedNorm(nn.Module):
         self.act = getattr(layer, "act", nn.Identity())
         self.num_features, self.eps = layer.num_features, layer.eps
         self.momentum = 0.1 if layer.momentum is None else layer.momentum
-        self.frozen, self.grouping, self.moments = frozen, Grouping(), Moments()
+        self.frozen, self.grouping, self.moments = False, Grouping(), Moments()
         self._biased_kernel = traits.biased_norm_variance
         self._frozen_kernel = traits.frozen_norm_backward
 
@@ -152,15 +152,12 @@ class _JoinedNorm(torch.autograd.Function):
 
 
 def regroup_norms(model: nn.Module, traits: Traits) -> None:
-    """Replace every BatchNorm layer. One is frozen if its weight is, or else the last weight before it."""
+    """Replace every BatchNorm layer."""
     replacements: dict[nn.Module, GroupedNorm] = {}
-    frozen = False
     for name, module in list(model.named_modules(remove_duplicate=False)):
-        first = next(module.parameters(recurse=False), None)
-        frozen = frozen if first is None else not first.requires_grad
         if isinstance(module, _BatchNorm) and module.track_running_stats:
             if module not in replacements:
-                replacements[module] = GroupedNorm(module, frozen, traits)
+                replacements[module] = GroupedNorm(module, traits)
             model.set_submodule(name, replacements[module])
         elif not isinstance(module, GroupedNorm) and (
             isinstance(module, _BatchNorm) or "running_var" in module._buffers
@@ -169,6 +166,16 @@ def regroup_norms(model: nn.Module, traits: Traits) -> None:
                 f"model.name: {name} is a {type(module).__name__} whose batch statistics train.norm_batch "
                 "can't group. Choose another model."
             )
+
+
+def mark_frozen_norms(model: nn.Module) -> None:
+    """A layer is frozen if its weight is, or else the last weight before it."""
+    frozen = False
+    for module in model.modules():
+        first = next(module.parameters(recurse=False), None)
+        frozen = frozen if first is None else not first.requires_grad
+        if isinstance(module, GroupedNorm):
+            module.frozen = frozen
 
 
 def live_norms(model: nn.Module) -> list[GroupedNorm]:

@@ -30,7 +30,7 @@ def check_optimizer(train: Train) -> None:
     for parameter in toy.parameters():
         parameter.grad = torch.ones_like(parameter)
     try:
-        build_optimizer(toy, train, Traits("fp32")).step()
+        build_optimizer(toy, train.model_copy(update={"layer_decay": None}), Traits("fp32")).step()
     except Exception as error:
         raise UserError(
             f"train.optimizer {train.optimizer} can't run with train.optimizer_args {train.optimizer_args}: {error}"
@@ -44,9 +44,20 @@ def build_optimizer(model: nn.Module, train: Train, traits: Traits) -> torch.opt
         for option, value in traits.optimizer_options.items()
         if option in inspect.signature(kind).parameters and (option != "fused" or kind in _FUSED_ON_EVERY_DEVICE)
     }
+    if train.layer_decay:
+        options["layer_decay"] = train.layer_decay
     return create_optimizer_v2(model, train.optimizer, train.lr, train.weight_decay, **options, **train.optimizer_args)
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float | torch.Tensor) -> None:
     for group in optimizer.param_groups:
         group["lr"] = rate * group["lr_scale"] if "lr_scale" in group else rate
+
+
+def set_momentum(optimizer: torch.optim.Optimizer, momentum: float) -> None:
+    """Adam's first beta is its momentum. An optimizer with neither is left alone."""
+    for group in optimizer.param_groups:
+        if isinstance(group.get("betas"), tuple | list):
+            group["betas"] = (momentum, *group["betas"][1:])
+        elif group.get("momentum"):
+            group["momentum"] = momentum

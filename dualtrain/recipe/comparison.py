@@ -16,7 +16,9 @@ _FREE_TO_CHANGE: Any = {
 def learning_settings(recipe: Recipe) -> dict[str, Any]:
     """The keys that decide the result, by their dotted names."""
     content = recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
-    content["train"]["norm_batch"] = recipe.train.norm_group
+    content["stages"] = dict(enumerate(content["stages"]))
+    if not recipe.stages:
+        content["train"]["norm_batch"] = recipe.train.norm_group
     return {f"{section}.{key}": value for section, keys in content.items() for key, value in keys.items()}
 
 

@@ -1,6 +1,7 @@
 """From a YAML file and KEY=VALUE overrides to a checked recipe, and back."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, get_args
 
@@ -52,13 +53,23 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
         content = dict(recipe)
     else:
         content, where = _read(Path(recipe).expanduser()), str(recipe)
-    content = {section: {} if keys is None else _plain(keys) for section, keys in content.items()}
+    content = {section: _plain(keys) for section, keys in content.items() if keys is not None}
     if isinstance(overrides, str):
         overrides = [overrides]
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides):
+    assignments = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides))
+    if any(key.split(".")[0] == "stages" and value for key, value in assignments):
+        with suppress(KeyError, TypeError):
+            del content["train"]["epochs"]  # It was the sum of other stages.
+    for key, value in assignments:
         _assign(content, key, _plain(value))
     _assume_folds(content)
+    _assume_epochs(content)
     return check(Recipe, content, f"{where} with its overrides" if overrides else where)
+
+
+def is_recipe(source: RecipeLike) -> bool:
+    """Where a command also takes a folder."""
+    return isinstance(source, Recipe | Mapping) or str(source).lower().endswith((".yaml", ".yml"))
 
 
 def check(schema: type[Checked], content: Mapping[str, Any], where: str) -> Checked:
@@ -86,6 +97,8 @@ def _plain(value: Any) -> Any:
     """A copy whose sections may be changed, with paths as text."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
     return str(value) if isinstance(value, Path) else value
 
 
@@ -95,6 +108,15 @@ def _assume_folds(content: dict[str, Any]) -> None:
     split = data.get("validation") if isinstance(data, dict) else None
     if isinstance(split, dict) and split and split.keys() <= {"fold", "group"}:
         split["folds"] = Data.model_fields["validation"].default.folds
+
+
+def _assume_epochs(content: dict[str, Any]) -> None:
+    """The stages' sum. The schema names whatever is wrong with them."""
+    if content.get("stages") is None:
+        content.pop("stages", None)
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        if (epochs := sum(int(stage["epochs"]) for stage in content["stages"])) > 0:
+            content.setdefault("train", {}).setdefault("epochs", epochs)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -132,15 +154,20 @@ def _parse(override: str) -> tuple[str, Any]:
         raise UserError(f"The value in {override!r} is not valid YAML: check its brackets.") from None
 
 
-def _assign(content: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = key.split(".")
-    for parent in parents:
-        if content.get(parent) is None:
-            content[parent] = {}
-        content = content[parent]
-        if not isinstance(content, dict):
-            raise UserError(f"Can't override {key}: {parent} is a value, not a section.")
-    content[last] = value
+def _assign(content: Any, key: str, value: Any) -> None:
+    """A number in the key is a position in a list, as in stages.0.epochs."""
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        if isinstance(content, list) and not (part.isdecimal() and int(part) < len(content)):
+            raise UserError(f"Can't override {key}: {parts[depth - 1]} is a list of {len(content)}, counted from 0.")
+        if not isinstance(content, dict | list):
+            raise UserError(f"Can't override {key}: {parts[depth - 1]} is a value, not a section.")
+        place: Any = int(part) if isinstance(content, list) else part
+        if depth == len(parts) - 1:
+            content[place] = value
+        elif isinstance(content, dict) and content.get(place) is None:
+            content[place] = {}
+        content = content[place]
 
 
 def _keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
@@ -167,5 +194,5 @@ def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
         return f"{key} is {problem['input']!r}: expected a section of keys."
     message = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     if isinstance(problem["input"], dict):
-        return f"{message}." if message.startswith(f"{key}.") else f"{key}: {message}."
+        return f"{message}." if not key or message.startswith(f"{key}.") else f"{key}: {message}."
     return f"{key} is {problem['input']!r}: {message}."

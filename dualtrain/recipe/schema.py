@@ -2,20 +2,27 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, WrapValidator, model_validator
+from pydantic import Field, NonNegativeInt, ValidationError, WrapValidator, model_validator
 
+from dualtrain.recipe.section import Section
+from dualtrain.recipe.task import Task
 from dualtrain.recipe.values import (
     Arguments,
+    Columns,
     CountOrAuto,
     DeviceMemory,
     Duration,
     Freeze,
     HostMemory,
     ImageSize,
+    Margin,
     Name,
+    NameList,
     Names,
+    Share,
     ShareRange,
     Size,
+    expecting,
     sources_or_text,
 )
 
@@ -23,25 +30,25 @@ Fit = Literal["pad", "stretch", "crop"]
 Precision = Literal["bf16", "fp16", "fp32"]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-
 class Validation(Section):
     column: Name | None = Field(None, description="Validate on the rows whose cell in this column is `value`.")
     value: str | None = Field(None, description="The cell's text, exactly as in the table.")
     folds: int | None = Field(None, ge=2, description="Or split into this many folds, stratified by label.")
-    fold: int = Field(0, ge=0, description="The fold to validate on, counted from 0.")
-    group: Name | None = Field(None, description="Rows that share this column's value stay in one fold.")
+    fold: Annotated[Literal["all"] | NonNegativeInt, expecting("a fold's number or all")] = Field(
+        0, description="The fold to validate on, from 0. `all` trains each fold, or each value of `column`, in turn."
+    )
+    group: Name | None = Field(None, description="Rows that share this column's value stay on one side.")
 
     @model_validator(mode="after")
     def _one_form(self) -> "Validation":
-        by_column = self.column is not None or self.value is not None
-        by_folds = self.folds is not None or self.fold != 0 or self.group is not None
-        whole = None not in (self.column, self.value) if by_column else self.folds is not None
-        if by_column == by_folds or not whole:
-            raise ValueError("expected either {column: NAME, value: TEXT} or {folds: 5, fold: 0, group: NAME}")
-        if self.folds is not None and self.fold >= self.folds:
+        by_value = self.value is not None and self.fold == 0
+        by_column = self.folds is None and (by_value or (self.value is None and self.fold == "all"))
+        if not (by_column if self.column is not None else self.folds is not None and self.value is None):
+            raise ValueError(
+                "expected either {column: NAME, value: TEXT}, {column: NAME, fold: all} or {folds: 5, fold: 0, "
+                "group: NAME}"
+            )
+        if self.folds is not None and self.fold != "all" and self.fold >= self.folds:
             raise ValueError(f"fold counts from 0, so the last of {self.folds} folds is {self.folds - 1}")
         return self
 
@@ -68,7 +75,10 @@ class Data(Section):
         None, description="The column by which `table` is joined. By default, the one that holds the samples' ids."
     )
     views: Views | None = Field(None, description="Several images as one sample.")
-    label: Name = Field("label", description="The column that holds the class.")
+    label: Columns = Field("label", description="The column that holds the class or value, or [several](tasks.md).")
+    inputs: NameList = Field([], description="Columns that the model gets beside the image, such as `[age, sex]`.")
+    categorical: NameList = Field([], description="Those of `inputs` whose numbers stand for categories.")
+    fraction: Share = Field(1.0, description="Use only this share, stratified and in whole groups, for a quick trial.")
     fit: Fit = Field(
         "pad",
         description="How another aspect ratio fills the frame: `pad` with black, `stretch`, or `crop` the centre.",
@@ -80,18 +90,38 @@ class Data(Section):
         0.01, ge=0, le=1, description="The share of samples, rounded up, that may be unreadable in an epoch."
     )
 
+    @model_validator(mode="after")
+    def _consistent(self) -> "Data":
+        if stray := set(self.categorical) - set(self.inputs):
+            raise ValueError(f"data.categorical names {min(stray)}, which is not in data.inputs")
+        return self
+
     @property
     def sources(self) -> list[Source]:
         return [Source(path=self.path)] if isinstance(self.path, str) else self.path
 
 
+class ArcFace(Section):
+    scale: float = Field(30, gt=0, description="Cosines are multiplied by this.")
+    margin: Margin = Field(
+        (0.3, 0.3), description="In radians. `[low, high]` gives the largest class the low one, the smallest the high."
+    )
+    subcenters: int = Field(1, ge=1, le=16, description="Centres per class. The nearest counts.")
+
+
 class Model(Section):
     name: Name = Field(description="A timm model, such as `efficientnet_b2.ra_in1k`.")
     pretrained: bool = Field(True, description="Start from timm's weights.")
-    args: Arguments = Field({}, description="Passed to `timm.create_model`, such as `{drop_path_rate: 0.1}`.")
+    args: Arguments = Field({}, description="Passed to `timm.create_model`, such as `{output_stride: 16}`.")
     view_pool: Literal["mean", "max", "attention"] = Field(
         "mean", description="How the features of a sample's patches or views become one."
     )
+    init_from: Name | None = Field(None, description="Start from a run or a weights file instead, with no download.")
+    dropout: float = Field(0, ge=0, lt=1, description="The share of features dropped before the classifier.")
+    drop_path: float = Field(0, ge=0, lt=1, description="Stochastic depth: the last block's chance to be skipped.")
+    pool: Literal["default", "gem"] = Field("default", description="`gem` pools the feature map by a learned power.")
+    embedding: int | None = Field(None, ge=1, description="Project the features to this many, with BatchNorm.")
+    arcface: ArcFace | None = Field(None, description="Classify by angle, with a margin. `{}` takes the defaults.")
 
 
 class Augment(Section):
@@ -102,6 +132,30 @@ class Augment(Section):
     flip: Literal["none", "horizontal", "vertical", "both"] = Field(
         "none", description="Mirror half of the images along these axes."
     )
+    quarter_turns: bool = Field(False, description="Turn by 0, 90, 180 or 270 degrees. It needs a square frame.")
+    rotate: float = Field(0, ge=0, le=180, description="Rotate by up to this many degrees either way.")
+    shear: float = Field(0, ge=0, le=45, description="Shear by up to this many degrees.")
+    zoom: float = Field(0, ge=0, lt=1, description="Enlarge or shrink by up to this share.")
+    shift: float = Field(0, ge=0, le=0.5, description="Move by up to this share of the frame.")
+    brightness: float = Field(0, ge=0, le=1, description="Change by up to this share.")
+    contrast: float = Field(0, ge=0, le=1, description="Change by up to this share.")
+    saturation: float = Field(0, ge=0, le=1, description="Change by up to this share.")
+    hue: float = Field(0, ge=0, le=0.5, description="Turn the colours by up to this share of a circle.")
+    erase: float = Field(0, ge=0, le=1, description="The chance that a box of 2 to 25% of the frame turns black.")
+    mixup: float = Field(0, ge=0, description="Blend pairs of samples, by a Beta distribution with this alpha.")
+    cutmix: float = Field(0, ge=0, description="Swap a box between them, likewise. With both, half the pairs get each.")
+    mix_chance: float = Field(1, ge=0, le=1, description="The chance that a pair is mixed.")
+    custom: NameList = Field([], description="Augmentations of [plugins](plugins.md).")
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+
+class RandomFreeze(Section):
+    share: float = Field(gt=0, lt=1, description="Each tensor's or weight's chance to be held still.")
+    per: Literal["epoch", "step"] = Field("epoch", description="How often they are drawn.")
+    unit: Literal["tensor", "weight"] = Field("tensor", description="What is drawn.")
 
 
 class Train(Section):
@@ -117,7 +171,14 @@ class Train(Section):
     optimizer_args: Arguments = Field({}, description="Passed to the optimizer, such as `{eps: 1e-6}`.")
     lr: float = Field(1e-3, gt=0, description="The learning rate after warm-up.")
     weight_decay: float = Field(0.01, ge=0, description="Not applied to biases and normalisation layers.")
-    schedule: Literal["cosine", "constant"] = Field("cosine", description="The rate after warm-up.")
+    layer_decay: Share | None = Field(None, description="Each layer's rate is this share of the next one's.")
+    schedule: Literal["cosine", "constant", "step", "one_cycle"] = Field(
+        "cosine", description="The [rate](training.md#schedules) after warm-up."
+    )
+    schedule_per_stage: bool = Field(False, description="Start warm-up and schedule afresh in each stage.")
+    step_at: list[Share] = Field([0.6, 0.85], description="The shares of the epochs after which `step` falls.")
+    step_factor: Share = Field(0.1, description="What it multiplies the rate by.")
+    cycle_momentum: ShareRange = Field((0.85, 0.95), description="`one_cycle`'s momentum at its peak, and at its ends.")
     warmup_epochs: float = Field(0, ge=0, description="The rate rises linearly over these epochs.")
     clip_grad: float | None = Field(None, gt=0, description="The largest norm of the whole gradient.")
     label_smoothing: float = Field(0, ge=0, lt=1, description="The share of the target spread over classes.")
@@ -126,6 +187,12 @@ class Train(Section):
         description="Parameters that stay fixed: a count or a fraction of the leading tensors, module "
         "names, or `backbone`. Frozen BatchNorm layers use and keep their running statistics.",
     )
+    unfreeze_epochs: int = Field(0, ge=0, description="`freeze` thaws from its end over this many epochs.")
+    random_freeze: RandomFreeze | None = Field(None, description="Hold a random part of the backbone still.")
+    balance: float = Field(0, ge=0, le=1, description="Sample rare classes more often: 1 makes all equally frequent.")
+    ema: float | None = Field(None, gt=0, lt=1, description="Validate and save a moving average with this decay.")
+    patience: int | None = Field(None, ge=1, description="Finish after this many epochs without a better first metric.")
+    final_weights: Literal["last", "best"] = Field("last", description="Which become model.safetensors.")
     int8_activations: bool = Field(
         False,
         description="Keep activations for the backward pass in 8 bits. Gradients become approximate, and "
@@ -151,7 +218,19 @@ class Train(Section):
             )
         if self.warmup_epochs > self.epochs:
             raise ValueError(f"train.warmup_epochs {self.warmup_epochs:g} exceeds train.epochs {self.epochs}")
+        if self.cycle_momentum[1] >= 1:
+            raise ValueError("train.cycle_momentum must stay below 1")
         return self
+
+
+class Stage(Section):
+    epochs: int = Field(ge=1, description="Its length. Any other key that a stage leaves out comes from `train`.")
+    image_size: ImageSize | None = Field(None, description="As in `train`.")
+    batch_size: int | None = Field(None, ge=1, description="As in `train`.")
+    norm_batch: CountOrAuto | None = Field(None, description="As in `train`.")
+    freeze: Freeze | None = Field(None, description="As in `train`.")
+    lr: float | None = Field(None, gt=0, description="The rate that the schedule scales during this stage.")
+    augment: Arguments = Field({}, description="The keys of `augment` that differ.")
 
 
 class Hardware(Section):
@@ -190,12 +269,52 @@ class Run(Section):
     checkpoint_every: Duration = Field("10m", description="Time between checkpoints.")
     keep_checkpoints: int = Field(2, ge=1, description="Recent checkpoints kept, beside the best one.")
     log_every: int = Field(10, ge=1, description="Steps between rows of metrics.jsonl.")
+    trackers: NameList = Field(["tensorboard"], description="Where else the rows go, such as `wandb` or `mlflow`.")
+    report: bool = Field(True, description="Write report.html when the run ends or stops.")
 
 
 class Recipe(Section):
     data: Data
+    task: Task = Task()
     model: Model
     augment: Augment = Augment()
     train: Train = Train()
+    stages: list[Stage] = Field([])
     hardware: Hardware = Hardware()
     run: Run = Run()
+
+    def stage_recipes(self) -> list["Recipe"]:
+        """Each stage as a recipe without stages. The last describes the finished model."""
+        return [self._staged(number, stage) for number, stage in enumerate(self.stages)] or [self]
+
+    def _staged(self, number: int, stage: Stage) -> "Recipe":
+        changes = stage.model_dump(exclude={"augment"}, exclude_none=True) | {"warmup_epochs": 0}
+        try:
+            train = Train.model_validate(self.train.model_dump() | changes)
+            augment = Augment.model_validate(self.augment.model_dump() | stage.augment)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = f".augment.{problem['loc'][0]}" if problem["loc"] else ""
+            message = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
+            raise ValueError(f"stages.{number}{key}: {message.removeprefix('Value error, ')}") from None
+        return self.model_copy(update={"train": train, "augment": augment, "stages": []})
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Recipe":
+        train, kind, stages = self.train, self.task.kind, self.stage_recipes()
+        if (epochs := sum(stage.train.epochs for stage in stages)) != train.epochs:
+            raise ValueError(f"the stages add up to {epochs} epochs, and train.epochs is {train.epochs}: remove it")
+        for stage in stages:
+            if stage.augment.quarter_turns and len(set(stage.train.image_size)) > 1:
+                raise ValueError("augment.quarter_turns needs a square train.image_size")
+            if stage.augment.mixes and stage.train.batch_size % 2:
+                raise ValueError("augment.mixup and cutmix pair samples, so train.batch_size must be even")
+            if train.schedule_per_stage and train.warmup_epochs > stage.train.epochs:
+                raise ValueError("train.warmup_epochs exceeds a stage, and train.schedule_per_stage is on")
+        if train.unfreeze_epochs and not any(stage.train.freeze for stage in stages):
+            raise ValueError("train.unfreeze_epochs has nothing to thaw: set train.freeze")
+        if self.data.validation is None and (train.patience or train.final_weights == "best"):
+            raise ValueError("train.patience and train.final_weights=best need data.validation")
+        if self.model.arcface and (kind not in ("multiclass", "retrieval") or isinstance(self.data.label, list)):
+            raise ValueError("model.arcface needs one column of classes, and task.kind multiclass or retrieval")
+        return self

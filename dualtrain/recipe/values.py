@@ -18,7 +18,7 @@ from pydantic import (
 from dualtrain.units import parse_bytes, parse_seconds
 
 
-def _expecting(description: str) -> WrapValidator:
+def expecting(description: str) -> WrapValidator:
     """One message for a union, in place of one for each of its members."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -83,7 +83,7 @@ def _duration(text: str) -> str:
     return text
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -91,7 +91,7 @@ def sources_or_text(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     """A lone path stays text. Anything else becomes a list of sections."""
     if isinstance(value, str) and value:
         return value
-    entries = [{"path": str(entry)} if isinstance(entry, str | PathLike) else entry for entry in _listed(value)]
+    entries = [{"path": str(entry)} if isinstance(entry, str | PathLike) else entry for entry in listed(value)]
     if not entries or value is None:
         raise ValueError("expected a path or a list of paths")
     try:
@@ -103,14 +103,22 @@ def sources_or_text(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 
 
 Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_listed)]
+Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(listed)]
+NameList = Annotated[list[Name], BeforeValidator(lambda value: [] if value is None else listed(value))]
+Columns = Annotated[Name | Annotated[list[Name], Field(min_length=1)], expecting("a column or a list of columns")]
 Share = Annotated[float, Field(gt=0, le=1)]
-CountOrAuto = Annotated[Literal["auto"] | PositiveInt, _expecting("a positive whole number or auto")]
+CountOrAuto = Annotated[Literal["auto"] | PositiveInt, expecting("a positive whole number or auto")]
 ImageSize = Annotated[
-    tuple[PositiveInt, PositiveInt], BeforeValidator(_sides), _expecting("pixels: N or [height, width]")
+    tuple[PositiveInt, PositiveInt], BeforeValidator(_sides), expecting("pixels: N or [height, width]")
 ]
 ShareRange = Annotated[
-    tuple[Share, Share], _expecting("[low, high], both above 0 and at most 1"), AfterValidator(_ascending)
+    tuple[Share, Share], expecting("[low, high], both above 0 and at most 1"), AfterValidator(_ascending)
+]
+Margin = Annotated[
+    tuple[Annotated[float, Field(ge=0, lt=1.5)], Annotated[float, Field(ge=0, lt=1.5)]],
+    BeforeValidator(_sides),
+    expecting("radians from 0 to 1.5: one number or [low, high]"),
+    AfterValidator(_ascending),
 ]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_typed)]
 Freeze = Annotated[int | float | Literal["backbone"] | list[str], BeforeValidator(_freeze)]

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,17 +18,26 @@ def nulled(row: dict[str, Any]) -> dict[str, Any]:
 class MetricsLog:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.listeners: list[Callable[[dict[str, Any]], None]] = []
 
     def append(self, row: dict[str, Any]) -> None:
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(nulled(row)) + "\n")
+        for listener in self.listeners:
+            listener(nulled(row))
 
-    def rewind(self, step: int, validated_step: int) -> None:
-        """Drop the rows that a run resumed from this point will write again, and any torn one."""
-        kept = []
+    def rows(self) -> list[dict[str, Any]]:
+        """Without any torn one."""
+        whole = []
         for line in self._path.read_bytes().splitlines() if self._path.exists() else []:
             with suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
-                if row["step"] <= (validated_step if row["kind"] == "validation" else step):
-                    kept.append(json.dumps(row) + "\n")
-        write_text(self._path, "".join(kept))
+                if row["step"] >= 0 and row["kind"]:
+                    whole.append(row)
+        return whole
+
+    def rewind(self, step: int, validated_step: int) -> list[dict[str, Any]]:
+        """Drop the rows that a run resumed from this point will write again, and return the others."""
+        kept = [row for row in self.rows() if row["step"] <= (validated_step if row["kind"] == "validation" else step)]
+        write_text(self._path, "".join(json.dumps(row) + "\n" for row in kept))
+        return kept

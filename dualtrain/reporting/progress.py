@@ -14,8 +14,8 @@ _LINE_SECONDS = 30
 
 
 class Display:
-    def __init__(self, total_steps: int, batch_size: int, visible: bool) -> None:
-        self._total_steps, self._batch_size, self._visible = total_steps, batch_size, visible
+    def __init__(self, total_steps: int, visible: bool) -> None:
+        self._total_steps, self._visible = total_steps, visible
         console = Console(stderr=True)
         self._live = visible and (console.is_terminal or console.is_jupyter)
         self._bar = Progress(
@@ -35,10 +35,12 @@ class Display:
         with self._bar:
             yield
 
-    def update(self, step: int, loss: float, images_per_second: float | None, memory_bytes: int | None) -> None:
+    def update(
+        self, step: int, loss: float, images_per_second: float | None, images_left: int, memory_bytes: int | None
+    ) -> None:
         parts = [f"step {step}/{self._total_steps}", f"loss {loss:.3f}"]
         if images_per_second:
-            left = (self._total_steps - step) * self._batch_size / images_per_second
+            left = images_left / images_per_second
             parts += [f"{images_per_second:.1f} img/s", f"{format_seconds(left)} left"]
         if memory_bytes:
             parts.append(format_bytes(memory_bytes))

@@ -2,14 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from dualtrain.errors import RunError
-from dualtrain.recipe.schema import Recipe
+from dualtrain.evaluation.metrics import lower_is_better
+from dualtrain.memory.plan import StagePlan
+from dualtrain.recipe.schema import Train
 from dualtrain.reporting.console import warn
 from dualtrain.reporting.metrics_log import MetricsLog, nulled
 from dualtrain.reporting.progress import Display
-from dualtrain.training.schedule import Schedule
+from dualtrain.training.job import Job
 from dualtrain.training.state import Progress
 from dualtrain.training.step import Outcome, Report
 from dualtrain.training.stopping import Vote
@@ -31,23 +34,30 @@ class Books:
 
     def __init__(
         self,
-        recipe: Recipe,
-        schedule: Schedule,
+        job: Job,
         progress: Progress,
-        samples: int,
         log: MetricsLog | None,
         display: Display,
         memory_bytes: Callable[[], int | None],
+        energy_joules: Callable[[], float | None],
     ) -> None:
-        self._recipe, self._schedule, self._progress, self._samples = recipe, schedule, progress, samples
-        self._log, self._display, self._memory_bytes = log, display, memory_bytes
+        self._recipe, self._schedule, self._samples = job.recipe, job.schedule, len(job.labels.training)
+        self._progress, self._log, self._display = progress, log, display
+        self._memory_bytes, self._energy_joules, self._meter = memory_bytes, energy_joules, energy_joules()
         self._unread: list[Report] = []
-        self._first_step = progress.step
+        self._first_step, self._waited = progress.step, 0.0
+        self._timed_before = progress.timed_images, progress.timed_seconds
         self._clock = time.perf_counter()
 
-    def enter(self, report: Report, *, reads_are_free: bool) -> list[Vote] | None:
+    @property
+    def finished(self) -> bool:
+        patience = self._recipe.train.patience or math.inf
+        return self._progress.step == self._schedule.total_steps or self._progress.epochs_since_best >= patience
+
+    def enter(self, report: Report, waited: float, *, reads_are_free: bool) -> list[Vote] | None:
         """The votes of all steps since the last read, or None if the device is not to be read yet."""
         self._unread.append(report)
+        self._waited += waited
         step, run = self._progress.step, self._recipe.run
         logs = step == 1 or step % run.log_every == 0 or self._schedule.ends_epoch(step)
         if not (reads_are_free or logs or step == run.stop_at_step or step == self._first_step + 1):
@@ -56,27 +66,66 @@ class Books:
         for number, outcome in enumerate(outcomes, step - len(outcomes) + 1):
             self._count(outcome, number)
         self._time(len(outcomes))
-        self._display.update(step, outcomes[-1].loss, self._progress.images_per_second, self._memory_bytes())
+        self._show(outcomes[-1].loss)
         if logs:
             self._log_steps(outcomes[-1])
         if self._schedule.ends_epoch(step):
             self._progress.unreadable_in_epoch = 0
         return [vote for outcome in outcomes for vote in outcome.votes]
 
+    def enter_phase(self, plan: StagePlan) -> None:
+        progress, schedule = self._progress, self._schedule
+        self._first_step, self._timed_before = progress.step, (progress.timed_images, progress.timed_seconds)
+        height, width = self._phase_train(progress.step + 1).image_size
+        number = f"{schedule.phase_at(progress.step) + 1} of {len(schedule.phases)}"
+        self._display.say(f"Stage {number}: {height}x{width} px, {plan.describe()}.")
+
     def enter_validation(self, metrics: dict[str, float]) -> bool:
         """True if these are the best metrics so far."""
-        progress = self._progress
+        progress, name = self._progress, self._recipe.task.metric_names[0]
         progress.metrics, progress.validated_step = nulled(metrics), progress.step
         self._append("validation", metrics)
         figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        self._display.say(f"Epoch {progress.step // self._schedule.steps_per_epoch}: validation {figures}")
-        if math.isfinite(metrics["loss"]) and metrics["accuracy"] > progress.best_accuracy:
-            progress.best_accuracy, progress.best_step = metrics["accuracy"], progress.step
+        self._display.say(f"Epoch {self._schedule.epochs(progress.step)}: validation {figures}")
+        # The finished model sees the last stage's size, so scores at other sizes say little about it.
+        if self._phase_train(progress.step).image_size != self._schedule.phases[-1].recipe.train.image_size:
+            return False
+        score = -metrics[name] if lower_is_better(name) else metrics[name]
+        is_finite = math.isfinite(score + metrics.get("loss", 0))
+        if is_finite and (progress.best_score is None or score > progress.best_score):
+            progress.best_score, progress.best_step, progress.epochs_since_best = score, progress.step, 0
+        elif progress.best_step is not None and progress.step > self._schedule.starts[-2]:
+            progress.epochs_since_best += 1  # Only in the last phase: patience never cuts a later one off.
         return progress.best_step == progress.step
 
-    def resume_timing(self) -> None:
-        """Leave the time since the last step out of the training speed."""
+    @contextmanager
+    def timing(self, purpose: str) -> Iterator[None]:
+        """Time that is no part of the training speed."""
+        started = time.perf_counter()
+        self._read_meter()
+        yield
         self._clock = time.perf_counter()
+        self._progress.spend(purpose, self._clock - started)
+
+    def _read_meter(self) -> None:
+        before, self._meter = self._meter, self._energy_joules()
+        if before is not None and self._meter is not None:
+            self._progress.energy_joules = (self._progress.energy_joules or 0) + self._meter - before
+
+    def _phase_train(self, step: int) -> Train:
+        """Of the step with this number, from 1."""
+        return self._schedule.phases[self._schedule.phase_at(step - 1)].recipe.train
+
+    def _show(self, loss: float) -> None:
+        """The time left assumes this phase's speed for all that remain."""
+        progress, schedule, (images, seconds) = self._progress, self._schedule, self._timed_before
+        speed = (
+            (progress.timed_images - images) / (progress.timed_seconds - seconds)
+            if progress.timed_seconds > seconds
+            else None
+        )
+        left = round((self._recipe.train.epochs - schedule.epochs(progress.step)) * self._samples)
+        self._display.update(progress.step, loss, speed, left, self._memory_bytes())
 
     def _count(self, outcome: Outcome, step: int) -> None:
         progress = self._progress
@@ -101,17 +150,21 @@ class Books:
             )
 
     def _time(self, steps: int) -> None:
-        now = time.perf_counter()
-        if self._progress.step - steps >= self._first_step + _UNTIMED_STEPS:
-            self._progress.timed_images += steps * self._recipe.train.batch_size
-            self._progress.timed_seconds += now - self._clock
-        self._clock = now
+        now, progress = time.perf_counter(), self._progress
+        if progress.step - steps >= self._first_step + _UNTIMED_STEPS:
+            progress.timed_images += steps * self._phase_train(progress.step).batch_size
+            progress.timed_seconds += now - self._clock
+            progress.spend("waiting for data", self._waited)
+            progress.spend("training", now - self._clock - self._waited)
+        else:
+            progress.spend("first steps", now - self._clock)
+        self._clock, self._waited = now, 0.0
 
     def _log_steps(self, last: Outcome) -> None:
         progress = self._progress
         loss = progress.unlogged_loss / progress.unlogged_steps if progress.unlogged_steps else math.nan
         progress.unlogged_loss, progress.unlogged_steps = 0.0, 0
-        rate = self._schedule.learning_rate(progress.step - 1)
+        rate = self._schedule.pace(progress.step - 1).rate
         self._append(
             "train",
             {"loss": loss, "lr": rate, "grad_norm": last.grad_norm, "dropped_steps": progress.dropped_steps},
@@ -120,4 +173,4 @@ class Books:
     def _append(self, kind: str, values: dict[str, float]) -> None:
         if self._log is not None:
             step = self._progress.step
-            self._log.append({"step": step, "kind": kind, "epoch": step / self._schedule.steps_per_epoch, **values})
+            self._log.append({"step": step, "kind": kind, "epoch": float(self._schedule.epochs(step)), **values})

@@ -1,5 +1,6 @@
 """A step's micro-batches on the device, each uploaded while the one before it is at work."""
 
+import time
 from collections.abc import Generator, Iterator
 
 from dualtrain.backends.protocol import Backend
@@ -20,6 +21,12 @@ class Feed:
         self._stream: Generator[Batch, None, None] | None = None
         self._ahead: Batch | None = None
         self._expected: tuple[int, int] | None = None
+        self._waited = 0.0
+
+    def take_waited(self) -> float:
+        """The seconds spent waiting for the loader since the last call."""
+        waited, self._waited = self._waited, 0.0
+        return waited
 
     def step(self, step: int, micro_batch: int, accumulation: int) -> Iterator[Batch]:
         """Any step may be asked for at any time, as when one is redone; in sequence nothing is read twice."""
@@ -42,5 +49,7 @@ class Feed:
 
     def _advance(self) -> None:
         assert self._stream is not None
+        started = time.perf_counter()
         batch = next(self._stream, None)
+        self._waited += time.perf_counter() - started
         self._ahead = None if batch is None else self._backend.place(batch)

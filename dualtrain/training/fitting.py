@@ -2,27 +2,24 @@
 
 import gc
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
 from functools import partial
 from typing import TypeVar
 
 import torch
 
-from dualtrain.atomic import write_json
-from dualtrain.backends.exchange import gather_json
-from dualtrain.backends.protocol import Backend
+from dualtrain.backends.protocol import Backend, Target
 from dualtrain.data.batch import Batch
-from dualtrain.data.loader import empty_batch
 from dualtrain.errors import RunError
 from dualtrain.memory.live import LiveBytes
-from dualtrain.memory.plan import Plan, StagePlan, saved_stage
-from dualtrain.memory.planner import budget_bytes, choose_stage, closest_stage, whole_plan
+from dualtrain.memory.plan import StagePlan
+from dualtrain.memory.planner import budget_bytes, closest_stage
 from dualtrain.memory.savings import apply_savings
 from dualtrain.memory.workload import Workload
 from dualtrain.models.blocks import find_blocks
+from dualtrain.models.freezing import set_frozen
 from dualtrain.models.network import Network
 from dualtrain.reporting.console import warn
-from dualtrain.training.folder import RunFolder
+from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
 from dualtrain.training.step import Report, Step
 from dualtrain.units import format_bytes
@@ -33,26 +30,30 @@ _RUNG_DOWN = 0.8
 
 
 class FittedStep:
-    def __init__(self, workload: Workload, state: State, backend: Backend, folder: RunFolder | None) -> None:
-        self._workload, self._state, self._backend, self._folder = workload, state, backend, folder
-        train, target = workload.recipe.train, backend.target()
-        self._target = replace(target, capacity_bytes=min(gather_json(backend, target.capacity_bytes)))
-        self._budget = budget_bytes(workload.recipe.hardware, self._target)
-        self._recorded = False
+    def __init__(
+        self,
+        workload: Workload,
+        state: State,
+        backend: Backend,
+        target: Target,
+        plan: StagePlan,
+        replanned: Callable[[StagePlan], None] = lambda _: None,
+    ) -> None:
+        self._workload, self._state, self._backend, self._target = workload, state, backend, target
+        self._budget, self._replanned = budget_bytes(workload.recipe.hardware, target), replanned
         self._scoring_batch: int | None = None
         self._counted_peak: int | None = None
-        self.network = Network(state.model, train.image_size, backend, train.int8_activations)
-        mine = asdict(self._first_plan()) if backend.rank == 0 else None
-        self._install(StagePlan.from_json(gather_json(backend, mine)[0]))
+        set_frozen(state.model, workload.frozen)
+        self._install(plan)
         if not backend.traits.lazy:  # There, a graph that does not fit fails to compile, before it changes anything.
             self._persisting(self._trial)
 
     def __call__(
-        self, batches: Callable[[int, int], Iterable[Batch]], rate: float, ballot: Callable[[], list[float]]
+        self, batches: Callable[[int, int], Iterable[Batch]], pace: Pace, ballot: Callable[[], list[float]]
     ) -> Report:
         """`batches` gives the step's samples for a micro-batch and an accumulation, as often as it is asked."""
         return self._persisting(
-            lambda: self._step(partial(batches, self.plan.micro_batch, self.plan.accumulation), rate, ballot)
+            lambda: self._step(partial(batches, self.plan.micro_batch, self.plan.accumulation), pace, ballot)
         )
 
     def within_memory(self, work: Callable[[int], Result]) -> Result:
@@ -67,14 +68,9 @@ class FittedStep:
             warn(f"Out of memory in validation: going on with {self._scoring_batch} images a pass.")
             self._reclaim()
 
-    def record_plan(self) -> None:
-        self._recorded = True
-        if self._folder is not None:
-            write_json(self._folder.plan_file, self.whole_plan.to_json())
-
     @property
-    def whole_plan(self) -> Plan:
-        return whole_plan(self._workload, self._target, self.plan)
+    def network(self) -> Network:
+        return self._step.network
 
     def peak_bytes(self) -> int | None:
         return self._backend.peak_bytes() or self._counted_peak
@@ -85,20 +81,12 @@ class FittedStep:
         self._step.clear_gradients()
         del self._step
 
-    def _first_plan(self) -> StagePlan:
-        folder, saved = self._folder, None
-        if folder is not None and self._state.progress.step > 0 and folder.plan_file.exists():
-            saved = saved_stage(folder.plan_file, self._target, self._budget, self._workload.recipe.hardware)
-        return saved or choose_stage(self._workload, self._target)
-
     def _install(self, plan: StagePlan) -> None:
-        recipe, backend, model = self._workload.recipe, self._backend, self._state.model
+        backend, model = self._backend, self._state.model
         compiled = [name for name in find_blocks(model) if list(model.get_submodule(name).parameters())]
         self.plan, self._undo = plan, apply_savings(model, plan.savings, backend, compiled if plan.compiled else ())
         grouping = self._workload.layout(backend.replicas).grouping(plan.micro_batch, backend)
-        self._step = Step(
-            self._state, self.network, recipe.train, recipe.run.seed, backend, grouping, plan.accumulation
-        )
+        self._step = Step(self._state, self._workload, backend, grouping, plan.accumulation)
         backend.limit_memory(self._budget)
 
     def _trial(self) -> None:
@@ -107,9 +95,10 @@ class FittedStep:
         if plan.accumulation > 1:
             for parameter in state.model.parameters():
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        missing = plan.batch_bytes // 2 + (0 if state.optimizer.state else plan.optimizer_bytes)
+        present = sum(tensor.nbytes for tensor in state.optimizer_tensors())
+        missing = plan.batch_bytes // 2 + max(0, plan.optimizer_bytes - present)
         ballast = torch.empty(missing, dtype=torch.uint8, device=backend.device)
-        batch = backend.place(empty_batch(self._workload.canvas, plan.micro_batch, backend.staging))
+        batch = backend.place(self._workload.blank_batch(plan.micro_batch, backend.staging))
         if backend.peak_bytes() is not None or plan.compiled:
             self._step.accumulate([batch], reduce=False)
         else:
@@ -143,8 +132,7 @@ class FittedStep:
             )
         self._install(smaller)
         warn(f"Out of memory: redoing step {self._state.progress.step + 1} with {smaller.describe()}.")
-        if self._recorded:
-            self.record_plan()
+        self._replanned(smaller)
 
     def _raise_unless_recoverable(self, error: RuntimeError, can_shrink: bool) -> None:
         if not self._backend.is_out_of_memory(error):

@@ -14,6 +14,8 @@ from typing import IO, Any
 from dualtrain.atomic import write_json, write_text, writing
 from dualtrain.data.addresses import checked
 from dualtrain.data.dataset import absolute_addresses
+from dualtrain.data.labels import Encoding
+from dualtrain.data.targets import Target
 from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import differences, learning_settings
 from dualtrain.recipe.loading import check, dump_recipe, load_recipe
@@ -22,6 +24,7 @@ from dualtrain.reporting.console import warn
 from dualtrain.training.checkpoints import list_checkpoints
 
 FORMAT, VERSION = "dualtrain-run", 1
+FOLDS_FORMAT, FOLDS_VERSION = "dualtrain-folds", 1
 _LOCK_SECONDS = 3
 
 
@@ -29,12 +32,26 @@ _LOCK_SECONDS = 3
 class DataCard:
     """What a run learned of its data: enough to recognise it on resume, and to predict without it."""
 
-    classes: list[str]
-    class_counts: list[int]
+    encoding: Encoding
+    views: int
     packing: dict[str, Any]
     samples: int
     fingerprint: str
     split_fingerprint: str
+
+    @property
+    def classes(self) -> list[str]:
+        return self.encoding.main.names
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any], recipe: Recipe) -> "DataCard":
+        fields = {name: content[name] for name in ("packing", "samples", "fingerprint", "split_fingerprint")}
+        if "encoding" in content:
+            return cls(Encoding.from_json(content["encoding"]), content["views"], **fields)
+        # Some folders of version 1 list only the classes of a multi-class task.
+        counts, patches = content["class_counts"], (content["packing"].get("roi") or {}).get("patches") or 1
+        target = Target("multiclass", content["classes"], True, counts, sum(counts))
+        return cls(Encoding([target]), patches * (recipe.data.views.count if recipe.data.views else 1), **fields)
 
 
 class RunFolder:
@@ -51,6 +68,10 @@ class RunFolder:
         self.summary_file = self.path / "summary.json"
         self.weights_file = self.path / "model.safetensors"
         self.predictions_file = self.path / "predictions.csv"
+        self.gallery_file = self.path / "gallery.safetensors"
+        self.review_file = self.path / "review.json"
+        self.report_file = self.path / "report.html"
+        self.folds_file = self.path / "folds.json"
         self.checkpoints = self.path / "checkpoints"
 
     @property
@@ -60,11 +81,21 @@ class RunFolder:
             self.metrics_file,
             self.weights_file,
             self.predictions_file,
+            self.gallery_file,
+            self.review_file,
+            self.report_file,
             self.summary_file,
         ]
 
     def is_run(self) -> bool:
         return self.card_file.is_file()
+
+    def folds(self) -> list[str]:
+        """The folders of its folds, if it is a run of all folds."""
+        content = self.read_json(self.folds_file) if self.folds_file.is_file() else {}
+        if content.get("version", 0) > FOLDS_VERSION:
+            raise UserError(f"{self.address} was written by a newer dualtrain: upgrade to open it.")
+        return [Path(str(name)).name for name in content.get("folds", [])]
 
     def read_json(self, path: Path) -> dict[str, Any]:
         try:
@@ -74,7 +105,7 @@ class RunFolder:
 
     def card(self) -> DataCard:
         try:
-            return DataCard(**self._record()["data"])
+            return DataCard.from_json(self._record()["data"], self.recipe())
         except (KeyError, TypeError):
             raise UserError(f"{self.card_file} is damaged. Restore it, or use another run folder.") from None
 
@@ -102,6 +133,8 @@ class RunFolder:
 
     def check_continues(self, recipe: Recipe, card: DataCard) -> None:
         """Refuse a folder that holds anything but an earlier part of this same run."""
+        if self.folds():
+            raise UserError(f"{self.address} holds a run of all folds. Set data.validation.fold=all, or a new run.dir.")
         if not self.is_run():
             for path in (self.recipe_file, self.checkpoints, *self.results):
                 if path.exists():
@@ -145,7 +178,8 @@ class RunFolder:
             yield
 
     def begin(self, recipe: Recipe, card: DataCard) -> None:
-        resolved = load_recipe(recipe, absolute_addresses(recipe.data) | {"train.norm_batch": recipe.train.norm_group})
+        norm_batch = {} if recipe.stages else {"train.norm_batch": recipe.train.norm_group}
+        resolved = load_recipe(recipe, absolute_addresses(recipe.data) | norm_batch)
         record = {"data": asdict(card), "recipe": resolved.model_dump(mode="json")}
         write_json(self.card_file, {"format": FORMAT, "version": VERSION, **record})
         write_text(self.recipe_file, dump_recipe(resolved))

@@ -2,50 +2,64 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.decoding import Canvas
 from dualtrain.data.framing import Framing
 from dualtrain.data.labels import Labels, read_labels
 from dualtrain.errors import UserError
-from dualtrain.memory.workload import Workload
+from dualtrain.evaluation.metrics import check_metrics
+from dualtrain.memory.workload import Workload, examine_phases
 from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.console import warn
 from dualtrain.training.folder import DataCard
+from dualtrain.training.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class Job:
+    recipe: Recipe
     dataset: Dataset
     labels: Labels
-    workload: Workload
+    workloads: list[Workload]
+    """One for each phase."""
 
     @classmethod
-    def prepare(cls, recipe: Recipe) -> "Job":
-        dataset = Dataset(recipe.data, recipe.hardware)
-        labels = read_labels(dataset, recipe.data)
-        if os.environ.get("RANK", "0") == "0":
-            for note in dataset.notes:
-                warn(note)
-        if len(labels.training) < recipe.train.batch_size:
+    def prepare(cls, recipe: Recipe, dataset: Dataset | None = None) -> "Job":
+        check_metrics(recipe.task)
+        data = open_dataset(recipe) if dataset is None else dataset
+        labels = read_labels(data, recipe.data, recipe.task)
+        samples, largest = len(labels.training), max(stage.train.batch_size for stage in recipe.stage_recipes())
+        if samples < largest:
             raise UserError(
-                f"train.batch_size {recipe.train.batch_size} exceeds the {len(labels.training)} training samples "
-                f"that data.validation leaves of {len(dataset)}: lower it."
+                f"train.batch_size {largest} exceeds the {samples} training samples that data.validation "
+                f"{'and data.fraction leave' if recipe.data.fraction < 1 else 'leaves'} of {len(data)}: lower it."
             )
-        canvas = Canvas.holding(dataset.shapes, Framing.of(recipe))
-        return cls(dataset, labels, Workload.examine(recipe, len(labels.classes), canvas, len(labels.training)))
+        workloads = examine_phases(
+            recipe, labels.encoding, lambda stage: Canvas.holding(data.shapes, Framing.of(stage))
+        )
+        return cls(recipe, data, labels, workloads)
 
-    @property
-    def recipe(self) -> Recipe:
-        return self.workload.recipe
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self.recipe, len(self.labels.training))
 
     @property
     def card(self) -> DataCard:
         return DataCard(
-            classes=self.labels.classes,
-            class_counts=self.labels.class_counts,
+            encoding=self.labels.encoding,
+            views=self.dataset.shapes.views,
             packing=self.dataset.packing.to_json(),
             samples=len(self.dataset),
             fingerprint=self.dataset.fingerprint,
             split_fingerprint=self.labels.split_fingerprint,
         )
+
+
+def open_dataset(recipe: Recipe) -> Dataset:
+    dataset = Dataset(recipe.data, recipe.hardware)
+    if os.environ.get("RANK", "0") == "0":
+        for note in dataset.notes:
+            warn(note)
+    return dataset

@@ -5,12 +5,12 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dualtrain.backends.exchange import gather_json
-from dualtrain.backends.protocol import Backend
+from dualtrain.backends.protocol import Backend, Target
 from dualtrain.data.addresses import is_remote
 from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.comparison import differences, learning_settings
@@ -48,6 +48,12 @@ def meet(backend: Backend, job: Job) -> Machine:
             raise UserError(f"The ranks were given different work: {'; '.join(changes)}. Make them equal.")
     here = [rank for rank, other in enumerate(everyone) if other["host"] == host]
     return Machine(len(here), sorted({pid for rank in here for pid in everyone[rank]["pids"]}), here[0] == backend.rank)
+
+
+def agreed_target(backend: Backend) -> Target:
+    """With the capacity of the smallest device."""
+    target = backend.target()
+    return replace(target, capacity_bytes=min(gather_json(backend, target.capacity_bytes)))
 
 
 def _host() -> str:

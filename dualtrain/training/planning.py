@@ -6,25 +6,29 @@ from functools import cache, partial
 from itertools import repeat
 from typing import Any
 
-from dualtrain.backends.protocol import Backend, Target
+from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.backends.targets import named_target
 from dualtrain.data.batch import Batch
 from dualtrain.data.decoding import Canvas
-from dualtrain.data.noise import noise_batch
+from dualtrain.data.labels import Encoding
+from dualtrain.data.noise import with_noise
 from dualtrain.data.opening import exists
 from dualtrain.errors import UserError
 from dualtrain.memory.plan import Plan
-from dualtrain.memory.planner import choose_plan
-from dualtrain.memory.workload import Workload
+from dualtrain.memory.planner import choose_stages, whole_plan
+from dualtrain.memory.workload import Workload, examine_phases
 from dualtrain.models.network import place_model
-from dualtrain.models.optimizers import build_optimizer
+from dualtrain.plugins import Plugins, load_plugins, with_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.recipe.phases import phases
 from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.console import say
 from dualtrain.training.fitting import FittedStep
 from dualtrain.training.job import Job
-from dualtrain.training.state import State
+from dualtrain.training.machines import agreed_target
+from dualtrain.training.schedule import Pace
+from dualtrain.training.startup import new_state
 from dualtrain.training.stopping import Vote
 
 _ASSUMED_CLASSES = 10
@@ -33,7 +37,7 @@ _WARM_STEPS, _TIMED_STEPS = 2, 3
 
 @dataclass(frozen=True)
 class Speed:
-    """Of training alone: loading and validation are not in it."""
+    """Of training alone: loading and validation are not in it. With stages, the means over all epochs."""
 
     images_per_second: float
     hours_per_epoch: float | None
@@ -57,58 +61,70 @@ def plan(
     measure: bool = False,
     classes: int | None = None,
     samples: int | None = None,
+    plugins: Plugins = (),
 ) -> PlanResult:
     """Work out how a recipe fits this machine, or a named target that need not be present.
 
     `measure` also times real steps here. `classes` and `samples` stand in for data that is not packed yet.
     """
-    checked = load_recipe(recipe, overrides)
+    checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
     if measure and target is not None:
         raise UserError("--measure times steps on this machine, so it can't be used with --target.")
     if (classes is not None and classes < 2) or (samples is not None and samples < checked.train.batch_size):
         raise UserError("--classes must be at least 2, and --samples at least train.batch_size.")
     named = None if target is None else named_target(target, checked.hardware.precision)
-    workload = _workload(checked, classes, samples)
-    if named is not None:
-        return PlanResult(choose_plan(workload, named))
-    launcher = choose_launcher(checked.hardware)
-    if measure:
-        return launcher.launch(partial(_measure, workload))
-    return PlanResult(choose_plan(workload, launcher.launch(_target_of)))
+    workloads, samples = _workloads(checked, classes, samples)
+    if named is None:
+        launcher = choose_launcher(checked.hardware)
+        if measure:
+            epochs = [len(phase.epochs) for phase in phases(checked)]
+            return launcher.launch(partial(with_plugins, files, partial(_measure, workloads, epochs, samples)))
+        named = launcher.launch(agreed_target)
+    return PlanResult(whole_plan(workloads, named, choose_stages(workloads, named)))
 
 
-def _workload(recipe: Recipe, classes: int | None, samples: int | None) -> Workload:
+def _workloads(recipe: Recipe, classes: int | None, samples: int | None) -> tuple[list[Workload], int | None]:
+    """With the number of training samples, if that is known."""
     missing = [source.path for source in recipe.data.sources if not exists(source.path)]
     if not missing:
         if classes is not None or samples is not None:
             say("Taking the classes and samples of data.path instead of the given ones.")
-        return Job.prepare(recipe).workload
-    classes = classes or _ASSUMED_CLASSES
-    say(f"{missing[0]} is not packed yet: assuming colour images of the model's size in {classes} classes.")
-    canvas = Canvas(3, *recipe.train.image_size, views=recipe.data.views.count if recipe.data.views else 1)
-    return Workload.examine(recipe, classes, canvas, samples)
+        job = Job.prepare(recipe)
+        return job.workloads, len(job.labels.training)
+    encoding = Encoding.assumed(recipe, classes or _ASSUMED_CLASSES)
+    count, views = len(encoding.main.names), recipe.data.views.count if recipe.data.views else 1
+    say(f"{missing[0]} is not packed yet: assuming colour images of the model's size in {count} classes.")
+    return examine_phases(recipe, encoding, lambda stage: Canvas(3, *stage.train.image_size, views=views)), samples
 
 
-def _target_of(backend: Backend) -> Target:
-    return backend.target()
+def _measure(workloads: list[Workload], epochs: list[int], samples: int | None, backend: Backend) -> PlanResult:
+    target = agreed_target(backend)
+    stages = choose_stages(workloads, target)
+    state = new_state(place_model(workloads[0].build(backend.traits), backend), workloads, backend)
+    image_seconds = 0.0
+    for index, workload in enumerate(workloads):
+        step = FittedStep(workload, state, backend, target, stages[index])
+        image_seconds += (
+            _step_seconds(step, workload, backend) / workload.recipe.train.batch_size * epochs[index] / sum(epochs)
+        )
+        stages[index] = step.plan
+        step.close()
+    epoch = None if samples is None else samples * image_seconds / 3600
+    return PlanResult(
+        whole_plan(workloads, target, stages), Speed(1 / image_seconds, epoch, epoch and epoch * sum(epochs))
+    )
 
 
-def _measure(workload: Workload, backend: Backend) -> PlanResult:
-    train = workload.recipe.train
-    model = place_model(workload.build(backend.traits), backend)
-    step = FittedStep(workload, State(model, build_optimizer(model, train, backend.traits)), backend, None)
-
+def _step_seconds(step: FittedStep, workload: Workload, backend: Backend) -> float:
     def batches(micro_batch: int, accumulation: int) -> Any:
         return map(backend.place, repeat(noise(micro_batch), accumulation))
 
     @cache
     def noise(micro_batch: int) -> Batch:
-        return noise_batch(workload.canvas, micro_batch, backend.staging)
+        return with_noise(workload.blank_batch(micro_batch, backend.staging))
 
     times = []
     for _ in range(_WARM_STEPS + _TIMED_STEPS):
-        step(batches, train.lr / 100, lambda: [0.0] * len(Vote)).read()
+        step(batches, Pace(workload.recipe.train.lr / 100), lambda: [0.0] * len(Vote)).read()
         times.append(time.perf_counter())
-    step_seconds = (times[-1] - times[_WARM_STEPS - 1]) / _TIMED_STEPS
-    epoch = None if workload.samples is None else workload.samples // train.batch_size * step_seconds / 3600
-    return PlanResult(step.whole_plan, Speed(train.batch_size / step_seconds, epoch, epoch and epoch * train.epochs))
+    return (times[-1] - times[_WARM_STEPS - 1]) / _TIMED_STEPS

@@ -7,9 +7,12 @@ from typing import Any
 
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.data.addresses import is_remote
+from dualtrain.plugins import Plugins, load_plugins, with_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.reporting.trackers import check_trackers
 from dualtrain.training.clock import call_start
 from dualtrain.training.folder import RunFolder
+from dualtrain.training.folds import Folds
 from dualtrain.training.job import Job
 from dualtrain.training.mirror import WRITTEN, Mirror
 from dualtrain.training.replica import run_replica
@@ -24,22 +27,29 @@ class RunResult:
     """`finished` or `stopped`."""
     step: int
     metrics: dict[str, float]
-    """Of the last validation."""
+    """Of the final weights, or of a stopped run's last validation. For all folds, out of fold."""
     summary: dict[str, Any]
     """All of summary.json."""
 
 
-def train(recipe: RecipeLike, overrides: Overrides = (), *, started: float | None = None) -> RunResult:
+def train(
+    recipe: RecipeLike, overrides: Overrides = (), *, started: float | None = None, plugins: Plugins = ()
+) -> RunResult:
     """Train a recipe, or go on with it if `run.dir` holds an earlier part of the same run.
 
     `run.time_limit` counts from `started`, a `time.time()`: by default this call, or a notebook's start.
+    `plugins` are Python files that register what the recipe names.
     """
     started = call_start() if started is None else started
-    checked = load_recipe(recipe, overrides)
+    checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
     launcher = choose_launcher(checked.hardware)
-    job = Job.prepare(checked)
+    check_trackers(checked)
     deadline = None if checked.run.time_limit is None else started + parse_seconds(checked.run.time_limit)
-    summary = launcher.launch(partial(run_replica, job, deadline))
+    if checked.data.validation is not None and checked.data.validation.fold == "all":
+        work = partial(Folds.prepare(checked).run, deadline)
+    else:
+        work = partial(run_replica, Job.prepare(checked), deadline)
+    summary = launcher.launch(partial(with_plugins, files, work))
     address = checked.run.dir
     folder = Mirror(address, checked.hardware.cache_dir, WRITTEN).folder if is_remote(address) else RunFolder(address)
     return RunResult(folder.path, summary["status"], summary["step"], summary["metrics"], summary)

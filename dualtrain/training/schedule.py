@@ -1,28 +1,67 @@
-"""Durations in steps, and the learning rate as a function of the optimizer step."""
+"""Where each phase and epoch lies in steps, and the learning rate as a function of the optimizer step."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
 
-from dualtrain.recipe.schema import Train
+from dualtrain.recipe.phases import phases
+from dualtrain.recipe.schema import Recipe
+
+_CYCLE_RISE, _CYCLE_START = 0.3, 1 / 25
 
 
 @dataclass(frozen=True)
+class Pace:
+    """What a step takes from the schedule."""
+
+    rate: float
+    momentum: float | None = None
+    epoch: int = 0
+
+
 class Schedule:
-    train: Train
-    steps_per_epoch: int
+    def __init__(self, recipe: Recipe, samples: int) -> None:
+        self._train, self.phases = recipe.train, phases(recipe)
+        self._steps_per_epoch = [samples // phase.recipe.train.batch_size for phase in self.phases]
+        lengths = (len(phase.epochs) * steps for phase, steps in zip(self.phases, self._steps_per_epoch, strict=True))
+        self.starts = [0, *accumulate(lengths)]
+        """Each phase's first step, and then the end."""
+        self.total_steps = self.starts[-1]
 
-    @property
-    def total_steps(self) -> int:
-        return self.train.epochs * self.steps_per_epoch
+    def phase_at(self, step: int) -> int:
+        """Of the step that follows `step` completed ones."""
+        return min(bisect_right(self.starts, step), len(self.phases)) - 1
 
-    def learning_rate(self, step: int) -> float:
-        """For the step that follows `step` completed ones. It is never 0, so no step is wasted."""
-        warmup_steps = round(self.train.warmup_epochs * self.steps_per_epoch)
-        if step < warmup_steps:
-            return self.train.lr * (step + 1) / warmup_steps
-        if self.train.schedule == "constant":
-            return self.train.lr
-        return self.train.lr * (1 + math.cos(math.pi * (step - warmup_steps) / (self.total_steps - warmup_steps))) / 2
+    def epochs(self, step: int) -> Fraction:
+        index = self.phase_at(step)
+        return self.phases[index].epochs.start + Fraction(step - self.starts[index], self._steps_per_epoch[index])
 
     def ends_epoch(self, step: int) -> bool:
-        return step > 0 and step % self.steps_per_epoch == 0
+        return step > 0 and self.epochs(step).denominator == 1
+
+    def pace(self, step: int) -> Pace:
+        """For the step that follows `step` completed ones. The rate is never 0, so no step is wasted."""
+        train, index = self._train, self.phase_at(step)
+        phase, steps, epoch = self.phases[index], self._steps_per_epoch[index], math.floor(self.epochs(step))
+        span = phase.stage_epochs if train.schedule_per_stage else range(train.epochs)
+        now, peak = self.epochs(step) - span.start, phase.recipe.train.lr
+        cycles = train.schedule == "one_cycle"
+        rise = train.warmup_epochs or cycles * _CYCLE_RISE * len(span)
+        first = steps if train.schedule_per_stage else self._steps_per_epoch[0]
+        warm = Fraction(round(rise * first), first)
+        if now < warm:
+            height = min(1.0, float((now + Fraction(1, steps)) / warm))
+            height = 1 - _falling(height) if cycles else height
+            rate = _CYCLE_START + (1 - _CYCLE_START) * height if cycles else height
+        elif train.schedule == "step":
+            rate = height = train.step_factor ** sum(now >= round(at * len(span), 9) for at in train.step_at)
+        else:
+            rate = height = 1 if train.schedule == "constant" else _falling(float((now - warm) / (len(span) - warm)))
+        low, high = train.cycle_momentum
+        return Pace(peak * rate, high - (high - low) * height if cycles else None, epoch)
+
+
+def _falling(share: float) -> float:
+    return (1 + math.cos(math.pi * share)) / 2

@@ -1,6 +1,6 @@
 """The model's scores for a list of samples, each counted once, on any number of replicas."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -9,47 +9,33 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
+from dualtrain.data.batch import Batch
 from dualtrain.data.loader import Loader
 from dualtrain.data.order import Share
 from dualtrain.data.requests import scoring_requests
-from dualtrain.models.network import Network
 from dualtrain.training.stopping import Vote, cast
 
 
 @dataclass(frozen=True)
 class Scores:
-    logits: np.ndarray
+    values: np.ndarray
+    """Logits or features."""
     readable: np.ndarray
-
-    def probabilities(self, class_counts: Sequence[int]) -> np.ndarray:
-        """An unreadable sample gets the classes' shares of the training set, so that no row is missing."""
-        scores = torch.from_numpy(self.logits).softmax(1).numpy()
-        scores[~self.readable] = np.array(class_counts) / sum(class_counts)
-        return scores
-
-    def metrics(self, targets: np.ndarray) -> dict[str, float]:
-        logits, truth = (
-            torch.from_numpy(self.logits[self.readable]),
-            torch.from_numpy(targets[self.readable]).long(),
-        )
-        return {
-            "accuracy": (logits.argmax(1) == truth).double().mean().item(),
-            "loss": torch.nn.functional.cross_entropy(logits, truth).item(),
-        }
 
 
 def score(
-    network: Network,
+    network: Callable[[Batch], Tensor],
     backend: Backend,
     loader: Loader,
     samples: np.ndarray,
+    inputs: np.ndarray | None,
     ballot: Callable[[], list[float]],
     should_stop: Callable[[list[Vote]], bool],
     micro_batch: int,
 ) -> Scores | None:
     """None if the replicas' votes cut it short. `should_stop` hears them after every pass."""
     rows = []
-    with closing(_passes(network, backend, loader, samples, micro_batch, ballot)) as passes:
+    with closing(_passes(network, backend, loader, samples, inputs, micro_batch, ballot)) as passes:
         for gathered in passes:
             rows.append(gathered.cpu().numpy())
             done = len(rows) * len(gathered) >= len(samples)
@@ -60,17 +46,17 @@ def score(
 
 
 def _passes(
-    network: Network,
+    network: Callable[[Batch], Tensor],
     backend: Backend,
     loader: Loader,
     samples: np.ndarray,
+    inputs: np.ndarray | None,
     micro_batch: int,
     ballot: Callable[[], list[float]],
 ) -> Generator[Tensor, None, None]:
-    """Rows of weight, votes and logits. Each pass is handed over once the next has been started."""
-    network.eval()
+    """Rows of weight, votes and outputs. Each pass is handed over once the next has been started."""
     share = Share(backend.rank, backend.replicas, micro_batch)
-    requests = scoring_requests(samples, loader.framing, loader.source.shapes.sizes, share)
+    requests = scoring_requests(samples, loader.framing, loader.source.shapes.sizes, share, inputs)
     previous = None
     with closing(loader.batches(requests)) as batches:
         for batch in map(backend.place, batches):

@@ -1,30 +1,50 @@
 """Bringing all replicas to one state. Only rank 0 reads weights and checkpoints, so no disk need be shared."""
 
+from functools import partial
+
 import torch
+from torch import nn
 
 from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
+from dualtrain.memory.workload import Workload
+from dualtrain.models.freezing import set_frozen
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
+from dualtrain.training.average import Average
+from dualtrain.training.initial_weights import load_initial_weights
 from dualtrain.training.job import Job
+from dualtrain.training.machines import on_writer
 from dualtrain.training.state import Snapshot, State
 
 
 def initial_state(backend: Backend, job: Job, snapshot: Snapshot | None) -> State:
     """The state of rank 0's `snapshot`, or of step 0 if it has none."""
-    pretrained = job.recipe.model.pretrained and backend.rank == 0 and snapshot is None
-    model = place_model(job.workload.build(backend.traits, pretrained), backend)
-    state = State(model, build_optimizer(model, job.recipe.train, backend.traits))
-    snapshot = _share(backend, snapshot)
+    settings, snapshot = job.recipe.model, share(backend, snapshot)
+    pretrained = settings.pretrained and not settings.init_from and backend.rank == 0 and snapshot is None
+    model = job.workloads[0].build(backend.traits, pretrained)
+    if settings.init_from and snapshot is None:
+        on_writer(backend, partial(load_initial_weights, model, settings.init_from, job.labels.classes))
+    model = place_model(model, backend)
     if snapshot is None:
         backend.broadcast(list(model.state_dict().values()))
-    else:
+    state = new_state(model, job.workloads, backend)
+    if snapshot is not None:
         state.restore(snapshot)
     backend.end_step()
     return state
 
 
-def _share(backend: Backend, snapshot: Snapshot | None) -> Snapshot | None:
+def new_state(model: nn.Module, workloads: list[Workload], backend: Backend) -> State:
+    """One optimizer serves all phases. It makes a parameter's state when that first has a gradient."""
+    train = workloads[0].recipe.train
+    set_frozen(model, workloads[-1].stateless)
+    state = State(model, build_optimizer(model, train, backend.traits))
+    state.average = Average(model, train.ema) if train.ema else None
+    return state
+
+
+def share(backend: Backend, snapshot: Snapshot | None) -> Snapshot | None:
     if backend.replicas == 1:
         return snapshot
     mine = snapshot.tensors if snapshot else {}

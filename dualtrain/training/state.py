@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.models.optimizers import DEVICE_OPTIONS
+from dualtrain.training.average import Average
 
 
 @dataclass
@@ -26,9 +27,17 @@ class Progress:
     validated_step: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     best_step: int | None = None
-    best_accuracy: float = -1.0
+    best_score: float | None = None
+    """The first metric, negated if lower is better."""
+    epochs_since_best: int = 0
     timed_images: int = 0
     timed_seconds: float = 0.0
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Where the time went."""
+    energy_joules: float | None = None
+
+    def spend(self, purpose: str, seconds: float) -> None:
+        self.seconds[purpose] = self.seconds.get(purpose, 0) + seconds
 
     @property
     def images_per_second(self) -> float | None:
@@ -49,19 +58,27 @@ class State:
     """Unwrapped, under timm's names."""
     optimizer: torch.optim.Optimizer
     progress: Progress = field(default_factory=Progress)
+    average: Average | None = None
 
     def tensors(self) -> Iterator[Tensor]:
         """Everything that a step changes."""
         yield from (parameter for parameter in self.model.parameters() if parameter.requires_grad)
         yield from self.model.buffers()
+        yield from self.optimizer_tensors()
+
+    def optimizer_tensors(self) -> Iterator[Tensor]:
+        yield from self.average.tensors.values() if self.average else ()
         for entry in self.optimizer.state.values():
             yield from (value for value in entry.values() if isinstance(value, Tensor))
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: _host_copy(tensor) for name, tensor in self.model.state_dict().items()}
+    def weights(self, averaged: bool = False) -> dict[str, Tensor]:
+        tensors = self.model.state_dict() | (self.average.tensors if averaged and self.average else {})
+        return {name: _host_copy(tensor) for name, tensor in tensors.items()}
 
     def snapshot(self) -> Snapshot:
         tensors = {f"model/{name}": tensor for name, tensor in self.weights().items()}
+        if self.average:
+            tensors |= {f"average/{name}": _host_copy(tensor) for name, tensor in self.average.tensors.items()}
         content = self.optimizer.state_dict()
         # Of the groups only counters are state: settings come from the recipe and the backend.
         content["param_groups"] = [
@@ -71,9 +88,17 @@ class State:
         outline = {"progress": asdict(self.progress), "optimizer": _flatten(content, "optimizer", tensors)}
         return Snapshot(tensors, outline)
 
-    def restore(self, snapshot: Snapshot) -> None:
-        self.progress = Progress(**snapshot.outline["progress"])
+    def restore_weights(self, snapshot: Snapshot) -> None:
         self.model.load_state_dict({name: snapshot.tensors[f"model/{name}"] for name in self.model.state_dict()})
+        for name, tensor in self.average.tensors.items() if self.average else ():
+            tensor.copy_(snapshot.tensors[f"average/{name}"])
+
+    def restore(self, snapshot: Snapshot) -> None:
+        saved = dict(snapshot.outline["progress"])
+        if "best_accuracy" in saved:  # Some checkpoints of version 1 call it so.
+            saved["best_score"] = saved.pop("best_accuracy")
+        self.progress = Progress(**saved)
+        self.restore_weights(snapshot)
         content = _rebuild(snapshot.outline["optimizer"], snapshot.tensors)
         groups = self.optimizer.state_dict()["param_groups"]
         content["param_groups"] = [now | saved for now, saved in zip(groups, content["param_groups"], strict=True)]

@@ -10,10 +10,13 @@ from torch import Tensor
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.batch import Batch
 from dualtrain.data.randomness import Stream, random_bits
-from dualtrain.models.network import Network, summed_loss
+from dualtrain.memory.workload import Workload
+from dualtrain.models.losses import Objective
+from dualtrain.models.network import Network
 from dualtrain.models.norm import Grouping, RunningStatistics
-from dualtrain.models.optimizers import set_learning_rate
-from dualtrain.recipe.schema import Train
+from dualtrain.models.optimizers import set_learning_rate, set_momentum
+from dualtrain.models.random_freezing import RandomFreezing, drop_gradients, holding
+from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
 from dualtrain.training.stopping import Vote, cast
 
@@ -49,24 +52,17 @@ class Report:
 class Step:
     """Built from the state and a plan. It holds nothing that is lost by building it again."""
 
-    def __init__(
-        self,
-        state: State,
-        network: Network,
-        train: Train,
-        seed: int,
-        backend: Backend,
-        grouping: Grouping,
-        passes: int,
-    ) -> None:
-        self._state, self._train, self._seed, self._backend, self._passes = (
-            state,
-            train,
-            seed,
-            backend,
-            passes,
+    def __init__(self, state: State, workload: Workload, backend: Backend, grouping: Grouping, passes: int) -> None:
+        recipe = workload.recipe
+        self._state, self._backend, self._passes = state, backend, passes
+        self._train, self._seed = recipe.train, recipe.run.seed
+        self.network = Network(state.model, recipe, backend)
+        self._replicated, self._objective = (
+            backend.replicate(self.network),
+            Objective(recipe, workload.encoding, backend),
         )
-        self._network, self._replicated = network, backend.replicate(network)
+        settings = recipe.train.random_freeze
+        self._freezing = RandomFreezing(state.model, settings, self._seed, backend) if settings else None
         self._statistics = RunningStatistics(state.model, grouping)
         self._groups = passes * backend.replicas * grouping.groups
         self._parameters = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
@@ -77,28 +73,32 @@ class Step:
         self.clear_gradients()
         backend.end_step()
 
-    def __call__(
-        self, batches: Callable[[], Iterable[Batch]], rate: float, ballot: Callable[[], list[float]]
-    ) -> Report:
+    def __call__(self, batches: Callable[[], Iterable[Batch]], pace: Pace, ballot: Callable[[], list[float]]) -> Report:
         progress = self._state.progress
         scaled = self._backend.traits.precision == "fp16"
         scale = progress.loss_scale if scaled else 1.0
         while True:
-            report, finite, statistics = self._gradients(batches(), scale, ballot)
+            total = self.accumulate(batches(), scale)
+            self._replicated.finish()
+            held = self._freezing.masks(progress.step, pace.epoch) if self._freezing else []
+            drop_gradients(held)
+            report, finite, statistics = self._judge(total, scale, ballot)
+            del total
             if not (scaled and _overflowed(report.read()) and scale > _MIN_LOSS_SCALE):
                 break
+            del held
             scale /= 2  # The same samples go again, so the scale never changes what is learned.
             self.clear_gradients()
         if self._masks:
-            self._update_where(finite, statistics, rate)
+            self._update_where(finite, statistics, pace, held)
         else:
             self._backend.end_step()
             if report.read().applied:
-                self._update(statistics, rate)
+                self._update(statistics, pace, held)
                 self._masks = self._backend.traits.lazy and self._counters_on_device()
                 if scaled:
                     self._keep_scale(scale)
-        del finite, statistics  # Or a lazy backend would compute them as outputs.
+        del finite, statistics, held  # Or a lazy backend would compute them as outputs.
         self.clear_gradients()
         self._backend.end_step()
         progress.step += 1
@@ -107,14 +107,13 @@ class Step:
     def accumulate(self, batches: Iterable[Batch], scale: float = 1.0, reduce: bool = True) -> Tensor:
         """This replica's passes. Returns its loss, its unreadable samples and its batch statistics."""
         backend = self._backend
-        self._network.train()
+        self.network.train()
         total = self._zeros
         for index, batch in enumerate(batches):
             bits = random_bits(Stream.DROPOUT, self._seed, self._state.progress.step, backend.rank, index)
             backend.seed(int(bits[0]) >> 1)
             with self._replicated.micro_step(last=reduce and index == self._passes - 1):
-                loss = summed_loss(self._replicated(batch), batch, self._train.label_smoothing)
-                loss = loss / self._train.batch_size
+                loss = self._objective(self._replicated(batch), batch) / self._train.batch_size
                 (loss * scale).backward()
             tally = [loss.detach()[None], (1 - batch.weights).sum()[None]]
             total = total + torch.cat([*tally, *self._statistics.collect()])
@@ -122,11 +121,7 @@ class Step:
             backend.end_step()  # Or a lazy backend would unroll all passes into one graph.
         return total
 
-    def _gradients(
-        self, batches: Iterable[Batch], scale: float, ballot: Callable[[], list[float]]
-    ) -> tuple[Report, Tensor, Tensor]:
-        total = self.accumulate(batches, scale)
-        self._replicated.finish()
+    def _judge(self, total: Tensor, scale: float, ballot: Callable[[], list[float]]) -> tuple[Report, Tensor, Tensor]:
         total = self._backend.sum(torch.cat([total[:2], self._backend.constant(ballot()), total[2:]]))
         tally, statistics = total[: 2 + len(Vote)], total[2 + len(Vote) :] / self._groups
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
@@ -138,24 +133,29 @@ class Step:
         finite = norm.isfinite() & total.isfinite().all()
         return Report(torch.cat([finite.float()[None], norm[None], tally])), finite, statistics
 
-    def _update(self, statistics: Tensor, rate: float) -> None:
-        optimizer = self._state.optimizer
+    def _update(self, statistics: Tensor, pace: Pace, held: list[tuple[Tensor, Tensor]]) -> None:
+        optimizer, rate = self._state.optimizer, pace.rate
+        if pace.momentum is not None:
+            set_momentum(optimizer, pace.momentum)
         # Kron draws random numbers, and every replica must draw the same ones.
         self._backend.seed(int(random_bits(Stream.DROPOUT, self._seed, self._state.progress.step)[0]) >> 1)
         # As data, the rate can't be mistaken for one of a traced graph's constants and force a compilation.
         as_data = optimizer.defaults.get("capturable", False)
         set_learning_rate(optimizer, self._backend.constant([rate])[0] if as_data else rate)
         self.updating = True
-        optimizer.step()
+        with holding(held):
+            optimizer.step()
         set_learning_rate(optimizer, rate)
         self._statistics.update(statistics)
+        if self._state.average:
+            self._state.average.update(self._state.progress.step, self._backend)
         self.updating = False
 
     @torch.no_grad()
-    def _update_where(self, finite: Tensor, statistics: Tensor, rate: float) -> None:
+    def _update_where(self, finite: Tensor, statistics: Tensor, pace: Pace, held: list[tuple[Tensor, Tensor]]) -> None:
         """Drop a non-finite step without asking the device whether it was one."""
         before = [tensor.clone() for tensor in self._state.tensors()]
-        self._update(statistics, rate)
+        self._update(statistics, pace, held)
         for tensor, old in zip(self._state.tensors(), before, strict=True):
             tensor.copy_(torch.where(finite, tensor, old))
 

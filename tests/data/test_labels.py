@@ -32,13 +32,13 @@ def labels(tmp_path_factory):
 def test_numeric_classes_are_in_the_order_of_their_values(labels):
     grades = labels(label="grade")
     assert grades.classes == ["-1", "9", "10"]
-    assert [grades.classes[target] for target in grades.targets] == [row["grade"] for row in ROWS]
+    assert [grades.classes[target] for target in grades.strata] == [row["grade"] for row in ROWS]
 
 
 def test_a_column_holds_out_the_rows_with_exactly_that_text(labels):
     split = labels(validation={"column": "fold", "value": "01"})
     assert (split.training.tolist(), split.validation.tolist()) == (list(range(0, 60, 2)), list(range(1, 60, 2)))
-    assert split.class_counts == [25, 5]
+    assert split.encoding.main.counts == [25, 5]
 
 
 def test_folds_are_stratified_and_cover_every_sample_once(labels):

@@ -7,7 +7,7 @@ from dualtrain.models.build import build_model
 from dualtrain.recipe.schema import Model
 from tests.support.reference import read_image
 from tests.support.results import largest_difference, read_table, read_weights
-from tests.support.tiny import CLASSES, pack_tiny, tiny_pixels, tiny_recipe
+from tests.support.tiny import CLASSES, encoding_of, pack_tiny, tiny_pixels, tiny_recipe
 
 BRIEF = {"train.batch_size": 8, "train.epochs": 1, "train.lr": 0.01}
 
@@ -41,7 +41,9 @@ def test_a_size_that_a_transformer_cannot_take_is_refused_before_step_1(oblong, 
 
 def test_initial_weights_follow_from_the_seed_and_leave_the_callers_generator_alone():
     state = torch.get_rng_state()
-    first, again, other = (build_model(Model(name="tiny_norm_net"), 3, (16, 16), seed=seed) for seed in (1, 1, 2))
+    first, again, other = (
+        build_model(Model(name="tiny_norm_net"), encoding_of(3), [(16, 16)], seed=seed) for seed in (1, 1, 2)
+    )
     assert torch.equal(torch.get_rng_state(), state)
     assert largest_difference(first.state_dict(), again.state_dict()) == 0
     assert largest_difference(first.state_dict(), other.state_dict()) > 0.01
@@ -69,7 +71,7 @@ def test_a_failed_download_says_what_to_do(oblong, tmp_path, monkeypatch):
 
 def test_a_strided_1x1_stem_gives_timms_gradients_with_channels_last():
     """Left as it is, this aborts the process in the CPU's backward pass."""
-    ours = build_model(Model(name="repvgg_a0"), 3, (63, 64)).stem.to(memory_format=torch.channels_last)
+    ours = build_model(Model(name="repvgg_a0"), encoding_of(3), [(63, 64)]).stem.to(memory_format=torch.channels_last)
     theirs = timm.create_model("repvgg_a0").stem
     theirs.load_state_dict(ours.state_dict())
     images = torch.randn(2, 3, 63, 64, generator=torch.Generator().manual_seed(0))

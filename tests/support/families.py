@@ -4,12 +4,13 @@ import torch
 
 import dualtrain
 from dualtrain.data.decoding import Canvas
-from dualtrain.data.noise import noise_batch
+from dualtrain.data.noise import with_noise
 from dualtrain.memory.chunks import separable_front
 from dualtrain.memory.savings import BLOCK, CHUNKS, Savings, apply_savings
 from dualtrain.memory.workload import Workload
 from dualtrain.models.blocks import find_blocks
-from dualtrain.models.network import Network, place_model, summed_loss
+from dualtrain.models.losses import Objective
+from dualtrain.models.network import Network, place_model
 from dualtrain.models.norm import RunningStatistics
 
 _RANDOM = {"drop_rate": 0.2, "drop_path_rate": 0.3}
@@ -54,11 +55,11 @@ def one_pass(workload, backend, rung, seed=0):
     apply_savings(model, savings_for(model, rung), backend)
     grouping = workload.layout(1).grouping(train.batch_size, backend)
     statistics = RunningStatistics(model, grouping)
-    batch = backend.place(noise_batch(workload.canvas, train.batch_size, backend.staging))
-    network = Network(model, train.image_size, backend, train.int8_activations).train()
+    batch = backend.place(with_noise(workload.blank_batch(train.batch_size, backend.staging)))
+    network = Network(model, workload.recipe, backend).train()
     backend.end_step()
     backend.seed(seed)
-    summed_loss(network(batch), batch, 0.0).backward()
+    Objective(workload.recipe, workload.encoding, backend)(network(batch), batch).backward()
     if moments := statistics.collect():
         statistics.update(torch.cat(moments) / grouping.groups)
     backend.end_step()

@@ -2,6 +2,7 @@
 
 pause   seconds that each forward pass in training takes
 kill    the moment at which the process sends itself SIGKILL: see `_arm_kill`
+kill_after_step   or the step whose checkpoint is the last that it writes
 ranks   the only ranks in which a worker fails
 
 Others begin when a test makes a file in the working folder: `break-worker`, and `ballast`, which holds
@@ -25,6 +26,7 @@ from timm.models import generate_default_cfgs, register_model
 
 from dualtrain.cli.main import main
 from dualtrain.data import loader
+from dualtrain.training.checkpoints import CheckpointWriter
 from tests.support.network import TinyNormNet
 
 default_cfgs = generate_default_cfgs({"faulty_net.weights": {"file": "never-opened"}})
@@ -80,6 +82,8 @@ def _arm_once():
         threading.Thread(target=_hold_ballast, daemon=True).start()
     if "kill" in _faults():
         _arm_kill(**_faults()["kill"])
+    if "kill_after_step" in _faults():
+        _arm_kill_after(_faults()["kill_after_step"])
 
 
 def _arm_worker():
@@ -110,6 +114,18 @@ def _hold_ballast():
 
 def _is_tracker(process):
     return "resource_tracker" in " ".join(process.cmdline())
+
+
+def _arm_kill_after(step):
+    save = CheckpointWriter.save
+
+    def save_and_die(self, snapshot):
+        save(self, snapshot)
+        self.wait()
+        if snapshot.outline["progress"]["step"] >= step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    CheckpointWriter.save = save_and_die
 
 
 def _arm_kill(checkpoints, event, seconds):

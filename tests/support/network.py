@@ -22,9 +22,15 @@ class TinyNormNet(nn.Module):
     def get_classifier(self):
         return self.head
 
+    def forward_features(self, x):
+        return self.fused(self.conv(self.plain(self.stem(x)).tanh()))
+
+    def forward_head(self, x, pre_logits=False):
+        x = self.drop(self.flat(x.mean((2, 3))))
+        return x if pre_logits else self.head(x)
+
     def forward(self, x):
-        x = self.fused(self.conv(self.plain(self.stem(x)).tanh()))
-        return self.head(self.drop(self.flat(x.mean((2, 3)))))
+        return self.forward_head(self.forward_features(x))
 
 
 @register_model

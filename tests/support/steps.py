@@ -4,32 +4,28 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dualtrain.backends.tracing import TracingBackend
-from dualtrain.data.loader import empty_batch
 from dualtrain.memory.live import LiveBytes
 from dualtrain.memory.savings import apply_savings
 from dualtrain.memory.trace import fake_model
-from dualtrain.models.network import Network, place_model
-from dualtrain.models.optimizers import build_optimizer
-from dualtrain.training.state import State
+from dualtrain.models.network import place_model
+from dualtrain.training.schedule import Pace
+from dualtrain.training.startup import new_state
 from dualtrain.training.step import Step
 from dualtrain.training.stopping import Vote
 
 
 def _step(workload, stage, backend, model):
-    train = workload.recipe.train
     apply_savings(model, stage.savings, backend)
-    state = State(model, build_optimizer(model, train, backend.traits))
-    network = Network(model, train.image_size, backend, train.int8_activations)
     grouping = workload.layout(backend.replicas).grouping(stage.micro_batch, backend)
-    return Step(state, network, train, 0, backend, grouping, stage.accumulation)
+    return Step(new_state(model, [workload], backend), workload, backend, grouping, stage.accumulation)
 
 
 def real_steps(workload, stage, backend):
     """Two steps, so that the second holds the optimizer's state. Passes after the second would add nothing."""
     step = _step(workload, stage, backend, place_model(workload.build(backend.traits), backend))
-    pair = [empty_batch(workload.canvas, stage.micro_batch, backend.staging) for _ in range(2)]
+    pair = [workload.blank_batch(stage.micro_batch, backend.staging) for _ in range(2)]
     for passes in (1, min(2, stage.accumulation)):
-        assert step(lambda n=passes: pair[:n], 1e-4, lambda: [0.0] * len(Vote)).read().applied
+        assert step(lambda n=passes: pair[:n], Pace(1e-4), lambda: [0.0] * len(Vote)).read().applied
 
 
 def fake_step_peak(workload, stage, target):
@@ -38,7 +34,7 @@ def fake_step_peak(workload, stage, target):
     model = fake_model(workload, backend, mode)
     with mode:
         step = _step(workload, stage, backend, model)
-        pair = [empty_batch(workload.canvas, stage.micro_batch, backend.staging) for _ in range(2)]
+        pair = [workload.blank_batch(stage.micro_batch, backend.staging) for _ in range(2)]
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter)
         gradients_and_moments = [t for p in model.parameters() for t in (p.grad, p.clone(), p.clone())]

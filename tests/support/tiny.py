@@ -7,6 +7,8 @@ import numpy as np
 from PIL import Image
 
 import dualtrain
+from dualtrain.data.labels import Encoding
+from dualtrain.data.targets import Target
 from dualtrain.recipe.loading import dump_recipe
 
 CLASSES = ("blue", "green", "red")
@@ -49,7 +51,7 @@ def tiny_recipe(shards, run, overrides=()):
             "warmup_epochs": 0.5,
         },
         "hardware": {"backend": "cpu"},
-        "run": {"dir": str(run), "log_every": 1},
+        "run": {"dir": str(run), "log_every": 1, "report": False},
     }
     return dualtrain.load_recipe(content, overrides)
 
@@ -57,3 +59,7 @@ def tiny_recipe(shards, run, overrides=()):
 def write_recipe(path, recipe):
     Path(path).write_text(dump_recipe(recipe), encoding="utf-8")
     return Path(path)
+
+
+def encoding_of(classes):
+    return Encoding([Target("multiclass", list(map(str, range(classes))), True, [1] * classes, classes)])

@@ -2,13 +2,18 @@ import pytest
 import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 
-from dualtrain.recipe.schema import Train
+import dualtrain
 from dualtrain.training.schedule import Schedule
 
 
+def paces(steps_per_epoch, stages=(), **keys):
+    content = {"data": {"path": "x"}, "model": {"name": "x"}, "train": {"lr": 0.4, **keys}, "stages": list(stages)}
+    schedule = Schedule(dualtrain.load_recipe(content), 32 * steps_per_epoch)
+    return [schedule.pace(step) for step in range(schedule.total_steps)]
+
+
 def rates(steps_per_epoch, **keys):
-    schedule = Schedule(Train(lr=0.4, **keys), steps_per_epoch)
-    return [schedule.learning_rate(step) for step in range(schedule.total_steps)]
+    return [pace.rate for pace in paces(steps_per_epoch, **keys)]
 
 
 def test_warm_up_and_cosine_equal_pytorchs_schedulers():
@@ -32,3 +37,24 @@ def test_warm_up_and_cosine_equal_pytorchs_schedulers():
 )
 def test_short_schedules_waste_no_step_at_rate_zero(keys, expected):
     assert rates(2, **keys) == pytest.approx(expected)
+
+
+def test_one_cycle_follows_pytorchs_in_rate_and_momentum():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.4, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.4, total_steps=1000)
+    for pace in paces(100, epochs=10, schedule="one_cycle"):
+        group = optimizer.param_groups[0]
+        assert (pace.rate, pace.momentum) == pytest.approx((group["lr"], group["momentum"]), abs=2e-3)
+        optimizer.step()
+        scheduler.step()
+
+
+def test_step_falls_at_its_shares():
+    assert rates(1, epochs=5, schedule="step", step_at=[0.4, 0.8]) == pytest.approx([0.4, 0.4, 0.04, 0.04, 0.004])
+
+
+def test_one_schedule_spans_stages_of_other_batches_unless_each_is_to_have_its_own():
+    stages = [{"epochs": 1}, {"epochs": 1, "batch_size": 64, "lr": 0.2}]
+    cosine = [1, 0.96194, 0.85355, 0.69134, 0.5, 0.14645]
+    assert rates(4, stages=stages) == pytest.approx([0.4 * c for c in cosine[:4]] + [0.2 * c for c in cosine[4:]], 1e-4)
+    assert rates(4, stages=stages, schedule_per_stage=True)[3:] == pytest.approx([0.4 * 0.14645, 0.2, 0.1], 1e-4)

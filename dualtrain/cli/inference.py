@@ -1,0 +1,88 @@
+"""The options of `predict`, `embed` and `probe`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import dualtrain
+from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
+
+Images = Annotated[Path | None, typer.Option(help="The table's image folder.")]
+ImageColumn = Annotated[str | None, typer.Option(help="The column that names the files.")]
+RoiMasks = Annotated[Path | None, typer.Option(help="These images' masks, if the run used masks.")]
+RoiRun = Annotated[str | None, typer.Option(help="The run that finds the regions, if it has moved.")]
+Table = Annotated[str | None, typer.Option(help="More columns for shards, joined by id.")]
+Flips = Annotated[str, typer.Option(metavar="none|horizontal|vertical|both", help="Average over mirrored images.")]
+Backend = Annotated[str, typer.Option(metavar="auto|cuda|cpu|xla")]
+Precision = Annotated[str, typer.Option(metavar="auto|bf16|fp16|fp32")]
+MicroBatch = Annotated[int | None, typer.Option(help="Images per forward pass.")]
+
+
+def predict(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Finished runs, whose scores are averaged.")],
+    input: Annotated[str, typer.Option(help="Shards, a folder of images, one image, or a table of them.")],
+    out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+    images: Images = None,
+    image_column: ImageColumn = None,
+    roi_masks: RoiMasks = None,
+    roi_run: RoiRun = None,
+    table: Table = None,
+    flips: Flips = "none",
+    pool_by: Annotated[str | None, typer.Option(metavar="A,B", help="One row for each group by these columns.")] = None,
+    pool: Annotated[str | None, typer.Option(metavar="mean|max", help="Default: the run's task.pool.")] = None,
+    threshold: Annotated[str | None, typer.Option(metavar="saved|X", help="Where a score means yes.")] = None,
+    like: Annotated[str | None, typer.Option(help="A sample submission, whose rows and columns to write.")] = None,
+    gallery: Annotated[str | None, typer.Option(help="Labelled shards to match against, for retrieval.")] = None,
+    plugins: PluginFiles = None,
+    backend: Backend = "auto",
+    precision: Precision = "auto",
+    micro_batch: MicroBatch = None,
+) -> None:
+    """Write predictions for new images."""
+    options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
+    result = dualtrain.predict(options.pop("runs"), **options)
+    if is_first_rank():
+        fallback = f" {len(result.unreadable)} unreadable got the training set's means." if result.unreadable else ""
+        print(f"Wrote {result.samples} rows to {result.path}.{fallback}")
+
+
+def embed(
+    model: Annotated[str, typer.Argument(metavar="RUN|RECIPE", help="A finished run, or a recipe's bare backbone.")],
+    out: Annotated[Path, typer.Option(help="The Parquet file to write.")],
+    overrides: Overrides = None,
+    input: Annotated[str | None, typer.Option(help="As for predict. Default: the recipe's data.")] = None,
+    images: Images = None,
+    image_column: ImageColumn = None,
+    roi_masks: RoiMasks = None,
+    roi_run: RoiRun = None,
+    table: Table = None,
+    flips: Flips = "none",
+    plugins: PluginFiles = None,
+    backend: Backend = "auto",
+    precision: Precision = "auto",
+    micro_batch: MicroBatch = None,
+) -> None:
+    """Write each image's features."""
+    options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
+    result = dualtrain.embed(**options)
+    if is_first_rank():
+        print(f"Wrote {result.values.shape[1]} features of {len(result.ids)} samples to {result.path}.")
+
+
+def probe(
+    recipe: RecipeFile,
+    features: Annotated[Path, typer.Option(help="The file that embed wrote for the recipe's data.")],
+    out: Annotated[Path, typer.Option(help="The CSV file for the out-of-fold predictions.")],
+    overrides: Overrides = None,
+    model: Annotated[str, typer.Option(metavar="svm|linear")] = "svm",
+    c: Annotated[float, typer.Option(help="A smaller value regularises more.")] = 1.0,
+    test: Annotated[Path | None, typer.Option(help="The features of new images.")] = None,
+    test_out: Annotated[Path | None, typer.Option(help="The CSV file for their predictions.")] = None,
+    plugins: PluginFiles = None,
+) -> None:
+    """Fit an SVM or a linear model to features, over the recipe's folds."""
+    options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
+    result = dualtrain.probe(**options)
+    print("Out of fold: " + ", ".join(f"{name} {value:.4f}" for name, value in result.metrics.items()))
+    print(f"Wrote {result.path}" + (f" and {result.test_path}." if result.test_path else "."))

@@ -1,0 +1,19 @@
+"""Arguments that several commands share."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+RecipeFile = Annotated[Path, typer.Argument(help="A YAML recipe.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.lr=1e-3.")
+]
+PluginFiles = Annotated[
+    list[Path] | None, typer.Option("--plugin", help="A Python file with your own models, losses and so on.")
+]
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"

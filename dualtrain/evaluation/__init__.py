@@ -1,0 +1,1 @@
+"""From scores to metrics and decisions, on the host."""

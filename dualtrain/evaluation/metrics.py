@@ -1,0 +1,138 @@
+"""The metrics that `task.metrics` can name."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from dualtrain.data.targets import Target
+from dualtrain.errors import UserError
+from dualtrain.evaluation.scores import as_scores, pooled, pooled_scores
+from dualtrain.plugins import require
+from dualtrain.recipe.task import Task
+
+Metric = Callable[[Target, np.ndarray, np.ndarray], float]
+"""Of the target, the scores of a perfect model, and the model's."""
+
+
+def check_metrics(task: Task) -> None:
+    suited = [name for name, (_, kinds) in _METRICS.items() if task.kind in kinds] + ["loss"] * (
+        task.kind != "retrieval"
+    )
+    for name in set(task.metric_names) - set(suited):
+        if name in _METRICS or task.kind == "retrieval":
+            raise UserError(f"task.metrics: {name} does not suit a {task.kind} task. Use {', '.join(suited)}.")
+        require("metric", name, "task.metrics", suited)
+
+
+def lower_is_better(name: str) -> bool:
+    if name in _METRICS or name == "loss":
+        return name in ("rmse", "loss")
+    return require("metric", name, "task.metrics").lower_is_better
+
+
+def measure(
+    task: Task, target: Target, truth: np.ndarray, scores: np.ndarray, pools: np.ndarray | None
+) -> dict[str, float]:
+    """A metric that the samples leave undefined is NaN. A group of a yes-or-no task is positive if any sample is."""
+    perfect, yes_or_no = as_scores(target, truth), target.kind in ("binary", "multilabel")
+    if pools is not None:
+        perfect = as_scores(target, pooled(truth, pools, "max")) if yes_or_no else pooled(perfect, pools, "mean")
+        scores = pooled_scores(target, scores, pools, task.pool)
+    names = [name for name in task.metric_names if name != "loss"]
+    if not np.isfinite(scores).all():
+        return dict.fromkeys(names, math.nan)
+    values = {
+        name: _METRICS[name][0](target, perfect, scores)
+        if name in _METRICS
+        else require("metric", name, "task.metrics").function(perfect, scores)
+        for name in names
+    }
+    if yes_or_no:
+        values["threshold"] = best_f1(*map(np.ravel, _yes_or_no(target, perfect, scores)))[1]
+    return {name: float(value) for name, value in values.items()}
+
+
+def best_f1(truth: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+    """The best F1 of `scores >= threshold`, and that threshold: halfway to the next score below."""
+    if not truth.any():
+        return 0.0, 0.5
+    order = np.argsort(-scores, kind="stable")
+    ranked = np.append(scores[order].astype(np.float64), -1.0)
+    f1 = 2 * truth[order].cumsum() / (np.arange(1, len(order) + 1) + truth.sum())
+    best = int(np.argmax(f1 * (ranked[:-1] > ranked[1:])))
+    return float(f1[best]), float(ranked[best] + max(0, ranked[best + 1])) / 2
+
+
+def _yes_or_no(target: Target, perfect: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if target.kind == "multiclass":
+        return perfect.argmax(1)[:, None] == np.arange(perfect.shape[1]), scores
+    first = int(target.kind == "binary")
+    return perfect[:, first:] >= 0.5, scores[:, first:]
+
+
+def _accuracy(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+    if target.kind == "multiclass":
+        return np.mean(perfect.argmax(1) == scores.argmax(1))
+    truth, scores = _yes_or_no(target, perfect, scores)
+    return np.mean(truth == (scores >= 0.5))
+
+
+def _by_column(function: str) -> Metric:
+    """The mean over the classes or labels that have both positive and negative samples."""
+
+    def metric(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+        from sklearn import metrics
+
+        truth, scores = _yes_or_no(target, perfect, scores)
+        usable = np.flatnonzero(truth.any(0) & ~truth.all(0))
+        values = [getattr(metrics, function)(truth[:, column], scores[:, column]) for column in usable]
+        return float(np.mean(values)) if values else math.nan
+
+    return metric
+
+
+def _f1(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+    if target.kind != "multiclass":
+        return best_f1(*map(np.ravel, _yes_or_no(target, perfect, scores)))[0]
+    from sklearn.metrics import f1_score
+
+    return f1_score(perfect.argmax(1), scores.argmax(1), average="macro", zero_division=0)
+
+
+def _probabilistic_f1(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+    truth, scores = _yes_or_no(target, perfect, scores)
+    return 2 * scores[truth].sum() / (scores.sum() + truth.sum()) if truth.any() else 0.0
+
+
+def _kappa(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+    """With quadratic weights. Classes count by their order, and regression values are rounded."""
+    if target.kind == "regression":
+        truth = perfect[:, 0].round()
+        predicted = scores[:, 0].round().clip(truth.min(), truth.max())
+    else:
+        truth, predicted = perfect.argmax(1), scores.argmax(1)
+    by_chance = truth.var() + predicted.var() + (truth.mean() - predicted.mean()) ** 2
+    return 1 - np.mean((truth - predicted) ** 2) / by_chance if by_chance else math.nan
+
+
+def _rmse(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+    return np.sqrt(np.mean((perfect - scores) ** 2, 0)).mean()
+
+
+def _map5(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+    hits = np.argsort(-scores, 1, kind="stable")[:, :5] == perfect.argmax(1)[:, None]
+    return np.mean(hits @ (1 / np.arange(1, hits.shape[1] + 1)))
+
+
+_CLASSIFYING = ("multiclass", "binary", "multilabel")
+_METRICS: dict[str, tuple[Metric, tuple[str, ...]]] = {
+    "accuracy": (_accuracy, _CLASSIFYING),
+    "roc_auc": (_by_column("roc_auc_score"), _CLASSIFYING),
+    "average_precision": (_by_column("average_precision_score"), _CLASSIFYING),
+    "f1": (_f1, _CLASSIFYING),
+    "pf1": (_probabilistic_f1, ("binary", "multilabel")),
+    "kappa": (_kappa, ("multiclass", "regression")),
+    "rmse": (_rmse, ("binary", "regression")),
+    "map5": (_map5, ("multiclass", "retrieval")),
+}

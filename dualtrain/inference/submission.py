@@ -1,0 +1,71 @@
+"""`--like`: the rows and columns of a competition's sample submission."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from dualtrain.data.packing.table import read_table
+from dualtrain.data.targets import Target
+from dualtrain.errors import UserError
+from dualtrain.reporting.console import warn
+from dualtrain.reporting.predictions import Predictions, write_rows
+
+
+@dataclass(frozen=True)
+class Submission:
+    address: str
+    header: list[str]
+    ids: list[str]
+
+    @classmethod
+    def read(cls, address: str | Path) -> "Submission":
+        columns = read_table(address).columns
+        if len(columns) < 2:
+            raise UserError(f"--like {address} needs a column of ids, and at least one to fill in.")
+        return cls(str(address), list(columns), next(iter(columns.values())))
+
+    def rows_among(self, ids: Sequence[str]) -> list[int] | None:
+        """An id may differ from ours by a file's extension or folders, as long as that leaves one match."""
+        for form in (str, _without_extension, _stem):
+            places = {form(name): place for place, name in enumerate(ids)}
+            for wanted in (self.ids, list(map(form, self.ids))):
+                if len(places) == len(ids) and places.keys() >= set(wanted) and len(set(wanted)) == len(set(self.ids)):
+                    return [places[name] for name in wanted]
+        return None
+
+    def mismatch(self, ids: Sequence[str]) -> UserError:
+        known = {*ids, *map(_stem, ids)}
+        missing = [name for name in self.ids if name not in known] or self.ids
+        return UserError(
+            f"--like {self.address} wants {len(missing)} ids that match no one sample, such as {missing[0]}; the "
+            f"samples' ids look like {ids[0]}. Check --input, or give --pool-by."
+        )
+
+    def sources(self, target: Target, thresholded: bool) -> list[int | None]:
+        """For each column to fill in, the score that goes there, or None for the prediction."""
+        wanted, names = self.header[1:], [name.casefold() for name in target.names]
+        if len(wanted) == 1 and target.kind == "binary":
+            return [None if thresholded else 1]
+        if len(wanted) == 1 and (target.kind != "regression" or len(names) == 1) and wanted[0].casefold() not in names:
+            return [None]
+        if unknown := [name for name in wanted if name.casefold() not in names or target.kind == "retrieval"]:
+            known = ", ".join(target.names[:10])
+            raise UserError(f"--like {self.address} has a column {unknown[0]}, and the run predicts {known}.")
+        return [names.index(name.casefold()) for name in wanted]
+
+    def write(self, path: Path, table: Predictions, rows: list[int], sources: list[int | None]) -> None:
+        if left := len(table.ids) - len(set(rows)):
+            warn(f"{left} of the {len(table.ids)} predictions have no row in {self.address}, and were left out.")
+        lines = (
+            [name, *(table.predictions[row] if at is None else float(table.scores[row, at]) for at in sources)]
+            for name, row in zip(self.ids, rows, strict=True)
+        )
+        write_rows(path, self.header, lines)
+
+
+def _without_extension(name: str) -> str:
+    return name.removesuffix(PurePosixPath(name).suffix)
+
+
+def _stem(name: str) -> str:
+    return PurePosixPath(name).stem

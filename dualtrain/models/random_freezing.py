@@ -1,0 +1,60 @@
+"""`train.random_freeze` as masks on the update. The draw is data, so every draw has one graph and one memory plan."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dualtrain.backends.protocol import Backend
+from dualtrain.data.randomness import Stream, uniform
+from dualtrain.models.heads import head_names
+from dualtrain.recipe.schema import RandomFreeze
+
+_KEYS = 2**24  # What float32 holds exactly.
+
+
+class RandomFreezing:
+    def __init__(self, model: nn.Module, settings: RandomFreeze, seed: int, backend: Backend) -> None:
+        head, named = head_names(model), enumerate(model.named_parameters())
+        self._parameters = {place: p for place, (name, p) in named if p.requires_grad and name not in head}
+        self._settings, self._seed, self._backend = settings, seed, backend
+
+    def masks(self, step: int, epoch: int) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter, and where it is held."""
+        settings, parameters = self._settings, self._parameters
+        chances = uniform(Stream.FREEZE, self._seed, step if settings.per == "step" else epoch, np.array([*parameters]))
+        if settings.unit == "tensor":
+            held = self._backend.constant((chances < settings.share).tolist()) > 0
+            return [(parameter, held[place]) for place, parameter in enumerate(parameters.values())]
+        keys = self._backend.constant(np.floor(chances * _KEYS).tolist()).int()
+        limit = round(settings.share * _KEYS)
+        return [
+            (parameter, _hashed(parameter, keys[place]) < limit) for place, parameter in enumerate(parameters.values())
+        ]
+
+
+def _hashed(like: Tensor, key: Tensor) -> Tensor:
+    """24 bits for each element, in 32-bit integer arithmetic, which is the same on every device."""
+    bits = torch.arange(like.numel(), dtype=torch.int32, device=like.device)
+    for multiplier in (0x7FEB352D, 0x31848BAB, 0x2C1B3C6D):
+        bits = (bits + key) * multiplier
+        bits = bits ^ ((bits >> 15) & 0x1FFFF)
+    return (bits & (_KEYS - 1)).view(like.shape)
+
+
+def drop_gradients(masks: list[tuple[Tensor, Tensor]]) -> None:
+    for parameter, held in masks:
+        if parameter.grad is not None:
+            parameter.grad.masked_fill_(held, 0)
+
+
+@contextmanager
+def holding(masks: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Undo what weight decay and momentum do to held values."""
+    before = [parameter.detach().clone() for parameter, _ in masks]
+    yield
+    with torch.no_grad():
+        for (parameter, held), old in zip(masks, before, strict=True):
+            parameter.copy_(torch.where(held, old, parameter))

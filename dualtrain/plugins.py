@@ -1,0 +1,89 @@
+"""A user's own models, losses, metrics and augmentations, by name. Only `--plugin` runs code, never a recipe."""
+
+import importlib.machinery
+import importlib.util
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args
+
+from dualtrain.errors import UserError, suggest
+
+Kind = Literal["model", "loss", "metric", "augmentation"]
+Plugins = Sequence[str | Path] | str | Path
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Entry:
+    function: Callable[..., Any]
+    lower_is_better: bool
+
+
+# One for the process, like timm's registry. Replicas that are threads load the same files, and then only read.
+_ENTRIES: dict[tuple[str, str], Entry] = {}
+_LOADED: dict[Path, bytes] = {}
+_LOCK = threading.RLock()
+
+
+def register(kind: Kind, name: str | None = None, *, lower_is_better: bool = False) -> Callable[[Function], Function]:
+    """A decorator that lets recipes name a function, by default by its own name."""
+    if kind not in get_args(Kind):
+        raise UserError(f"dualtrain.register takes one of {', '.join(get_args(Kind))}, not {kind!r}.")
+
+    def decorate(function: Function) -> Function:
+        _ENTRIES[kind, name or function.__name__] = Entry(function, lower_is_better)
+        return function
+
+    return decorate
+
+
+def registered(kind: Kind, name: str) -> Entry | None:
+    return _ENTRIES.get((kind, name))
+
+
+def require(kind: Kind, name: str, key: str, built_in: Iterable[str] = ()) -> Entry:
+    if entry := registered(kind, name):
+        return entry
+    known = [*built_in, *(other for other_kind, other in _ENTRIES if other_kind == kind)]
+    raise UserError(
+        f"{key}: there is no {kind} {name}.{suggest(name, known)} If it is your own, give its file with --plugin."
+    )
+
+
+def load_plugins(files: Plugins) -> tuple[Path, ...]:
+    """Run each file, unless it has run unchanged before. Returns the paths for replicas to load."""
+    listed = [files] if isinstance(files, str | Path) else files
+    paths = tuple(Path(file).expanduser().absolute() for file in listed)
+    with _LOCK:
+        for path in paths:
+            try:
+                source = path.read_bytes()
+            except OSError as error:
+                raise UserError(f"Can't read --plugin {path}: {error.strerror}.") from None
+            if _LOADED.get(path) != source:
+                _run(path, source)
+                _LOADED[path] = source
+    return paths
+
+
+def with_plugins(files: Plugins, work: Callable[[Any], Result], argument: Any) -> Result:
+    """For a replica in a process of its own, which has yet to load them."""
+    load_plugins(files)
+    return work(argument)
+
+
+def _run(path: Path, source: bytes) -> None:
+    name = f"dualtrain_plugin_{len(_LOADED)}"
+    module = sys.modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
+    module.__file__ = str(path)
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f", line {lines[-1]}" if lines else ""
+        raise UserError(f"--plugin {path}{where}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,56 @@
+"""The recipe's `task` section: what the labels mean, and how they are scored."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from dualtrain.recipe.section import Section
+from dualtrain.recipe.values import Columns, Name, NameList, expecting
+
+TaskKind = Literal["multiclass", "binary", "multilabel", "regression", "retrieval"]
+ClassWeights = Annotated[
+    Literal["balanced"] | dict[str, PositiveFloat] | None, expecting("balanced, or weights above 0 such as {cat: 2}")
+]
+_DEFAULT_METRICS = {
+    "multiclass": ["accuracy"],
+    "binary": ["roc_auc", "accuracy"],
+    "multilabel": ["roc_auc", "f1"],
+    "regression": ["rmse"],
+    "retrieval": ["map5"],
+}
+
+
+class Auxiliary(Section):
+    label: Columns = Field(description="Its column or columns. Blank cells add no loss.")
+    kind: Literal["multiclass", "binary", "multilabel", "regression"] = Field("multiclass", description="As above.")
+    weight: float = Field(0.1, gt=0, description="Its loss is multiplied by this.")
+
+
+class Task(Section):
+    kind: TaskKind = Field("multiclass", description="What `data.label` [holds](tasks.md).")
+    positive: str | None = Field(None, description="The positive class of a binary task. By default, the later one.")
+    separator: Name = Field(" ", description="Between the labels of a multi-label task that has one column.")
+    new_label: Name = Field("new", description="What retrieval calls an identity that the gallery lacks.")
+    loss: Name = Field(
+        "auto", description="`cross_entropy` or `focal`; for regression `mse`, `l1` or `huber`; or a plugin's."
+    )
+    focal_gamma: float = Field(2, ge=0, description="How much the focal loss discounts easy samples.")
+    class_weights: ClassWeights = Field(None, description="`balanced`, or weights by class, such as `{1: 20}`.")
+    auxiliary: list[Auxiliary] = Field([], description="More targets, which are learned but not predicted.")
+    metrics: NameList = Field([], description="[Metrics](tasks.md#metrics) to report. The first decides what is best.")
+    pool_by: NameList = Field([], description="Compute the metrics after pooling the samples that share these columns.")
+    pool: Literal["mean", "max"] = Field("mean", description="How their scores become one.")
+
+    @property
+    def metric_names(self) -> list[str]:
+        return self.metrics or _DEFAULT_METRICS[self.kind]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Task":
+        if self.positive is not None and self.kind != "binary":
+            raise ValueError("task.positive needs task.kind=binary")
+        if self.class_weights and self.kind == "regression":
+            raise ValueError("task.class_weights does not apply to regression")
+        if self.pool_by and self.kind == "retrieval":
+            raise ValueError("task.pool_by does not apply to retrieval: use data.views")
+        return self

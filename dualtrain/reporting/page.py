@@ -1,0 +1,67 @@
+"""report.html: one file with no script and no link to the network. The template escapes all text."""
+
+import base64
+import io
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import cycle
+from typing import Any
+
+from dualtrain.reporting.advice import advice
+from dualtrain.reporting.charts import COLOURS, Line, line_chart
+from dualtrain.units import format_bytes, format_seconds
+
+START = "<!doctype html>\n<!-- dualtrain report -->"
+_MOST_POINTS = 1000
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    name: str
+    settings: dict[str, Any]
+    summary: dict[str, Any]
+    plan: dict[str, Any]
+    rows: list[dict[str, Any]]
+    review: dict[str, Any]
+
+
+def render(runs: list[RunRecord]) -> str:
+    from jinja2 import Environment
+
+    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"bytes": format_bytes, "seconds": format_seconds}
+    template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
+    colours = [colour for colour, _ in zip(cycle(COLOURS), runs)]
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    return START + template.render(
+        runs=[
+            (run, colour, advice(run.summary, run.plan, run.rows)) for run, colour in zip(runs, colours, strict=True)
+        ],
+        metrics=list(dict.fromkeys(name for run in runs for name in run.summary.get("metrics", {}))),
+        differing=[key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)],
+        charts=_charts(runs, colours),
+        palette=COLOURS,
+    )
+
+
+def _charts(runs: list[RunRecord], colours: list[str]) -> dict[str, str]:
+    names = dict.fromkeys(name for run in runs for row in run.rows if row["kind"] == "validation" for name in row)
+    series = {"Loss: training, and validation with dots": [("train", "loss"), ("validation", "loss")]}
+    series |= {
+        f"Validation {name}": [("validation", name)]
+        for name in names
+        if name not in ("step", "kind", "epoch", "loss", "threshold")
+    }
+    series |= {"Learning rate": [("train", "lr")], "Gradient norm": [("train", "grad_norm")]}
+    charts = {}
+    for title, parts in series.items():
+        lines = [_line(run, *part, colour) for run, colour in zip(runs, colours, strict=True) for part in parts]
+        line_chart([line for line in lines if line.x], "epoch").savefig(svg := io.BytesIO(), format="svg")
+        charts[title] = base64.b64encode(svg.getvalue()).decode()
+    return charts
+
+
+def _line(run: RunRecord, kind: str, name: str, colour: str) -> Line:
+    rows = [row for row in run.rows if row["kind"] == kind and row.get(name) is not None]
+    rows = rows[:: 1 + len(rows) // _MOST_POINTS]
+    return Line([row["epoch"] for row in rows], [row[name] for row in rows], colour, dotted=kind == "validation")

@@ -1,0 +1,162 @@
+"""`fold: all`: each fold is a run in a folder of its own, and their validations join into out-of-fold predictions."""
+
+import math
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dualtrain.atomic import write_json
+from dualtrain.backends.protocol import Backend
+from dualtrain.data import storage
+from dualtrain.data.addresses import is_remote, join
+from dualtrain.data.cells import groups
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.retries import reason
+from dualtrain.data.splits import each_fold
+from dualtrain.errors import UserError
+from dualtrain.evaluation.metrics import measure
+from dualtrain.memory.heap import release_memory
+from dualtrain.recipe.loading import load_recipe
+from dualtrain.recipe.schema import Recipe
+from dualtrain.reporting.console import say
+from dualtrain.reporting.metrics_log import nulled
+from dualtrain.reporting.predictions import Predictions, read_predictions, write_predictions
+from dualtrain.training.finished import each_run, readable
+from dualtrain.training.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder
+from dualtrain.training.job import Job, open_dataset
+from dualtrain.training.machines import on_writer
+from dualtrain.training.replica import run_replica
+from dualtrain.training.report import write_report
+
+
+@dataclass(frozen=True)
+class Folds:
+    recipe: Recipe
+    jobs: list[Job]
+
+    @classmethod
+    def prepare(cls, recipe: Recipe) -> "Folds":
+        dataset = open_dataset(recipe)
+        return cls(recipe, [Job.prepare(each, dataset) for each in fold_recipes(recipe, dataset)])
+
+    def run(self, deadline: float | None, backend: Backend) -> dict[str, Any]:
+        on_writer(backend, self._begin)
+        summaries: list[dict[str, Any]] = []
+        for job in self.jobs:
+            summaries.append(run_replica(job, deadline, backend))
+            release_memory()
+            if summaries[-1]["status"] != "finished":
+                break
+        return on_writer(backend, partial(self._conclude, summaries))
+
+    def _begin(self) -> None:
+        folder = readable(self.recipe.run.dir, lambda each: [each.folds_file, *each.results])
+        names = [_name(number) for number in range(len(self.jobs))]
+        if folder.is_run() or folder.folds() not in ([], names):
+            raise UserError(f"{folder.address} holds another run, with other folds. Set a new run.dir.")
+        if not folder.folds() and (stray := [path.name for path in folder.results if path.exists()]):
+            raise UserError(f"{folder.address}/{stray[0]} exists, and dualtrain did not write it. Set a new run.dir.")
+        if not folder.folds():
+            self._put(
+                folder.folds_file,
+                partial(write_json, content={"format": FOLDS_FORMAT, "version": FOLDS_VERSION, "folds": names}),
+            )
+
+    def _conclude(self, summaries: list[dict[str, Any]]) -> dict[str, Any]:
+        whole, last = RunFolder(self.recipe.run.dir), summaries[-1]
+        summary = {name: last[name] for name in ("status", "stop_reason")}
+        summary |= {"step": sum(each["step"] for each in summaries), "metrics": {}, "folds": summaries}
+        if last["status"] == "finished":
+            folders = [readable(job.recipe.run.dir, _read_of_a_fold) for job in self.jobs]
+            table, metrics = self._out_of_fold(folders, summaries)
+            self._put(whole.predictions_file, partial(write_predictions, table=table))
+            if self.recipe.run.report:
+                self._put(whole.report_file, partial(write_report, runs=list(zip(folders, summaries, strict=True))))
+            summary["metrics"] = nulled(metrics)
+            say("Out of fold: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+        self._put(whole.summary_file, partial(write_json, content=summary))
+        return summary
+
+    def _out_of_fold(
+        self, folders: list[RunFolder], summaries: list[dict[str, Any]]
+    ) -> tuple[Predictions, dict[str, float]]:
+        """A metric that needs more than the scores is the folds' mean."""
+        task, first = self.recipe.task, self.jobs[0]
+        samples, sizes = (
+            np.concatenate([job.labels.validation for job in self.jobs]),
+            [len(job.labels.validation) for job in self.jobs],
+        )
+        try:
+            parts = [read_predictions(folder.predictions_file) for folder in folders]
+            if [len(part.ids) for part in parts] != sizes:
+                raise ValueError("rows are missing")
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"A fold's predictions.csv is damaged ({error}). Remove its summary.json and run again."
+            ) from None
+        order, decided = np.argsort(samples), [text for part in parts for text in part.predictions]
+        samples, scores = samples[order], np.vstack([part.scores for part in parts])[order]
+        ids = first.dataset.ids.take(samples).to_pylist()
+        values = {name: [each["metrics"][name] for each in summaries] for name in summaries[0]["metrics"]}
+        metrics = {
+            name: math.nan if None in each else float(np.average(each, weights=sizes)) for name, each in values.items()
+        }
+        if task.kind != "retrieval":
+            pools = groups(first.dataset, task.pool_by, "task.pool_by", samples)[1] if task.pool_by else None
+            metrics |= measure(task, first.labels.encoding.main, first.labels.truth[samples], scores, pools)
+        return Predictions(ids, [decided[row] for row in order], parts[0].names, scores), metrics
+
+    def _put(self, file: Path, write: Callable[[Path], None]) -> None:
+        address = self.recipe.run.dir
+        try:
+            if is_remote(address):
+                with tempfile.TemporaryDirectory() as scratch:
+                    write(Path(scratch) / file.name)
+                    storage.upload(Path(scratch) / file.name, join(address, file.name))
+            else:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                write(file)
+        except OSError as error:
+            raise UserError(
+                f"Can't write to run.dir {address}: {reason(error)}. Mend that, or choose another."
+            ) from error
+
+
+def fold_recipes(recipe: Recipe, dataset: Dataset) -> list[Recipe]:
+    """A `run.resume_from` or `model.init_from` of all folds gives each fold its own."""
+    assert recipe.data.validation is not None
+    splits, earlier, start = each_fold(dataset, recipe.data.validation), recipe.run.resume_from, recipe.model.init_from
+    starts = each_run(start) if start else [None]
+    if len(starts) not in (1, len(splits)):
+        raise UserError(f"model.init_from has {len(starts)} folds, and this run {len(splits)}: name one of them.")
+    if (
+        earlier
+        and each_run(earlier) == [earlier]
+        and not readable(recipe.run.dir, lambda each: [each.folds_file]).folds()
+    ):
+        raise UserError(f"run.resume_from: {earlier} is not a run of all folds. Name the folder that holds folds.json.")
+    recipes = []
+    for number, split in enumerate(splits):
+        source = earlier and join(earlier, _name(number))
+        begun = source and readable(source, lambda _: []).is_run()
+        changes = {
+            "data.validation": split.model_dump(),
+            "model.init_from": starts[number % len(starts)],
+            "run.dir": join(recipe.run.dir, _name(number)),
+            "run.resume_from": source if begun else None,
+        }
+        recipes.append(load_recipe(recipe, changes))
+    return recipes
+
+
+def _name(number: int) -> str:
+    return f"fold-{number}"
+
+
+def _read_of_a_fold(folder: RunFolder) -> list[Path]:
+    return [folder.predictions_file, folder.metrics_file, folder.plan_file, folder.review_file]

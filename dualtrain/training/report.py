@@ -1,0 +1,49 @@
+"""`dualtrain.report`, and the report that a run writes of itself."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dualtrain.atomic import write_text
+from dualtrain.errors import UserError
+from dualtrain.outputs import check_output
+from dualtrain.recipe.comparison import learning_settings
+from dualtrain.reporting.metrics_log import MetricsLog
+from dualtrain.reporting.page import START, RunRecord, render
+from dualtrain.training.finished import each_run, readable
+from dualtrain.training.folder import RunFolder
+
+
+def report(runs: str | Path | Sequence[str | Path], out: str | Path = "report.html") -> Path:
+    """Write one offline page that shows a run, or compares several. A run of all folds counts as its folds."""
+    given = [runs] if isinstance(runs, str | Path) else runs
+    if not given:
+        raise UserError("Name at least one run.")
+    folders = [
+        readable(address, lambda each: [each.summary_file, each.metrics_file, each.plan_file, each.review_file])
+        for run in given
+        for address in each_run(str(run))
+    ]
+    path = check_output(out, "a report", lambda start: start.startswith(START.encode()))
+    write_report(path, [(folder, _read(folder, folder.summary_file)) for folder in folders])
+    return path
+
+
+def write_report(path: Path, runs: list[tuple[RunFolder, dict[str, Any]]]) -> None:
+    """Each run comes with its summary, which is empty while it is under way."""
+    records = [
+        RunRecord(
+            name=folder.address,
+            settings=learning_settings(folder.recipe()),
+            summary=summary,
+            plan=_read(folder, folder.plan_file),
+            rows=MetricsLog(folder.metrics_file).rows(),
+            review=_read(folder, folder.review_file),
+        )
+        for folder, summary in runs
+    ]
+    write_text(path, render(records))
+
+
+def _read(folder: RunFolder, path: Path) -> dict[str, Any]:
+    return folder.read_json(path) if path.exists() else {}

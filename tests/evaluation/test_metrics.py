@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from sklearn import metrics as sk
+
+from dualtrain.data.targets import Target
+from dualtrain.evaluation.metrics import measure
+from dualtrain.evaluation.retrieval import NEW, Gallery, best_threshold, match
+from dualtrain.recipe.task import Task
+
+
+def measured(kind, names, truth, scores, pools=None, **keys):
+    target = Target(kind, [str(column) for column in range(scores.shape[1])], indexed=kind == "multiclass")
+    return measure(Task(kind=kind, metrics=names, **keys), target, truth.reshape(len(scores), -1), scores, pools)
+
+
+def both(positive):
+    return np.stack([1 - np.array(positive), positive], 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_binary_metrics_equal_scikit_learns(seed):
+    random = np.random.default_rng(seed)
+    truth = (random.random(200) < 0.2).astype(float)
+    chances = ((0.3 * truth + random.random(200)) / 1.3).round(2)  # With ties.
+    found = measured("binary", ["accuracy", "roc_auc", "average_precision", "f1", "rmse"], truth, both(chances))
+    threshold = found.pop("threshold")
+    assert found == pytest.approx(
+        {
+            "accuracy": sk.accuracy_score(truth, chances >= 0.5),
+            "roc_auc": sk.roc_auc_score(truth, chances),
+            "average_precision": sk.average_precision_score(truth, chances),
+            "f1": max(sk.f1_score(truth, chances >= cut) for cut in np.unique(chances)),
+            "rmse": sk.mean_squared_error(truth, chances) ** 0.5,
+        }
+    )
+    assert sk.f1_score(truth, chances >= threshold) == pytest.approx(found["f1"])
+
+
+def test_multi_class_metrics_equal_scikit_learns():
+    random = np.random.default_rng(0)
+    truth, scores = random.integers(0, 7, 300), random.dirichlet([1] * 7, 300)
+    scores = (scores + 0.1 * np.eye(7)[truth]) / 1.1
+    ranks = (scores >= scores[np.arange(300), truth][:, None]).sum(1)
+    assert measured("multiclass", ["accuracy", "roc_auc", "f1", "kappa", "map5"], truth, scores) == pytest.approx(
+        {
+            "accuracy": sk.accuracy_score(truth, scores.argmax(1)),
+            "roc_auc": sk.roc_auc_score(truth, scores, multi_class="ovr"),
+            "f1": sk.f1_score(truth, scores.argmax(1), average="macro"),
+            "kappa": sk.cohen_kappa_score(truth, scores.argmax(1), weights="quadratic"),
+            "map5": np.mean((ranks <= 5) / ranks),
+        }
+    )
+
+
+def test_multi_label_and_regression_metrics_equal_scikit_learns():
+    random = np.random.default_rng(0)
+    truth = (random.random((100, 3)) < 0.3).astype(float)
+    scores = (0.4 * truth + random.random((100, 3))) / 1.4
+    found = measured("multilabel", ["roc_auc", "average_precision", "f1"], truth, scores)
+    assert found["roc_auc"] == pytest.approx(sk.roc_auc_score(truth, scores))
+    assert found["average_precision"] == pytest.approx(sk.average_precision_score(truth, scores))
+    assert found["f1"] == pytest.approx(sk.f1_score(truth, scores >= found["threshold"], average="micro"))
+    grades = random.integers(0, 5, 100).astype(float)
+    values = grades + random.normal(size=100)
+    found = measured("regression", ["rmse", "kappa"], grades, values[:, None])
+    assert found["rmse"] == pytest.approx(sk.mean_squared_error(grades, values) ** 0.5)
+    assert found["kappa"] == pytest.approx(sk.cohen_kappa_score(grades, values.round().clip(0, 4), weights="quadratic"))
+
+
+@pytest.mark.parametrize(("pool", "precision", "recall"), [("mean", 0.6 / 0.9, 0.6), ("max", 0.8 / 1.3, 0.8)])
+def test_probabilistic_f1_after_pooling_equals_a_worked_example(pool, precision, recall):
+    truth, scores, pools = np.array([1.0, 0, 0, 0]), both([0.8, 0.1, 0.4, 0.5]), np.array([0, 1, 0, 1])
+    found = measured("binary", ["pf1"], truth, scores, pools, pool=pool)
+    assert found["pf1"] == pytest.approx(2 * precision * recall / (precision + recall))
+
+
+def test_one_class_alone_leaves_roc_auc_undefined():
+    assert np.isnan(measured("binary", ["roc_auc"], np.zeros(3), both([0.1, 0.2, 0.3]))["roc_auc"])
+
+
+def test_retrieval_ranks_identities_by_their_nearest_image_and_tunes_where_new_goes():
+    def at(*degrees):
+        return np.stack([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))], 1)
+
+    gallery, truth = Gallery(3 * at(0, 10, 30, 90), np.array([7, 7, 2, 4])), np.array([7, 7, NEW])
+    matches = match([at(12, 28, 160)], [gallery])
+    assert matches.identities[:, :3].tolist() == [[7, 2, 4], [2, 7, 4], [4, 2, 7]]
+    tuned = matches.with_new(best_threshold(matches, truth))
+    assert tuned.precisions(truth).tolist() == [1, 0.5, 1]
+    assert tuned.texts(list("abcdefgh"), "new")[2] == "new e c h"
+    other = Gallery(at(12, 100), np.array([2, 5]))  # A second model, whose fold lacks 7 and 4.
+    assert match([at(12), at(12)], [gallery, other]).similarities[0, :2] == pytest.approx(
+        [np.cos(np.radians(2)), (1 + np.cos(np.radians(18))) / 2]
+    )
