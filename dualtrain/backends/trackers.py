@@ -1,5 +1,6 @@
 """accelerate's experiment trackers, used without its Accelerator so that every backend has them."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ def tracker_class(name: str) -> Any:
     os.environ["USE_TORCH_XLA"] = "0"  # Or accelerate takes the TPU.
     from accelerate import tracking
 
+    tracking.logger = logging.getLogger(tracking.__name__)  # Its own raises unless a process group was set up.
     if name not in tracking.LOGGER_TYPE_TO_CLASS:
         raise UserError(f"run.trackers: there is no tracker {name}.{suggest(name, tracking.LOGGER_TYPE_TO_CLASS)}")
     if name not in map(str, tracking.get_available_trackers()):

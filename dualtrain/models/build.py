@@ -97,6 +97,7 @@ def build_model(
                 f"{'The plugin' if own else 'timm'} can't build {settings.name} with train.image_size "
                 f"{' and '.join(str(list(size)) for size in dict.fromkeys(sizes))} and model.args {settings.args}: "
                 f"{type(error).__name__}: {error}"
+                + (". This model takes only one size, in all stages." if "dynamic_img_size" in str(error) else "")
             ) from error
     _unstride_narrow_convolutions(model)
     return model

@@ -12,7 +12,8 @@ from dualtrain.errors import UserError, suggest
 from dualtrain.recipe.schema import Train
 
 DEVICE_OPTIONS = ("fused", "foreach", "capturable")
-_FUSED_ON_EVERY_DEVICE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+# Not SGD, whose fused kernel fails on a parameter that is unfrozen after the first step.
+_FUSED_ON_EVERY_DEVICE = (torch.optim.Adam, torch.optim.AdamW)
 
 
 def check_optimizer(train: Train) -> None:

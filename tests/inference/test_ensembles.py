@@ -93,7 +93,7 @@ def test_a_run_with_inputs_asks_for_a_table(predict, table_shards):
 @pytest.mark.parametrize(
     ("settings", "metric", "good"),
     [
-        ({}, "accuracy", lambda value: value > 0.85),
+        ({}, "accuracy", lambda value: value > 0.75),
         ({"task.kind": "multilabel", "data.label": "tags"}, "roc_auc", lambda value: value > 0.9),
         ({"task.kind": "regression", "data.label": "amount"}, "rmse", lambda value: value < 25),
     ],

@@ -46,7 +46,7 @@ def test_binary_and_multi_label_losses_equal_torchs():
     binary, first, truth = [Target("binary", ["0", "1"])], LOGITS[:, :1], SOFT[:, :1]
     expected = F.binary_cross_entropy_with_logits(first, truth, pos_weight=torch.tensor(5), reduction="sum")
     assert loss(binary, first, truth, "task.class_weights={1: 5}") == pytest.approx(expected)
-    expected = sigmoid_focal_loss(LOGITS, SOFT.round(), alpha=-1, gamma=2).mean(1).sum()
+    expected = sigmoid_focal_loss(LOGITS, SOFT.round(), alpha=-1, gamma=2).mean(1).sum().item()
     assert loss([Target("multilabel", THREE.names)], LOGITS, SOFT.round(), "task.loss=focal") == pytest.approx(
         expected, 1e-5
     )

@@ -1,6 +1,11 @@
 import pytest
+import torch
+from timm.optim import get_optimizer_info, list_optimizers
 
 import dualtrain
+from dualtrain.backends.targets import cpu_traits
+from dualtrain.models.optimizers import build_optimizer
+from dualtrain.recipe.schema import Train
 from tests.support.results import read_log
 
 
@@ -23,3 +28,22 @@ def test_timms_optimizers_lower_the_loss(recipe, name):
 def test_an_optimizer_that_cannot_run_is_refused(recipe, override, message):
     with pytest.raises(dualtrain.UserError, match=message):
         dualtrain.train(recipe, [override])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_optimizer_takes_a_parameter_that_is_unfrozen_later():
+    names = [
+        name
+        for name in list_optimizers(exclude_filters=["bnb*", "fused*", "kron*"])
+        if not get_optimizer_info(name).second_order
+    ]
+    assert len(names) > 30
+    for name in [*names, "lookahead_adamw"]:
+        toy = torch.nn.ParameterDict({"early": torch.eye(4) + 1, "late": torch.eye(4) + 1})
+        optimizer = build_optimizer(toy, Train(optimizer=name, lr=0.1), cpu_traits("fp32"))
+        for step in range(14):
+            for parameter in list(toy.values())[: 1 + (step >= 7)]:
+                parameter.grad = torch.arange(16.0).view(4, 4)
+            optimizer.step()
+            assert step >= 7 or torch.equal(toy["late"], torch.eye(4) + 1), name
+        assert 0 < (toy["late"] - torch.eye(4) - 1).abs().max() < float("inf"), name

@@ -37,7 +37,7 @@ def moved(before, after):
 
 def test_a_staged_run_on_2_ranks_killed_at_and_between_boundaries_ends_bit_identical(stage):
     settings = {"stages": STAGES, "train.optimizer": "adamw", "train.ema": 0.9, "model.args.drop_rate": 0.2}
-    settings |= {"train.schedule": "one_cycle", "train.lr": 0.01}
+    settings |= {"train.schedule": "one_cycle", "train.lr": 0.01, "train.epochs": 5}
     stage.start("ranks", settings | {"run.dir": stage.folder / "unbroken"})
     assert stage.wait_for_end() == [0, 0], stage.output
     resumed = []
@@ -79,7 +79,7 @@ def test_a_vit_changes_its_size_and_timm_loads_the_result(recipe):
     timm.create_model("test_vit", num_classes=3, img_size=(48, 64), checkpoint_path=run / "model.safetensors")
     with pytest.raises(dualtrain.UserError, match="only one size"):
         stages = [{"epochs": 1, "image_size": 32}, {"epochs": 1, "image_size": 64}]
-        dualtrain.train(recipe, {"stages": stages, "model.name": "swin_tiny_patch4_window7_224"})
+        dualtrain.train(recipe, {"stages": stages, "model.name": "mixer_s32_224"})
 
 
 def test_gradual_unfreezing_thaws_from_the_head_down(recipe, tmp_path):
@@ -128,7 +128,7 @@ def test_layer_decay_slows_the_early_layers(recipe, tmp_path):
     def change(name, decay):
         settings = {"model.name": "test_vit", "train.image_size": 32, "train.optimizer": "adamw", "train.lr": 1e-3}
         first, second = states(recipe, settings | {"train.layer_decay": decay, "run.dir": tmp_path / name}, [1, 2])
-        return [(second[key] - first[key]).abs().max() for key in ("patch_embed.proj.weight", "head.weight")]
+        return [(second[key] - first[key]).abs().max().item() for key in ("patch_embed.proj.weight", "head.weight")]
 
     (stem, head), (slow_stem, same_head) = change("plain", None), change("decayed", 0.5)
     assert slow_stem < stem / 20 and same_head == pytest.approx(head, rel=0.05)
