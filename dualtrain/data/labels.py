@@ -100,9 +100,11 @@ def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Label
     read += [read_target(dataset, listed(each.label), each.kind, "task.auxiliary", task) for each in task.auxiliary]
     fitted = [target.fitted(values[training]) for target, values in read]
     learned = np.hstack([target.learned(values) for target, (_, values) in zip(fitted, read, strict=True)])
+    if len(read) == 1 and main.indexed:
+        learned = truth  # One array, not two.
     inputs = [fit_input(dataset, name, name in data.categorical, training) for name in data.inputs]
     pools = groups(dataset, task.pool_by, "task.pool_by", validation)[1] if task.pool_by else None
     encoded = encode_inputs(dataset, inputs)
     return Labels(
-        Encoding(fitted, inputs), truth, learned.astype(np.float32), encoded, classes, training, validation, pools
+        Encoding(fitted, inputs), truth, learned.astype(np.float32, copy=False), encoded, classes, training, validation, pools
     )

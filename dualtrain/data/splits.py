@@ -54,7 +54,7 @@ def split(dataset: Dataset, data: Data, task: Task, strata: np.ndarray) -> tuple
     kept = np.ones(len(strata), bool)
     if data.fraction < 1:
         kept = _subset(data.fraction, folds, strata, members, every_stratum=task.kind != "retrieval")
-    return np.flatnonzero(kept & ~held_out), np.flatnonzero(kept & held_out)
+    return np.flatnonzero(kept & ~held_out).astype(np.int32), np.flatnonzero(kept & held_out).astype(np.int32)
 
 
 def _by_column(dataset: Dataset, validation: Validation, eligible: np.ndarray) -> tuple[np.ndarray, int]:

@@ -55,10 +55,13 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float | torch.Tens
         group["lr"] = rate * group["lr_scale"] if "lr_scale" in group else rate
 
 
-def set_momentum(optimizer: torch.optim.Optimizer, momentum: float) -> None:
-    """Adam's first beta is its momentum. An optimizer with neither is left alone."""
+def set_momentum(optimizer: torch.optim.Optimizer, momentum: float, as_data: torch.Tensor | None = None) -> None:
+    """Adam's first beta is its momentum. An optimizer with neither is left alone.
+
+    A beta is given `as_data` where that is passed: XLA would compile anew for each value of a number.
+    """
     for group in optimizer.param_groups:
         if isinstance(group.get("betas"), tuple | list):
-            group["betas"] = (momentum, *group["betas"][1:])
+            group["betas"] = (momentum if as_data is None else as_data, *group["betas"][1:])
         elif group.get("momentum"):
             group["momentum"] = momentum

@@ -37,11 +37,14 @@ class RandomFreezing:
 
 def _hashed(like: Tensor, key: Tensor) -> Tensor:
     """24 bits for each element, in 32-bit integer arithmetic, which is the same on every device."""
-    bits = torch.arange(like.numel(), dtype=torch.int32, device=like.device)
+    # Axis by axis, since XLA would hold one long range as a constant of the parameter's size.
+    bits = torch.zeros((), dtype=torch.int32, device=like.device)
+    for size in like.shape:
+        bits = bits[..., None] * size + torch.arange(size, dtype=torch.int32, device=like.device)
     for multiplier in (0x7FEB352D, 0x31848BAB, 0x2C1B3C6D):
-        bits = (bits + key) * multiplier
-        bits = bits ^ ((bits >> 15) & 0x1FFFF)
-    return (bits & (_KEYS - 1)).view(like.shape)
+        bits = ((bits + key) * multiplier) & 0x7FFFFFFF  # XLA shifts by dividing, which differs below 0.
+        bits = bits ^ (bits >> 15)
+    return bits & (_KEYS - 1)
 
 
 def drop_gradients(masks: list[tuple[Tensor, Tensor]]) -> None:

@@ -59,7 +59,7 @@ class RunFolder:
         """`address` is that of the bucket's folder, if `path` holds a copy of one."""
         self.path = Path(checked(path))
         self.address = address or str(self.path)
-        self.publish: Callable[[], None] = lambda: None
+        self.publish: Callable[[], None] = _keep_here
         """Called whenever the files are in a state worth keeping."""
         self.card_file = self.path / "run.json"
         self.recipe_file = self.path / "recipe.yaml"
@@ -197,3 +197,7 @@ def _lock(file: IO[str]) -> None:
             return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         time.sleep(0.1)
     return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _keep_here() -> None:
+    """A local folder has nowhere to publish to. Unlike a lambda, this can be sent to a replica."""

@@ -67,6 +67,8 @@ class Stages:
             reads=loading.reads,
         )
         order, seed = sample_order(job, index), job.recipe.run.seed
+        order.batch(max(self._state.progress.step, job.schedule.starts[index]))
+        release_memory()  # Shuffling takes several times the order's own size.
         requests = TrainingRequests(order, framing, job.dataset.shapes.sizes, labels.targets, seed, labels.inputs)
         self.feed, self.index = Feed(self._backend, self.loader, requests, job.schedule.starts[index + 1]), index
         return True

@@ -135,17 +135,19 @@ class Step:
 
     def _update(self, statistics: Tensor, pace: Pace, held: list[tuple[Tensor, Tensor]]) -> None:
         optimizer, rate = self._state.optimizer, pace.rate
-        if pace.momentum is not None:
-            set_momentum(optimizer, pace.momentum)
         # Kron draws random numbers, and every replica must draw the same ones.
         self._backend.seed(int(random_bits(Stream.DROPOUT, self._seed, self._state.progress.step)[0]) >> 1)
         # As data, the rate can't be mistaken for one of a traced graph's constants and force a compilation.
         as_data = optimizer.defaults.get("capturable", False)
         set_learning_rate(optimizer, self._backend.constant([rate])[0] if as_data else rate)
+        if pace.momentum is not None:
+            set_momentum(optimizer, pace.momentum, self._backend.constant([pace.momentum])[0] if as_data else None)
         self.updating = True
         with holding(held):
             optimizer.step()
         set_learning_rate(optimizer, rate)
+        if pace.momentum is not None:
+            set_momentum(optimizer, pace.momentum)
         self._statistics.update(statistics)
         if self._state.average:
             self._state.average.update(self._state.progress.step, self._backend)

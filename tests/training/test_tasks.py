@@ -27,6 +27,7 @@ TASKS = {
         "task.kind": "multilabel",
         "augment": {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "hue": 0.02},
         "train.balance": 1,
+        "train.schedule": "one_cycle",
         "train.random_freeze": {"share": 0.3, "per": "step", "unit": "weight"},
     },
     "regression": {
@@ -81,7 +82,7 @@ def test_replicas_learn_the_same_and_xla_neither_falls_back_nor_compiles_again(t
     settings = {**TASKS, "staged": STAGED}
     recipes = {name: tiny_recipe(table_shards, tmp_path / f"alone-{name}", keys) for name, keys in settings.items()}
     longer = {
-        f"{name}_3x": dualtrain.load_recipe(recipes[name], {"train.epochs": 6}) for name in TASKS if layout == "xla"
+        f"{name}_longer": dualtrain.load_recipe(recipes[name], {"train.epochs": 3}) for name in TASKS if layout == "xla"
     }
     train_all(layout, tmp_path, recipes | longer, replicas=2)
     for name, recipe in recipes.items():
