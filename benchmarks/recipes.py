@@ -1,0 +1,81 @@
+"""What the training recipes achieve on real photos. Exits with 1 if a target is missed.
+
+    python benchmarks/recipes.py DATA progressive|accuracy|find-lr
+
+DATA holds images/ and labels.csv, with the columns image, label and split. Times are CPU seconds of whole runs,
+so other work on the machine does not count.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import dualtrain
+
+BASE = {
+    "data": {"fit": "crop", "validation": {"column": "split", "value": "val"}},
+    "model": {"name": "resnet18.a1_in1k"},
+    "augment": {"crop_scale": [0.6, 1.0], "flip": "horizontal"},
+    "train": {"image_size": 128, "epochs": 4, "lr": 4e-3, "weight_decay": 0.05, "warmup_epochs": 1, "label_smoothing": 0.1},
+    "run": {"report": False},
+}
+PROGRESSIVE = {"stages": [{"epochs": 1, "image_size": 64}, {"epochs": 2, "image_size": 96}, {"epochs": 1}]}
+TUNED = {
+    "train.lr": 2e-3,
+    "train.batch_size": 16,
+    "stages": [{"epochs": 3, "image_size": 128}, {"epochs": 3, "image_size": 160}, {"epochs": 4, "image_size": 224}],
+}
+SWEEP = (3e-4, 1e-3, 2e-3, 4e-3, 8e-3, 2e-2)
+
+
+def train(shards: Path, settings: dict[str, Any]) -> tuple[float, float]:
+    """The accuracy, and the seconds."""
+    with tempfile.TemporaryDirectory() as run:
+        started = time.process_time()
+        accuracy = dualtrain.train(BASE, {"data.path": shards, "run.dir": run} | settings).metrics["accuracy"]
+        seconds = time.process_time() - started
+    print(f"{settings}: accuracy {accuracy:.3f} in {seconds:.0f} s", flush=True)
+    return accuracy, seconds
+
+
+def progressive(shards: Path, seeds: int) -> bool:
+    pairs = [[train(shards, {"run.seed": seed} | each) for each in ({}, PROGRESSIVE)] for seed in range(seeds)]
+    (fixed, fixed_seconds), (staged, seconds) = (map(statistics.mean, zip(*runs, strict=True)) for runs in zip(*pairs, strict=True))
+    print(f"Fixed {fixed:.3f}, progressive {staged:.3f}, in {seconds / fixed_seconds:.0%} of the time")
+    return staged >= fixed - 0.02 and seconds <= 0.7 * fixed_seconds
+
+
+def accuracy(shards: Path, seeds: int) -> bool:
+    mean = statistics.mean(train(shards, TUNED | {"run.seed": seed})[0] for seed in range(seeds))
+    print(f"Mean accuracy {mean:.3f}")
+    return mean >= 0.83
+
+
+def find_lr(shards: Path, seeds: int) -> bool:
+    small = {"train.image_size": 64}
+    plot = shards.with_name("find-lr.png")
+    found = [dualtrain.find_lr(BASE, small | {"data.path": shards, "run.seed": seed}, out=plot) for seed in range(seeds)]
+    means = {rate: statistics.mean(train(shards, small | {"train.lr": rate, "run.seed": seed})[0] for seed in range(seeds)) for rate in SWEEP}
+    best = max(means, key=lambda rate: means[rate])
+    print(f"Suggested {[each.suggestion for each in found]}; the best is {best} of {means}")
+    return all(each.suggestion and best / 3 <= each.suggestion <= 3 * best for each in found)
+
+
+def main() -> int:
+    parts = {"progressive": progressive, "accuracy": accuracy, "find-lr": find_lr}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        shards = dualtrain.pack(options.data / "labels.csv", Path(folder) / "shards", size=320).path
+        return int(not parts[options.part](shards, options.seeds))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
