@@ -20,7 +20,14 @@ BASE = {
     "data": {"fit": "crop", "validation": {"column": "split", "value": "val"}},
     "model": {"name": "resnet18.a1_in1k"},
     "augment": {"crop_scale": [0.6, 1.0], "flip": "horizontal"},
-    "train": {"image_size": 128, "epochs": 4, "lr": 4e-3, "weight_decay": 0.05, "warmup_epochs": 1, "label_smoothing": 0.1},
+    "train": {
+        "image_size": 128,
+        "epochs": 4,
+        "lr": 4e-3,
+        "weight_decay": 0.05,
+        "warmup_epochs": 1,
+        "label_smoothing": 0.1,
+    },
     "run": {"report": False},
 }
 PROGRESSIVE = {"stages": [{"epochs": 1, "image_size": 64}, {"epochs": 2, "image_size": 96}, {"epochs": 1}]}
@@ -44,7 +51,9 @@ def train(shards: Path, settings: dict[str, Any]) -> tuple[float, float]:
 
 def progressive(shards: Path, seeds: int) -> bool:
     pairs = [[train(shards, {"run.seed": seed} | each) for each in ({}, PROGRESSIVE)] for seed in range(seeds)]
-    (fixed, fixed_seconds), (staged, seconds) = (map(statistics.mean, zip(*runs, strict=True)) for runs in zip(*pairs, strict=True))
+    (fixed, fixed_seconds), (staged, seconds) = (
+        map(statistics.mean, zip(*runs, strict=True)) for runs in zip(*pairs, strict=True)
+    )
     print(f"Fixed {fixed:.3f}, progressive {staged:.3f}, in {seconds / fixed_seconds:.0%} of the time")
     return staged >= fixed - 0.02 and seconds <= 0.7 * fixed_seconds
 
@@ -58,8 +67,13 @@ def accuracy(shards: Path, seeds: int) -> bool:
 def find_lr(shards: Path, seeds: int) -> bool:
     small = {"train.image_size": 64}
     plot = shards.with_name("find-lr.png")
-    found = [dualtrain.find_lr(BASE, small | {"data.path": shards, "run.seed": seed}, out=plot) for seed in range(seeds)]
-    means = {rate: statistics.mean(train(shards, small | {"train.lr": rate, "run.seed": seed})[0] for seed in range(seeds)) for rate in SWEEP}
+    found = [
+        dualtrain.find_lr(BASE, small | {"data.path": shards, "run.seed": seed}, out=plot) for seed in range(seeds)
+    ]
+    means = {
+        rate: statistics.mean(train(shards, small | {"train.lr": rate, "run.seed": seed})[0] for seed in range(seeds))
+        for rate in SWEEP
+    }
     best = max(means, key=lambda rate: means[rate])
     print(f"Suggested {[each.suggestion for each in found]}; the best is {best} of {means}")
     return all(each.suggestion and best / 3 <= each.suggestion <= 3 * best for each in found)

@@ -47,7 +47,13 @@ def main() -> int:
         recipe = {
             "data": {"path": known, "validation": None},
             "task": {"kind": "retrieval"},
-            "model": {"name": "test_resnet", "pretrained": False, "pool": "gem", "embedding": 64, "arcface": {"scale": 16}},
+            "model": {
+                "name": "test_resnet",
+                "pretrained": False,
+                "pool": "gem",
+                "embedding": 64,
+                "arcface": {"scale": 16},
+            },
             "train": {"image_size": 64, "epochs": 12, "lr": 5e-3, "warmup_epochs": 1},
             "run": {"dir": folder / "run", "report": False},
         }

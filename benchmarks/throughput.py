@@ -79,9 +79,11 @@ def ours(options: argparse.Namespace, folder: Path, **hardware: object) -> float
         "augment": {"crop_scale": [0.6, 1.0], "flip": "horizontal"},
         "train": {"image_size": options.size, "batch_size": MICRO_BATCH * PASSES, "epochs": 1, "lr": 1e-4},
         "hardware": {"backend": "cuda", "precision": "bf16", "micro_batch": MICRO_BATCH, **hardware},
-        "run": {"dir": tempfile.mkdtemp(dir=folder)},
+        "run": {"dir": tempfile.mkdtemp(dir=folder), "report": False},
     }
-    return dualtrain.train(recipe, {"train.norm_batch": MICRO_BATCH}).summary["images_per_second"]
+    summary = dualtrain.train(recipe, {"train.norm_batch": MICRO_BATCH}).summary
+    print(f"{summary['images_per_second']:.1f} images/s, {summary['energy_joules']} J, seconds: {summary['seconds']}")
+    return summary["images_per_second"]
 
 
 def main() -> None:

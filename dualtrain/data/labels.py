@@ -106,5 +106,12 @@ def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Label
     pools = groups(dataset, task.pool_by, "task.pool_by", validation)[1] if task.pool_by else None
     encoded = encode_inputs(dataset, inputs)
     return Labels(
-        Encoding(fitted, inputs), truth, learned.astype(np.float32, copy=False), encoded, classes, training, validation, pools
+        Encoding(fitted, inputs),
+        truth,
+        learned.astype(np.float32, copy=False),
+        encoded,
+        classes,
+        training,
+        validation,
+        pools,
     )
