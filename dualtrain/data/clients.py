@@ -1,6 +1,8 @@
 """The fsspec client for an address, set up for many reads at once."""
 
+import urllib.request
 from typing import Any
+from urllib.parse import urlsplit
 
 import fsspec
 
@@ -26,6 +28,25 @@ def client(address: str, *, writing: bool = False) -> tuple[Any, str]:
         raise UserError(f"{address}: fsspec knows no protocol {protocol}. Use gs, s3, https or a path.") from None
     filesystem, path = fsspec.core.url_to_fs(address, **_options(protocol, writing))
     return filesystem, address if is_http(address) else path
+
+
+def signed_url(address: str, valid_seconds: int) -> str | None:
+    """A URL that gives an S3 file without credentials. None behind a proxy, which only the S3 client would use."""
+    if _configured("http", "https"):
+        return None  # Those settings may hold a token that is meant for another host.
+    options = _options("s3", writing=False)
+    # Left to itself, botocore signs URLs in a form that newer buckets refuse.
+    options["config_kwargs"].setdefault("signature_version", "s3v4")
+    filesystem, path = fsspec.core.url_to_fs(address, **options)
+    url = filesystem.sign(path, expiration=valid_seconds)
+    scheme, host, *_ = urlsplit(url)
+    has_proxy = scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(host)
+    return None if has_proxy or options["config_kwargs"].get("proxies") else url
+
+
+def signed_url_client() -> Any:
+    """It sends a URL exactly as it was signed."""
+    return fsspec.filesystem("http", encoded=True, **_options("http", writing=False))
 
 
 def _options(protocol: str, writing: bool) -> dict[str, Any]:

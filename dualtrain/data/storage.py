@@ -13,6 +13,7 @@ from typing import Any
 from dualtrain.data.addresses import base_name, is_http, is_remote
 from dualtrain.data.clients import client
 from dualtrain.data.retries import GaveUp, retrying
+from dualtrain.data.signed import SignedReader
 
 BLOCK_BYTES = 8 * 2**20
 _CALLS_AT_ONCE, _BLOCKS_AT_ONCE = 32, 4
@@ -79,8 +80,11 @@ def read_range(address: str, offset: int, length: int) -> bytes:
 def range_reader(address: str) -> Callable[[int, int], bytes]:
     """One try at exactly `length` bytes from `offset`. It holds no file open, and any thread may call it."""
     filesystem, path = client(address)
+    signed = SignedReader(address) if address.startswith(("s3://", "s3a://")) else None
 
     def read(offset: int, length: int) -> bytes:
+        if signed and (data := signed.read(offset, length)):
+            return data
         data = filesystem.cat_file(path, start=offset, end=offset + length)
         if len(data) != length:
             raise OSError(f"{address} gave {len(data):,} of the {length:,} bytes at {offset:,}")

@@ -1,13 +1,14 @@
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import fsspec
 import pytest
 
 import dualtrain
-from dualtrain.data import retries, storage
+from dualtrain.data import retries, signed, storage
 from dualtrain.data.shards import ShardSet
 from dualtrain.recipe.schema import Hardware
 from dualtrain.training.mirror import Mirror
@@ -76,6 +77,49 @@ def test_other_peoples_tars_and_a_table_are_read_at_an_address(through, recipe, 
         overrides = {"data.path": [{"path": f"{root}/shards/shard-*.tar", "id_feature": "id"}]}
         overrides |= {"data.table": f"{root}/labels.csv"} if kind == "http" else {}
         assert_identical(dualtrain.train(recipe, overrides).dir, local_run)
+
+
+@pytest.fixture
+def client_reads(monkeypatch):
+    """The ranges that the S3 client has been asked for."""
+    kind, ranges = fsspec.get_filesystem_class("s3"), []
+    cat_file = kind._cat_file
+
+    async def counted(self, path, *arguments, **options):
+        ranges.extend([options["start"]] if "start" in options else [])
+        return await cat_file(self, path, *arguments, **options)
+
+    monkeypatch.setattr(kind, "_cat_file", counted)
+    kind.clear_instance_cache()  # An instance holds on to its methods.
+    yield ranges
+    kind.clear_instance_cache()
+
+
+def test_s3_is_read_through_a_signed_url_that_is_renewed(through, client_reads, tiny_shards, monkeypatch):
+    monkeypatch.setattr(signed, "RENEW_SECONDS", 1)
+    with through("s3") as root:
+        shards, local = ShardSet(f"{root}/shards"), ShardSet(tiny_shards)
+        assert shards.read(0) == local.read(0)
+        time.sleep(4)  # The first URL has run out.
+        assert shards.read(1) == local.read(1)
+    assert not client_reads
+
+
+def test_where_signed_urls_are_denied_the_client_reads(through, client_reads, tiny_shards, tmp_path, monkeypatch):
+    sign = signed.signed_url
+    monkeypatch.setattr(signed, "signed_url", lambda *arguments, **options: sign(*arguments, **options) + "0")
+    with through("s3") as root:
+        shards, before = ShardSet(f"{root}/shards"), len(fates(tmp_path))
+        assert [shards.read(index) for index in range(20)] == [ShardSet(tiny_shards).read(index) for index in range(20)]
+    assert len(client_reads) == 20
+    assert len(fates(tmp_path)) - before == 20 + signed.MOST_MISSES
+
+
+def test_the_users_http_headers_are_not_sent_to_a_bucket(through, client_reads, tiny_shards, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"X-Token": "for-another-host"}})
+    with through("s3") as root:
+        assert ShardSet(f"{root}/shards").read(0) == ShardSet(tiny_shards).read(0)
+    assert len(client_reads) == 1
 
 
 def test_a_run_resumes_from_a_bucket_on_a_new_machine(through, recipe, local_run, tiny_shards, tmp_path):
