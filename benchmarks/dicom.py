@@ -9,6 +9,7 @@ python benchmarks/dicom.py [--repeats 3]
 import argparse
 import importlib.util
 import logging
+import sys
 import tempfile
 import threading
 import time
@@ -28,6 +29,8 @@ from pydicom.pixels import get_decoder, pixel_array
 from dualtrain.data.images import Packing, pack_image
 
 HEIGHT, WIDTH, BITS = 5000, 4000, 12
+MAX_SLOWDOWN = 1.15
+"""Of imagecodecs against the fastest. The JPEG 2000 decoders share one library, and differ by less."""
 
 
 def mammogram() -> np.ndarray:
@@ -82,8 +85,8 @@ def decoders(path: Path) -> dict[str, Callable[[Path], np.ndarray]]:
     return found | {"imagecodecs": with_imagecodecs}
 
 
-def measure(work: Callable[[], object], repeats: int) -> str:
-    """The least CPU time, and the longest share of a call for which another thread could not run."""
+def measure(name: str, work: Callable[[], object], repeats: int, note: str = "") -> float:
+    """Returns the least CPU time. It also prints the longest share of a call for which another thread could not run."""
     runs = []
     for _ in range(repeats):
         done, ticks = threading.Event(), [time.perf_counter()]
@@ -96,7 +99,8 @@ def measure(work: Callable[[], object], repeats: int) -> str:
         stall = max(later - earlier for earlier, later in pairwise(ticks))
         runs.append((time.process_time() - start, stall / (ticks[-1] - ticks[0])))
     cpu_seconds, held = np.min(runs, axis=0)
-    return f"{cpu_seconds:6.2f} CPU-s, GIL held {held:4.0%}"
+    print(f"  {name:18} {cpu_seconds:6.2f} CPU-s, GIL held {held:4.0%}{note}", flush=True)
+    return cpu_seconds
 
 
 def tick(done: threading.Event, ticks: list[float]) -> None:
@@ -110,18 +114,23 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     repeats, pixels = parser.parse_args().repeats, mammogram()
     logging.disable()
+    missed = []
     with tempfile.TemporaryDirectory() as folder:
         for syntax, path in write_files(Path(folder), pixels):
             print(f"{syntax}, {path.stat().st_size / 1e6:.1f} MB", flush=True)
+            seconds = {}
             for name, decode in decoders(path).items():
                 try:
                     error = np.abs(decode(path).astype(np.int32) - pixels).max()
                 except Exception as failure:
                     print(f"  {name:18} fails: {' '.join(str(failure).split())[-80:]}")
                     continue
-                print(f"  {name:18} {measure(partial(decode, path), repeats)}, largest error {error}", flush=True)
-            packed = partial(pack_image, path, Packing((1024, 1024), "png"))
-            print(f"  {'pack, to 1024 px':18} {measure(packed, repeats)}", flush=True)
+                seconds[name] = measure(name, partial(decode, path), repeats, f", largest error {error}")
+            measure("pack, to 1024 px", partial(pack_image, path, Packing((1024, 1024), "png")), repeats)
+            if seconds["imagecodecs"] > MAX_SLOWDOWN * min(seconds.values()):
+                missed.append(syntax)
+    if missed:
+        sys.exit(f"Another decoder is faster than imagecodecs, which pack uses, for {' and '.join(missed)}.")
 
 
 if __name__ == "__main__":
