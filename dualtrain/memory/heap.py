@@ -1,4 +1,4 @@
-"""Explicit garbage collection. docs/resuming.md has the measurement behind each measure."""
+"""Explicit garbage collection, and freed memory handed back."""
 
 import ctypes
 import gc
@@ -18,10 +18,20 @@ def settled_heap() -> Iterator[None]:
         gc.unfreeze()
 
 
+@contextmanager
+def returnable_tables() -> Iterator[None]:
+    """Meanwhile Arrow allocates from glibc. Its own allocator keeps four times an index's size after reading it."""
+    before = pa.default_memory_pool()
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    finally:
+        pa.set_memory_pool(before)
+
+
 def release_memory() -> None:
     """Collect garbage and hand freed pages back to the system, which glibc otherwise keeps per thread."""
     gc.collect()
-    pa.default_memory_pool().release_unused()  # Reading the index leaves as much again in Arrow's own allocator.
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -10,6 +10,7 @@ from dualtrain.data.framing import Framing
 from dualtrain.data.labels import Labels, read_labels
 from dualtrain.errors import UserError
 from dualtrain.evaluation.metrics import check_metrics
+from dualtrain.memory.heap import returnable_tables
 from dualtrain.memory.workload import Workload, examine_phases
 from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.console import warn
@@ -26,6 +27,7 @@ class Job:
     """One for each phase."""
 
     @classmethod
+    @returnable_tables()
     def prepare(cls, recipe: Recipe, dataset: Dataset | None = None) -> "Job":
         check_metrics(recipe.task)
         data = open_dataset(recipe) if dataset is None else dataset
@@ -57,6 +59,7 @@ class Job:
         )
 
 
+@returnable_tables()
 def open_dataset(recipe: Recipe) -> Dataset:
     dataset = Dataset(recipe.data, recipe.hardware)
     if os.environ.get("RANK", "0") == "0":

@@ -7,6 +7,7 @@ from typing import Any
 
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.data.addresses import is_remote
+from dualtrain.memory.heap import release_memory
 from dualtrain.plugins import Plugins, load_plugins, with_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.reporting.trackers import check_trackers
@@ -49,6 +50,7 @@ def train(
         work = partial(Folds.prepare(checked).run, deadline)
     else:
         work = partial(run_replica, Job.prepare(checked), deadline)
+    release_memory()  # This process may only wait for its replicas from here on.
     summary = launcher.launch(partial(with_plugins, files, work))
     address = checked.run.dir
     folder = Mirror(address, checked.hardware.cache_dir, WRITTEN).folder if is_remote(address) else RunFolder(address)
