@@ -23,6 +23,7 @@ lint: .venv/.installed
 
 docs: .venv/.installed
 	.venv/bin/python -m dualtrain.recipe.reference docs/recipe.md
+	.venv/bin/python -m dualtrain.recipe.json_schema configs/recipe.schema.json
 
 # With the machine's own Python and torch. Nothing is installed.
 gpu-check:
