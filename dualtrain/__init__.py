@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from dualtrain.data.packing.pack import PackResult as PackResult
     from dualtrain.data.packing.pack import pack as pack
     from dualtrain.data.regions.settings import Roi as Roi
+    from dualtrain.diagnosis.checkup import doctor as doctor
+    from dualtrain.diagnosis.findings import Finding as Finding
     from dualtrain.errors import RunError as RunError
     from dualtrain.errors import UserError as UserError
     from dualtrain.inference.embedding import Features as Features
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from dualtrain.quickstart import demo as demo
     from dualtrain.recipe.loading import load_recipe as load_recipe
     from dualtrain.recipe.schema import Recipe as Recipe
+    from dualtrain.starting import init as init
     from dualtrain.training.planning import PlanResult as PlanResult
     from dualtrain.training.planning import plan as plan
     from dualtrain.training.rate_finder import RateResult as RateResult
@@ -46,6 +49,9 @@ _EXPORTS = {
     "plugins": ("register",),
     "training.rate_finder": ("find_lr", "RateResult"),
     "training.report": ("report",),
+    "diagnosis.checkup": ("doctor",),
+    "diagnosis.findings": ("Finding",),
+    "starting": ("init",),
     "training.run": ("train", "RunResult"),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from dualtrain.data.addresses import is_remote
 from dualtrain.errors import UserError
 
 
 def check_output(out: str | Path, content: str, is_ours: Callable[[bytes], bool]) -> Path:
     """`is_ours` judges an existing file by its first bytes."""
+    if is_remote(out):
+        raise UserError(f"--out {out} must be a local file. Write it here, and then upload it.")
     path = Path(out).expanduser()
     if path.is_dir():
         raise UserError(f"--out {path} is a folder: name a file.")

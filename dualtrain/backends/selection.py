@@ -2,16 +2,14 @@
 
 import importlib.util
 import os
-from pathlib import Path
 
 import torch
 
+from dualtrain.backends.presence import has_gpu, has_tpu
+from dualtrain.backends.processes import ProcessLauncher, in_notebook
 from dualtrain.backends.protocol import Launcher
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Hardware
-
-_GOOGLE_PCI_VENDOR = "0x1ae0"
-_TPU_PCI_DEVICES = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
 def choose_launcher(hardware: Hardware) -> Launcher:
@@ -20,7 +18,8 @@ def choose_launcher(hardware: Hardware) -> Launcher:
         _require_xla(hardware)
         from dualtrain.backends.xla_launch import XlaLauncher
 
-        return XlaLauncher(hardware.precision)
+        # A kernel's own process stays clear of torch_xla, so that a cell can be run again.
+        return ProcessLauncher(XlaLauncher(hardware.precision), 1) if in_notebook() else XlaLauncher(hardware.precision)
     if name == "cuda" and not torch.cuda.is_available():
         cause = "finds no usable GPU: check nvidia-smi" if torch.version.cuda else "was built without CUDA"
         raise UserError(
@@ -29,28 +28,27 @@ def choose_launcher(hardware: Hardware) -> Launcher:
         )
     from dualtrain.backends.eager import EagerLauncher
 
-    return EagerLauncher(name, hardware.precision)
+    launcher, ranks = EagerLauncher(name, hardware.precision), _ranks_to_start(name, hardware)
+    return ProcessLauncher(launcher, ranks) if ranks > 1 else launcher
+
+
+def _ranks_to_start(name: str, hardware: Hardware) -> int:
+    if "RANK" in os.environ or "LOCAL_RANK" in os.environ:
+        return 1  # A launcher has started them.
+    devices = torch.cuda.device_count() if name == "cuda" else 1
+    if hardware.replicas == "auto":
+        return devices
+    if name == "cuda" and hardware.replicas > devices:
+        raise UserError(f"hardware.replicas is {hardware.replicas}, and there are {devices} GPUs: lower it.")
+    return hardware.replicas
 
 
 def _detect() -> str:
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
         return "cpu"
-    if os.environ.get("PJRT_DEVICE") == "TPU" or _has_tpu():
+    if os.environ.get("PJRT_DEVICE") == "TPU" or has_tpu():
         return "xla"
-    return "cuda" if torch.cuda.is_available() or _has_gpu() else "cpu"
-
-
-def _has_tpu() -> bool:
-    return any(
-        vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
-        and vendor.with_name("device").read_text().strip() in _TPU_PCI_DEVICES
-        for vendor in Path("/sys/bus/pci/devices").glob("*/vendor")
-    )
-
-
-def _has_gpu() -> bool:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+    return "cuda" if torch.cuda.is_available() or has_gpu() else "cpu"
 
 
 def _require_xla(hardware: Hardware) -> None:
@@ -60,7 +58,7 @@ def _require_xla(hardware: Hardware) -> None:
             "pip install torch==2.9.0 torchvision==0.24.0 'torch-xla[tpu]==2.9.0'. "
             "Or set hardware.backend=cpu."
         )
-    if "PJRT_DEVICE" not in os.environ and not _has_tpu():
+    if "PJRT_DEVICE" not in os.environ and not has_tpu():
         raise UserError("The xla backend finds no TPU. To rehearse on the CPU, set PJRT_DEVICE=CPU CPU_NUM_DEVICES=8.")
     if hardware.precision == "fp16":
         raise UserError("hardware.precision is fp16, which the xla backend lacks: use bf16 or fp32.")

@@ -9,12 +9,14 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SUPERVISED = "DUALTRAIN_SUPERVISED"
+"""Set in the processes that dualtrain starts."""
 _ECHO_SECONDS = 3.0  # Launchers forward what they receive, so one Ctrl-C may arrive twice.
 _POLL_SECONDS = 0.2
 
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
+def stop_requests(quiet: bool = False) -> Iterator[threading.Event]:
     """An event that the signals set. A later Ctrl-C raises KeyboardInterrupt, for a run that hangs."""
     requested = threading.Event()
     if threading.current_thread() is not threading.main_thread():
@@ -27,15 +29,17 @@ def stop_requests() -> Iterator[threading.Event]:
         if first is None:
             first = time.monotonic()
             requested.set()
-            if os.environ.get("LOCAL_RANK", "0") == "0":
+            if not quiet and os.environ.get("LOCAL_RANK", "0") == "0":
                 _tell("Asked to stop. Ctrl-C again in a few seconds quits without saving.")
         elif number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
             raise KeyboardInterrupt
 
     previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # A supervisor starts its children with them held.
     try:
         yield requested
     finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

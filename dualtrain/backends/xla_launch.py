@@ -6,14 +6,12 @@ used once a replica is gone.
 
 import math
 import os
-import pickle
 import shutil
 import signal
 import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -25,7 +23,7 @@ from typing import Any, Literal
 
 import psutil
 
-from dualtrain.atomic import writing
+from dualtrain.backends.mailbox import fetch, post, post_failure, raise_first_failure
 from dualtrain.backends.protocol import Backend, Result, Traits
 from dualtrain.backends.signals import STOP_SIGNALS, exit_with_launcher, stop_requests
 from dualtrain.backends.targets import xla_traits
@@ -51,10 +49,7 @@ class XlaLauncher:
             ThreadPoolExecutor(1) as spawner,
         ):
             mailbox = Path(name)
-            with writing(mailbox):
-                (mailbox / "work").write_bytes(
-                    pickle.dumps(_Replica(replica, xla_traits(precision), lockstep, mailbox))
-                )
+            post(mailbox, "work", _Replica(replica, xla_traits(precision), lockstep, mailbox))
             strangers = set(psutil.Process().children())
             spawned = spawner.submit(_spawn, _Summons(mailbox))
             _supervise(spawned, stop, mailbox, strangers)
@@ -134,8 +129,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _outcome(spawned: Future[None], mailbox: Path) -> Any:
-    for failure in sorted(mailbox.glob("failure-*")):
-        raise pickle.loads(failure.read_bytes())
+    raise_first_failure(mailbox)
     error = spawned.exception()
     if isinstance(error, UserError):
         raise error
@@ -144,7 +138,7 @@ def _outcome(spawned: Future[None], mailbox: Path) -> Any:
             f"An XLA replica could not start or was killed, as when the host's RAM runs out: {error} "
             "The same command resumes the run."
         ) from error
-    return pickle.loads(min(mailbox.glob("result-*")).read_bytes())
+    return fetch(min(mailbox.glob("result-*")))
 
 
 @dataclass(frozen=True)
@@ -159,21 +153,11 @@ class _Replica:
             from dualtrain.backends.xla import XlaBackend
 
             backend = XlaBackend(self.traits, self.lockstep, _stop_is_pending)
-            self._post("result", index, self.function(backend))
+            post(self.mailbox, f"result-{index:06d}", self.function(backend))
         except BaseException as error:
-            try:
-                if not isinstance(error, UserError | RunError):
-                    error = RunError(f"Replica {index} failed:\n{traceback.format_exc()}")
-                self._post("failure", index, error)
-            except OSError:
-                traceback.print_exc()
+            post_failure(self.mailbox, index, error)
             sys.stderr.flush()
             os._exit(1)  # The other threads of this process wait in a collective and would never return.
-
-    def _post(self, kind: str, rank: int, content: Any) -> None:
-        draft = self.mailbox / f"draft-{rank}"
-        draft.write_bytes(pickle.dumps(content))
-        draft.rename(self.mailbox / f"{kind}-{rank:06d}")
 
 
 def _stop_is_pending() -> bool:
@@ -200,4 +184,4 @@ class _Summons:
 
 def _answer(mailbox: Path, supervisor_pid: int) -> _Replica:
     exit_with_launcher(supervisor_pid, partial(shutil.rmtree, mailbox, ignore_errors=True))
-    return pickle.loads((mailbox / "work").read_bytes())
+    return fetch(mailbox / "work")

@@ -22,7 +22,7 @@ MicroBatch = Annotated[int | None, typer.Option(help="Images per forward pass.")
 def predict(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Finished runs, whose scores are averaged.")],
     input: Annotated[str, typer.Option(help="Shards, a folder of images, one image, or a table of them.")],
-    out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+    out: Annotated[str, typer.Option(help="The CSV file to write.")],
     images: Images = None,
     image_column: ImageColumn = None,
     roi_masks: RoiMasks = None,
@@ -49,7 +49,7 @@ def predict(
 
 def embed(
     model: Annotated[str, typer.Argument(metavar="RUN|RECIPE", help="A finished run, or a recipe's bare backbone.")],
-    out: Annotated[Path, typer.Option(help="The Parquet file to write.")],
+    out: Annotated[str, typer.Option(help="The Parquet file to write.")],
     overrides: Overrides = None,
     input: Annotated[str | None, typer.Option(help="As for predict. Default: the recipe's data.")] = None,
     images: Images = None,
@@ -73,12 +73,12 @@ def embed(
 def probe(
     recipe: RecipeFile,
     features: Annotated[Path, typer.Option(help="The file that embed wrote for the recipe's data.")],
-    out: Annotated[Path, typer.Option(help="The CSV file for the out-of-fold predictions.")],
+    out: Annotated[str, typer.Option(help="The CSV file for the out-of-fold predictions.")],
     overrides: Overrides = None,
     model: Annotated[str, typer.Option(metavar="svm|linear")] = "svm",
     c: Annotated[float, typer.Option(help="A smaller value regularises more.")] = 1.0,
     test: Annotated[Path | None, typer.Option(help="The features of new images.")] = None,
-    test_out: Annotated[Path | None, typer.Option(help="The CSV file for their predictions.")] = None,
+    test_out: Annotated[str | None, typer.Option(help="The CSV file for their predictions.")] = None,
     plugins: PluginFiles = None,
 ) -> None:
     """Fit an SVM or a linear model to features, over the recipe's folds."""

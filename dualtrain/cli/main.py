@@ -35,7 +35,25 @@ def demo(out: Annotated[Path, typer.Option(help="The folder to work in.")] = Pat
     print(f"Recipe: {result.recipe}\nRun: {result.run.dir}\nPredictions: {result.predictions.path}")
 
 
+@app.command()
+def doctor(timeout: Annotated[float, typer.Option(min=1, help="Seconds that a device gets to answer.")] = 90) -> None:
+    """Check the installation and the machine, and say how to mend them. Exits with 1 after an error."""
+    findings = dualtrain.doctor(timeout)
+    print("\n".join(map(str, findings)))
+    raise typer.Exit(int(any(finding.level == "error" for finding in findings)))
+
+
 app.command()(pack)
+
+
+@app.command()
+def init(
+    source: Annotated[str, typer.Argument(metavar="SHARDS|NAME", help="Packed data, or a shipped recipe's name.")],
+    out: Annotated[str, typer.Option(help="The recipe to write.")] = "recipe.yaml",
+    label: Annotated[str | None, typer.Option(help="The column to learn.")] = None,
+) -> None:
+    """Write a commented recipe to start from."""
+    print(f"Wrote {dualtrain.init(source, out, label=label)}.")
 
 
 @app.command()
@@ -43,7 +61,7 @@ def inspect(
     source: Annotated[str, typer.Argument(metavar="SHARDS|RECIPE", help="Packed data, or a YAML recipe.")],
     overrides: Overrides = None,
     group: Annotated[str | None, typer.Option(help="A column whose values must not cross the split.")] = None,
-    sheet: Annotated[Path, typer.Option(help="The contact sheet to write.")] = Path("contact-sheet.jpg"),
+    sheet: Annotated[str, typer.Option(help="The contact sheet to write.")] = "contact-sheet.jpg",
     quick: Annotated[bool, typer.Option("--quick", help="Don't read every image.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print all findings as JSON.")] = False,
     plugins: PluginFiles = None,
@@ -80,6 +98,9 @@ def plan(
 @app.command()
 def train(recipe: RecipeFile, overrides: Overrides = None, plugins: PluginFiles = None) -> None:
     """Train a recipe. The same command again resumes it."""
+    from dualtrain.diagnosis.checkup import warn_of_faults
+
+    warn_of_faults()  # Before torch is imported, which is what a mismatch breaks.
     dualtrain.train(recipe, overrides or (), started=command_start(), plugins=plugins or ())
 
 
@@ -87,7 +108,7 @@ def train(recipe: RecipeFile, overrides: Overrides = None, plugins: PluginFiles 
 def find_lr(
     recipe: RecipeFile,
     overrides: Overrides = None,
-    out: Annotated[Path, typer.Option(help="The plot to write, as PNG.")] = Path("find-lr.png"),
+    out: Annotated[str, typer.Option(help="The plot to write, as PNG.")] = "find-lr.png",
     steps: Annotated[int, typer.Option(help="Steps from the lowest rate to the highest.")] = 100,
     low: float = 1e-6,
     high: float = 1.0,
@@ -108,7 +129,7 @@ app.command()(probe)
 @app.command()
 def report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders.")],
-    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
+    out: Annotated[str, typer.Option(help="The page to write.")] = "report.html",
 ) -> None:
     """Show a run, or compare several, on one offline page."""
     print(f"Wrote {dualtrain.report(runs, out)}.")

@@ -90,7 +90,10 @@ class Dataset:
         patches = max((each.packing.roi and each.packing.roi.patches) or 0 for each in self.sources)
         if data.views is not None:
             keys = {name: self.image_column(name) for name in data.views.by}
-            return group_views(keys, self.image_ids, self._starts, data.views.count, patches or 1, self.notes)
+            # A later part continues the source before it, so a sample may straddle the two.
+            begins = [(getattr(each, "part", None) or (1, 1))[0] == 1 for each in self.sources[1:]]
+            starts = self._starts[[True, *begins, True]]
+            return group_views(keys, self.image_ids, starts, data.views.count, patches or 1, self.notes)
         return group_patches(self.image_ids, self._starts, patches) if patches > 1 else None
 
     def _fingerprint(self, marks: list[bool]) -> str:

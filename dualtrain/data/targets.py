@@ -73,6 +73,15 @@ def read_target(table: Columns, columns: list[str], kind: str, key: str, task: T
     return Target(kind, names, indexed=True), np.where(codes < 0, np.nan, codes).astype(np.float32)[:, None]
 
 
+def look_alikes(names: list[str]) -> list[list[str]]:
+    """Classes that differ only by letter case, spaces or a number's form."""
+    forms: dict[object, list[str]] = {}
+    for name in names:
+        value = number(name) if "." in name else float(name) if name.isdecimal() and str(int(name)) == name else None
+        forms.setdefault(" ".join(name.casefold().split()) if value is None else value, []).append(name)
+    return [group for group in forms.values() if len(group) > 1]
+
+
 def _shares(table: Columns, name: str, key: str) -> np.ndarray:
     values = numbers(table, name, key)
     if len(wrong := np.flatnonzero((values < 0) | (values > 1))):

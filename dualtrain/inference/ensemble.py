@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
+from dualtrain.cgroups import usable_cores
 from dualtrain.data.batch import Batch
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.framing import Framing
@@ -21,7 +22,7 @@ from dualtrain.evaluation.scores import to_scores
 from dualtrain.inference.inputs import RawOptions, open_input
 from dualtrain.inference.raw import RawLoader, RawSamples
 from dualtrain.inference.trained import Member
-from dualtrain.memory.host import concurrent_reads, usable_cores
+from dualtrain.memory.host import concurrent_reads
 from dualtrain.recipe.loading import check
 from dualtrain.recipe.schema import Hardware
 from dualtrain.reporting.console import say, warn

@@ -99,7 +99,7 @@ def predictions_file(out: str | Path, like: Submission | None = None) -> Path:
     if like and path.exists() and Path(like.address).expanduser().resolve() == path.resolve():
         raise UserError(f"--out {path} is the file of --like: choose another name.")
     headers = [f"{','.join(LEADING_COLUMNS)},score_", *([",".join(like.header)[:1000]] if like else [])]
-    return check_output(path, "predictions", lambda start: start.startswith(tuple(map(str.encode, headers))))
+    return check_output(out, "predictions", lambda start: start.startswith(tuple(map(str.encode, headers))))
 
 
 def _alike(runs: list[TrainedRun]) -> list[TrainedRun]:

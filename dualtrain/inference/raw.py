@@ -22,6 +22,7 @@ from dualtrain.data.source import ImageShapes, UnreadableImage
 from dualtrain.data.views import ViewTable, group_views
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Views
+from dualtrain.reporting.console import warn
 
 _HEADER_THREADS = 8  # Headers cost latency rather than CPU, above all on mounted drives.
 
@@ -71,11 +72,17 @@ class RawSamples:
 
     def cut(self, sample: int) -> None:
         first, sizes = sample * self.shapes.views, self.shapes.sizes[sample]
-        try:
-            images = [image for file in self._files[sample] if file >= 0 for image in self._images(file)]
-        except UnreadableImage as error:
-            self._made[first] = error
+        images, faults = [], []
+        for file in self._files[sample][self._files[sample] >= 0]:
+            try:
+                images += self._images(file)
+            except UnreadableImage as error:
+                faults.append(error)
+        if not images:
+            self._made[first] = faults[0]
             return
+        for fault in faults:  # As `pack` would, it keeps the other views.
+            warn(f"A view of {self.ids[sample]} is unreadable and left out: {fault}")
         sizes[:] = 0
         for view, image in enumerate(images):
             sizes[view], self._made[first + view] = (image.shape.height, image.shape.width), image.data

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dualtrain.data.addresses import is_remote
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.indexed import find_column
 from dualtrain.data.labels import Labels, read_labels
@@ -65,6 +66,8 @@ def inspect(
     load_plugins(plugins)
     bare = {"data": {"path": str(source), "validation": None}, "model": {"name": "unused"}}
     recipe = load_recipe(source if is_recipe else bare, overrides)
+    if sheet is not None and is_remote(sheet):
+        raise UserError(f"--sheet {sheet} must be a local file.")
     sheet = None if sheet is None else Path(sheet).expanduser()
     if sheet is not None:
         sheets.check_destination(sheet)

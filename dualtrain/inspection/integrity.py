@@ -9,12 +9,13 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
+from dualtrain.cgroups import usable_cores
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.decoding import decode_into
 from dualtrain.data.shards import ShardSet
 from dualtrain.data.source import UnreadableImage
 from dualtrain.data.storage import open_stream
-from dualtrain.memory.host import concurrent_reads, usable_cores
+from dualtrain.memory.host import concurrent_reads
 from dualtrain.recipe.schema import Hardware
 
 _IMAGES_AT_ONCE = 1024

@@ -1,12 +1,11 @@
 """The host's budget of RAM and cores, shared by all replicas of a machine, and the loader that fits it."""
 
-import os
 from dataclasses import dataclass
 
 import psutil
 
+from dualtrain.cgroups import Cgroups, usable_cores
 from dualtrain.errors import UserError
-from dualtrain.memory.cgroups import Cgroups
 from dualtrain.recipe.schema import Hardware
 from dualtrain.units import format_bytes, parse_bytes
 
@@ -22,11 +21,6 @@ def host_limit_bytes() -> int:
 
 def host_budget_bytes(hardware: Hardware) -> int:
     return host_limit_bytes() if hardware.host_memory == "auto" else parse_bytes(hardware.host_memory)
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *Cgroups().core_limits()])
 
 
 def concurrent_reads(hardware: Hardware, distant: bool) -> int:

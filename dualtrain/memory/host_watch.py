@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from dualtrain.memory.cgroups import Cgroups
+from dualtrain.cgroups import Cgroups
 
 _WATCH_SECONDS = 1.0
 

@@ -22,6 +22,7 @@ from dualtrain.recipe.values import (
     Share,
     ShareRange,
     Size,
+    Text,
     expecting,
     sources_or_text,
 )
@@ -32,7 +33,7 @@ Precision = Literal["bf16", "fp16", "fp32"]
 
 class Validation(Section):
     column: Name | None = Field(None, description="Validate on the rows whose cell in this column is `value`.")
-    value: str | None = Field(None, description="The cell's text, exactly as in the table.")
+    value: Text | None = Field(None, description="The cell's text, exactly as in the table.")
     folds: int | None = Field(None, ge=2, description="Or split into this many folds, stratified by label.")
     fold: Annotated[Literal["all"] | NonNegativeInt, expecting("a fold's number or all")] = Field(
         0, description="The fold to validate on, from 0. `all` trains each fold, or each value of `column`, in turn."
@@ -240,6 +241,9 @@ class Hardware(Section):
     precision: Literal["auto", Precision] = Field(
         "auto",
         description="`auto` is bf16 on a TPU and from compute capability 8, fp16 below, and fp32 on the CPU.",
+    )
+    replicas: CountOrAuto = Field(
+        "auto", description="GPU or CPU processes to start. `auto` is all GPUs. Launchers and XLA set their own."
     )
     micro_batch: CountOrAuto = Field("auto", description="Images per forward pass on one replica.")
     workers: CountOrAuto = Field("auto", description="Decoding threads per replica.")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, model_validator
 
 from dualtrain.recipe.section import Section
-from dualtrain.recipe.values import Columns, Name, NameList, expecting
+from dualtrain.recipe.values import Columns, Name, NameList, Text, expecting
 
 TaskKind = Literal["multiclass", "binary", "multilabel", "regression", "retrieval"]
 ClassWeights = Annotated[
@@ -28,7 +28,7 @@ class Auxiliary(Section):
 
 class Task(Section):
     kind: TaskKind = Field("multiclass", description="What `data.label` [holds](tasks.md).")
-    positive: str | None = Field(None, description="The positive class of a binary task. By default, the later one.")
+    positive: Text | None = Field(None, description="The positive class of a binary task. By default, the later one.")
     separator: Name = Field(" ", description="Between the labels of a multi-label task that has one column.")
     new_label: Name = Field("new", description="What retrieval calls an identity that the gallery lacks.")
     loss: Name = Field(

@@ -12,6 +12,7 @@ from pydantic import (
     PositiveInt,
     ValidationError,
     ValidatorFunctionWrapHandler,
+    WithJsonSchema,
     WrapValidator,
 )
 
@@ -102,14 +103,27 @@ def sources_or_text(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError(f"entry {int(problem['loc'][1]) + 1}{where}: {problem['msg'].lower()}") from None
 
 
+def _written_as(*types: str) -> WithJsonSchema:
+    """For editors, where more forms are accepted than the checked value has."""
+    return WithJsonSchema({"type": list(types)})
+
+
 Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(listed)]
-NameList = Annotated[list[Name], BeforeValidator(lambda value: [] if value is None else listed(value))]
+Text = Annotated[str, _written_as("string", "number", "boolean")]
+Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(listed), _written_as("string", "array")]
+NameList = Annotated[
+    list[Name],
+    BeforeValidator(lambda value: [] if value is None else listed(value)),
+    _written_as("string", "array", "null"),
+]
 Columns = Annotated[Name | Annotated[list[Name], Field(min_length=1)], expecting("a column or a list of columns")]
 Share = Annotated[float, Field(gt=0, le=1)]
 CountOrAuto = Annotated[Literal["auto"] | PositiveInt, expecting("a positive whole number or auto")]
 ImageSize = Annotated[
-    tuple[PositiveInt, PositiveInt], BeforeValidator(_sides), expecting("pixels: N or [height, width]")
+    tuple[PositiveInt, PositiveInt],
+    BeforeValidator(_sides),
+    expecting("pixels: N or [height, width]"),
+    _written_as("integer", "string", "array"),
 ]
 ShareRange = Annotated[
     tuple[Share, Share], expecting("[low, high], both above 0 and at most 1"), AfterValidator(_ascending)
@@ -118,10 +132,13 @@ Margin = Annotated[
     tuple[Annotated[float, Field(ge=0, lt=1.5)], Annotated[float, Field(ge=0, lt=1.5)]],
     BeforeValidator(_sides),
     expecting("radians from 0 to 1.5: one number or [low, high]"),
+    _written_as("number", "array"),
     AfterValidator(_ascending),
 ]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_typed)]
-Freeze = Annotated[int | float | Literal["backbone"] | list[str], BeforeValidator(_freeze)]
+Freeze = Annotated[
+    int | float | Literal["backbone"] | list[str], BeforeValidator(_freeze), _written_as("number", "string", "array")
+]
 Size = Annotated[str, _size_or()]
 HostMemory = Annotated[str, _size_or("auto")]
 DeviceMemory = Annotated[str, _size_or("auto", "min")]

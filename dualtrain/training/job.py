@@ -8,6 +8,7 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.data.decoding import Canvas
 from dualtrain.data.framing import Framing
 from dualtrain.data.labels import Labels, read_labels
+from dualtrain.data.targets import look_alikes
 from dualtrain.errors import UserError
 from dualtrain.evaluation.metrics import check_metrics
 from dualtrain.memory.heap import returnable_tables
@@ -32,6 +33,10 @@ class Job:
         check_metrics(recipe.task)
         data = open_dataset(recipe) if dataset is None else dataset
         labels = read_labels(data, recipe.data, recipe.task)
+        if (alike := look_alikes(labels.classes)) and os.environ.get("RANK", "0") == "0":
+            warn(
+                f"data.label: {' and '.join(map(repr, alike[0]))} count as different classes. Mend the table if they are one."
+            )
         samples, largest = len(labels.training), max(stage.train.batch_size for stage in recipe.stage_recipes())
         if samples < largest:
             raise UserError(

@@ -11,6 +11,7 @@ from typing import Any
 
 from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend, Target
+from dualtrain.backends.signals import SUPERVISED
 from dualtrain.data.addresses import is_remote
 from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.comparison import differences, learning_settings
@@ -39,7 +40,9 @@ def meet(backend: Backend, job: Job) -> Machine:
         "run.log_every": recipe.run.log_every,
         "run.stop_at_step": recipe.run.stop_at_step,
     }
-    launched = "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process() is not None
+    launched = (
+        bool({"TORCHELASTIC_RUN_ID", SUPERVISED} & os.environ.keys()) or multiprocessing.parent_process() is not None
+    )
     pids, host = [os.getpid(), *[os.getppid()] * launched], _host()
     everyone = gather_json(backend, {"host": host, "pids": pids, "settings": settings})
     for rank, other in enumerate(everyone):

@@ -7,6 +7,7 @@ from typing import Any
 
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.data.addresses import is_remote
+from dualtrain.diagnosis.checkup import warn_of_faults
 from dualtrain.memory.heap import release_memory
 from dualtrain.plugins import Plugins, load_plugins, with_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
@@ -42,6 +43,7 @@ def train(
     `plugins` are Python files that register what the recipe names.
     """
     started = call_start() if started is None else started
+    warn_of_faults()
     checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
     launcher = choose_launcher(checked.hardware)
     check_trackers(checked)

@@ -18,8 +18,8 @@ from tests.support.tiny import write_recipe
 def machine(monkeypatch):
     """A pretended machine, at first with no accelerator and no torch_xla. Nothing is launched on an accelerator."""
     parts, find_spec = SimpleNamespace(gpu=False, cuda_works=False, tpu=False, torch_xla=None), importlib.util.find_spec
-    monkeypatch.setattr(selection, "_has_gpu", lambda: parts.gpu)
-    monkeypatch.setattr(selection, "_has_tpu", lambda: parts.tpu)
+    monkeypatch.setattr(selection, "has_gpu", lambda: parts.gpu)
+    monkeypatch.setattr(selection, "has_tpu", lambda: parts.tpu)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: parts.cuda_works)
     monkeypatch.setattr(
         importlib.util,

@@ -7,6 +7,7 @@ import dualtrain
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.labels import read_labels
 from dualtrain.data.order import SampleOrder, balanced_frequencies
+from dualtrain.data.targets import look_alikes
 from tests.support.tables import table_row, write_table
 from tests.support.tiny import tiny_recipe
 
@@ -109,3 +110,7 @@ def test_balanced_sampling_gives_the_rare_class_its_share_evenly(strength, rare)
     )
     assert first[:20].sum() == pytest.approx(rare, abs=5) and np.ptp(first[:20]) <= 1 and first[20:].max() == 1
     assert not np.array_equal(first, second)
+
+
+def test_classes_that_look_alike_are_found():
+    assert look_alikes(["1", "1.0", "01", "2", "Benign", "benign ", "bad"]) == [["1", "1.0"], ["Benign", "benign "]]

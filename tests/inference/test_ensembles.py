@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -104,3 +107,19 @@ def test_a_probe_learns_from_features_over_the_recipes_folds(table_shards, tmp_p
     result = dualtrain.probe(recipe, features.path, tmp_path / "out.csv", model=model)
     assert features.values.shape == (96, 6) and good(result.metrics[metric]), result.metrics
     assert [row["id"] for row in read_table(result.path)] == features.ids
+
+
+def test_an_address_is_refused_as_out(runs, table_shards):
+    with pytest.raises(dualtrain.UserError, match="must be a local file"):
+        dualtrain.predict(runs[0].dir, table_shards, "s3://bucket/out.csv")
+
+
+def test_views_join_across_parts_and_outlast_an_unreadable_one(table_shards, tmp_path):
+    raw = shutil.copytree(table_shards.parent / "images", tmp_path / "images").parent
+    table = write_table(raw / "table.csv", ROWS[:92])
+    parts = [dualtrain.pack(table, tmp_path / f"part-{n}", part=f"{n}/2").path for n in (1, 2)]  # p11 is in both.
+    settings = {"data": {"path": parts, "label": "split", "views": {"by": "patient", "count": 4}, "validation": None}}
+    run = dualtrain.train(tiny_recipe(table_shards, tmp_path / "run", settings))
+    assert json.loads((run.dir / "run.json").read_text())["data"]["samples"] == 23
+    (raw / "images/0000.png").write_bytes(b"cut")
+    assert dualtrain.predict(run.dir, table, tmp_path / "out.csv").unreadable == []

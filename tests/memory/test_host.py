@@ -3,9 +3,10 @@ import os
 import psutil
 import pytest
 
+from dualtrain import cgroups
+from dualtrain.cgroups import Cgroups
 from dualtrain.errors import UserError
 from dualtrain.memory import host, host_watch
-from dualtrain.memory.cgroups import Cgroups
 from dualtrain.recipe.schema import Hardware
 
 MIB = 2**20
@@ -45,7 +46,7 @@ def machine(tmp_path, monkeypatch):
         for name, text in {"membership": membership, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        for module in (host, host_watch):
+        for module in (cgroups, host, host_watch):
             monkeypatch.setattr(module, "Cgroups", lambda: Cgroups(tmp_path / "membership", tmp_path))
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
 

@@ -1,6 +1,5 @@
 """`dualtrain pack`: a table or a folder of images becomes a shard set."""
 
-import os
 import re
 import shutil
 from contextlib import closing
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from dualtrain.cgroups import usable_cores
 from dualtrain.data.addresses import checked, is_remote
 from dualtrain.data.images import Packing
 from dualtrain.data.packing import unreadable
@@ -80,7 +80,7 @@ def pack(
     check_free(folder)
     source = Path(source).expanduser()
     samples = list_samples(source, Path(images).expanduser() if images else None, image_column)
-    job = _Job(source, samples, Cutter(samples, packing), part, shard_size, max_unreadable, workers or _cores())
+    job = _Job(source, samples, Cutter(samples, packing), part, shard_size, max_unreadable, workers or usable_cores())
     try:
         with claim(folder) as manifest_file:
             if bucket:
@@ -148,7 +148,3 @@ def _parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | N
     if not sides:
         raise UserError(f"--size {text} is not a size: give N or HxW in pixels, as in 1024 or 768x512.")
     return int(sides[1]), int(sides[2] or sides[1])
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,5 +1,6 @@
 """The limits that control groups, of version 1 or 2, set on this process."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,11 @@ class Cgroups:
             if controller in controllers.split(","):
                 below = Path(group.lstrip("/"))
                 yield from (self.mount / controllers / folder for folder in (below, *below.parents))
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *Cgroups().core_limits()])
 
 
 def _read(path: Path) -> str:

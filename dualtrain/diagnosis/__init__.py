@@ -1,0 +1,1 @@
+"""`doctor`. Nothing here imports torch, since that may be what is broken."""

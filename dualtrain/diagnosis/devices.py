@@ -1,0 +1,112 @@
+"""Whether real kernels run. Each try is a subprocess with a timeout, since a broken stack may crash or hang."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from dualtrain.diagnosis.findings import Finding, pip_install
+from dualtrain.diagnosis.versions import installed, torch_pins
+
+# The last torch whose default build, on CUDA 12, runs on drivers from 525 and on Volta.
+_CUDA_12_RELEASE = (2, 8)
+
+
+class ProbeFailed(Exception):
+    pass
+
+
+def run_quietly(command: list[str], timeout: float, variables: dict[str, str] | None = None) -> str:
+    try:
+        result = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout,
+            env=os.environ | (variables or {}),
+        )
+    except subprocess.TimeoutExpired:
+        raise ProbeFailed(f"no answer within {timeout:g} s") from None
+    except OSError as error:
+        raise ProbeFailed(error.strerror) from None
+    if result.returncode:
+        lines = (result.stderr.strip() or result.stdout.strip()).splitlines()
+        raise ProbeFailed(lines[-1][:300] if lines else f"exit status {result.returncode}")
+    return result.stdout
+
+
+def _probe(name: str, timeout: float, variables: dict[str, str] | None = None) -> dict[str, Any]:
+    output = run_quietly([sys.executable, "-m", "dualtrain.backends.probes", name], timeout, variables)
+    return json.loads(output.splitlines()[-1])
+
+
+def check_import(timeout: float, remedy: str | None) -> Finding:
+    """`remedy` is that of a version fault, if one was found."""
+    try:
+        return Finding("import", "ok", f"torch and timm {_probe('torch', timeout)['timm']} load and compute.")
+    except ProbeFailed as fault:
+        torch = installed("torch")
+        remedy = remedy or pip_install(
+            "--force-reinstall", *(torch_pins(torch.release) if torch else ["torch"]), "timm"
+        )
+        return Finding("import", "error", f"torch, torchvision or timm fails to load: {fault}", remedy)
+
+
+def check_cuda(timeout: float) -> Iterator[Finding]:
+    try:
+        driver = re.search(r"CUDA Version: *(\d+)\.(\d+)", run_quietly(["nvidia-smi"], timeout))
+    except ProbeFailed as fault:
+        remedy = "sudo apt-get install nvidia-driver && sudo reboot; for a container, docker run --gpus all"
+        yield Finding("driver", "error", f"There is a GPU, but nvidia-smi fails: {fault}", remedy)
+        return
+    try:
+        facts = _probe("cuda", timeout)
+    except ProbeFailed as fault:
+        yield Finding(
+            "kernel", "error", f"CUDA fails to start: {fault}", "nvidia-smi, and end any process that it lists"
+        )
+        return
+    older, built_for = pip_install("--force-reinstall", *torch_pins(_CUDA_12_RELEASE)), facts["built_for"]
+    if built_for is None:
+        yield Finding("driver", "error", "This torch was built without CUDA.", older)
+    elif not facts["cards"]:
+        behind = driver is not None and int(driver[1]) < int(built_for.split(".")[0])
+        cause = f"the driver runs up to CUDA {driver[1]}.{driver[2]}" if driver and behind else "it finds no GPU"
+        remedy = older if behind else "unset CUDA_VISIBLE_DEVICES"
+        yield Finding("driver", "error", f"torch was built for CUDA {built_for}, and {cause}.", remedy)
+    else:
+        yield Finding("driver", "ok", f"It runs torch's CUDA {built_for}.")
+    for card in facts["cards"]:
+        yield from _check_card(card["name"], card["capability"][0], card.get("fault"), older)
+
+
+def _check_card(name: str, capability: int, fault: str | None, older: str) -> Iterator[Finding]:
+    if fault is None:
+        yield Finding("kernel", "ok", f"A convolution ran on the {name}.")
+        text = "Native." if capability >= 8 else "Emulated and slow, so hardware.precision=auto takes fp16."
+        yield Finding("bf16", "ok", text)
+    elif "out of memory" in fault or "busy" in fault:
+        yield Finding(
+            "kernel", "error", f"The {name} is taken: {fault}", "nvidia-smi, and end the process that it lists"
+        )
+    else:
+        remedy = older if capability < 9 else pip_install("--upgrade", "torch", "torchvision")
+        if capability < 7:  # Default builds have dropped Pascal, as in the P100.
+            remedy = f'{older} --index-url "$INDEX", with the index that pytorch.org lists for CUDA 12.6'
+        yield Finding("kernel", "error", f"This torch has no kernels for the {name}: {fault}", remedy)
+
+
+def check_xla(timeout: float, has_tpu: bool) -> Finding:
+    device = "TPU" if has_tpu else "CPU"  # Never left to torch_xla, which would ask the network.
+    try:
+        devices = _probe("xla", timeout, {"PJRT_DEVICE": device})["devices"]
+        return Finding("xla kernel", "ok", f"A bf16 kernel ran on XLA's {device}, which has {devices} device(s).")
+    except ProbeFailed as fault:
+        remedy = pip_install("--force-reinstall", "--no-deps", f"torch-xla=={installed('torch-xla')}")
+        if has_tpu and re.search("busy|in use|no answer", str(fault)):
+            remedy = "sudo fuser -k /dev/accel* /dev/vfio/*; in a notebook, restart the kernel"
+        return Finding("xla kernel", "error", f"torch-xla can't run a kernel on the {device}: {fault}", remedy)
