@@ -1,6 +1,10 @@
 PYTHON ?= python3
+# For check-versions. micromamba makes these two, unless you name others.
+OLDEST_PYTHON ?= .venv-python3.10/bin/python
+NEWEST_PYTHON ?= .venv-python3.13/bin/python
+CONDA_CREATE = micromamba create -q -y --override-channels -c conda-forge -p
 
-.PHONY: demo test test-eager test-xla lint docs gpu-check bench-tpu-memory
+.PHONY: demo test test-eager test-xla lint docs gpu-check bench bench-tpu-memory
 
 demo: .venv/.installed
 	.venv/bin/dualtrain demo
@@ -29,7 +33,11 @@ docs: .venv/.installed
 gpu-check:
 	@$(PYTHON) -c 'import torch' 2>/dev/null || { echo "gpu-check needs a GPU and torch, which $(PYTHON) can't import. Set PYTHON." >&2; exit 1; }
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none.")'
-	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -m cuda tests/cuda
+	CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES%%,*}"; CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES:-0}" \
+		PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -m cuda tests/cuda
+
+bench: .venv/.installed
+	.venv/bin/python -m benchmarks.race $(ARGS)
 
 bench-tpu-memory: .venv-xla/.installed .venv-tpu-compiler/.installed
 	TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python benchmarks/tpu_memory.py .venv-tpu-compiler/bin/python
@@ -43,9 +51,16 @@ bench-tpu-memory: .venv-xla/.installed .venv-tpu-compiler/.installed
 	$(@D)/bin/python -m pip install --disable-pip-version-check -r $<
 	touch $@
 
+.venv-python%/bin/python:
+	$(CONDA_CREATE) "$(CURDIR)/.venv-python$*" python=$*
+
 .venv/.installed: requirements/eager.txt requirements/dicom.txt requirements/cloud.txt
 .venv-xla/.installed: requirements/xla.txt
-.venv/.installed .venv-xla/.installed: requirements/runtime.txt pyproject.toml
+.venv-oldest/.installed: requirements/oldest.txt requirements/dicom.txt | $(filter .venv-%,$(OLDEST_PYTHON))
+.venv-oldest/.installed: override PYTHON = $(OLDEST_PYTHON)
+.venv-newest/.installed: requirements/eager.txt requirements/dicom.txt | $(filter .venv-%,$(NEWEST_PYTHON))
+.venv-newest/.installed: override PYTHON = $(NEWEST_PYTHON)
+$(addsuffix /.installed,.venv .venv-xla .venv-oldest .venv-newest): requirements/runtime.txt pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --disable-pip-version-check $(addprefix -r ,$(filter %.txt,$^)) -e .
 	touch $@
