@@ -11,7 +11,7 @@ from tests.support.layouts import ROOT
 from tests.support.results import read_summary, read_table
 
 SMALL = """
-MODEL = {"name": "resnet18", "pretrained": False, "args": {"layers": [1, 0, 0, 0], "channels": [8] * 4}}
+MODEL = {"name": "resnet18", "pretrained": False, "args": {"layers": [1, 1, 0, 0], "channels": [8] * 4}}
 SIZE, HARDWARE = 32, %r
 """
 # As the notebook's stop button does, once the run is under way.

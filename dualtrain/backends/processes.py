@@ -24,13 +24,10 @@ from dualtrain.backends.protocol import Backend, Launcher, Result
 from dualtrain.backends.signals import STOP_SIGNALS, SUPERVISED, exit_with_launcher, stop_requests
 from dualtrain.cgroups import usable_cores
 from dualtrain.errors import RunError
+from dualtrain.notebooks import in_notebook
 
 _POLL_SECONDS = 0.1
 _CHILD = "import sys; from dualtrain.backends.processes import serve; serve(*sys.argv[1:])"
-
-
-def in_notebook() -> bool:
-    return "ipykernel" in sys.modules
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ import os
 import torch
 
 from dualtrain.backends.presence import has_gpu, has_tpu
-from dualtrain.backends.processes import ProcessLauncher, in_notebook
+from dualtrain.backends.processes import ProcessLauncher
 from dualtrain.backends.protocol import Launcher
 from dualtrain.errors import UserError
+from dualtrain.notebooks import in_notebook
 from dualtrain.recipe.schema import Hardware
 
 

@@ -64,7 +64,7 @@ def cuda_target(name: str, traits: Traits, replicas: int, capacity_bytes: int) -
 
 
 def xla_target(name: str, traits: Traits, replicas: int, capacity_bytes: int) -> Target:
-    return Target(name, replicas, capacity_bytes, traits, overhead_share=0.5, overhead_bytes=100_000_000)
+    return Target(name, replicas, capacity_bytes, traits, overhead_share=0.5, overhead_bytes=30_000_000)
 
 
 def named_target(name: str, precision: Requested) -> Target:

@@ -1,11 +1,12 @@
 """Where `run.time_limit` counts from. A notebook's quota has run since its kernel started."""
 
 import os
-import sys
 import time
 from contextlib import suppress
 
 import psutil
+
+from dualtrain.notebooks import in_notebook
 
 
 def call_start() -> float:
@@ -22,7 +23,7 @@ def command_start() -> float:
 
 def _kernel_start() -> float | None:
     process = psutil.Process()
-    if "ipykernel" in sys.modules:
+    if in_notebook():
         return process.create_time()
     for ancestor in process.parents():
         with suppress(psutil.Error):

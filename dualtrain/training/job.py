@@ -34,9 +34,8 @@ class Job:
         data = open_dataset(recipe) if dataset is None else dataset
         labels = read_labels(data, recipe.data, recipe.task)
         if (alike := look_alikes(labels.classes)) and os.environ.get("RANK", "0") == "0":
-            warn(
-                f"data.label: {' and '.join(map(repr, alike[0]))} count as different classes. Mend the table if they are one."
-            )
+            names = " and ".join(map(repr, alike[0]))
+            warn(f"data.label: {names} count as different classes. Mend the table if they are one.")
         samples, largest = len(labels.training), max(stage.train.batch_size for stage in recipe.stage_recipes())
         if samples < largest:
             raise UserError(

@@ -122,11 +122,11 @@ def test_one_deadline_stops_all_replicas(stage, layout):
 
 
 def test_in_a_notebook_the_time_limit_counts_from_the_kernels_start(recipe, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ipykernel", object())
+    monkeypatch.setattr("ipykernel.kernelbase.Kernel.initialized", lambda: True)
     monkeypatch.setattr("psutil.Process.create_time", lambda _: time.time() - 3600)
     result = dualtrain.train(recipe, ["run.time_limit=59m"])
     assert (result.status, result.step) == ("stopped", 0)
-    monkeypatch.delitem(sys.modules, "ipykernel")
+    monkeypatch.setattr("ipykernel.kernelbase.Kernel.initialized", lambda: False)  # Only imported.
     assert dualtrain.train(recipe, ["run.time_limit=59m"]).status == "finished"
 
 
