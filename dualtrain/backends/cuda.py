@@ -19,11 +19,11 @@ _LATE_LIBRARY_BYTES = 500_000_000  # cuDNN, cuBLAS and NCCL load kernels and buf
 
 
 @contextmanager
-def tuned_for(precision: Precision) -> Iterator[None]:
-    """fp32 means fp32 on every card, so it forgoes TF32. cuDNN's search stays off: it takes unplanned memory."""
+def tuned_for(precision: Precision, autotune: bool) -> Iterator[None]:
+    """fp32 means fp32 on every card, so it forgoes TF32."""
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark, cudnn.allow_tf32
-    cudnn.benchmark, cudnn.allow_tf32 = False, precision != "fp32"
+    cudnn.benchmark, cudnn.allow_tf32 = autotune, precision != "fp32"
     if not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
         # One growing segment, so that freed blocks of any size can be reused and the prediction holds.
         configure = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)

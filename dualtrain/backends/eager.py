@@ -15,11 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dualtrain.backends.eager_blocks import compile_block, recompute
+from dualtrain.backends.cpu import keeping_freed_memory
+from dualtrain.backends.eager_blocks import compile_block, keep_compiled, recompute
 from dualtrain.backends.protocol import DTYPES, Backend, Result, Target, Traits
 from dualtrain.backends.signals import exit_with_launcher, stop_requests
 from dualtrain.backends.targets import cpu_target, cpu_traits
 from dualtrain.data.batch import Batch
+from dualtrain.data.cache import cache_folder
 from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.schema import Precision
 
@@ -32,18 +34,24 @@ class EagerLauncher:
 
     kind: str
     precision: Literal["auto", Precision]
+    autotune: bool = False
+    compiled_in: str | None = None
+    """The cache folder, if blocks are to be compiled."""
 
     def launch(self, replica: Callable[[Backend], Result]) -> Result:
         with stop_requests() as stop, ExitStack() as settings:
             device = self._join()
+            if self.compiled_in is not None:
+                keep_compiled(cache_folder(self.compiled_in, "inductor"))
             backend: Backend
             if device.type == "cuda":
                 from dualtrain.backends.cuda import CudaBackend, tuned_for
 
                 backend = CudaBackend(device, self.precision, stop.is_set)
-                settings.enter_context(tuned_for(backend.traits.precision))
+                settings.enter_context(tuned_for(backend.traits.precision, self.autotune))
             else:
                 backend = EagerBackend(device, cpu_traits(self.precision), "cpu", stop.is_set)
+                settings.enter_context(keeping_freed_memory())
             with _lost_rank_as_error():
                 return replica(backend)
 

@@ -1,7 +1,9 @@
 """Recomputing and compiling one block of a model, where operators run as they are called."""
 
+import os
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,6 +50,14 @@ class _Reuse(_Products):
             if result._version == version:
                 return result.detach()
         return func(*args, **(kwargs or {}))
+
+
+def keep_compiled(folder: Path) -> None:
+    """In place of torch's cache among the temporary files, unless the user has named one."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):  # torch sets it as it is imported.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
 def compile_block(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,7 +20,8 @@ def choose_launcher(hardware: Hardware) -> Launcher:
         from dualtrain.backends.xla_launch import XlaLauncher
 
         # A kernel's own process stays clear of torch_xla, so that a cell can be run again.
-        return ProcessLauncher(XlaLauncher(hardware.precision), 1) if in_notebook() else XlaLauncher(hardware.precision)
+        xla = XlaLauncher(hardware.precision, hardware.cache_dir)
+        return ProcessLauncher(xla, 1) if in_notebook() else xla
     if name == "cuda" and not torch.cuda.is_available():
         cause = "finds no usable GPU: check nvidia-smi" if torch.version.cuda else "was built without CUDA"
         raise UserError(
@@ -29,7 +30,9 @@ def choose_launcher(hardware: Hardware) -> Launcher:
         )
     from dualtrain.backends.eager import EagerLauncher
 
-    launcher, ranks = EagerLauncher(name, hardware.precision), _ranks_to_start(name, hardware)
+    compiled_in = hardware.cache_dir if hardware.compile is True else None
+    launcher = EagerLauncher(name, hardware.precision, hardware.autotune, compiled_in)
+    ranks = _ranks_to_start(name, hardware)
     return ProcessLauncher(launcher, ranks) if ranks > 1 else launcher
 
 

@@ -253,12 +253,16 @@ class Hardware(Section):
     compile: Literal["auto"] | bool = Field(
         "auto", description="`torch.compile` the blocks, which takes minutes. `auto` does not."
     )
+    autotune: bool = Field(False, description="Let cuDNN search for kernels within `memory`. Not yet run on a GPU.")
+    profile: bool = Field(False, description="Trace steps 3 to 5 of this command, and say where their time went.")
     host_memory: HostMemory = Field(
         "auto", description="RAM for all replicas of a machine. `auto` is the cgroup's or machine's limit."
     )
     reads: CountOrAuto = Field("auto", description="Reads under way at once, per replica. `auto` is 32 over a network.")
     cache: Size | None = Field(None, description="Keep up to this much of the data on a local disk, such as `20GB`.")
-    cache_dir: Name = Field("~/.cache/dualtrain", description="For that cache, indexes, and copies of runs in buckets.")
+    cache_dir: Name = Field(
+        "~/.cache/dualtrain", description="For that cache, indexes, compiled code, and runs in buckets."
+    )
 
 
 class Run(Section):

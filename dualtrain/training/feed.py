@@ -3,11 +3,15 @@
 import time
 from collections.abc import Generator, Iterator
 
+from torch.profiler import record_function
+
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.batch import Batch
 from dualtrain.data.loader import Loader
 from dualtrain.data.order import Share
 from dualtrain.data.requests import TrainingRequests
+
+WAITING = "waiting for data"
 
 
 class Feed:
@@ -50,6 +54,7 @@ class Feed:
     def _advance(self) -> None:
         assert self._stream is not None
         started = time.perf_counter()
-        batch = next(self._stream, None)
+        with record_function(WAITING):
+            batch = next(self._stream, None)
         self._waited += time.perf_counter() - started
         self._ahead = None if batch is None else self._backend.place(batch)

@@ -1,5 +1,6 @@
 """The training loop, as every replica of every backend runs it."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +31,7 @@ class Loop:
     limits: Limits
     checkpoints: CheckpointWriter | None
     """On the one replica that writes."""
+    after_step: Callable[[], None] = lambda: None
     validation: Validation | None = None
     """The last."""
 
@@ -96,6 +98,7 @@ class Loop:
             step = self.state.progress.step
             report = self.stages.step(partial(feed.step, step), self.job.schedule.pace(step), self.limits.ballot)
             votes = self.books.enter(report, feed.take_waited(), reads_are_free=not self.backend.traits.lazy)
+            self.after_step()
         self._hear(votes)
 
     def _hear(self, votes: list[Vote]) -> bool:

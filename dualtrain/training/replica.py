@@ -19,6 +19,7 @@ from dualtrain.training.job import Job
 from dualtrain.training.loop import Loop
 from dualtrain.training.machines import Machine, check_writer_is_ahead, meet, on_writer
 from dualtrain.training.opening import Opening
+from dualtrain.training.profiling import profiled
 from dualtrain.training.stages import Stages
 from dualtrain.training.startup import initial_state
 from dualtrain.training.state import State
@@ -71,7 +72,10 @@ def _set_up(
     progress.spend("set-up", time.perf_counter() - started)
     books = Books(job, progress, log, display, stages.peak_bytes, backend.energy_joules)
     limits = Limits(deadline, backend.interrupted, watch, lambda: checkpoints.save_seconds if checkpoints else 0)
-    return Loop(job, backend, state, stages, books, limits, checkpoints)
+    loop = Loop(job, backend, state, stages, books, limits, checkpoints)
+    if recipe.hardware.profile and folder:
+        loop.after_step = resources.enter_context(profiled(folder.path, display.say))
+    return loop
 
 
 def _start_writing(

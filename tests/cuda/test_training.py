@@ -33,6 +33,11 @@ def test_half_precision_differs_from_fp32_by_rounding(trained, precision, limit)
     assert 0 < largest_difference(half, full) < limit
 
 
+def test_cudnns_search_changes_only_the_rounding(trained):
+    plain, tuned = (trained(name, "hardware.precision=fp32", f"hardware.autotune={name}") for name in ("false", "true"))
+    assert largest_difference(read_weights(plain), read_weights(tuned)) < 1e-4
+
+
 def test_fp16_overflow_redoes_the_step_at_a_lower_scale(trained, monkeypatch):
     from dualtrain.training import startup
     from dualtrain.training.state import Progress, State
