@@ -2,9 +2,12 @@ PYTHON ?= python3
 # For check-versions. micromamba makes these two, unless you name others.
 OLDEST_PYTHON ?= .venv-python3.10/bin/python
 NEWEST_PYTHON ?= .venv-python3.13/bin/python
+# What `make wheels` includes.
+EXTRAS ?= dicom
 CONDA_CREATE = micromamba create -q -y --override-channels -c conda-forge -p
 
 .PHONY: demo test test-eager test-xla lint docs gpu-check bench bench-tpu-memory
+.PHONY: dist wheels docker-pins check-installs check-images check-versions
 
 demo: .venv/.installed
 	.venv/bin/dualtrain demo
@@ -19,11 +22,14 @@ test-eager: .venv/.installed
 test-xla: .venv-xla/.installed
 	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU .venv-xla/bin/python -m pytest -m xla -p no:cacheprovider
 
-lint: .venv/.installed
+lint: .venv/.installed .venv-lint/.installed
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.venv-lint/bin/shellcheck .ci/run launch/*.sh tests/support/*.sh
+	.venv-lint/bin/actionlint -shellcheck .venv-lint/bin/shellcheck .github/workflows/*.yml
+	.venv/bin/hadolint docker/*.Dockerfile
 
 docs: .venv/.installed
 	.venv/bin/python -m dualtrain.recipe.reference docs/recipe.md
@@ -42,11 +48,40 @@ bench: .venv/.installed
 bench-tpu-memory: .venv-xla/.installed .venv-tpu-compiler/.installed
 	TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python benchmarks/tpu_memory.py .venv-tpu-compiler/bin/python
 
+# The wheel is built from the sdist, so it shows what that lacks.
+dist: .venv-build/.installed
+	rm -f dist/dualtrain-*
+	.venv-build/bin/python -m build
+
+# For a notebook without a network. PYTHON must have that notebook's version.
+wheels: dist
+	rm -rf dist/wheels
+	$(PYTHON) release/wheels.py "$$(echo dist/dualtrain-*.whl)[$(EXTRAS)]" dist/wheels
+
+docker-pins:
+	$(PYTHON) release/pins.py
+
+# The three checks below install torch several times over, so CI leaves them out.
+check-installs: wheels .venv-build/.installed
+	.venv-build/bin/python -m pytest release/test_installs.py $(ARGS)
+
+check-images: .venv-build/.installed
+	.venv-build/bin/python -m pytest release/test_images.py $(ARGS)
+
+check-versions: .venv-oldest/.installed .venv-newest/.installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest @release/quick-tests.txt
+	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU .venv-oldest/bin/python -m pytest -m xla @release/quick-xla-tests.txt
+	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest @release/quick-tests.txt
+
+.venv-lint/.installed: requirements/conda-lint.txt
+	$(CONDA_CREATE) "$(CURDIR)/$(@D)" --file $<
+	touch $@
+
 # A real S3 server. Without it, the tests that need one are skipped.
 .venv-s3/bin/minio:
-	if command -v micromamba; then micromamba create -q -y -p "$(CURDIR)/.venv-s3" -c conda-forge minio-server=2025.01.20.14.49.07; fi
+	if command -v micromamba; then $(CONDA_CREATE) "$(CURDIR)/.venv-s3" minio-server=2025.01.20.14.49.07; fi
 
-.venv-tpu-compiler/.installed: requirements/tpu-compiler.txt
+.venv-build/.installed .venv-tpu-compiler/.installed: .venv-%/.installed: requirements/%.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --disable-pip-version-check -r $<
 	touch $@
