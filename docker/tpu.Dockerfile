@@ -6,6 +6,8 @@ FROM python:3.11.15-slim-bookworm
 WORKDIR /opt/dualtrain
 COPY docker/tpu.txt ./
 RUN pip install --no-cache-dir --no-deps --requirement tpu.txt
+# The release that this torch-xla names.
+RUN pip install --no-cache-dir libtpu==0.0.21
 
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
