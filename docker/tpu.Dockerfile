@@ -7,6 +7,7 @@ WORKDIR /opt/dualtrain
 COPY docker/tpu.txt ./
 RUN pip install --no-cache-dir --no-deps --requirement tpu.txt
 # The release that this torch-xla names.
+# hadolint ignore=DL3059
 RUN pip install --no-cache-dir libtpu==0.0.21
 
 COPY pyproject.toml README.md LICENSE ./
