@@ -64,6 +64,9 @@ def _from_data(address: str, label: str | None) -> str:
     sizes = dataset.shapes.sizes.reshape(-1, 2)
     side = int(np.clip(np.median(sizes[sizes[:, 0] > 0].max(1)) // 32 * 32, 32, _LARGEST_SIDE))
     balance = 0.5 if not continuous and counts.max() > 10 * counts.min() else 0
+    positive = ""
+    if kind == "binary" and not (numeric and {number(value) for value in values} == {0, 1}):
+        positive = f"\n  positive: {_quoted(values[int(counts.argmin())])}  # The class to detect: a guess, the rarer."
     return f"""# {len(dataset):,} samples. Any key can also be set on the command line, as in train.epochs=3.
 
 data:
@@ -73,7 +76,7 @@ data:
   validation: {_validation(dataset, folded, label)}
 
 task:
-  kind: {kind}  # Or multiclass, binary, multilabel, regression, retrieval.
+  kind: {kind}  # Or multiclass, binary, multilabel, regression, retrieval.{positive}
 
 model:
   name: resnet18.a1_in1k  # Any timm model, such as efficientnet_b2.ra_in1k.

@@ -114,6 +114,7 @@ class EagerBackend:
         self._distributed = dist.is_initialized()
         self.rank = dist.get_rank() if self._distributed else 0
         self.replicas = dist.get_world_size() if self._distributed else 1
+        self._groups: dict[int, Any] = {self.replicas: None}
 
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # Decoders produce interleaved channels, so this layout makes their output one plain copy.
@@ -143,8 +144,10 @@ class EagerBackend:
         return _DataParallel(module, self.replicas) if self._distributed else Alone(module)
 
     def group(self, size: int) -> "_Group":
-        mine, _ = dist.new_subgroups(size)
-        return _Group(size, torch.arange(size, device=self.device) == self.rank % size, mine)
+        # Each of NCCL's groups holds memory outside the plan, so stages and folds share them.
+        if size not in self._groups:
+            self._groups[size], _ = dist.new_subgroups(size)
+        return _Group(size, torch.arange(size, device=self.device) == self.rank % size, self._groups[size])
 
     def sum(self, tensor: Tensor) -> Tensor:
         return _all_reduce(tensor, None) if self._distributed else tensor

@@ -8,11 +8,11 @@ from dualtrain.units import format_bytes
 def plan_text(result: PlanResult) -> str:
     plan, speed = result.plan, result.speed
     lines = [f"{plan.target.name}: {plan.target.replicas} replica(s) in {plan.target.traits.precision}"]
-    for number, (stage, outline) in enumerate(zip(plan.stages, plan.outlines, strict=True), 1):
+    for stage, outline in zip(plan.stages, plan.outlines, strict=True):
         if len(plan.stages) > 1:
             size = "x".join(map(str, outline["image_size"]))
             lines.append(
-                f"\nStage {number}: {size} px, batch {outline['batch_size']}, {outline['frozen']} tensors frozen"
+                f"\n{outline['title']}: {size} px, batch {outline['batch_size']}, {outline['frozen']} tensors frozen"
             )
         lines += _stage_lines(stage, plan.budget_bytes)
     lines.append(f"Host RAM: about {format_bytes(plan.host_bytes)}")

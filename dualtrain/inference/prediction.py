@@ -98,8 +98,8 @@ def predictions_file(out: str | Path, like: Submission | None = None) -> Path:
         raise UserError(f"--out {path} belongs to a run: choose another name.")
     if like and path.exists() and Path(like.address).expanduser().resolve() == path.resolve():
         raise UserError(f"--out {path} is the file of --like: choose another name.")
-    headers = [f"{','.join(LEADING_COLUMNS)},score_", *([",".join(like.header)[:1000]] if like else [])]
-    return check_output(out, "predictions", lambda start: start.startswith(tuple(map(str.encode, headers))))
+    header = f"{','.join(LEADING_COLUMNS)},score_".encode()
+    return check_output(out, "predictions", lambda start: start.startswith(header) or bool(like and like.began(start)))
 
 
 def _alike(runs: list[TrainedRun]) -> list[TrainedRun]:

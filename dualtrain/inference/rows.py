@@ -20,14 +20,16 @@ class Rows:
 
 
 def choose_rows(source: Columns, pool_by: list[str], like: Submission | None, run_pool_by: list[str] | None) -> Rows:
-    """Ids that the samples lack may be those of groups: by a column of that name, or as the run pooled."""
+    """A submission's ids are those of the column that it names, of the samples, or of the run's own pools."""
     rows = _pooled(source, pool_by) if pool_by else Rows(source.ids.to_pylist())
     if like is None:
         return rows
     options = [rows]
-    for columns in () if pool_by or run_pool_by is None else filter(None, (like.header[:1], run_pool_by)):
+    if not pool_by and run_pool_by is not None:
+        with suppress(UserError):  # First, since patients and images may be numbered alike.
+            options.insert(0, _pooled(source, like.header[:1]))
         with suppress(UserError):
-            options.append(_pooled(source, columns))
+            options += [_pooled(source, run_pool_by)] if run_pool_by else []
     for option in options:
         if (chosen := like.rows_among(option.ids)) is not None:
             return Rows(option.ids, option.pools, chosen)

@@ -1,5 +1,6 @@
 """`--like`: the rows and columns of a competition's sample submission."""
 
+import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -33,6 +34,13 @@ class Submission:
                     return [places[name] for name in wanted]
         return None
 
+    def began(self, start: bytes) -> bool:
+        """Whether a file that starts so is this submission, filled in."""
+        header, first, *_ = [*csv.reader(start.decode(errors="replace").splitlines()), None, None]
+        if header and b"\n" not in start:  # The header is longer than what was read.
+            return header[:-1] == self.header[: len(header) - 1]
+        return header == self.header and (first or [])[:1] == self.ids[:1]
+
     def mismatch(self, ids: Sequence[str]) -> UserError:
         known = {*ids, *map(_stem, ids)}
         missing = [name for name in self.ids if name not in known] or self.ids
@@ -45,7 +53,8 @@ class Submission:
         """For each column to fill in, the score that goes there, or None for the prediction."""
         wanted, names = self.header[1:], [name.casefold() for name in target.names]
         if len(wanted) == 1 and target.kind == "binary":
-            return [None if thresholded else 1]
+            named = wanted[0].casefold()
+            return [None if thresholded else names.index(named) if named in names else 1]
         if len(wanted) == 1 and (target.kind != "regression" or len(names) == 1) and wanted[0].casefold() not in names:
             return [None]
         if unknown := [name for name in wanted if name.casefold() not in names or target.kind == "retrieval"]:

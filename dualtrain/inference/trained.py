@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.images import Packing
@@ -12,15 +11,15 @@ from dualtrain.errors import UserError
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.network import Network, place_model
 from dualtrain.recipe.schema import Recipe
-from dualtrain.training.finished import finished_run
+from dualtrain.training.finished import read_weights, trained_run
 from dualtrain.training.initial_weights import load_initial_weights
 from dualtrain.training.machines import on_writer
 
 
 class TrainedRun:
     def __init__(self, address: str) -> None:
-        self.address, self.folder = address, finished_run(address)
-        self.card, self.weights_file = self.folder.card(), self.folder.weights_file
+        self.folder, self.weights_file = trained_run(address)
+        self.address, self.card = address, self.folder.card()
         self.recipe, self.encoding = self.folder.recipe().stage_recipes()[-1], self.card.encoding
         # A run folder may be someone else's, and its recipe must not make timm open other files.
         check_model(self.recipe.model.model_copy(update={"pretrained": False}))
@@ -36,7 +35,7 @@ class TrainedRun:
     def network(self, backend: Backend) -> Network:
         model = build_model(self.recipe.model, self.encoding, [self.recipe.train.image_size], views=self.card.views)
         try:
-            model.load_state_dict(load_file(self.weights_file))
+            model.load_state_dict(read_weights(self.weights_file))
         except (SafetensorError, RuntimeError) as error:
             raise UserError(f"{self.weights_file} is damaged or not this run's: {error}") from None
         return Network(place_model(model, backend), self.recipe, backend).eval()

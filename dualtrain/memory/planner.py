@@ -1,6 +1,7 @@
 """Choosing the micro-batch and the savings. Nothing chosen here changes what is learned."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from dualtrain.backends.protocol import Target
@@ -12,7 +13,7 @@ from dualtrain.memory.savings import Savings
 from dualtrain.memory.trace import Tracer
 from dualtrain.memory.workload import Workload
 from dualtrain.recipe.loading import load_recipe
-from dualtrain.recipe.schema import Hardware
+from dualtrain.recipe.schema import Hardware, Stage
 from dualtrain.units import format_bytes, parse_bytes
 
 _FULL_PASS_PIXELS = 16 * 1024**2
@@ -27,13 +28,11 @@ def budget_bytes(hardware: Hardware, target: Target) -> int:
 
 def choose_stages(workloads: list[Workload], target: Target) -> list[StagePlan]:
     stages = []
-    for number, workload in enumerate(workloads):
+    for workload in workloads:
         try:
             stages.append(choose_stage(workload, target))
         except UserError as error:
-            raise UserError(
-                f"Stage {number + 1} of {len(workloads)}: {error}" if len(workloads) > 1 else error
-            ) from None
+            raise UserError(f"{workload.title}: {error}" if len(workloads) > 1 else error) from None
     return stages
 
 
@@ -42,6 +41,7 @@ def whole_plan(workloads: list[Workload], target: Target, stages: list[StagePlan
     host_bytes = max(_host_bytes(workload, target, stage) for workload, stage in zip(workloads, stages, strict=True))
     outlines = [
         {
+            "title": each.title,
             "image_size": each.recipe.train.image_size,
             "batch_size": each.recipe.train.batch_size,
             "frozen": len(each.frozen),
@@ -146,16 +146,17 @@ def _remedies(workload: Workload, target: Target, budget: int, plan: StagePlan) 
         "train.int8_activations": ["false"] if train.int8_activations else [],
         "train.norm_batch": [size for size in groups if size <= share * train.norm_group][:2] or groups[-1:],
         "train.image_size": [f"{rows}x{columns}" for rows, columns in sides],
-        "train.freeze": [0.3, "backbone"] if train.freeze != "backbone" else [],
+        "train.freeze": [0.3, "backbone"] if train.freeze != "backbone" and not train.unfreeze_epochs else [],
     }
     if not workload.uses_batch_statistics:
         del kinds["train.norm_batch"]
     for key, values in kinds.items():
-        found = None
+        found, field = None, key.removeprefix("train.")
+        name = f"stages.{workload.stage}.{field}" if workload.stage is not None and field in Stage.model_fields else key
         for value in values:
             needed = _smallest_with(workload, target, {key: value})
             if needed is not None:
-                found = f"{key}={value}", needed
+                found = f"{name}={value}", needed
                 if needed <= budget:
                     break
         if found is not None and found[1] < plan.predicted_bytes:
@@ -165,6 +166,11 @@ def _remedies(workload: Workload, target: Target, budget: int, plan: StagePlan) 
 def _smallest_with(workload: Workload, target: Target, change: dict[str, Any]) -> int | None:
     try:
         changed = Workload.examine(load_recipe(workload.recipe, change), workload.encoding, workload.canvas)
+        if "train.freeze" not in change:  # Its recipe alone doesn't say how far it has thawed.
+            live = workload.uses_batch_statistics
+            changed = replace(changed, frozen=workload.frozen, uses_batch_statistics=live)
+        stateless = set(changed.frozen) & set(workload.stateless if workload.stage else changed.frozen)
+        changed = replace(changed, stateless=tuple(stateless))
         return closest_stage(changed, target, 0).predicted_bytes
     except UserError:
         return None  # This model, or this micro-batch, does not allow the change.

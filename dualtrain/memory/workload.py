@@ -37,6 +37,9 @@ class Workload:
     stateless: tuple[str, ...] = ()
     """Those of them that no earlier phase has trained, so that the optimizer holds nothing for them."""
     uses_batch_statistics: bool = False
+    stage: int | None = None
+    title: str = ""
+    """These two are its phase's."""
 
     @classmethod
     def examine(cls, recipe: Recipe, encoding: Encoding | int, canvas: Canvas) -> "Workload":
@@ -71,7 +74,10 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
     check_model(recipe.model)
     check_optimizer(recipe.train)
     sizes = tuple(stage.train.image_size for stage in recipe.stage_recipes())
-    drafts = [Workload(phase.recipe, encoding, canvas_of(phase.recipe), sizes) for phase in phases(recipe)]
+    drafts = [
+        Workload(phase.recipe, encoding, canvas_of(phase.recipe), sizes, stage=phase.stage, title=phase.title)
+        for phase in phases(recipe)
+    ]
     with torch.device("meta"):
         model = drafts[0].build(Traits("fp32"))
     reached = _reached(_logits(model.eval(), drafts[0], 2))

@@ -260,9 +260,7 @@ class Hardware(Section):
     )
     reads: CountOrAuto = Field("auto", description="Reads under way at once, per replica. `auto` is 32 over a network.")
     cache: Size | None = Field(None, description="Keep up to this much of the data on a local disk, such as `20GB`.")
-    cache_dir: Name = Field(
-        "~/.cache/dualtrain", description="For that cache, indexes, compiled code and remote runs."
-    )
+    cache_dir: Name = Field("~/.cache/dualtrain", description="For that cache, indexes, compiled code and remote runs.")
 
 
 class Run(Section):

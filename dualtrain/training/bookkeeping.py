@@ -77,8 +77,8 @@ class Books:
         progress, schedule = self._progress, self._schedule
         self._first_step, self._timed_before = progress.step, (progress.timed_images, progress.timed_seconds)
         height, width = self._phase_train(progress.step + 1).image_size
-        number = f"{schedule.phase_at(progress.step) + 1} of {len(schedule.phases)}"
-        self._display.say(f"Stage {number}: {height}x{width} px, {plan.describe()}.")
+        title = schedule.phases[schedule.phase_at(progress.step)].title
+        self._display.say(f"{title}: {height}x{width} px, {plan.describe()}.")
 
     def enter_validation(self, metrics: dict[str, float]) -> bool:
         """True if these are the best metrics so far."""
@@ -92,6 +92,8 @@ class Books:
             return False
         score = -metrics[name] if lower_is_better(name) else metrics[name]
         is_finite = math.isfinite(score + metrics.get("loss", 0))
+        if not math.isfinite(score) and self._log is not None:
+            warn(f"{name} is undefined here, as when validation holds one class, so no epoch counts as the best.")
         if is_finite and (progress.best_score is None or score > progress.best_score):
             progress.best_score, progress.best_step, progress.epochs_since_best = score, progress.step, 0
         elif progress.best_step is not None and progress.step > self._schedule.starts[-2]:

@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from safetensors.torch import load_file
+from torch import Tensor
+
 from dualtrain.data.addresses import is_remote, join
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Hardware
+from dualtrain.reporting.console import warn
+from dualtrain.training.checkpoints import list_checkpoints, read_newest
 from dualtrain.training.folder import RunFolder
 from dualtrain.training.mirror import READ, Mirror
 
@@ -19,14 +24,29 @@ def readable(address: str, files: Callable[[RunFolder], list[Path]]) -> RunFolde
     return mirror.folder
 
 
-def finished_run(address: str) -> RunFolder:
+def trained_run(address: str) -> tuple[RunFolder, Path]:
+    """With the file of its weights: the final ones or, until it finishes, a checkpoint."""
     folder = readable(address, lambda each: [each.weights_file, each.summary_file, each.gallery_file, each.folds_file])
     if folds := folder.folds():
         raise UserError(f"{address} holds {len(folds)} folds: name one, such as {join(address, folds[0])}.")
     folder.card()
-    if not folder.weights_file.is_file():
+    if folder.weights_file.is_file():
+        return folder, folder.weights_file
+    finished = folder.summary_file.exists() and folder.read_json(folder.summary_file).get("status") == "finished"
+    newest = None if finished or folder.recipe().task.kind == "retrieval" else read_newest(folder.checkpoints)
+    if newest is None:
         raise UserError(f"{address} has no {folder.weights_file.name} yet. Run train again to finish it.")
-    return folder
+    progress, files = newest.outline["progress"], list_checkpoints(folder.checkpoints)
+    step = progress["best_step"] if progress["best_step"] in files else progress["step"]
+    warn(f"{address} has not finished: using its checkpoint of step {step}.")
+    return folder, files[step]
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """Of a checkpoint, those that validation saw."""
+    tensors = load_file(path)
+    parts = [name for part in ("model/", "average/") for name in tensors if name.startswith(part)]
+    return {name.partition("/")[2]: tensors[name] for name in parts} or tensors
 
 
 def each_run(address: str) -> list[str]:

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
 from dualtrain.errors import UserError
 from dualtrain.models.heads import TASK_HEAD, head_names
 from dualtrain.reporting.console import say
-from dualtrain.training.finished import finished_run
+from dualtrain.training.finished import read_weights, trained_run
 
 
 def load_initial_weights(model: Any, address: str, classes: list[str]) -> None:
@@ -22,10 +21,10 @@ def load_initial_weights(model: Any, address: str, classes: list[str]) -> None:
     path, same_classes = Path(address).expanduser(), True
     if not path.is_file():
         try:
-            folder = finished_run(address)
+            folder, path = trained_run(address)
         except UserError as error:
-            raise UserError(f"model.init_from names neither a weights file nor a finished run. {error}") from None
-        path, same_classes = folder.weights_file, folder.card().classes == classes
+            raise UserError(f"model.init_from names neither a weights file nor a trained run. {error}") from None
+        same_classes = folder.card().classes == classes
     given, own, head = _read(path), model.state_dict(), head_names(model)
     if "pos_embed" in given.keys() & own.keys() and given["pos_embed"].shape != own["pos_embed"].shape:
         given["pos_embed"] = _regridded(given["pos_embed"], model)
@@ -44,7 +43,9 @@ def load_initial_weights(model: Any, address: str, classes: list[str]) -> None:
 
 def _read(path: Path) -> dict[str, Tensor]:
     try:
-        content: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        content: Any = (
+            read_weights(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError):
         content = None
     if not isinstance(content, dict):

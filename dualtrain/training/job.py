@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 
+from dualtrain.data.cells import number
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.decoding import Canvas
 from dualtrain.data.framing import Framing
@@ -14,7 +15,7 @@ from dualtrain.evaluation.metrics import check_metrics
 from dualtrain.memory.heap import returnable_tables
 from dualtrain.memory.workload import Workload, examine_phases
 from dualtrain.recipe.schema import Recipe
-from dualtrain.reporting.console import warn
+from dualtrain.reporting.console import say, warn
 from dualtrain.training.folder import DataCard
 from dualtrain.training.schedule import Schedule
 
@@ -33,9 +34,12 @@ class Job:
         check_metrics(recipe.task)
         data = open_dataset(recipe) if dataset is None else dataset
         labels = read_labels(data, recipe.data, recipe.task)
-        if (alike := look_alikes(labels.classes)) and os.environ.get("RANK", "0") == "0":
+        speaks = os.environ.get("RANK", "0") == "0"
+        if (alike := look_alikes(labels.classes)) and speaks:
             names = " and ".join(map(repr, alike[0]))
             warn(f"data.label: {names} count as different classes. Mend the table if they are one.")
+        if recipe.task.kind == "binary" and recipe.task.positive is None and number(labels.classes[1]) != 1 and speaks:
+            say(f"The positive class is {labels.classes[1]!r}. task.positive chooses the other.")
         samples, largest = len(labels.training), max(stage.train.batch_size for stage in recipe.stage_recipes())
         if samples < largest:
             raise UserError(

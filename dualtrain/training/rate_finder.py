@@ -17,6 +17,7 @@ from dualtrain.plugins import Plugins, load_plugins, with_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.reporting.charts import COLOURS, Line, line_chart
 from dualtrain.reporting.progress import Display
+from dualtrain.training.finished import each_run
 from dualtrain.training.job import Job
 from dualtrain.training.machines import meet, on_writer
 from dualtrain.training.schedule import Pace
@@ -55,6 +56,8 @@ def find_lr(
     path = check_output(out, "a plot of find-lr", lambda start: _MARK.encode() in start)
     launcher = choose_launcher(checked.hardware)
     first = load_recipe(checked.stage_recipes()[0].model_dump(mode="json"), _one_long_stage(steps))
+    if first.model.init_from:
+        first = load_recipe(first, {"model.init_from": each_run(first.model.init_from)[0]})
     rates = np.geomspace(low, high, steps).tolist()
     return launcher.launch(partial(with_plugins, files, partial(_sweep, Job.prepare(first), rates, path)))
 

@@ -24,6 +24,8 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path = "report.ht
         for run in given
         for address in each_run(str(run))
     ]
+    named = set(map(str, given))  # Of a run's folds, some may not have started.
+    folders = [folder for folder in folders if folder.is_run() or folder.address in named] or folders
     path = check_output(out, "a report", lambda start: start.startswith(START.encode()))
     write_report(path, [(folder, _read(folder, folder.summary_file)) for folder in folders])
     return path

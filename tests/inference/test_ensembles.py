@@ -57,6 +57,43 @@ def test_flips_are_the_mean_over_mirrored_files(predict, table_shards, tmp_path)
     assert np.abs(plain - mirrored).max() > 1e-3
 
 
+def test_like_takes_the_column_that_it_names_before_ids_that_look_the_same(predict, tmp_path):
+    table = write_table(
+        tmp_path / "t.csv", [{"image": row["image"], "visit": f"{n // 48:04d}.png"} for n, row in enumerate(ROWS)]
+    )
+    like = write_table(tmp_path / "sample.csv", [{"visit": f"{n:04d}.png", "target": 0} for n in (0, 1)])
+    expected = positive(predict()).reshape(2, 48).mean(1)
+    (tmp_path / "out.csv").unlink()
+    assert [float(row["target"]) for row in predict(like=like, table=table)] == pytest.approx(expected, abs=1e-5)
+
+
+def test_like_fills_a_column_with_the_class_that_it_names(predict, tmp_path):
+    expected = 1 - positive(predict())[5]
+    like = write_table(tmp_path / "sample.csv", [{"name": "0005", "0": 0}])
+    assert float(predict(like=like)[0]["0"]) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("content", ["name,target,notes\n0005,1,mine\n", "name,target\n0007,1\n"])
+def test_like_replaces_its_own_output_and_no_table_that_resembles_it(predict, tmp_path, content):
+    like = write_table(tmp_path / "sample.csv", [{"name": "0005", "target": 0}])
+    assert predict(like=like) == predict(like=like)
+    (tmp_path / "out.csv").write_text(content)
+    with pytest.raises(dualtrain.UserError, match="something other"):
+        predict(like=like)
+
+
+def test_a_stopped_run_predicts_and_starts_another_with_its_best_averaged_weights(recipe, tiny_shards, tmp_path):
+    settings = {"train.epochs": 3, "train.ema": 0.5, "run.stop_at_step": 5}
+    stopped = dualtrain.train(recipe, settings)
+    rows = read_table(dualtrain.predict(stopped.dir, tiny_shards, tmp_path / "out.csv").path)[64:]
+    loss = -np.mean(
+        [np.log(float(row[f"score_{truth['label']}"])) for row, truth in zip(rows, ROWS[64:], strict=False)]
+    )
+    assert loss == pytest.approx(stopped.metrics["loss"], abs=1e-4)
+    for name, start in {"a": stopped.dir, "b": min((stopped.dir / "checkpoints").iterdir())}.items():
+        assert dualtrain.train(recipe, {"model.init_from": start, "run.dir": tmp_path / name}).status == "finished"
+
+
 def test_pooling_and_the_saved_threshold(predict, runs):
     single, rows = positive(predict()), predict(pool_by="patient,side", pool="max", threshold="saved")
     expected = {f"p{n // 4}_{'LR'[n % 2]}": max(single[n], single[n + 2]) for n in range(96) if n % 4 < 2}

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import signal
 
 import pytest
@@ -71,6 +72,21 @@ def test_a_later_stage_that_cannot_fit_is_refused_before_step_1(recipe, tmp_path
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
+def test_a_stages_remedies_name_it_and_hold_once_it_has_thawed(recipe):
+    stages = [{"epochs": 1, "freeze": "backbone"}, {"epochs": 2, "image_size": 512, "freeze": "backbone"}]
+    settings = {"stages": stages, "train.unfreeze_epochs": 1}
+    needed = dualtrain.plan(recipe, settings | {"hardware.memory": "min"}).to_json()["stages"]
+    frozen, thawed = (stage["predicted_bytes"] for stage in needed[1:])
+    assert frozen < thawed
+    settings["hardware.memory"] = f"{(frozen + thawed) / 2e6}MB"
+    with pytest.raises(dualtrain.UserError, match="Stage 2 of 2, from epoch 3") as refusal:
+        dualtrain.plan(recipe, settings)
+    remedies = dict(re.findall(r"^  (\S+)=(\S+): [\d.]+ MB$", str(refusal.value), re.MULTILINE))
+    assert "stages.1.image_size" in remedies
+    for key, value in remedies.items():
+        assert len(dualtrain.plan(recipe, settings | {key: value}).to_json()["stages"]) == 3
+
+
 def test_a_vit_changes_its_size_and_timm_loads_the_result(recipe):
     stages = [{"epochs": 1, "image_size": 32}, {"epochs": 1, "image_size": [48, 64]}]
     run = dualtrain.train(
@@ -85,6 +101,9 @@ def test_a_vit_changes_its_size_and_timm_loads_the_result(recipe):
 def test_gradual_unfreezing_thaws_from_the_head_down(recipe, tmp_path):
     dualtrain.train(recipe, {"train.freeze": "backbone", "train.unfreeze_epochs": 2, "train.epochs": 4})
     assert [each["frozen"] for each in json.loads((tmp_path / "run/plan.json").read_text())["stages"]] == [8, 4, 0]
+    stages = [{"epochs": 3}, {"epochs": 3}]
+    planned = dualtrain.plan(recipe, {"train.freeze": "backbone", "train.unfreeze_epochs": 2, "stages": stages})
+    assert [each["frozen"] for each in planned.to_json()["stages"]] == [8, 8, 4, 0]
 
 
 @pytest.mark.parametrize("unit", ["tensor", "weight"])
