@@ -34,7 +34,11 @@ PROGRESSIVE = {"stages": [{"epochs": 1, "image_size": 64}, {"epochs": 2, "image_
 TUNED = {
     "train.lr": 2e-3,
     "train.batch_size": 16,
-    "stages": [{"epochs": 3, "image_size": 128}, {"epochs": 3, "image_size": 160}, {"epochs": 4, "image_size": 224}],
+    "stages": [
+        {"epochs": 3, "image_size": "128x96"},
+        {"epochs": 3, "image_size": "160x128"},
+        {"epochs": 4, "image_size": "224x160"},
+    ],
 }
 SWEEP = (3e-4, 1e-3, 2e-3, 4e-3, 8e-3, 2e-2)
 
