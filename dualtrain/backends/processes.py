@@ -58,6 +58,7 @@ class ProcessLauncher:
 
     def _start(self, mailbox: Path, rank: int, port: int, stack: ExitStack) -> subprocess.Popen[str]:
         variables = {**os.environ, SUPERVISED: "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        variables.pop("FORCE_COLOR", None)  # A kernel sets it, and the pipe would pass for a terminal.
         if self.ranks > 1:
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self.ranks, "LOCAL_WORLD_SIZE": self.ranks}
             variables |= {name: str(value) for name, value in place.items()}

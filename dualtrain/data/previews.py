@@ -21,7 +21,7 @@ def previews(
     def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype)
 
-    with closing(Loader(source, framing, workers=2, prefetch=2, allocate=allocate, warn=lambda _: None)) as loader:
+    with closing(Loader(source, framing, workers=2, prefetch=0, allocate=allocate, warn=lambda _: None)) as loader:
         for request, batch in zip(requests, loader.batches(requests), strict=True):
             images = augmented(resample(batch, framing.frame, torch.float32), batch, framing.augment)
             images = images.clamp(0, 1).mul(255).round().byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
