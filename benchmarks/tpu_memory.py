@@ -18,12 +18,12 @@ from typing import Any
 
 # Model, image size, micro-batch and hardware.memory.
 CASES = [
+    "resnet10t:256:8:auto",
+    "resnet10t:256:8:min",
     "resnet18:512:8:auto",
-    "resnet18:512:8:min",
-    "efficientnet_b0:512:8:auto",
-    "efficientnet_b0:512:8:min",
-    "convnext_atto:512:8:auto",
-    "vit_tiny_patch16_224:512:8:auto",
+    "vit_tiny_patch16_224:384:8:auto",
+    "efficientnet_b0:384:8:auto",
+    "convnext_atto:384:8:auto",
 ]
 
 
