@@ -4,9 +4,12 @@ OLDEST_PYTHON ?= .venv-python3.10/bin/python
 NEWEST_PYTHON ?= .venv-python3.13/bin/python
 # What `make wheels` includes.
 EXTRAS ?= dicom
+# Name another to race with a machine's own torch.
+BENCH_PYTHON ?= .venv/bin/python
+TIMM_SOURCE = https://raw.githubusercontent.com/huggingface/pytorch-image-models/aa4b5850c1543fa488abf260f18390eda46cf85d
 CONDA_CREATE = micromamba create -q -y --override-channels -c conda-forge -p
 
-.PHONY: demo test test-eager test-xla lint docs gpu-check bench bench-tpu-memory
+.PHONY: demo test test-eager test-xla lint docs gpu-check bench peers bench-tpu-memory
 .PHONY: dist wheels docker-pins check-installs check-images check-versions
 
 demo: .venv/.installed
@@ -42,8 +45,17 @@ gpu-check:
 	CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES%%,*}"; CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES:-0}" \
 		PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -m cuda tests/cuda
 
-bench: .venv/.installed
-	.venv/bin/python -m benchmarks.race $(ARGS)
+bench: $(filter .venv/.installed,$(BENCH_PYTHON:%/bin/python=%/.installed)) peers
+	PYTHONPATH="$(CURDIR):$(CURDIR)/.peers$${PYTHONPATH:+:$$PYTHONPATH}" $(BENCH_PYTHON) -m benchmarks.race $(ARGS)
+
+# Pure Python, so the folder can be copied to a machine without a network.
+peers: .peers/pytorch_lightning .peers/train.py
+
+.peers/pytorch_lightning:
+	$(PYTHON) -m pip install --disable-pip-version-check --no-deps --target .peers -r requirements/bench.txt
+
+.peers/train.py:
+	curl --fail --location --create-dirs --remove-on-error --output $@ $(TIMM_SOURCE)/train.py
 
 bench-tpu-memory: .venv-xla/.installed .venv-tpu-compiler/.installed
 	TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python benchmarks/tpu_memory.py .venv-tpu-compiler/bin/python
