@@ -8,6 +8,7 @@ import pytest
 
 from dualtrain.backends import xla_launch
 from dualtrain.errors import UserError
+from tests.support.layouts import run
 
 V5E = {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_CHIPS_PER_HOST_BOUNDS": "2,4,1", "TPU_HOST_BOUNDS": "1,1,1"}
 NOTEBOOK = V5E | {"TPU_PROCESS_ADDRESSES": "local", "CLOUD_TPU_TASK_ID": "0", "TPU_WORKER_HOSTNAMES": "localhost"}
@@ -45,3 +46,9 @@ def test_a_missing_tpu_is_named(monkeypatch):
     monkeypatch.setenv("PJRT_DEVICE", "TPU")
     with pytest.raises(UserError, match="no TPU chip"):
         xla_launch.XlaLauncher("auto").launch(print)
+
+
+@pytest.mark.xla
+def test_rehearsed_replicas_meet_while_their_uploads_are_under_way():
+    done = run("xla", "broadcast", entry="tests.support.broadcasts", replicas=2)
+    assert done.stdout.splitlines()[-1] == "[[5.0], [5.0]]"
