@@ -1,6 +1,6 @@
 """What the training recipes achieve on real photos. Exits with 1 if a target is missed.
 
-    python benchmarks/recipes.py DATA progressive|accuracy|find-lr
+    python benchmarks/recipes.py DATA progressive|find-lr
 
 DATA holds images/ and labels.csv, with the columns image, label and split. Times are CPU seconds of whole runs,
 so other work on the machine does not count.
@@ -30,15 +30,14 @@ BASE = {
     },
     "run": {"report": False},
 }
-PROGRESSIVE = {"stages": [{"epochs": 1, "image_size": 64}, {"epochs": 2, "image_size": 96}, {"epochs": 1}]}
-TUNED = {
-    "train.lr": 2e-3,
-    "train.batch_size": 16,
+TUNED = {"train.freeze": 30, "train.batch_size": 16, "train.lr": 5e-3}
+FIXED = {"train.image_size": "224x160", "train.epochs": 10}
+PROGRESSIVE = {
     "stages": [
         {"epochs": 3, "image_size": "128x96"},
-        {"epochs": 3, "image_size": "160x128"},
-        {"epochs": 4, "image_size": "224x160"},
-    ],
+        {"epochs": 4, "image_size": "160x128"},
+        {"epochs": 3, "image_size": "224x160"},
+    ]
 }
 SWEEP = (3e-4, 1e-3, 2e-3, 4e-3, 8e-3, 2e-2)
 
@@ -54,18 +53,14 @@ def train(shards: Path, settings: dict[str, Any]) -> tuple[float, float]:
 
 
 def progressive(shards: Path, seeds: int) -> bool:
-    pairs = [[train(shards, {"run.seed": seed} | each) for each in ({}, PROGRESSIVE)] for seed in range(seeds)]
+    pairs = [
+        [train(shards, TUNED | {"run.seed": seed} | each) for each in (FIXED, PROGRESSIVE)] for seed in range(seeds)
+    ]
     (fixed, fixed_seconds), (staged, seconds) = (
         map(statistics.mean, zip(*runs, strict=True)) for runs in zip(*pairs, strict=True)
     )
     print(f"Fixed {fixed:.3f}, progressive {staged:.3f}, in {seconds / fixed_seconds:.0%} of the time")
-    return staged >= fixed - 0.02 and seconds <= 0.7 * fixed_seconds
-
-
-def accuracy(shards: Path, seeds: int) -> bool:
-    mean = statistics.mean(train(shards, TUNED | {"run.seed": seed})[0] for seed in range(seeds))
-    print(f"Mean accuracy {mean:.3f}")
-    return mean >= 0.83
+    return staged >= max(0.83, fixed - 0.02) and seconds <= 0.7 * fixed_seconds
 
 
 def find_lr(shards: Path, seeds: int) -> bool:
@@ -84,7 +79,7 @@ def find_lr(shards: Path, seeds: int) -> bool:
 
 
 def main() -> int:
-    parts = {"progressive": progressive, "accuracy": accuracy, "find-lr": find_lr}
+    parts = {"progressive": progressive, "find-lr": find_lr}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("part", choices=parts)

@@ -13,11 +13,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 def main(record: str, memory_bytes: str, program: str, *arguments: str) -> None:
     stamps: list[float] = []
     events: list[torch.cuda.Event] = []
+    timed: torch.optim.Optimizer | None = None
 
     def note(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        nonlocal timed
         parameter = optimizer.param_groups[0]["params"][0]
         if type(parameter) is not torch.nn.Parameter or parameter.is_meta:  # A planner's rehearsal.
             return
+        if optimizer is not timed:  # Any before the last was only tried out.
+            timed = optimizer
+            stamps.clear()
+            events.clear()
         if parameter.is_cuda:  # An event is timed on the device, and holds nothing up.
             events.append(torch.cuda.Event(enable_timing=True))
             events[-1].record()
