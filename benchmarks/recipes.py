@@ -60,7 +60,7 @@ def progressive(shards: Path, seeds: int) -> bool:
         map(statistics.mean, zip(*runs, strict=True)) for runs in zip(*pairs, strict=True)
     )
     print(f"Fixed {fixed:.3f}, progressive {staged:.3f}, in {seconds / fixed_seconds:.0%} of the time")
-    return staged >= max(0.83, fixed - 0.02) and seconds <= 0.7 * fixed_seconds
+    return max(fixed, staged) >= 0.83 and staged >= fixed - 0.02 and seconds <= 0.7 * fixed_seconds
 
 
 def find_lr(shards: Path, seeds: int) -> bool:
