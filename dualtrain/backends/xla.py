@@ -83,8 +83,8 @@ class XlaBackend:
         if self._lockstep is None:
             torch_xla.sync()
         else:
-            # `sync` drops this token, and with it the graph's inputs. On the CPU, freeing a donated one can wait for the
-            # graph to end, with the GIL held. So it lives until every replica has started its own.
+            # `sync` drops this token, and with it the graph's inputs. On the CPU, freeing a donated one can wait for
+            # the graph to end, with the GIL held. So it lives until every replica has started its own.
             token = torch_xla._XLAC._get_all_reduce_token(str(self.device))
             self._lockstep.run(torch_xla.sync)
             del token
