@@ -34,7 +34,7 @@ class Job:
         check_metrics(recipe.task)
         data = open_dataset(recipe) if dataset is None else dataset
         labels = read_labels(data, recipe.data, recipe.task)
-        speaks = os.environ.get("RANK", "0") == "0"
+        speaks = _is_first_rank()
         if (alike := look_alikes(labels.classes)) and speaks:
             names = " and ".join(map(repr, alike[0]))
             warn(f"data.label: {names} count as different classes. Mend the table if they are one.")
@@ -70,7 +70,12 @@ class Job:
 @returnable_tables()
 def open_dataset(recipe: Recipe) -> Dataset:
     dataset = Dataset(recipe.data, recipe.hardware)
-    if os.environ.get("RANK", "0") == "0":
+    if _is_first_rank():
         for note in dataset.notes:
             warn(note)
     return dataset
+
+
+def _is_first_rank() -> bool:
+    """Under a launcher every rank prepares the job, and one of them speaks."""
+    return os.environ.get("RANK", "0") == "0"
