@@ -53,7 +53,7 @@ def dualtrain(heat: Heat) -> Commands:
         "run": {"dir": str(out / "run"), "seed": heat.seed},
     }
     (out / "recipe.yaml").write_text(json.dumps(recipe))
-    source = [str(data / "labels.csv"), "--size", "256"] if workload.is_job else [str(data / "train")]
+    source = [str(data / "labels.csv"), "--size", "224"] if workload.is_job else [str(data / "train")]
     return [["dualtrain", "pack", *source, str(out / "shards")], ["dualtrain", "train", str(out / "recipe.yaml")]]
 
 

@@ -73,8 +73,8 @@ def write_results(heat: Heat, model: nn.Module, predicted: Tensor, labels: Tenso
     (run / "summary.csv").write_text(f"eval_top1\n{100 * (predicted.cpu() == labels.cpu()).float().mean():.2f}\n")
 
 
-def train(heat: Heat, batches: Batches, validation: Batches | None) -> None:
-    model, workload, dtype = build_model(heat), heat.workload, _DTYPES[heat.precision]
+def train(heat: Heat, model: nn.Module, batches: Batches, validation: Batches | None) -> None:
+    workload, dtype = heat.workload, _DTYPES[heat.precision]
     optimizer, schedule = build_optimizer(heat, model)
     scaler = torch.amp.GradScaler(enabled=heat.precision == "fp16")
 
@@ -103,19 +103,24 @@ def train(heat: Heat, batches: Batches, validation: Batches | None) -> None:
 def limit(heat: Heat) -> None:
     """The model's work alone, validation included, with all that makes dualtrain's faster."""
     from dualtrain.backends.cpu import keeping_freed_memory
+    from dualtrain.backends.winograd import use_winograd
 
+    model = build_model(heat)
+    if heat.device == "cpu":
+        use_winograd(model)
     size, count = heat.workload.size, heat.workload.micro_batch
     images = torch.randn(count, 3, size, size, device=heat.device).contiguous(memory_format=torch.channels_last)
     labels = torch.arange(count, device=heat.device) % 2
     unseen = len(list(Path(heat.data).glob("val/*/*")))
     validation = [(images[: unseen - start], labels[: unseen - start]) for start in range(0, unseen, count)]
     with keeping_freed_memory():
-        train(heat, repeat((images, labels)), validation or None)
+        train(heat, model, repeat((images, labels)), validation or None)
     (Path(heat.out) / "run/summary.csv").unlink(missing_ok=True)  # Noise has no accuracy.
 
 
 def notebook(heat: Heat) -> None:
-    train(heat, build_loader(heat, "train"), build_loader(heat, "val") if heat.workload.is_job else None)
+    validation = build_loader(heat, "val") if heat.workload.is_job else None
+    train(heat, build_model(heat), build_loader(heat, "train"), validation)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from dualtrain.backends.winograd import OPERATOR
+
 _aten = torch.ops.aten
-_PRODUCTS = {_aten.convolution.default, _aten.mm.default, _aten.addmm.default, _aten.bmm.default}
+_PRODUCTS = {_aten.convolution.default, _aten.mm.default, _aten.addmm.default, _aten.bmm.default, OPERATOR}
 # Blocks of one class share their code, and each shape and mode of it counts as a recompilation.
 _COMPILED_VARIANTS = 1024
 

@@ -24,6 +24,7 @@ class Traits:
     """Work is traced into graphs: shapes must repeat, and reading a value stalls the device."""
     channels_last: bool = False
     resample_dtype: torch.dtype = torch.float32
+    sparse_resampling: bool = False
     optimizer_options: Mapping[str, bool] = field(default_factory=dict)
     """Given to the optimizers that take them."""
     biased_norm_variance: bool = False
@@ -33,6 +34,8 @@ class Traits:
     wide_norms: bool = False
     """Autocast runs layer norm, group norm, softmax and sums in fp32."""
     fused_attention: bool = True
+    winograd: bool = False
+    """Its own 3x3 convolutions are slower than ours."""
 
 
 @dataclass(frozen=True)

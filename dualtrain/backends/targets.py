@@ -27,7 +27,10 @@ TARGET_NAMES = (*_GPUS, *_TPUS)
 
 
 def cpu_traits(precision: Requested) -> Traits:
-    return Traits("fp32" if precision == "auto" else precision, channels_last=True, optimizer_options={"fused": True})
+    precision = "fp32" if precision == "auto" else precision
+    winograd = precision == "fp32" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    fused = {"fused": True}
+    return Traits(precision, channels_last=True, sparse_resampling=True, optimizer_options=fused, winograd=winograd)
 
 
 def cuda_traits(precision: Requested, capability: int) -> Traits:

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import flop_registry
 
 from dualtrain.backends.protocol import Target, Traits
 from dualtrain.backends.tracing import TracingBackend
+from dualtrain.backends.winograd import use_winograd
 from dualtrain.memory.live import LiveBytes
 from dualtrain.memory.savings import KEEP, Savings, apply_savings
 from dualtrain.memory.workload import Workload
@@ -82,7 +83,7 @@ class _Meter(LiveBytes):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if not func.is_view and func.namespace == "aten":
+        if not func.is_view and func.namespace in ("aten", "dualtrain"):
             formula = flop_registry.get(func.overloadpacket)
             flops = formula(*args, **(kwargs or {}), out_val=result) if formula else 0
             if func.overloadpacket is torch.ops.aten.convolution_backward:
@@ -252,6 +253,8 @@ def _leaves(inputs: Any, block: nn.Module) -> list[Tensor]:
 def fake_model(workload: Workload, backend: TracingBackend, mode: FakeTensorMode) -> nn.Module:
     with torch.device("meta"):  # Outside the fake mode, since constructors compute with small tensors.
         model = workload.build(backend.traits)
+    if backend.traits.winograd:
+        use_winograd(model)
     with mode:
         _make_fake(model, memory_format(backend))
     return model

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.backends.protocol import DTYPES, Backend
+from dualtrain.backends.winograd import use_winograd
 from dualtrain.data.augmenting import augmented, partner_shares, partners
 from dualtrain.data.batch import Batch
 from dualtrain.data.resample import resample
@@ -21,6 +22,8 @@ def memory_format(backend: Backend) -> torch.memory_format:
 
 
 def place_model(model: nn.Module, backend: Backend) -> nn.Module:
+    if backend.traits.winograd:
+        use_winograd(model)
     if backend.traits.channels_last:
         for parameter in model.parameters():
             if parameter.dim() == 4:
@@ -51,7 +54,7 @@ class Network(nn.Module):
         if batch.sizes.shape[1] > 1:
             batch = _first_view_for_missing(batch)
         traits, (mean, std) = self._backend.traits, self._normalisation.view(2, -1, 1, 1)
-        images = resample(batch, self._recipe.train.image_size, traits.resample_dtype)
+        images = resample(batch, self._recipe.train.image_size, traits.resample_dtype, traits.sparse_resampling)
         if self.training:
             images = augmented(images, batch, self._recipe.augment, by_gathers=traits.lazy)
         images = (images - mean).div_(std)  # Grey widens to three channels here.

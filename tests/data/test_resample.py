@@ -15,7 +15,7 @@ SIZES = [(48, 96), (72, 36), (6, 16), (24, 32)]
 IMAGES = [np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8) for size in SIZES]
 
 
-def resampled(images, windows, dtype=torch.float32):
+def resampled(images, windows, dtype=torch.float32, sparse=False):
     """All in one batch, on a canvas whose unused part holds rubbish. The result is [N, H, W, C] up to 255."""
     canvas = np.full((len(images), 1, 80, 104, images[0].shape[2]), 201, images[0].dtype)
     for slot, image in zip(canvas, images, strict=True):
@@ -23,7 +23,7 @@ def resampled(images, windows, dtype=torch.float32):
     pixels = torch.from_numpy(canvas.view(np.int16) if canvas.dtype == np.uint16 else canvas).permute(0, 1, 4, 2, 3)
     sizes = torch.tensor([[image.shape[:2]] for image in images]).float()
     batch = Batch(pixels, sizes, torch.tensor(windows).float()[:, None], *[torch.zeros(0)] * 4)
-    return resample(batch, FRAME, dtype).permute(0, 2, 3, 1).numpy() * 255
+    return resample(batch, FRAME, dtype, sparse).permute(0, 2, 3, 1).numpy() * 255
 
 
 @pytest.mark.parametrize("flip", ["none", "horizontal", "vertical", "both"])
@@ -65,3 +65,13 @@ def test_half_precision_products_stay_within_half_a_grey_level():
 def test_a_16_bit_ramp_keeps_every_level(dtype):
     ramp = np.linspace(0, 65535, 24 * 32).astype(np.uint16).reshape(24, 32, 1)
     assert np.array_equal((resampled([ramp], [[0, 0, 24, 32]], dtype)[0] * 257).round(), ramp)
+
+
+@pytest.mark.parametrize("fit", ["pad", "crop", "stretch"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_skipping_the_zeros_changes_no_pixel(fit, dtype):
+    random, framing = np.random.default_rng(0), Framing(FRAME, fit, Augment(crop_scale=(0.05, 1), flip="both"))
+    sizes = np.array([(80, 104), (80, 1), (1, 104), (1, 1), *random.integers(1, (81, 105), (28, 2))])
+    images = [random.integers(0, np.iinfo(dtype).max, (*size, 3), dtype) for size in sizes]
+    for windows in (framing.centred(sizes), *(framing.augmented(sizes, 0, step, np.arange(32)) for step in range(8))):
+        assert np.abs(resampled(images, windows, sparse=True) - resampled(images, windows)).max() < 1e-3
