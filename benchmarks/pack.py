@@ -63,7 +63,7 @@ def compare_speeds(scratch: Path, images: int, turns: int, workers: int) -> bool
     pillow_rates, pack_rates = [], []
     with ProcessPoolExecutor(workers) as pool:
         list(pool.map(partial(resize_with_pillow, out=scratch), paths[:workers]))
-        # The first pack of a process imports webdataset, a fixed cost that is reported apart.
+        # The first pack of a process makes its imports, a fixed cost that is reported apart.
         write_photos(scratch / "one", 1)
         start = time.perf_counter()
         pack(scratch / "one", scratch / "first", size=SIZE)

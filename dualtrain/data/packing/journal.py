@@ -22,7 +22,7 @@ from dualtrain.data.packing.writer import Place
 from dualtrain.data.regions.cutting import PackedSample
 from dualtrain.errors import UserError
 
-_LIBRARIES = ("dualtrain", "imagecodecs", "numpy", "pillow", "pydicom", "simplejpeg", "webdataset")
+_LIBRARIES = ("dualtrain", "imagecodecs", "numpy", "pillow", "pydicom", "simplejpeg")
 
 
 class Journal:

@@ -1,6 +1,7 @@
 """Writing the tars and their index."""
 
 import hashlib
+import io
 import json
 import os
 import tarfile
@@ -149,28 +150,23 @@ class _HashedFile:
 
 class _Tar:
     def __init__(self, path: Path) -> None:
-        # webdataset imports torch, which takes seconds: every check of the input comes first.
-        from webdataset import TarWriter
-
         self._path = path
         self._file = _HashedFile(path)
-        self._writer = TarWriter(self._file, encoder=False, compress=False, mtime=0)
+        # webdataset's own writer would import torch, which takes longer than packing a thousand small photos.
+        self._writer = tarfile.open(fileobj=self._file, mode="w|")  # type: ignore[call-overload]  # noqa: SIM115
         self.samples = self.images = 0
 
     @property
     def size_bytes(self) -> int:
-        return self._writer.tarstream.offset
+        return self._writer.offset
 
     def add(self, key: str, images: list[PackedImage], record: bytes) -> list[int]:
         """Returns the offsets of the images' bytes."""
         offsets = []
         for rank, image in enumerate(images):
-            # One write for each member, so that the image's place does not depend on the library's order.
-            self._writer.write({"__key__": key, f"{rank}.{image.extension}" if rank else image.extension: image.data})
+            self._write(f"{key}.{rank}.{image.extension}" if rank else f"{key}.{image.extension}", image.data)
             offsets.append(self.size_bytes - len(image.data) - -len(image.data) % tarfile.BLOCKSIZE)
-        self._writer.write({"__key__": key, "json": record})
-        # tarfile would keep an object for every member.
-        self._writer.tarstream.members.clear()
+        self._write(f"{key}.json", record)
         self.samples += 1
         self.images += len(images)
         return offsets
@@ -185,3 +181,10 @@ class _Tar:
 
     def abandon(self) -> None:
         self._file.abandon()
+
+    def _write(self, name: str, data: bytes) -> None:
+        member = tarfile.TarInfo(name)
+        member.size, member.mode = len(data), 0o444
+        member.uname = member.gname = "bigdata"  # As webdataset writes them. The fingerprint covers these bytes.
+        self._writer.addfile(member, io.BytesIO(data))
+        self._writer.members.clear()  # tarfile would keep an object for every member.

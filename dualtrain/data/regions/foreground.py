@@ -1,7 +1,7 @@
 """The largest shape that stands out from the background, such as a breast on black or a leaf on paper."""
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from dualtrain.data.regions.maps import Region, bounds, thumbnail
 
@@ -24,7 +24,7 @@ def find_foreground(pixels: np.ndarray) -> Region | None:
     shape = _largest_shape(clear & (contrast > _FAINTEST * usual))
     if shape is None:
         return None
-    box = bounds(ndimage.binary_dilation(shape), pixels.shape)  # Its edge fills cells only in part.
+    box = bounds(scipy.ndimage.binary_dilation(shape), pixels.shape)  # Its edge fills cells only in part.
     return Region(box, contrast * shape)
 
 
@@ -38,5 +38,5 @@ def _background(small: np.ndarray) -> tuple[np.ndarray, float]:
 
 def _largest_shape(marked: np.ndarray) -> np.ndarray | None:
     """Burnt-in labels are smaller shapes. Opening cuts the thin lines and frames that may touch both."""
-    labels, count = ndimage.label(ndimage.binary_opening(marked, np.ones((3, 3), bool)))
+    labels, count = scipy.ndimage.label(scipy.ndimage.binary_opening(marked, np.ones((3, 3), bool)))
     return labels == np.bincount(labels.ravel())[1:].argmax() + 1 if count else None

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy import ndimage
 
 _CELLS_PER_PATCH = 8
 
@@ -56,9 +56,9 @@ def best_tiles(interest: np.ndarray, size: tuple[int, ...], side: int, count: in
     cells = np.array(size[:2]) / grid
     left_over, tiles = averaged(interest, *grid).astype(np.float64), list[Box]()
     while len(tiles) < count and left_over.any():
-        covered = ndimage.uniform_filter(left_over, _CELLS_PER_PATCH - 1, mode="constant")
+        covered = scipy.ndimage.uniform_filter(left_over, _CELLS_PER_PATCH - 1, mode="constant")
         # Of tiles that cover as much, the one with the interest in its middle.
-        scores = covered + 0.01 * ndimage.gaussian_filter(left_over, _CELLS_PER_PATCH / 4, mode="constant")
+        scores = covered + 0.01 * scipy.ndimage.gaussian_filter(left_over, _CELLS_PER_PATCH / 4, mode="constant")
         centre = (np.array(np.unravel_index(scores.argmax(), scores.shape)) + 0.5) * cells
         start = np.clip(np.round(centre - side / 2), 0, np.maximum(np.array(size[:2]) - side, 0))
         tiles.append(Box(*start, *(start + side)))

@@ -2,6 +2,9 @@ import csv
 import hashlib
 import json
 import os
+import subprocess
+import sys
+import tarfile
 import time
 
 import numpy as np
@@ -163,3 +166,17 @@ def test_the_command_takes_a_number_of_workers(tmp_path):
 def test_raw_images_in_a_bucket_are_refused_with_the_remedy(tmp_path, source, images):
     with pytest.raises(UserError, match=r"^s3://bucket/\S+ is remote.*mount"):
         pack(source, tmp_path / "out", images=images)
+
+
+def test_a_shard_has_the_bytes_that_the_webdataset_library_would_write(table, tmp_path):
+    shard = pack(table, tmp_path / "out").path / "shard-000000.tar"
+    with tarfile.open(shard) as ours, webdataset.TarWriter(str(tmp_path / "x.tar"), encoder=False, mtime=0) as theirs:
+        for member in ours:
+            key, extension = member.name.split(".", 1)
+            theirs.write({"__key__": key, extension: ours.extractfile(member).read()})
+    assert shard.read_bytes() == (tmp_path / "x.tar").read_bytes()
+
+
+def test_packing_does_not_wait_for_torch_to_be_imported(table, tmp_path):
+    program = "import sys, dualtrain; dualtrain.pack(*sys.argv[1:]); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program, table, tmp_path / "out"]).returncode == 0
