@@ -1,5 +1,7 @@
 """The `dualtrain` command. Each subcommand calls the function of the same name."""
 
+import atexit
+import gc
 import json
 import sys
 import time
@@ -136,6 +138,7 @@ def report(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Or the interpreter searches all of torch for garbage as it ends, for about a second.
     try:
         app(prog_name="dualtrain")
     except (UserError, RunError) as error:

@@ -30,8 +30,12 @@ def returnable_tables() -> Iterator[None]:
 
 
 def release_memory() -> None:
-    """Collect garbage and hand freed pages back to the system, which glibc otherwise keeps per thread."""
     gc.collect()
+    return_pages()
+
+
+def return_pages() -> None:
+    """Hand freed pages back to the system, which glibc otherwise keeps per thread."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -9,7 +9,7 @@ from dualtrain.data.framing import Framing
 from dualtrain.data.loader import Loader
 from dualtrain.data.order import SampleOrder, balanced_frequencies
 from dualtrain.data.requests import TrainingRequests
-from dualtrain.memory.heap import release_memory, release_settled
+from dualtrain.memory.heap import release_memory, release_settled, return_pages
 from dualtrain.memory.host import LoaderPlan, plan_loader
 from dualtrain.memory.host_watch import resident_bytes
 from dualtrain.memory.plan import StagePlan, saved_stages
@@ -68,7 +68,7 @@ class Stages:
         )
         order, seed = sample_order(job, index), job.recipe.run.seed
         order.batch(max(self._state.progress.step, job.schedule.starts[index]))
-        release_memory()  # Shuffling takes several times the order's own size.
+        return_pages()  # Shuffling takes several times the order's own size.
         requests = TrainingRequests(order, framing, job.dataset.shapes.sizes, labels.targets, seed, labels.inputs)
         self.feed, self.index = Feed(self._backend, self.loader, requests, job.schedule.starts[index + 1]), index
         return True
