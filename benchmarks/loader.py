@@ -38,7 +38,7 @@ from dualtrain.recipe.schema import Augment, Hardware
 
 SIZE, QUALITY, BATCH, WORKERS = 1024, 90, 8, 2
 TIMM_IMAGES = 48
-MIN_IMAGES_PER_CPU_SECOND = 70
+TURNS, MIN_IMAGES_PER_CPU_SECOND, MIN_TIMES_TIMM = 5, 70, 4
 
 
 def write_squares(data: Path, folder: Path, count: int, grain: float) -> list[Path]:
@@ -56,15 +56,18 @@ def write_squares(data: Path, folder: Path, count: int, grain: float) -> list[Pa
     return sorted(folder.iterdir())
 
 
-def rate(name: str, counts: Callable[[], Iterable[int]]) -> float:
-    """The better of two runs, of which the first also warms the file cache."""
-    best = 0.0
-    for _ in range(2):
-        started = time.process_time()
-        images = sum(counts())
-        best = max(best, images / (time.process_time() - started))
-    print(f"{best:7.1f}  {name}", flush=True)
-    return best
+def rates(contestants: dict[str, Callable[[], Iterable[int]]]) -> dict[str, np.ndarray]:
+    """Turn by turn, after one that warms the file cache."""
+    found: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(1 + TURNS):
+        for name, counts in contestants.items():
+            started = time.process_time()
+            found[name].append(sum(counts()) / (time.process_time() - started))
+    return {name: np.array(turns[1:]) for name, turns in found.items()}
+
+
+def spread(values: np.ndarray) -> str:
+    return f"{np.median(values):.1f} ({values.min():.1f} to {values.max():.1f})"
 
 
 def with_dualtrain(shards: ShardSet, backend: Backend) -> list[int]:
@@ -94,13 +97,21 @@ def main() -> None:
         shards = ShardSet(dualtrain.pack(folder, Path(name) / "shards").path)
         print(f"Images per CPU-second, for files of {np.mean([len(file) for file in files]) / 1e3:.0f} kB:")
         launcher = choose_launcher(Hardware(backend="cpu"))
-        ours = rate("dualtrain's loader", partial(launcher.launch, partial(with_dualtrain, shards)))
-        rate("timm, default training transform", partial(with_timm, folder))
-        rate("timm, crop and flip only", partial(with_timm, folder, scale=(0.6, 1), color_jitter=None))
-    rate("decoding alone, Pillow", lambda: (np.asarray(Image.open(io.BytesIO(file))).size > 0 for file in files))
-    rate("decoding alone, simplejpeg", lambda: (simplejpeg.decode_jpeg(file).size > 0 for file in files))
-    if ours < MIN_IMAGES_PER_CPU_SECOND:
-        sys.exit(f"The target of {MIN_IMAGES_PER_CPU_SECOND} is missed.")
+        found = rates(
+            {
+                "dualtrain": partial(launcher.launch, partial(with_dualtrain, shards)),
+                "timm, crop and flip only": partial(with_timm, folder, scale=(0.6, 1), color_jitter=None),
+                "timm, default transform": partial(with_timm, folder),
+                "decoding, Pillow": lambda: (np.asarray(Image.open(io.BytesIO(file))).size > 0 for file in files),
+                "decoding, simplejpeg": lambda: (simplejpeg.decode_jpeg(file).size > 0 for file in files),
+            }
+        )
+    for name, turns in found.items():
+        print(f"{name}: {spread(turns)}")
+    ratios = found["dualtrain"] / found["timm, crop and flip only"]
+    print(f"dualtrain over timm with crop and flip only: {spread(ratios)}")
+    if np.median(found["dualtrain"]) < MIN_IMAGES_PER_CPU_SECOND or np.median(ratios) < MIN_TIMES_TIMM:
+        sys.exit(f"A target is missed: {MIN_IMAGES_PER_CPU_SECOND} images, and {MIN_TIMES_TIMM} times timm's.")
 
 
 if __name__ == "__main__":

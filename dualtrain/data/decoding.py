@@ -36,7 +36,7 @@ class Canvas:
 
 def decode_into(canvas: np.ndarray, encoded: bytes, size: np.ndarray, reduction: int) -> None:
     """Fill the top left of `canvas` [H, W, C] with the image of `size`, made `reduction` times smaller."""
-    height, width = (-(-size // reduction)).tolist()
+    height, width = (-(-side // reduction) for side in size.tolist())
     try:
         if encoded.startswith(b"\xff\xd8"):
             pixels = _decode_jpeg(encoded, canvas, (height, width), reduction)

@@ -22,6 +22,7 @@ from dualtrain.data.source import ImageSource, UnreadableImage
 from dualtrain.errors import RunError
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+_SAMPLES_A_TASK = 8
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Loader:
         self.prefetch = prefetch
         """Micro-batches decoded ahead. It may be lowered at any time."""
         self._allocate, self._warn = allocate, warn
-        self._pool = ThreadPoolExecutor(max(workers, reads), thread_name_prefix="dualtrain-loader")
+        self._threads = max(workers, reads)
+        self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="dualtrain-loader")
         self._decoding = threading.Semaphore(workers)
         self._reported: set[int] = set()
 
@@ -104,20 +106,25 @@ class Loader:
                 tensor.numpy()[:] = values
         pixels = batch.pixels.numpy().view(f"u{self.canvas.bits // 8}").transpose(0, 1, 3, 4, 2)
         filled, weights = batch.sizes.numpy(), batch.weights.numpy()
+        slots = np.flatnonzero(request.wanted)
+        filled[slots], weights[slots] = sizes[slots] / reductions[slots, :, None], 1
 
-        def load(slot: int) -> None:
-            # A slot that stays unfilled keeps size 0, which the device reads as black, and weight 0.
-            if self._load(int(request.samples[slot]), pixels[slot], sizes[slot], reductions[slot]):
-                filled[slot], weights[slot] = sizes[slot] / reductions[slot, :, None], 1
+        def load(some: list[int]) -> None:
+            for slot in some:
+                if not self._load(int(request.samples[slot]), pixels[slot], sizes[slot], reductions[slot].tolist()):
+                    filled[slot], weights[slot] = 0, 0  # The device reads a size of 0 as black.
 
-        return batch, [self._pool.submit(load, slot) for slot in np.flatnonzero(request.wanted).tolist()]
+        # For a small image, handing it to a thread costs half as much as decoding it.
+        tasks = min(len(slots), max(2 * self._threads, len(slots) // _SAMPLES_A_TASK))
+        return batch, [self._pool.submit(load, slots[first::tasks].tolist()) for first in range(tasks)]
 
-    def _load(self, sample: int, canvas: np.ndarray, sizes: np.ndarray, reductions: np.ndarray) -> bool:
+    def _load(self, sample: int, canvas: np.ndarray, sizes: np.ndarray, reductions: list[int]) -> bool:
         try:
-            for view in np.flatnonzero(sizes[:, 0]).tolist():
-                encoded = self.source.read(sample * len(sizes) + view)
-                with self._decoding:
-                    decode_into(canvas[view], encoded, sizes[view], int(reductions[view]))
+            for view, size in enumerate(sizes):
+                if size[0]:
+                    encoded = self.source.read(sample * len(sizes) + view)
+                    with self._decoding:
+                        decode_into(canvas[view], encoded, size, reductions[view])
         except UnreadableImage as error:
             if sample not in self._reported:
                 self._reported.add(sample)

@@ -27,8 +27,8 @@ def resample(batch: Batch, frame: tuple[int, int], dtype: torch.dtype, sparse: b
         most = max(1, height / frame[0], width / frame[1])
         for axis in (0, 1):
             images = _summed(images, windows[:, axis], windows[:, axis + 2], sizes[:, axis], frame[axis], most)
-            images = images.transpose(1, 2)
-        return images.permute(0, 3, 1, 2).float() / white
+            images = images.movedim(1, -1).contiguous()  # After both turns the channels come first.
+        return images.float().div_(white)
     rows = _interpolation(windows[:, 0], windows[:, 2], sizes[:, 0], frame[0], height).to(images.dtype)
     images = torch.bmm(rows, images.reshape(count, height, width * channels))
     images = images.view(count, frame[0], width, channels).permute(0, 3, 1, 2)

@@ -110,3 +110,17 @@ def test_a_budget_that_the_replicas_cannot_meet_is_refused_with_the_key(machine)
     plan(1500, 1)
     with pytest.raises(UserError, match=r"8 replica.*hardware\.host_memory"):
         plan(1500, 8)
+
+
+def test_the_watch_counts_pages_again_only_when_memory_moves_time_passes_or_the_limit_is_near(monkeypatch):
+    state = {"rss": 1000, "pss": 500, "now": 100.0}
+    monkeypatch.setattr(host_watch, "_mapped_bytes", lambda _: state["rss"])
+    monkeypatch.setattr(host_watch, "resident_bytes", lambda _: state["pss"])
+    monkeypatch.setattr(host_watch, "machine_pressure", lambda: 0)
+    monkeypatch.setattr(host_watch.time, "time", lambda: state["now"])
+    watch, seen = host_watch.HostWatch([1], 1000), []
+    for change in ({}, {"rss": 1005, "pss": 505}, {"rss": 1020, "pss": 520}, {"pss": 830, "now": 120.0}, {"pss": 850}):
+        state |= change
+        watch.sample()
+        seen.append(watch.peak_bytes)
+    assert seen == [500, 500, 520, 830, 850]
