@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch import profiler
 from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
 
 from dualtrain.atomic import write_json
 from dualtrain.reporting.console import warn
@@ -55,7 +56,7 @@ def profiled(folder: Path, say: Callable[[str], None]) -> Iterator[Callable[[], 
 
 def _seconds_per_step(trace: profiler.profile) -> dict[str, float]:
     """Operators count with their time on the GPU if there is one, and otherwise with their own on the host."""
-    events = [event for event in trace.key_averages() if event.device_type == DeviceType.CPU]
+    events = [event for event in trace.events() if event.device_type == DeviceType.CPU]
     on_device = any(event.self_device_time_total for event in events)
     spent: Counter[str] = Counter()
     for event in events:
@@ -63,8 +64,17 @@ def _seconds_per_step(trace: profiler.profile) -> dict[str, float]:
             spent["all"] += event.cpu_time_total
         elif event.key == WAITING:
             spent[WAITING] += event.self_cpu_time_total
-        elif re.match(r"(aten|c10d)::", event.key):
-            kind = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, event.key)), _OTHER)
-            spent[kind] += event.self_device_time_total if on_device else event.self_cpu_time_total
+        elif re.match(r"(aten|c10d|dualtrain)::", event.key):
+            spent[_kind(event)] += event.self_device_time_total if on_device else event.self_cpu_time_total
     spent["the host's own work"] = max(0, 2 * spent["all"] - spent.total())
     return {kind: microseconds / 1e6 / _TRACED_STEPS for kind, microseconds in spent.most_common()}
+
+
+def _kind(event: FunctionEvent) -> str:
+    """The products and copies that a convolution is made of count as convolution."""
+    outer: FunctionEvent | None = event
+    while outer is not None:
+        if re.match("(aten|dualtrain)::convol", outer.key):
+            return "convolutions"
+        outer = outer.cpu_parent
+    return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, event.key)), _OTHER)

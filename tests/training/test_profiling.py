@@ -2,9 +2,12 @@ import json
 import time
 
 import pytest
+import torch
 
 import dualtrain
+from dualtrain.backends.winograd import convolve
 from dualtrain.data.loader import Loader
+from dualtrain.training.profiling import profiled
 from tests.support.results import largest_difference, read_weights
 from tests.support.tiny import tiny_recipe
 
@@ -28,3 +31,13 @@ def test_a_run_too_short_to_profile_says_so(tiny_shards, tmp_path, capsys):
     settings = {"hardware.profile": True, "run.stop_at_step": 3}
     run = dualtrain.train(tiny_recipe(tiny_shards, tmp_path / "run", settings)).dir
     assert "needs 5 steps" in capsys.readouterr().err and not (run / "profile.json").exists()
+
+
+def test_the_products_inside_a_convolution_count_as_convolution(tmp_path):
+    x, weight = torch.ones(1, 2, 4, 4), torch.ones(2, 2, 3, 3, requires_grad=True)
+    with profiled(tmp_path, print) as after_step:
+        for _ in range(5):
+            convolve(x, weight).sum().backward()
+            after_step()
+    seconds = json.loads((tmp_path / "profile.json").read_text())["seconds_per_step"]
+    assert seconds["convolutions"] > 0 and "matrix products" not in seconds
