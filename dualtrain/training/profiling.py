@@ -25,6 +25,7 @@ _KINDS = {
     "exchange between replicas": "c10d|nccl|gloo",
     "copies": "copy_",
 }
+_CONVOLUTION = "^aten::convolution|dualtrain.+convolve"
 _OTHER = "other operators"
 
 
@@ -64,7 +65,7 @@ def _seconds_per_step(trace: profiler.profile) -> dict[str, float]:
             spent["all"] += event.cpu_time_total
         elif event.key == WAITING:
             spent[WAITING] += event.self_cpu_time_total
-        elif re.match(r"(aten|c10d|dualtrain)::", event.key):
+        elif re.search(f"^(aten|c10d)::|{_CONVOLUTION}", event.key):
             spent[_kind(event)] += event.self_device_time_total if on_device else event.self_cpu_time_total
     spent["the host's own work"] = max(0, 2 * spent["all"] - spent.total())
     return {kind: microseconds / 1e6 / _TRACED_STEPS for kind, microseconds in spent.most_common()}
@@ -74,7 +75,7 @@ def _kind(event: FunctionEvent) -> str:
     """The products and copies that a convolution is made of count as convolution."""
     outer: FunctionEvent | None = event
     while outer is not None:
-        if re.match("(aten|dualtrain)::convol", outer.key):
+        if re.search(_CONVOLUTION, outer.key):
             return "convolutions"
         outer = outer.cpu_parent
     return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, event.key)), _OTHER)
