@@ -22,13 +22,14 @@ from dualtrain.backends.targets import cuda_traits
 from dualtrain.units import parse_bytes
 
 Entries = dict[str, Callable[[Heat], contestants.Commands]]
+_CONTESTANTS = ("limit", "dualtrain", "notebook", "timm", "lightning")
 _COLUMNS = {"Images/s": 1, "First step, s": 1, "Whole run, s": 1, "Device, GB": 2, "Host, GB": 2, "Accuracy": 3}
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all that can run")
-    parser.add_argument("--only", help="contestants, as in limit,dualtrain")
+    parser.add_argument("--only", default=",".join(_CONTESTANTS), help="contestants, as in limit,dualtrain")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cores", type=int, help="hold the host to this many")
     parser.add_argument("--memory", type=parse_bytes, default=0, help="hold the GPU to this much, such as 4.7GB")
@@ -36,6 +37,10 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--clothing", type=Path, help="a folder with images/ and labels.csv (image, label, split)")
     parser.add_argument("--timm-script", type=Path, default=Path(".peers/train.py"))
     options = parser.parse_args()
+    if unknown := set(options.only.split(",")) - set(_CONTESTANTS):
+        parser.error(f"--only {', '.join(unknown)}: choose from {', '.join(_CONTESTANTS)}.")
+    if options.repeats < 1 or (options.cores is not None and options.cores < 1):
+        parser.error("--repeats and --cores must be at least 1.")
     available = [name for name, workload in WORKLOADS.items() if options.clothing or not workload.is_job]
     if unknown := set(options.workloads) - set(available):
         parser.error(f"{', '.join(unknown)}: choose from {', '.join(available)}, or give --clothing.")
@@ -47,7 +52,7 @@ def race(first: Heat, entries: Entries, repeats: int) -> bool:
     """Prints a table. False if a contestant failed."""
     results: dict[str, list[Result]] = {name: [] for name in entries}
     for turn in range(repeats):
-        for name in list(results):
+        for name in list(results)[:: -1 if turn % 2 else 1]:  # So that a drifting machine favours nobody.
             with tempfile.TemporaryDirectory() as out:
                 heat = replace(first, out=out, seed=turn)
                 try:
@@ -82,7 +87,7 @@ def main() -> int:
         "timm": partial(contestants.timm_script, options.timm_script),
         "lightning": contestants.lightning,
     }
-    entries = {name: entries[name] for name in options.only.split(",")} if options.only else entries
+    entries = {name: entries[name] for name in options.only.split(",")}
     where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     complete = True
     for name in options.workloads:

@@ -103,10 +103,10 @@ def train(heat: Heat, model: nn.Module, batches: Batches, validation: Batches | 
 def limit(heat: Heat) -> None:
     """The model's work alone, validation included, with all that makes dualtrain's faster."""
     from dualtrain.backends.cpu import keeping_freed_memory
-    from dualtrain.backends.winograd import use_winograd
+    from dualtrain.backends.winograd import suits_this_cpu, use_winograd
 
     model = build_model(heat)
-    if heat.device == "cpu":
+    if heat.device == "cpu" and suits_this_cpu():
         use_winograd(model)
     size, count = heat.workload.size, heat.workload.micro_batch
     images = torch.randn(count, 3, size, size, device=heat.device).contiguous(memory_format=torch.channels_last)

@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 
 from dualtrain.backends.protocol import Target, Traits
+from dualtrain.backends.winograd import suits_this_cpu
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Precision
 
@@ -28,7 +29,7 @@ TARGET_NAMES = (*_GPUS, *_TPUS)
 
 def cpu_traits(precision: Requested) -> Traits:
     precision = "fp32" if precision == "auto" else precision
-    winograd = precision == "fp32" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    winograd = precision == "fp32" and suits_this_cpu()
     fused = {"fused": True}
     return Traits(precision, channels_last=True, sparse_resampling=True, optimizer_options=fused, winograd=winograd)
 

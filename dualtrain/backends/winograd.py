@@ -20,6 +20,11 @@ _PIXELS_AT_ONCE, _KERNELS_AT_ONCE, _MAX_PIXELS = 2**13, 2**15, 2**14
 """These bound the scratch memory, and the sparse matrices. A larger map than the last is convolved directly."""
 
 
+def suits_this_cpu() -> bool:
+    """Elsewhere torch has no fast kernel for the sparse products."""
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def use_winograd(model: nn.Module) -> None:
     """Names and state stay as they are."""
     for layer in model.modules():
@@ -29,10 +34,8 @@ def use_winograd(model: nn.Module) -> None:
 
 
 def _fastest(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.dtype != torch.float32 or x.dim() != 4 or not _pays(x, weight):
-        return F.conv2d(x, weight, bias, padding=1)
-    output = convolve(x, weight)
-    return output if bias is None else output.add_(bias[:, None, None])
+    suits = x.dtype == torch.float32 and x.dim() == 4 and not torch.is_autocast_enabled("cpu")
+    return convolve(x, weight, bias) if suits and _pays(x, weight) else F.conv2d(x, weight, bias, padding=1)
 
 
 def _pays(x: Tensor, weight: Tensor) -> bool:
@@ -52,7 +55,7 @@ def _tiles(shape: torch.Size) -> int:
 
 
 @torch.library.custom_op("dualtrain::convolve", mutates_args=())
-def convolve(x: Tensor, weight: Tensor) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """With stride 1 and padding 1. It is one operator, so a step keeps only what a convolution keeps."""
     output = _empty(x, len(weight))
     for images in _some_images(x):
@@ -61,7 +64,7 @@ def convolve(x: Tensor, weight: Tensor) -> Tensor:
         for channels in _some_channels(weight):
             result = output[images, channels]
             result.copy_(outputs.back(points @ _kernels(weight[channels]).mT, result))
-    return output
+    return output if bias is None else output.add_(bias[:, None, None])
 
 
 @torch.library.custom_op("dualtrain::convolve_backward", mutates_args=())
@@ -86,18 +89,19 @@ def _gradients(gradient: Tensor, x: Tensor, weight: Tensor, of_x: bool, of_weigh
     return for_x, for_weight
 
 
-def _keep(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    found = _gradients(gradient, *ctx.saved_tensors, *ctx.needs_input_grad)
-    return tuple(each if wanted else None for each, wanted in zip(found, ctx.needs_input_grad, strict=True))
+    of_x, of_weight, of_bias = ctx.needs_input_grad
+    for_x, for_weight = _gradients(gradient, *ctx.saved_tensors, of_x, of_weight)
+    return for_x if of_x else None, for_weight if of_weight else None, gradient.sum((0, 2, 3)) if of_bias else None
 
 
 OPERATOR = torch.ops.dualtrain.convolve.default
 convolve.register_autograd(_backward, setup_context=_keep)
-convolve.register_fake(lambda x, weight: _empty(x, weight.shape[0]))
+convolve.register_fake(lambda x, weight, bias: _empty(x, weight.shape[0]))
 
 
 @_gradients.register_fake
@@ -106,7 +110,7 @@ def _gradient_shapes(_: Tensor, x: Tensor, weight: Tensor, of_x: bool, of_weight
 
 
 @register_flop_formula(torch.ops.dualtrain.convolve)
-def _flops(x: torch.Size, weight: torch.Size, **_: Any) -> int:
+def _flops(x: torch.Size, weight: torch.Size, bias: Any, **_: Any) -> int:
     return 4 * _POINTS * _tiles(x) * weight[0] * weight[1]  # The transforms take as long as the products.
 
 

@@ -29,9 +29,10 @@ def test_output_and_gradients_equal_a_convolution_in_float64(shape, layout, monk
     monkeypatch.setattr(winograd, "_KERNELS_AT_ONCE", 20)  # So that the six outputs come in one part, or in several.
     torch.manual_seed(0)
     x, weight = (torch.randn(size).to(memory_format=layout).requires_grad_() for size in (shape, (6, shape[1], 3, 3)))
-    exact, found = F.conv2d(x.double(), weight.double(), padding=1), winograd.convolve(x, weight)
+    bias = torch.randn(6, requires_grad=True)
+    exact, found = F.conv2d(x.double(), weight.double(), bias.double(), padding=1), winograd.convolve(x, weight, bias)
     arriving = torch.randn(exact.shape).to(memory_format=layout)
-    gradients = [torch.autograd.grad(output, (x, weight), arriving) for output in (found, exact)]
+    gradients = [torch.autograd.grad(output, (x, weight, bias), arriving) for output in (found, exact)]
     assert max(error(found, exact), *map(error, *gradients)) < 1e-5
 
 
@@ -39,7 +40,7 @@ def test_output_and_gradients_equal_a_convolution_in_float64(shape, layout, monk
 def test_the_planner_sees_the_shapes_that_a_real_pass_makes(wanted):
     torch.manual_seed(0)
     x, weight = torch.randn(2, 5, 6, 7), torch.randn(4, 5, 3, 3)
-    arguments = x.requires_grad_(wanted[0]), weight.requires_grad_(wanted[1])
+    arguments = x.requires_grad_(wanted[0]), weight.requires_grad_(wanted[1]), None
     assert set(torch.library.opcheck(winograd.convolve, arguments).values()) == {"SUCCESS"}
 
 
@@ -79,6 +80,14 @@ def test_only_a_plain_convolution_with_enough_work_is_replaced(options, side, ta
 def test_recomputing_norms_does_not_repeat_the_convolution(keep_products, passes, monkeypatch):
     calls, kernels = [], winograd._kernels
     monkeypatch.setattr(winograd, "_kernels", lambda weight: calls.append(1) or kernels(weight))
-    x, weight = torch.ones(1, 2, 4, 4), torch.ones(2, 2, 3, 3, requires_grad=True)
-    recompute(lambda x: winograd.convolve(x, weight).sin(), x, keep_products=keep_products).sum().backward()
+    layer, x = nn.Conv2d(128, 128, 3, padding=1), torch.ones(4, 128, 16, 16)
+    winograd.use_winograd(layer)
+    recompute(lambda x: layer(x).sin(), x, keep_products=keep_products).sum().backward()
     assert len(calls) == passes
+
+
+def test_autocast_narrows_the_layer_as_it_does_any_other():
+    layer = nn.Conv2d(128, 128, 3, padding=1)
+    winograd.use_winograd(layer)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(torch.ones(4, 128, 16, 16)).dtype == torch.bfloat16

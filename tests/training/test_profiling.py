@@ -37,7 +37,7 @@ def test_the_products_inside_a_convolution_count_as_convolution(tmp_path):
     x, weight = torch.ones(1, 2, 4, 4), torch.ones(2, 2, 3, 3, requires_grad=True)
     with profiled(tmp_path, print) as after_step:
         for _ in range(5):
-            convolve(x, weight).sum().backward()
+            convolve(x, weight, None).sum().backward()
             after_step()
     seconds = json.loads((tmp_path / "profile.json").read_text())["seconds_per_step"]
     assert seconds["convolutions"] > 0 and "matrix products" not in seconds
