@@ -2,8 +2,8 @@
 
     python benchmarks/recipes.py DATA progressive|find-lr
 
-DATA holds images/ and labels.csv, with the columns image, label and split. Times are CPU seconds of whole runs,
-so other work on the machine does not count.
+DATA holds images/ and labels.csv, with the columns image, label and split. Times are CPU seconds of whole runs.
+`progressive` makes two runs at a time, with one thread each.
 """
 
 import argparse
@@ -11,8 +11,13 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import dualtrain
 
@@ -34,8 +39,9 @@ TUNED = {"train.freeze": 30, "train.batch_size": 16, "train.lr": 5e-3}
 FIXED = {"train.image_size": "224x160", "train.epochs": 10}
 PROGRESSIVE = {
     "stages": [
-        {"epochs": 3, "image_size": "128x96"},
-        {"epochs": 4, "image_size": "160x128"},
+        # Small images take tighter crops, so that a garment keeps more of the size that it has in the last stage.
+        {"epochs": 3, "image_size": "128x96", "batch_size": 32, "augment": {"crop_scale": [0.35, 0.7]}},
+        {"epochs": 4, "image_size": "160x128", "augment": {"crop_scale": [0.45, 0.8]}},
         {"epochs": 3, "image_size": "224x160"},
     ]
 }
@@ -53,11 +59,11 @@ def train(shards: Path, settings: dict[str, Any]) -> tuple[float, float]:
 
 
 def progressive(shards: Path, seeds: int) -> bool:
-    pairs = [
-        [train(shards, TUNED | {"run.seed": seed} | each) for each in (FIXED, PROGRESSIVE)] for seed in range(seeds)
-    ]
+    settings = [TUNED | {"run.seed": seed} | each for seed in range(seeds) for each in (FIXED, PROGRESSIVE)]
+    with ProcessPoolExecutor(2, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        results = list(pool.map(partial(train, shards), settings))
     (fixed, fixed_seconds), (staged, seconds) = (
-        map(statistics.mean, zip(*runs, strict=True)) for runs in zip(*pairs, strict=True)
+        map(statistics.mean, zip(*runs, strict=True)) for runs in (results[::2], results[1::2])
     )
     print(f"Fixed {fixed:.3f}, progressive {staged:.3f}, in {seconds / fixed_seconds:.0%} of the time")
     return max(fixed, staged) >= 0.83 and staged >= fixed - 0.02 and seconds <= 0.7 * fixed_seconds
