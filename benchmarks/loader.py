@@ -37,7 +37,8 @@ from dualtrain.data.shards import ShardSet
 from dualtrain.recipe.schema import Augment, Hardware
 
 SIZE, QUALITY, BATCH, WORKERS = 1024, 90, 8, 2
-TIMM_IMAGES = 48
+EPOCHS, TIMM_IMAGES = 3, 160
+"""Each loader gets some seconds a turn, so that making its first buffers counts for little."""
 TURNS, MIN_IMAGES_PER_CPU_SECOND, MIN_TIMES_TIMM = 5, 70, 4
 
 
@@ -75,7 +76,7 @@ def with_dualtrain(shards: ShardSet, backend: Backend) -> list[int]:
     order = SampleOrder(np.arange(len(shards)), BATCH, seed=0)
     requests = TrainingRequests(order, framing, shards.shapes.sizes, np.zeros(len(shards), int), seed=0)
     with closing(Loader(shards, framing, workers=WORKERS, prefetch=2, allocate=backend.staging, warn=print)) as loader:
-        batches = loader.batches(requests.between(0, order.steps_per_epoch, Share(0, 1, BATCH)))
+        batches = loader.batches(requests.between(0, EPOCHS * order.steps_per_epoch, Share(0, 1, BATCH)))
         return [int(batch.weights.sum()) for batch in batches]
 
 
