@@ -16,8 +16,10 @@ from torch.utils.flop_counter import register_flop_formula
 _TILE, _SIDE, _POINTS = 4, 6, 36
 _NODES = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
 """And infinity. They round several times less than the textbook's 0, 1, -1, 2 and -2."""
-_PIXELS_AT_ONCE, _KERNELS_AT_ONCE, _MAX_PIXELS = 2**13, 2**15, 2**14
+_PIXELS_AT_ONCE, _MAX_PIXELS = 2**13, 2**14
 """These bound the scratch memory, and the sparse matrices. A larger map than the last is convolved directly."""
+_KERNELS_AT_ONCE = 2**17 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 2**15
+"""Each takes 144 bytes of scratch memory. With AVX-512, wider products are the faster ones."""
 
 
 def suits_this_cpu() -> bool:
