@@ -21,6 +21,7 @@ from dualtrain.data.packing.samples import Samples
 from dualtrain.data.shards import INDEX, Manifest, ShardEntry
 
 SHARD_BYTES = 10**9
+_PAGE_BYTES = 2**14
 
 Place = tuple[int, int]
 """An image's shard, and its offset there."""
@@ -72,16 +73,9 @@ class ShardSetWriter:
     def finish(self, packing: Packing, part: Part | None) -> Manifest:
         self._finish_tar()
         remove_other_shards(self._folder, {entry.name for entry in self._entries})
-        texts = {COLUMN_PREFIX + name: cells for name, cells in self._samples.columns.items()}
-        texts, owners = {"id": self._samples.ids} | texts, self._owners[: self._rows]
-        index = pa.table(
-            {name: pa.array(self._numbers[name][: self._rows]) for name in INDEX_NUMBERS}
-            | {name: pa.array(cells, pa.string()).take(owners) for name, cells in texts.items()}
-        )
-        encoded = pa.BufferOutputStream()
-        pq.write_table(index, encoded, compression="zstd")
+        encoded = self._encoded_index()
         file = _HashedFile(self._folder / INDEX)
-        file.write(encoded.getvalue().to_pybytes())
+        file.write(encoded)
         return Manifest(
             fingerprint=self._content.hexdigest(),
             packing=packing.to_json(),
@@ -93,6 +87,22 @@ class ShardSetWriter:
     def close(self) -> None:
         if self._tar is not None:
             self._tar.abandon()
+
+    def _encoded_index(self) -> bytes:
+        pool = pa.system_memory_pool()  # Arrow's own pool takes several times the memory for this.
+        texts = {COLUMN_PREFIX + name: cells for name, cells in self._samples.columns.items()}
+        texts, owners = {"id": self._samples.ids} | texts, self._owners[: self._rows]
+        index = pa.table(
+            {name: pa.array(self._numbers[name][: self._rows], memory_pool=pool) for name in INDEX_NUMBERS}
+            | {
+                name: pa.array((cells[owner] for owner in owners), pa.string(), memory_pool=pool)
+                for name, cells in texts.items()
+            }
+        )
+        encoded = io.BytesIO()
+        # A dictionary would hold every id and checksum once more, and a page is buffered whole.
+        pq.write_table(index, encoded, compression="zstd", use_dictionary=False, data_page_size=_PAGE_BYTES)
+        return encoded.getvalue()
 
     def _record(self, index: int) -> bytes:
         return json.dumps({name: cells[index] for name, cells in self._fields.items()}).encode()
