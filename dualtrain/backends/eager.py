@@ -1,6 +1,7 @@
 """CUDA with NCCL and the CPU with gloo, alone or under `accelerate launch` and `torchrun`."""
 
 import atexit
+import gc
 import inspect
 import os
 import signal
@@ -88,6 +89,10 @@ def _check_launcher_answers() -> None:
 def _leave(destroy_process_group: Callable[[], None]) -> None:
     # After a fault NCCL may wait for ranks that never come, and the launcher acts only once a process has ended.
     signal.alarm(_FAREWELL_SECONDS)
+    # Garbage such as DDP would keep the groups' threads running, and one that frees a tensor while the interpreter
+    # ends aborts the process. It goes first: as a group's last owner, it would join those threads holding the GIL.
+    gc.unfreeze()
+    gc.collect()
     destroy_process_group()
     signal.alarm(0)
 

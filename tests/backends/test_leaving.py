@@ -1,0 +1,21 @@
+"""A thread of gloo's that frees a tensor while the interpreter ends aborts the process, so none may be left by then."""
+
+import json
+
+import pytest
+
+from tests.support import layouts
+from tests.support.tiny import write_recipe
+
+
+@pytest.mark.parametrize(
+    ("layout", "replicas", "overrides"),
+    [("accelerate", 2, []), ("torchrun", 4, ["train.norm_batch=8"])],
+    ids=["whole", "subgroups"],
+)
+def test_no_thread_of_a_process_group_outlives_the_program(recipe, tmp_path, layout, replicas, overrides):
+    path, threads = write_recipe(tmp_path / "recipe.yaml", recipe), {"THREADS": str(tmp_path / "threads")}
+    layouts.run(layout, "train", path, *overrides, entry="tests.support.leaving", replicas=replicas, env=threads)
+    for rank in range(replicas):
+        after_training, at_the_end = json.loads((tmp_path / f"threads.{rank}").read_text())
+        assert after_training > 0 and at_the_end == 0

@@ -1,0 +1,30 @@
+"""An entry module. It writes to $THREADS.RANK how many threads gloo has after the command, and at the very end."""
+
+import atexit
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support.entry import main
+
+
+def _gloo_threads():
+    count = 0
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            count += "gloo" in name.read_text()
+    return count
+
+
+def _write(counts):
+    Path(f"{os.environ['THREADS']}.{os.environ['RANK']}").write_text(json.dumps([*counts, _gloo_threads()]))
+
+
+if __name__ == "__main__":
+    counts = []
+    atexit.register(_write, counts)  # The first to be registered is the last to run.
+    try:
+        main()
+    finally:
+        counts.append(_gloo_threads())
