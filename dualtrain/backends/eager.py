@@ -14,6 +14,7 @@ from typing import Any, Literal
 import psutil
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Loaded after joining, as by DDP, its default arguments would hold the group for ever.
 from torch import Tensor, nn
 
 from dualtrain.backends.cpu import keeping_freed_memory

@@ -8,14 +8,11 @@ from tests.support import layouts
 from tests.support.tiny import write_recipe
 
 
-@pytest.mark.parametrize(
-    ("layout", "replicas", "overrides"),
-    [("accelerate", 2, []), ("torchrun", 4, ["train.norm_batch=8"])],
-    ids=["whole", "subgroups"],
-)
-def test_no_thread_of_a_process_group_outlives_the_program(recipe, tmp_path, layout, replicas, overrides):
-    path, threads = write_recipe(tmp_path / "recipe.yaml", recipe), {"THREADS": str(tmp_path / "threads")}
-    layouts.run(layout, "train", path, *overrides, entry="tests.support.leaving", replicas=replicas, env=threads)
+@pytest.mark.parametrize(("command", "replicas"), [("replicate", 2), ("train", 4)])
+def test_no_thread_of_a_process_group_outlives_the_program(recipe, tmp_path, command, replicas):
+    arguments = command, write_recipe(tmp_path / "recipe.yaml", recipe), "train.norm_batch=8"  # In two subgroups.
+    variables = {"THREADS": str(tmp_path / "threads")}
+    layouts.run("torchrun", *arguments, entry="tests.support.leaving", replicas=replicas, env=variables)
     for rank in range(replicas):
         after_training, at_the_end = json.loads((tmp_path / f"threads.{rank}").read_text())
         assert after_training > 0 and at_the_end == 0

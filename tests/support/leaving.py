@@ -3,10 +3,13 @@
 import atexit
 import json
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tests.support.entry import main
+import torch
+
+from dualtrain.backends.eager import EagerLauncher
 
 
 def _gloo_threads():
@@ -21,10 +24,23 @@ def _write(counts):
     Path(f"{os.environ['THREADS']}.{os.environ['RANK']}").write_text(json.dumps([*counts, _gloo_threads()]))
 
 
+def _replicate(backend):
+    backend.replicate(torch.nn.Linear(2, 2))
+
+
+def _run():
+    if sys.argv[1] == "replicate":  # Without timm, so that DDP loads parts of torch only once the group exists.
+        EagerLauncher("cpu", "auto").launch(_replicate)
+    else:
+        from tests.support.entry import main
+
+        main()
+
+
 if __name__ == "__main__":
     counts = []
     atexit.register(_write, counts)  # The first to be registered is the last to run.
     try:
-        main()
+        _run()
     finally:
         counts.append(_gloo_threads())
