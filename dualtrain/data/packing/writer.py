@@ -99,10 +99,7 @@ class ShardSetWriter:
                 for name, cells in texts.items()
             }
         )
-        encoded = io.BytesIO()
-        # A dictionary would hold every id and checksum once more, and a page is buffered whole.
-        pq.write_table(index, encoded, compression="zstd", use_dictionary=False, data_page_size=_PAGE_BYTES)
-        return encoded.getvalue()
+        return encode_index(index)
 
     def _record(self, index: int) -> bytes:
         return json.dumps({name: cells[index] for name, cells in self._fields.items()}).encode()
@@ -198,3 +195,10 @@ class _Tar:
         member.uname = member.gname = "bigdata"  # As webdataset writes them. The fingerprint covers these bytes.
         self._writer.addfile(member, io.BytesIO(data))
         self._writer.members.clear()  # tarfile would keep an object for every member.
+
+
+def encode_index(index: pa.Table) -> bytes:
+    encoded = io.BytesIO()
+    # A dictionary would hold every id and checksum once more, and a page is buffered whole.
+    pq.write_table(index, encoded, compression="zstd", use_dictionary=False, data_page_size=_PAGE_BYTES)
+    return encoded.getvalue()
