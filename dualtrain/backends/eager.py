@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from dualtrain.backends.cpu import keeping_freed_memory
 from dualtrain.backends.eager_blocks import compile_block, keep_compiled, recompute
+from dualtrain.backends.nccl import prepare_nccl
 from dualtrain.backends.protocol import DTYPES, Backend, Result, Target, Traits
 from dualtrain.backends.signals import exit_with_launcher, stop_requests
 from dualtrain.backends.targets import cpu_target, cpu_traits
@@ -69,6 +70,8 @@ class EagerLauncher:
         os.environ["USE_TORCH_XLA"] = "0"  # Or accelerate takes XLA wherever torch_xla is installed.
         from accelerate import PartialState
 
+        if self.kind == "cuda":
+            prepare_nccl()
         state = PartialState(cpu=self.kind == "cpu", backend="gloo" if self.kind == "cpu" else "nccl")
         atexit.register(_leave, state.destroy_process_group)
         return state.device if self.kind == "cuda" else torch.device("cpu")

@@ -256,11 +256,11 @@ def fake_model(workload: Workload, backend: TracingBackend, mode: FakeTensorMode
     if backend.traits.winograd:
         use_winograd(model)
     with mode:
-        _make_fake(model, memory_format(backend))
+        make_fake(model, memory_format(backend))
     return model
 
 
-def _make_fake(model: nn.Module, layout: torch.memory_format) -> None:
+def make_fake(model: nn.Module, layout: torch.memory_format) -> None:
     """Put a fake CPU tensor in place of each of the model's meta tensors."""
     made: dict[Tensor, Tensor] = {}
     for module in model.modules():
