@@ -1,8 +1,9 @@
 """Train timm models on large images with one recipe, on CUDA and on TPU."""
 
-import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from dualtrain.collector import collection_paused
 
 if TYPE_CHECKING:
     from dualtrain.data.packing.pack import PackResult as PackResult
@@ -62,13 +63,8 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'dualtrain' has no attribute {name!r}")
-    collecting = gc.isenabled()
-    gc.disable()  # Importing torch and timm makes a million lasting objects, which it would search again and again.
-    try:
+    with collection_paused():
         return getattr(import_module(f"dualtrain.{_MODULES[name]}"), name)
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -43,7 +43,8 @@ def test_it_works_when_torch_fails_to_import_and_train_warns_first(tmp_path):
     (tmp_path / "torchvision-0.20.0.dist-info").mkdir()
     (tmp_path / "torchvision-0.20.0.dist-info/METADATA").write_text("Name: torchvision\nVersion: 0.20.0\n")
     result = command("doctor", path=tmp_path)
-    assert result.returncode == 1 and "fails to load: ImportError: libcudnn.so.9" in result.stdout and not result.stderr
+    assert result.returncode == 1 and "fails to load: ImportError: libcudnn.so.9" in result.stdout
+    assert "Traceback" not in result.stderr
     assert command("train", "x.yaml", path=tmp_path).stderr.startswith(
         "Warning: torchvision: 0.20.0 was built for another"
     )

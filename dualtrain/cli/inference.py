@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import dualtrain
+from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
 
 Images = Annotated[Path | None, typer.Option(help="The table's image folder.")]
@@ -41,6 +42,7 @@ def predict(
 ) -> None:
     """Write predictions for new images."""
     options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
+    load_command("predict")
     result = dualtrain.predict(options.pop("runs"), **options)
     if is_first_rank():
         fallback = f" {len(result.unreadable)} unreadable got the training set's means." if result.unreadable else ""
@@ -65,6 +67,11 @@ def embed(
 ) -> None:
     """Write each image's features."""
     options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
+    from dualtrain.recipe.loading import is_recipe
+
+    if is_recipe(model):
+        options["model"] = dualtrain.load_recipe(model, options.pop("overrides", ()))
+    load_command("embed")
     result = dualtrain.embed(**options)
     if is_first_rank():
         print(f"Wrote {result.values.shape[1]} features of {len(result.ids)} samples to {result.path}.")
@@ -83,6 +90,7 @@ def probe(
 ) -> None:
     """Fit an SVM or a linear model to features, over the recipe's folds."""
     options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
+    options["recipe"] = load_with_recipe("probe", recipe, options.pop("overrides", None))
     result = dualtrain.probe(**options)
     print("Out of fold: " + ", ".join(f"{name} {value:.4f}" for name, value in result.metrics.items()))
     print(f"Wrote {result.path}" + (f" and {result.test_path}." if result.test_path else "."))

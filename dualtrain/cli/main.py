@@ -12,6 +12,7 @@ import typer
 
 import dualtrain
 from dualtrain.cli.inference import embed, predict, probe
+from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
 from dualtrain.cli.pack import pack
 from dualtrain.errors import RunError, UserError
@@ -32,6 +33,7 @@ app = typer.Typer(
 @app.command()
 def demo(out: Annotated[Path, typer.Option(help="The folder to work in.")] = Path("dualtrain-demo")) -> None:
     """Generate a small data set, pack it, train and predict, offline."""
+    load_command("demo")
     result = dualtrain.demo(out)
     print(f"Validation accuracy: {result.run.metrics['accuracy']:.3f}")
     print(f"Recipe: {result.recipe}\nRun: {result.run.dir}\nPredictions: {result.predictions.path}")
@@ -40,6 +42,7 @@ def demo(out: Annotated[Path, typer.Option(help="The folder to work in.")] = Pat
 @app.command()
 def doctor(timeout: Annotated[float, typer.Option(min=1, help="Seconds that a device gets to answer.")] = 90) -> None:
     """Check the installation and the machine, and say how to mend them. Exits with 1 after an error."""
+    say("Trying torch and each device.")
     findings = dualtrain.doctor(timeout)
     print("\n".join(map(str, findings)))
     raise typer.Exit(int(any(finding.level == "error" for finding in findings)))
@@ -69,6 +72,10 @@ def inspect(
     plugins: PluginFiles = None,
 ) -> None:
     """Count, check and show packed data. Exits with 1 if any of it is damaged."""
+    from dualtrain.inspection.subject import inspected_recipe
+
+    inspected_recipe(source, overrides or ())
+    load_command("inspect")
     from dualtrain.cli.inspect_text import inspect_text
 
     result = dualtrain.inspect(source, overrides or (), group=group, sheet=sheet, quick=quick, plugins=plugins or ())
@@ -88,10 +95,11 @@ def plan(
     plugins: PluginFiles = None,
 ) -> None:
     """Show how a recipe fits a device's memory, without using the device."""
+    checked = load_with_recipe("plan", recipe, overrides)
     from dualtrain.cli.plan_text import plan_text
 
     result = dualtrain.plan(
-        recipe, overrides or (), target=target, measure=measure, classes=classes, samples=samples, plugins=plugins or ()
+        checked, target=target, measure=measure, classes=classes, samples=samples, plugins=plugins or ()
     )
     if is_first_rank():
         print(json.dumps(result.to_json(), indent=2) if as_json else plan_text(result))
@@ -103,7 +111,8 @@ def train(recipe: RecipeFile, overrides: Overrides = None, plugins: PluginFiles 
     from dualtrain.diagnosis.checkup import warn_of_faults
 
     warn_of_faults()  # Before torch is imported, which is what a mismatch breaks.
-    dualtrain.train(recipe, overrides or (), started=command_start(), plugins=plugins or ())
+    checked = load_with_recipe("train", recipe, overrides)
+    dualtrain.train(checked, started=command_start(), plugins=plugins or ())
 
 
 @app.command()
@@ -117,7 +126,8 @@ def find_lr(
     plugins: PluginFiles = None,
 ) -> None:
     """Try learning rates in a short run, and suggest one."""
-    result = dualtrain.find_lr(recipe, overrides or (), out=out, steps=steps, low=low, high=high, plugins=plugins or ())
+    checked = load_with_recipe("find_lr", recipe, overrides)
+    result = dualtrain.find_lr(checked, out=out, steps=steps, low=low, high=high, plugins=plugins or ())
     if is_first_rank():
         fault = "The loss did not fall clearly, so there is no suggestion: try more --steps"
         print(f"{f'Suggested: train.lr={result.suggestion:g}' if result.suggestion else fault}\nPlot: {result.plot}")
@@ -134,6 +144,7 @@ def report(
     out: Annotated[str, typer.Option(help="The page to write.")] = "report.html",
 ) -> None:
     """Show a run, or compare several, on one offline page."""
+    load_command("report")
     print(f"Wrote {dualtrain.report(runs, out)}.")
 
 

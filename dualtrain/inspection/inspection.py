@@ -14,9 +14,10 @@ from dualtrain.data.retries import reason
 from dualtrain.errors import RunError, UserError
 from dualtrain.evaluation.scores import describe
 from dualtrain.inspection import integrity, leaks, sheets
+from dualtrain.inspection.subject import inspected_recipe
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe import loading
-from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.recipe.loading import Overrides, RecipeLike
 from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.values import listed
 
@@ -64,8 +65,7 @@ def inspect(
     """
     is_recipe = loading.is_recipe(source)
     load_plugins(plugins)
-    bare = {"data": {"path": str(source), "validation": None}, "model": {"name": "unused"}}
-    recipe = load_recipe(source if is_recipe else bare, overrides)
+    recipe = inspected_recipe(source, overrides)
     if sheet is not None and is_remote(sheet):
         raise UserError(f"--sheet {sheet} must be a local file.")
     sheet = None if sheet is None else Path(sheet).expanduser()
