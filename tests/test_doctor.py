@@ -4,12 +4,13 @@ import subprocess
 import sys
 from importlib import metadata
 
+import psutil
 import pytest
 
 import dualtrain
 from dualtrain.backends import presence
 from dualtrain.cgroups import Cgroups, MemoryLimit
-from dualtrain.diagnosis import devices, host, versions
+from dualtrain.diagnosis import collective, devices, host, versions
 from tests.support.layouts import ROOT
 
 
@@ -103,6 +104,51 @@ def test_gpus_that_do_not_work(tmp_path, monkeypatch, smi, facts, cause, remedy)
     monkeypatch.setattr(devices, "run_quietly", lambda *_: "")
     facts |= {"built_for": "12.8", "cards": [{"name": "T4", "capability": [7, 5]}]}
     assert "takes fp16" in str(list(devices.check_cuda(1))[-1])
+
+
+def test_several_working_gpus_are_asked_for_a_sum(monkeypatch):
+    t4 = {"name": "T4", "capability": [7, 5]}
+    monkeypatch.setattr(devices, "run_quietly", lambda *_: "")
+    monkeypatch.setattr(devices, "check_collective", lambda *given: given)
+    for cards, asked in (([t4], False), ([t4, t4], True), ([t4, P100], False)):
+        monkeypatch.setattr(devices, "_probe", lambda *_, cards=cards: {"built_for": "12.8", "cards": cards})
+        assert ((2, 7) in list(devices.check_cuda(7))) == asked
+
+
+@pytest.fixture
+def in_each_rank(tmp_path, monkeypatch):
+    """Has every process that is started from here on run some code first."""
+
+    def install(code):
+        (tmp_path / "sitecustomize.py").write_text(f"import os, sys, time\n{code}")
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT)]))
+        monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
+
+    return install
+
+
+def test_a_wrong_sum_that_is_right_without_peer_copies_names_that_remedy(in_each_rank):
+    in_each_rank("if 'NCCL_P2P_DISABLE' not in os.environ: import torch; torch.distributed.all_reduce = id")
+    finding = collective.check_collective(2, 600, "gloo")
+    assert "the sum is wrong" in finding.text and finding.remedy == "export NCCL_P2P_DISABLE=1"
+
+
+@pytest.mark.parametrize(("mends", "remedy"), [(True, "export NCCL_P2P_DISABLE=1"), (False, "hardware.replicas=1")])
+def test_ranks_that_hang_are_ended_and_tried_without_peer_copies(in_each_rank, mends, remedy):
+    in_each_rank(f"os._exit(0) if {mends} and 'NCCL_P2P_DISABLE' in os.environ else time.sleep(600)")
+    before = set(psutil.Process().children())
+    finding = collective.check_collective(2, 2, "gloo")
+    assert finding.level == "error" and "no answer within 2 s" in finding.text and finding.remedy.startswith(remedy)
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_rank_that_fails_is_quoted_without_waiting_for_the_other(in_each_rank):
+    in_each_rank("time.sleep(600) if sys.argv[-2] == '0' else os.write(2, b'no shared memory') and os._exit(1)")
+    assert "between them: no shared memory." in collective.check_collective(2, 600, "gloo").text
+
+
+def test_two_ranks_add_up_a_tensor():
+    assert collective.check_collective(2, 600, "gloo").level == "ok"
 
 
 def test_a_cramped_container_and_stray_variables(monkeypatch):

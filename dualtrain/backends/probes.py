@@ -1,8 +1,12 @@
-"""Tries a device, for `doctor`, in a process of its own: `python -m dualtrain.backends.probes torch|cuda|xla`."""
+"""Tries a device, for `doctor`, in a process of its own: `python -m dualtrain.backends.probes NAME ARGUMENTS...`."""
 
 import json
+import os
 import sys
+from collections.abc import Callable
 from typing import Any
+
+_EXCHANGED_FLOATS = 2**22  # As large as a bucket of gradients, so that NCCL takes the path that training does.
 
 
 def _torch() -> dict[str, Any]:
@@ -27,6 +31,27 @@ def _cuda() -> dict[str, Any]:
     return facts
 
 
+def _collective(library: str, meeting_file: str, rank: str, ranks: str) -> dict[str, Any]:
+    """One rank's part of a sum."""
+    import torch
+    import torch.distributed as dist
+
+    device, count = torch.device("cpu"), int(ranks)
+    if library == "nccl":
+        from dualtrain.backends.nccl import prepare_nccl
+
+        os.environ["USE_TORCH_XLA"] = "0"  # Or accelerate takes XLA wherever torch_xla is installed.
+        prepare_nccl()
+        torch.cuda.set_device(device := torch.device("cuda", int(rank)))
+    dist.init_process_group(library, store=dist.FileStore(meeting_file, count), rank=int(rank), world_size=count)
+    total = torch.full((_EXCHANGED_FLOATS,), int(rank) + 1.0, device=device)
+    dist.all_reduce(total)
+    if not (total == count * (count + 1) / 2).all():
+        sys.exit("the sum is wrong")
+    dist.destroy_process_group()
+    return {"ranks": count}
+
+
 def _xla() -> dict[str, Any]:
     import torch
     import torch_xla
@@ -35,5 +60,12 @@ def _xla() -> dict[str, Any]:
     return {"sum": total, "devices": torch_xla.runtime.global_runtime_device_count()}
 
 
+_PROBES: dict[str, Callable[..., dict[str, Any]]] = {
+    "torch": _torch,
+    "cuda": _cuda,
+    "collective": _collective,
+    "xla": _xla,
+}
+
 if __name__ == "__main__":
-    print(json.dumps({"torch": _torch, "cuda": _cuda, "xla": _xla}[sys.argv[1]]()))
+    print(json.dumps(_PROBES[sys.argv[1]](*sys.argv[2:])))

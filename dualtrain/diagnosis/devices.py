@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from dualtrain.diagnosis.collective import check_collective
 from dualtrain.diagnosis.findings import Finding, pip_install
 from dualtrain.diagnosis.versions import installed, torch_pins
 
@@ -82,6 +83,8 @@ def check_cuda(timeout: float) -> Iterator[Finding]:
         yield Finding("driver", "ok", f"It runs torch's CUDA {built_for}.")
     for card in facts["cards"]:
         yield from _check_card(card["name"], card["capability"][0], card.get("fault"), older)
+    if len(facts["cards"]) > 1 and not any(card.get("fault") for card in facts["cards"]):
+        yield check_collective(len(facts["cards"]), timeout)
 
 
 def _check_card(name: str, capability: int, fault: str | None, older: str) -> Iterator[Finding]:
