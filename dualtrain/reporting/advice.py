@@ -12,6 +12,15 @@ def advice(summary: dict[str, Any], plan: dict[str, Any], rows: list[dict[str, A
     return [*_on_time(summary.get("seconds", {})), *_on_memory(plan), *_on_learning(summary, rows)]
 
 
+def remedy_for_overflow(precision: str, requested: str) -> str:
+    """`auto` takes fp16 only on a card that emulates bf16, whose convolutions then bypass cuDNN."""
+    anew = "start a new run with a lower train.lr, a longer warm-up or train.clip_grad."
+    if precision == "fp32":
+        return anew
+    bf16 = " (or bf16, on a GPU from compute capability 8)" if precision == requested == "fp16" else ""
+    return f"add hardware.precision=fp32{bf16}, or {anew}"
+
+
 def _on_time(seconds: dict[str, float]) -> Iterator[str]:
     total, waiting = sum(seconds.values()), seconds.get("waiting for data", 0)
     stepping = waiting + seconds.get("training", 0)

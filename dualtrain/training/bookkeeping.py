@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dualtrain.errors import RunError
 from dualtrain.evaluation.metrics import lower_is_better
 from dualtrain.memory.plan import StagePlan
-from dualtrain.recipe.schema import Train
+from dualtrain.recipe.schema import Precision, Train
+from dualtrain.reporting.advice import remedy_for_overflow
 from dualtrain.reporting.console import warn
 from dualtrain.reporting.metrics_log import MetricsLog, nulled
 from dualtrain.reporting.progress import Display
@@ -40,9 +41,10 @@ class Books:
         display: Display,
         memory_bytes: Callable[[], int | None],
         energy_joules: Callable[[], float | None],
+        precision: Precision,
     ) -> None:
         self._recipe, self._schedule, self._samples = job.recipe, job.schedule, len(job.labels.training)
-        self._progress, self._log, self._display = progress, log, display
+        self._progress, self._log, self._display, self._precision = progress, log, display, precision
         self._memory_bytes, self._energy_joules, self._meter = memory_bytes, energy_joules, energy_joules()
         self._unread: list[Report] = []
         self._first_step, self._waited = progress.step, 0.0
@@ -146,9 +148,8 @@ class Books:
         if progress.dropped_in_a_row >= min(MAX_DROPPED_IN_A_ROW, self._schedule.total_steps):
             raise RunError(
                 f"{progress.dropped_in_a_row} steps in a row, up to step {step}, were not finite. None of them was "
-                "applied, and the checkpoints from before them are kept. The same command would repeat this: add "
-                "hardware.precision=fp32 or bf16, or start a new run with a lower train.lr, a longer warm-up or "
-                "train.clip_grad."
+                "applied, and the checkpoints from before them are kept. The same command would repeat this: "
+                + remedy_for_overflow(self._precision, self._recipe.hardware.precision)
             )
 
     def _time(self, steps: int) -> None:

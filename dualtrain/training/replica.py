@@ -70,7 +70,7 @@ def _set_up(
     )
     resources.enter_context(display.shown())
     progress.spend("set-up", time.perf_counter() - started)
-    books = Books(job, progress, log, display, stages.peak_bytes, backend.energy_joules)
+    books = Books(job, progress, log, display, stages.peak_bytes, backend.energy_joules, backend.traits.precision)
     limits = Limits(deadline, backend.interrupted, watch, lambda: checkpoints.save_seconds if checkpoints else 0)
     loop = Loop(job, backend, state, stages, books, limits, checkpoints)
     if recipe.hardware.profile and folder:

@@ -83,7 +83,7 @@ def test_a_streak_of_non_finite_steps_ends_the_run_and_keeps_the_checkpoints_bef
     with monkeypatch.context() as patched:
         patched.setattr("tests.support.faults.WHITE", -np.inf)  # As when a precision is too narrow.
         for _ in range(2):
-            with pytest.raises(dualtrain.RunError, match=r"10 steps in a row, up to step 13,.*hardware.precision"):
+            with pytest.raises(dualtrain.RunError, match=r"10 steps in a row, up to step 13,.*repeat this: start a new"):
                 dualtrain.train(recipe)
             assert {path: path.read_bytes() for path in run.glob("checkpoints/*")} == good
     assert [row["loss"] for row in read_log(run)][3:] == [None] * 9
