@@ -1,46 +1,54 @@
-"""dualtrain against the bare step, a notebook's loop, timm's train.py and Lightning, on this machine's GPU or CPU.
+"""dualtrain against the roofline, the bare step, a notebook's loop, timm's train.py and Lightning, on a GPU or a CPU.
 
 Every run is a fresh process. Turns are interleaved, and each figure is a median with its range.
 """
 
 import argparse
 import os
-import statistics
 import sys
 import tempfile
-from collections.abc import Callable
-from dataclasses import astuple, replace
-from functools import partial
+import time
+from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from benchmarks.race import contestants
-from benchmarks.race.heat import Failed, Heat, Result, measure
+from benchmarks.race.contestants import NAMES, Contestant, lineup
+from benchmarks.race.heat import Heat
+from benchmarks.race.machine import CACHE, Machine
+from benchmarks.race.processes import deadline_after
+from benchmarks.race.table import table
+from benchmarks.race.targets import targets_of, verdicts
+from benchmarks.race.turns import race
+from benchmarks.race.warm_up import warm_up
 from benchmarks.race.workloads import WORKLOADS, draw_images, link_photos
-from dualtrain.backends.targets import cuda_traits
-from dualtrain.units import parse_bytes
+from benchmarks.traffic.roofline import Card, limit_images_per_second
+from dualtrain.units import parse_bytes, parse_seconds
 
-Entries = dict[str, Callable[[Heat], contestants.Commands]]
-_CONTESTANTS = ("limit", "dualtrain", "notebook", "timm", "lightning")
-_COLUMNS = {"Images/s": 1, "First step, s": 1, "Whole run, s": 1, "Device, GB": 2, "Host, GB": 2, "Accuracy": 3}
+_WARM_UP_SHARE = 0.45
+"""Of a workload's time, at most."""
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all that can run")
-    parser.add_argument("--only", default=",".join(_CONTESTANTS), help="contestants, as in limit,dualtrain")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--cores", type=int, help="hold the host to this many")
-    parser.add_argument("--memory", type=parse_bytes, default=0, help="hold the GPU to this much, such as 4.7GB")
-    parser.add_argument("--compile", action="store_true", help="all contestants use torch.compile")
-    parser.add_argument("--clothing", type=Path, help="a folder with images/ and labels.csv (image, label, split)")
-    parser.add_argument("--timm-script", type=Path, default=Path(".peers/train.py"))
+    parser, known = argparse.ArgumentParser(description=__doc__), ("limit", *NAMES)
+    add = parser.add_argument
+    add("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all that can run")
+    add("--only", type=lambda text: text.split(","), help=f"in the order of their first turn, of {','.join(known)}")
+    add("--repeats", type=int, default=3)
+    add("--budget", type=parse_seconds, help="end within this time, such as 9m, and name what did not fit")
+    add("--cores", type=int, help="hold the host to this many")
+    add("--memory", type=parse_bytes, default=0, help="hold the GPU to this much, such as 4.7GB")
+    add("--compile", action="store_true", help="dualtrain and all peers use torch.compile")
+    add("--warm-up", action=argparse.BooleanOptionalAction, help="first compile side by side, on all cores")
+    add("--cache", type=Path, default=CACHE, help="for compiled code, plans and the trial's verdict")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="an override of dualtrain's recipe")
+    add("--model", help="in place of the workload's")
+    add("--size", type=int, help="in place of the workload's")
+    add("--clothing", type=Path, help="a folder with images/ and labels.csv (image, label, split)")
+    add("--timm-script", type=Path, default=Path(".peers/train.py"))
     options = parser.parse_args()
-    if unknown := set(options.only.split(",")) - set(_CONTESTANTS):
-        parser.error(f"--only {', '.join(unknown)}: choose from {', '.join(_CONTESTANTS)}.")
-    if options.repeats < 1 or (options.cores is not None and options.cores < 1):
-        parser.error("--repeats and --cores must be at least 1.")
+    if unknown := set(options.only or ()) - set(known):
+        parser.error(f"--only {', '.join(unknown)}: choose from {', '.join(known)}.")
+    if any(count is not None and count < 1 for count in (options.repeats, options.cores, options.size)):
+        parser.error("--repeats, --cores and --size must be at least 1.")
     available = [name for name, workload in WORKLOADS.items() if options.clothing or not workload.is_job]
     if unknown := set(options.workloads) - set(available):
         parser.error(f"{', '.join(unknown)}: choose from {', '.join(available)}, or give --clothing.")
@@ -48,57 +56,59 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def race(first: Heat, entries: Entries, repeats: int) -> bool:
-    """Prints a table. False if a contestant failed."""
-    results: dict[str, list[Result]] = {name: [] for name in entries}
-    for turn in range(repeats):
-        for name in list(results)[:: -1 if turn % 2 else 1]:  # So that a drifting machine favours nobody.
-            with tempfile.TemporaryDirectory() as out:
-                heat = replace(first, out=out, seed=turn)
-                try:
-                    results[name].append(measure(heat, entries[name](heat)))
-                    print(f"{name}: {results[name][-1]}", file=sys.stderr, flush=True)
-                except Failed as error:
-                    print(f"{name} failed: {error}", flush=True)
-                    del results[name]
-    print(f"| Contestant | {' | '.join(_COLUMNS)} |\n|{'---|' * (len(_COLUMNS) + 1)}")
-    for name, turns in results.items():
-        cells = map(_spread, zip(*map(astuple, turns), strict=True), _COLUMNS.values())
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    return len(results) == len(entries)
+def entered(options: argparse.Namespace, workload: str, device: str) -> dict[str, Contestant]:
+    """By default those that the targets need come first, and a CPU leaves out the rivals that compile."""
+    everyone = lineup(options.timm_script)
+    rivals = [target.rivals[0] for target in targets_of(workload, options.memory)]
+    usual = [name for name in ("dualtrain", *rivals, *NAMES) if device == "cuda" or not name.endswith("compiled")]
+    names = [name for name in options.only or usual if name != "limit"]
+    if options.compile:
+        names = [f"{name}-compiled" if f"{name}-compiled" in everyone else name for name in names]
+    return {name: everyone[name] for name in names}
 
 
-def _spread(values: tuple[float, ...], digits: int) -> str:
-    if None in values:
-        return ""
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+def first_heat(options: argparse.Namespace, machine: Machine, name: str, folder: Path) -> Heat:
+    """dualtrain takes the path that a long run would, which on a GPU is the trial's."""
+    workload = machine.sized(WORKLOADS[name])
+    workload = replace(workload, model=options.model or workload.model, size=options.size or workload.size)
+    overrides = ["hardware.trial=true"] * (machine.device == "cuda") + ["hardware.compile=true"] * options.compile
+    heat = machine.heat(workload, folder, options.cache)
+    return replace(heat, memory_bytes=options.memory, overrides=(*overrides, *options.set))
+
+
+def roofline(heat: Heat, card: Card) -> float:
+    workload = heat.workload
+    limit = limit_images_per_second(workload.model, workload.size, workload.micro_batch, heat.precision, card)
+    print(
+        f"limit: {limit:.1f} images/s, from copies at {card.bytes_per_second / 1e9:.0f} GB/s and matrix products at "
+        f"{card.matrix_flops / 1e12:.3g} TFLOP/s ({card.plain_flops / 1e12:.3g} in fp32)",
+        flush=True,
+    )
+    return limit
 
 
 def main() -> int:
-    options = parse()
-    cores = sorted(os.sched_getaffinity(0))[: options.cores]
-    os.sched_setaffinity(0, cores)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    precision = cuda_traits("auto", torch.cuda.get_device_capability()[0]).precision if device == "cuda" else "fp32"
-    entries: Entries = {
-        "limit": contestants.limit,
-        "dualtrain": contestants.dualtrain,
-        "notebook": contestants.notebook,
-        "timm": partial(contestants.timm_script, options.timm_script),
-        "lightning": contestants.lightning,
-    }
-    entries = {name: entries[name] for name in options.only.split(",")}
-    where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    complete = True
-    for name in options.workloads:
-        workload = WORKLOADS[name] if device == "cuda" else WORKLOADS[name].for_cpu()
-        print(f"\n{workload} on {where}, {len(cores)} cores, {precision}, torch {torch.__version__}\n", flush=True)
+    options, all_cores = parse(), os.sched_getaffinity(0)
+    machine, end = Machine.held_to(options.cores), deadline_after(options.budget)
+    card = machine.measure_card() if options.only is None or "limit" in options.only else None
+    failed = False
+    for done, name in enumerate(options.workloads):
+        if (now := time.time()) >= end:
+            print(f"\nDid not fit the budget: {', '.join(options.workloads[done:])}.")
+            break
+        seconds = (end - now) / (len(options.workloads) - done)
         with tempfile.TemporaryDirectory() as folder:
-            data = Path(folder) / "data"
-            link_photos(options.clothing, data) if workload.is_job else draw_images(workload, data)
-            heat = Heat(workload, str(data), "", device, precision, len(cores), 0, options.compile, options.memory)
-            complete &= race(heat, entries, options.repeats)
-    return int(not complete)
+            heat, contestants = first_heat(options, machine, name, Path(folder)), entered(options, name, machine.device)
+            print(f"\n{heat.workload} on {machine}\n", flush=True)
+            limit, data = card and roofline(heat, card), Path(heat.data)
+            link_photos(options.clothing, data) if heat.workload.is_job else draw_images(heat.workload, data)
+            if options.warm_up:
+                warm_up(heat, contestants, all_cores, now + _WARM_UP_SHARE * seconds)
+            standings = race(heat, contestants, options.repeats, now + seconds)
+        lines = "", *table(standings, limit, options.repeats), *verdicts(name, heat, standings.results, limit)
+        print("\n".join(lines), flush=True)
+        failed |= bool(standings.failed)
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,48 @@
 """Each contestant's commands for a heat."""
 
 import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.race.heat import Heat
 from benchmarks.race.workloads import CROP_SCALE, LR, SMOOTHING, WEIGHT_DECAY
 
 Commands = list[list[str]]
+PEERS = ("timm", "notebook", "lightning")
+NAMES = ("dualtrain", "eager", "compiled", *(f"{peer}-compiled" for peer in PEERS), *PEERS)
 
 
-def limit(heat: Heat) -> Commands:
-    return [["benchmarks.race.plain", "limit", heat.to_json()]]
+@dataclass(frozen=True)
+class Contestant:
+    commands: Callable[[Heat], Commands]
+    code: str | None = None
+    """Names what it may compile. Those with the same name find each other's code in the cache."""
+
+
+def lineup(script: Path) -> dict[str, Contestant]:
+    """`script` is timm's train.py."""
+    timm = partial(timm_script, script)
+    return {
+        "dualtrain": Contestant(dualtrain, "blocks"),
+        "eager": Contestant(bare),
+        "compiled": Contestant(partial(_compiled, bare), "model"),
+        "timm": Contestant(timm),
+        "timm-compiled": Contestant(partial(_compiled, timm), "task"),
+        "notebook": Contestant(notebook),
+        "notebook-compiled": Contestant(partial(_compiled, notebook), "model"),
+        "lightning": Contestant(lightning),
+        "lightning-compiled": Contestant(partial(_compiled, lightning), "model"),
+    }
+
+
+def _compiled(commands: Callable[[Heat], Commands], heat: Heat) -> Commands:
+    return commands(replace(heat, compile=True))
+
+
+def bare(heat: Heat) -> Commands:
+    return [["benchmarks.race.plain", "bare", heat.to_json()]]
 
 
 def notebook(heat: Heat) -> Commands:
@@ -48,13 +80,14 @@ def dualtrain(heat: Heat) -> Commands:
             "precision": heat.precision,
             "micro_batch": workload.micro_batch,
             "memory": f"{heat.memory_bytes / 1e6}MB" if heat.memory_bytes else "auto",
-            "compile": heat.compile,
+            "cache_dir": heat.cache,
         },
         "run": {"dir": str(out / "run"), "seed": heat.seed},
     }
     (out / "recipe.yaml").write_text(json.dumps(recipe))
     source = [str(data / "labels.csv"), "--size", "224"] if workload.is_job else [str(data / "train")]
-    return [["dualtrain", "pack", *source, str(out / "shards")], ["dualtrain", "train", str(out / "recipe.yaml")]]
+    training = ["dualtrain", "train", str(out / "recipe.yaml"), *heat.overrides]
+    return [["dualtrain", "pack", *source, str(out / "shards")], training]
 
 
 def timm_script(script: Path, heat: Heat) -> Commands:

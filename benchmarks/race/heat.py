@@ -2,19 +2,17 @@
 
 import csv
 import json
-import subprocess
-import sys
+import math
 import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-import psutil
-
+from benchmarks.race.processes import Failed, run
 from benchmarks.race.workloads import Workload
 
 _WARM_STEPS = 3
-_MEMORY_EVERY_SECONDS = 2.0
+_WAYS = ("compiled", "graphed", "autotuned")
 
 
 @dataclass(frozen=True)
@@ -25,10 +23,14 @@ class Heat:
     device: str
     precision: str
     cores: int
-    seed: int
-    compile: bool
-    memory_bytes: int
+    seed: int = 0
+    compile: bool = False
+    memory_bytes: int = 0
     """On a GPU, or 0 for no limit. Under one, the peers recompute every block."""
+    cache: str = ""
+    """For compiled code, plans and the trial's verdict. Turns share it, and so do later races."""
+    overrides: tuple[str, ...] = ()
+    """Of dualtrain's recipe."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -36,7 +38,7 @@ class Heat:
     @classmethod
     def from_json(cls, text: str) -> "Heat":
         fields = json.loads(text)
-        return cls(**fields | {"workload": Workload(**fields["workload"])})
+        return cls(**fields | {"workload": Workload(**fields["workload"]), "overrides": tuple(fields["overrides"])})
 
 
 @dataclass(frozen=True)
@@ -44,54 +46,55 @@ class Result:
     images_per_second: float
     first_step_seconds: float
     seconds: float
-    device_gb: float | None
-    host_gb: float
-    accuracy: float | None
+    device_gb: float | None = None
+    host_gb: float | None = None
+    accuracy: float | None = None
+    ways: str | None = None
+    """The faster ways in dualtrain's plan."""
 
 
-class Failed(Exception):
-    pass
-
-
-def measure(heat: Heat, commands: list[list[str]]) -> Result:
+def measure(heat: Heat, commands: list[list[str]], deadline: float = math.inf) -> Result:
     """Each command is a module or script with its arguments. The last one trains."""
     out, workload = Path(heat.out), heat.workload
     *preparing, training = commands
-    timed = ["benchmarks.race.stopwatch", str(out / "clock.json"), str(heat.memory_bytes), *training]
     started = time.time()
-    host_bytes = max([_run(command, out / "log.txt") for command in (*preparing, timed)])
-    seconds, clock = time.time() - started, json.loads((out / "clock.json").read_text())
+    host_bytes = max([run(each, out / "log.txt", heat.cache, deadline) for each in (*preparing, timed(heat, training))])
+    seconds, clock = time.time() - started, read_clock(heat)
     stamps = clock["steps"]
     if len(stamps) != workload.steps * workload.epochs:
         raise Failed(f"it took {len(stamps)} steps, not {workload.steps * workload.epochs}")
     # Between epochs lie validation and checkpoints, which count in the whole run alone.
     gaps = [stamps[step] - stamps[step - 1] for step in range(_WARM_STEPS, len(stamps)) if step % workload.steps]
-    device_gb = clock["device_bytes"] and clock["device_bytes"] / 1e9
-    accuracy = _accuracy(out) if workload.is_job else None
     speed = workload.batch * len(gaps) / sum(gaps)
-    return Result(speed, stamps[0] - started, seconds, device_gb, host_bytes / 1e9, accuracy)
+    summary = _read(out / "run/summary.json")
+    # dualtrain restarts the allocator's count of its peak, so its own figure may be the higher one.
+    device_gb = clock["device_bytes"] and max(clock["device_bytes"], summary.get("peak_device_bytes") or 0) / 1e9
+    accuracy = _accuracy(out, summary) if workload.is_job else None
+    return Result(speed, stamps[0] - started, seconds, device_gb, host_bytes / 1e9, accuracy, ways_taken(out / "run"))
 
 
-def _run(command: list[str], log: Path) -> int:
-    """Returns the highest PSS of its processes."""
-    peak = 0
-    with log.open("w") as output:
-        process = subprocess.Popen([sys.executable, "-m", *command], stdout=output, stderr=subprocess.STDOUT)
-        root = psutil.Process(process.pid)
-        while process.returncode is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_full_info().pss for each in (root, *root.children(recursive=True))))
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_MEMORY_EVERY_SECONDS)
-    if process.returncode:
-        raise Failed(log.read_text()[-1500:])
-    return peak
+def timed(heat: Heat, command: list[str]) -> list[str]:
+    return ["benchmarks.race.stopwatch", str(Path(heat.out, "clock.json")), str(heat.memory_bytes), *command]
 
 
-def _accuracy(out: Path) -> float | None:
-    if (out / "run/summary.json").exists():
-        return json.loads((out / "run/summary.json").read_text())["metrics"]["accuracy"]
+def read_clock(heat: Heat) -> dict[str, Any]:
+    return json.loads(Path(heat.out, "clock.json").read_text())
+
+
+def ways_taken(run_folder: Path) -> str | None:
+    if not (stages := _read(run_folder / "plan.json").get("stages")):
+        return None
+    return ", ".join(way for way in _WAYS if any(stage.get(way) for stage in stages)) or "plain"
+
+
+def _accuracy(out: Path, summary: dict[str, Any]) -> float | None:
+    if summary:
+        return summary["metrics"]["accuracy"]
     if not (out / "run/summary.csv").exists():
         return None
     with (out / "run/summary.csv").open() as file:
         return float(list(csv.DictReader(file))[-1]["eval_top1"]) / 100
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text()) if path.exists() else {}

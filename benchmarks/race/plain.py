@@ -1,4 +1,4 @@
-"""The limit and a typical notebook's loop: `plain limit|notebook HEAT`. Lightning's entry shares their parts."""
+"""The bare step and a typical notebook's loop: `plain bare|notebook HEAT`. Lightning's entry shares their parts."""
 
 import csv
 import math
@@ -100,21 +100,15 @@ def train(heat: Heat, model: nn.Module, batches: Batches, validation: Batches | 
             write_results(heat, model, *map(torch.cat, zip(*pairs, strict=True)))
 
 
-def limit(heat: Heat) -> None:
-    """The model's work alone, validation included, with all that makes dualtrain's faster."""
-    from dualtrain.backends.cpu import keeping_freed_memory
-    from dualtrain.backends.winograd import suits_this_cpu, use_winograd
-
+def bare(heat: Heat) -> None:
+    """The model's work alone, validation included, on a batch that is already on the device."""
     model = build_model(heat)
-    if heat.device == "cpu" and suits_this_cpu():
-        use_winograd(model)
     size, count = heat.workload.size, heat.workload.micro_batch
     images = torch.randn(count, 3, size, size, device=heat.device).contiguous(memory_format=torch.channels_last)
     labels = torch.arange(count, device=heat.device) % 2
     unseen = len(list(Path(heat.data).glob("val/*/*")))
     validation = [(images[: unseen - start], labels[: unseen - start]) for start in range(0, unseen, count)]
-    with keeping_freed_memory():
-        train(heat, model, repeat((images, labels)), validation or None)
+    train(heat, model, repeat((images, labels)), validation or None)
     (Path(heat.out) / "run/summary.csv").unlink(missing_ok=True)  # Noise has no accuracy.
 
 
@@ -124,4 +118,4 @@ def notebook(heat: Heat) -> None:
 
 
 if __name__ == "__main__":
-    {"limit": limit, "notebook": notebook}[sys.argv[1]](Heat.from_json(sys.argv[2]))
+    {"bare": bare, "notebook": notebook}[sys.argv[1]](Heat.from_json(sys.argv[2]))
