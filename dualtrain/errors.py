@@ -12,6 +12,12 @@ class RunError(Exception):
     """A fault that ended work under way, such as a full disk. The command exits with status 1."""
 
 
+def one_line(error: BaseException) -> str:
+    """The start of any error's message, with no full stop."""
+    kind = "" if isinstance(error, UserError | RunError) else f"{type(error).__name__}: "
+    return (kind + " ".join(str(error).split("\n\n")[0].split()))[:300].rstrip(".: ")
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, with a leading space; empty if none is near."""
     by_folded = {candidate.casefold(): candidate for candidate in known}

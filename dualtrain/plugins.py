@@ -71,6 +71,11 @@ def load_plugins(files: Plugins) -> tuple[Path, ...]:
     return paths
 
 
+def loaded_plugins() -> tuple[Path, ...]:
+    """The files that this process has run and that still exist, for another process to load."""
+    return tuple(path for path in _LOADED if path.exists())
+
+
 def with_plugins(files: Plugins, work: Callable[[Any], Result], argument: Any) -> Result:
     """For a replica in a process of its own, which has yet to load them."""
     load_plugins(files)

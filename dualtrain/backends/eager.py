@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import inspect
 import os
 import signal
 import socket
@@ -17,10 +16,13 @@ import torch.distributed as dist
 import torch.distributed.nn  # Loaded after joining, as by DDP, its default arguments would hold the group for ever.
 from torch import Tensor, nn
 
+from dualtrain.backends.compiling import Inductor, compile_block, keep_compiled
 from dualtrain.backends.cpu import keeping_freed_memory
-from dualtrain.backends.eager_blocks import compile_block, keep_compiled, recompute
+from dualtrain.backends.eager_blocks import recompute
+from dualtrain.backends.groups import RankGroup, forget_groups, sum_over_ranks
 from dualtrain.backends.nccl import prepare_nccl
 from dualtrain.backends.protocol import DTYPES, Backend, Result, Target, Traits
+from dualtrain.backends.replicating import Alone, DataParallel, SummedAfterwards
 from dualtrain.backends.signals import exit_with_launcher, stop_requests
 from dualtrain.backends.targets import cpu_target, cpu_traits
 from dualtrain.data.batch import Batch
@@ -37,28 +39,29 @@ class EagerLauncher:
 
     kind: str
     precision: Literal["auto", Precision]
-    autotune: bool = False
-    compiled_in: str | None = None
-    """The cache folder, if blocks are to be compiled."""
+    cache_dir: str | None = None
+    """Where compiled code is kept."""
+    card: int | None = None
+    """For a process by itself. By default, torch's current one."""
 
     def launch(self, replica: Callable[[Backend], Result]) -> Result:
         with stop_requests() as stop, ExitStack() as settings:
             device = self._join()
-            if self.compiled_in is not None:
-                keep_compiled(cache_folder(self.compiled_in, "inductor"))
             backend: Backend
             if device.type == "cuda":
                 from dualtrain.backends.cuda import CudaBackend, tuned_for
 
-                backend = CudaBackend(device, self.precision, stop.is_set)
-                settings.enter_context(tuned_for(backend.traits.precision, self.autotune))
+                backend = CudaBackend(device, self.precision, stop.is_set, self.cache_dir)
+                settings.enter_context(tuned_for(backend.traits.precision))
             else:
-                backend = EagerBackend(device, cpu_traits(self.precision), "cpu", stop.is_set)
+                backend = EagerBackend(device, cpu_traits(self.precision), "cpu", stop.is_set, self.cache_dir)
                 settings.enter_context(keeping_freed_memory())
             with _lost_rank_as_error():
                 return replica(backend)
 
     def _join(self) -> torch.device:
+        if self.card is not None:
+            torch.cuda.set_device(self.card)
         if "LOCAL_RANK" not in os.environ and "RANK" not in os.environ:
             return torch.device("cuda", torch.cuda.current_device()) if self.kind == "cuda" else torch.device("cpu")
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -95,6 +98,7 @@ def _leave(destroy_process_group: Callable[[], None]) -> None:
     signal.alarm(_FAREWELL_SECONDS)
     # Garbage such as DDP would keep the groups' threads running, and one that frees a tensor while the interpreter
     # ends aborts the process. It goes first: as a group's last owner, it would join those threads holding the GIL.
+    forget_groups()
     gc.unfreeze()
     gc.collect()
     destroy_process_group()
@@ -117,13 +121,19 @@ def _lost_rank_as_error() -> Iterator[None]:
 class EagerBackend:
     """The CPU's backend, and all that a GPU's shares with it."""
 
-    def __init__(self, device: torch.device, traits: Traits, description: str, interrupted: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        traits: Traits,
+        description: str,
+        interrupted: Callable[[], bool],
+        cache_dir: str | None = None,
+    ) -> None:
         self.device, self.traits, self.description = device, traits, description
-        self._interrupted = interrupted
+        self._interrupted, self._cache_dir = interrupted, cache_dir
         self._distributed = dist.is_initialized()
         self.rank = dist.get_rank() if self._distributed else 0
         self.replicas = dist.get_world_size() if self._distributed else 1
-        self._groups: dict[int, Any] = {self.replicas: None}
 
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # Decoders produce interleaved channels, so this layout makes their output one plain copy.
@@ -146,20 +156,31 @@ class EagerBackend:
     def recompute(self, function: Callable[..., Any], *args: Any, keep_products: bool = False) -> Any:
         return recompute(function, *args, keep_products=keep_products)
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return compile_block(function)
+    def compile(self, function: Callable[..., Any], recompute_norms: bool = False) -> Callable[..., Any]:
+        if self._cache_dir is not None:
+            keep_compiled(cache_folder(self._cache_dir, "inductor"))
+        return compile_block(function, Inductor(self.traits.channels_last, recompute_norms))
 
-    def replicate(self, module: nn.Module) -> "Alone | _DataParallel":
-        return _DataParallel(module, self.replicas) if self._distributed else Alone(module)
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """The CPU has no launches to save."""
+        return work
 
-    def group(self, size: int) -> "_Group":
-        # Each of NCCL's groups holds memory outside the plan, so stages and folds share them.
-        if size not in self._groups:
-            self._groups[size], _ = dist.new_subgroups(size)
-        return _Group(size, torch.arange(size, device=self.device) == self.rank % size, self._groups[size])
+    def search_kernels(self, search: bool) -> None:
+        """oneDNN has no search."""
+
+    def alone(self) -> EagerLauncher:
+        return EagerLauncher(self.device.type, self.traits.precision, self._cache_dir, self.device.index)
+
+    def replicate(self, module: nn.Module, captured: bool = False) -> Alone:
+        if not self._distributed:
+            return Alone(module)
+        return SummedAfterwards(module) if captured else DataParallel(module)
+
+    def group(self, size: int) -> RankGroup:
+        return RankGroup.join(size, self.device)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return _all_reduce(tensor, None) if self._distributed else tensor
+        return sum_over_ranks(tensor, self.replicas) if self._distributed else tensor
 
     def gather(self, tensor: Tensor) -> Tensor:
         if not self._distributed:
@@ -167,6 +188,9 @@ class EagerBackend:
         parts = [torch.empty_like(tensor) for _ in range(self.replicas)]
         dist.all_gather(parts, tensor.contiguous())
         return torch.cat(parts)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return tensor.cpu
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         if not self._distributed:
@@ -197,55 +221,3 @@ class EagerBackend:
 
     def interrupted(self) -> bool:
         return self._interrupted()
-
-
-def _all_reduce(tensor: Tensor, group: Any) -> Tensor:
-    total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total
-
-
-@dataclass
-class _Group:
-    size: int
-    slot: Tensor
-    members: Any
-
-    def sum(self, tensor: Tensor) -> Tensor:
-        return _all_reduce(tensor, self.members)
-
-
-class Alone:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __call__(self, batch: Batch) -> Tensor:
-        return self._module(batch)
-
-    def micro_step(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def finish(self) -> None:
-        """One replica's gradient is already the sum."""
-
-
-class _DataParallel:
-    """DDP, which overlaps the reduction with the last micro-batch's backward pass."""
-
-    def __init__(self, module: nn.Module, replicas: int) -> None:
-        self._replicas = replicas
-        # Buffers are equal by construction. Newer torch has another name for the switch.
-        parallel = nn.parallel.DistributedDataParallel
-        renamed = "forward_sync_buffers" in inspect.signature(parallel).parameters
-        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        self._module = parallel(module, init_sync=False, **options)
-
-    def __call__(self, batch: Batch) -> Tensor:
-        return self._module(batch)
-
-    def micro_step(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last else self._module.no_sync()
-
-    def finish(self) -> None:
-        gradients = [parameter.grad for parameter in self._module.parameters() if parameter.grad is not None]
-        torch._foreach_mul_(gradients, self._replicas)  # DDP averages.

@@ -1,9 +1,7 @@
-"""Recomputing and compiling one block of a model, where operators run as they are called."""
+"""Recomputing one block of a model, where operators run as they are called."""
 
-import os
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from dualtrain.backends.winograd import OPERATOR
 
 _aten = torch.ops.aten
-_PRODUCTS = {_aten.convolution.default, _aten.mm.default, _aten.addmm.default, _aten.bmm.default, OPERATOR}
-# Blocks of one class share their code, and each shape and mode of it counts as a recompilation.
-_COMPILED_VARIANTS = 1024
+PRODUCTS = {_aten.convolution.default, _aten.mm.default, _aten.addmm.default, _aten.bmm.default, OPERATOR}
 
 
 def recompute(function: Callable[..., Any], *args: Any, keep_products: bool) -> Any:
@@ -37,7 +33,7 @@ class _Products(TorchDispatchMode):
 class _Keep(_Products):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _PRODUCTS:
+        if func in PRODUCTS:
             # Only with this key enabled does the alias share the result's version counter.
             with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
                 alias = result.detach()
@@ -47,32 +43,8 @@ class _Keep(_Products):
 
 class _Reuse(_Products):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS:
+        if func in PRODUCTS:
             result, version = self._kept.popleft()
             if result._version == version:
                 return result.detach()
         return func(*args, **(kwargs or {}))
-
-
-def keep_compiled(folder: Path) -> None:
-    """In place of torch's cache among the temporary files, unless the user has named one."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):  # torch sets it as it is imported.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
-
-
-def compile_block(function: Callable[..., Any]) -> Callable[..., Any]:
-    # With torch's own random kernels, dropout draws the same masks as without compilation.
-    compiled = torch.compile(function, dynamic=False, options={"fallback_random": True})
-    limits = torch._dynamo.config.patch(
-        recompile_limit=_COMPILED_VARIANTS, accumulated_recompile_limit=_COMPILED_VARIANTS
-    )
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():  # Validation is too short to repay a compilation of its own.
-            return function(*args, **kwargs)
-        with limits:
-            return compiled(*args, **kwargs)
-
-    return run

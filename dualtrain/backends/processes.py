@@ -17,7 +17,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from dualtrain.backends.mailbox import fetch, post, post_failure, raise_first_failure
 from dualtrain.backends.protocol import Backend, Launcher, Result
@@ -57,23 +57,14 @@ class ProcessLauncher:
             return fetch(mailbox / "result-0")
 
     def _start(self, mailbox: Path, rank: int, port: int, stack: ExitStack) -> subprocess.Popen[str]:
-        variables = {**os.environ, SUPERVISED: "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        variables.pop("FORCE_COLOR", None)  # A kernel sets it, and the pipe would pass for a terminal.
+        variables = child_variables()
         if self.ranks > 1:
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self.ranks, "LOCAL_WORLD_SIZE": self.ranks}
             variables |= {name: str(value) for name, value in place.items()}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
             variables.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // self.ranks)))
-        command = [sys.executable, "-c", _CHILD, str(mailbox), str(rank), str(os.getpid())]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if in_notebook() else {}
-        # The child inherits the mask, so a request to stop waits until it can be honoured.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            child = subprocess.Popen(
-                command, env=variables, text=True, errors="replace", start_new_session=True, **output
-            )  # type: ignore[call-overload]
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        child = start_child(mailbox, rank, variables, **output)
         if child.stdout is not None:  # A cell shows sys.stderr, not the process's descriptors.
             relay = threading.Thread(target=_relay, args=(child.stdout,), daemon=True)
             relay.start()
@@ -81,6 +72,23 @@ class ProcessLauncher:
         stack.callback(child.wait)
         stack.callback(child.kill)
         return child
+
+
+def child_variables() -> dict[str, str]:
+    variables = {**os.environ, SUPERVISED: "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    variables.pop("FORCE_COLOR", None)  # A kernel sets it, and the pipe would pass for a terminal.
+    return variables
+
+
+def start_child(mailbox: Path, rank: int, variables: dict[str, str], **output: Any) -> subprocess.Popen[str]:
+    """It does the mailbox's work, in a process group of its own."""
+    command = [sys.executable, "-c", _CHILD, str(mailbox), str(rank), str(os.getpid())]
+    # The child inherits the mask, so a request to stop waits until it can be honoured.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        return subprocess.Popen(command, env=variables, text=True, errors="replace", start_new_session=True, **output)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _supervise(children: list[subprocess.Popen[str]], stop: threading.Event) -> int | None:

@@ -31,11 +31,17 @@ class Traits:
     """The native BatchNorm kernel records the biased variance."""
     frozen_norm_backward: bool = True
     """The native BatchNorm kernel has a backward pass in evaluation mode."""
+    joined_norm_kernels: bool = False
+    """BatchNorm's kernels come in halves, between which replicas can exchange their sums."""
     wide_norms: bool = False
     """Autocast runs layer norm, group norm, softmax and sums in fp32."""
     fused_attention: bool = True
     winograd: bool = False
     """Its own 3x3 convolutions are slower than ours."""
+    compiles: bool = False
+    """Inductor builds kernels for it."""
+    gpu: bool = False
+    """It has CUDA graphs and cuDNN's search, and a long run tries them unasked."""
 
 
 @dataclass(frozen=True)
@@ -117,9 +123,26 @@ class Backend(Protocol):
         """
         ...
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
+    def compile(self, function: Callable[..., Any], recompute_norms: bool = False) -> Callable[..., Any]:
+        """With `recompute_norms` it keeps little but the results of convolutions and matrix products."""
+        ...
 
-    def replicate(self, module: nn.Module) -> Replicated: ...
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Returns what launches the kernels of `work` again, on the same tensors, with no Python in between.
+
+        Capturing may itself run `work`. Its memory is held for as long as the result is.
+        """
+        ...
+
+    def search_kernels(self, search: bool) -> None:
+        """Whether the device's library times its kernels for each new shape, within `limit_memory`."""
+        ...
+
+    def alone(self) -> "Launcher":
+        """What gives another process this device, with no other replicas."""
+        ...
+
+    def replicate(self, module: nn.Module, captured: bool = False) -> Replicated: ...
 
     def group(self, size: int) -> ReplicaGroup: ...
 
@@ -127,6 +150,10 @@ class Backend(Protocol):
 
     def gather(self, tensor: Tensor) -> Tensor:
         """All replicas' tensors, joined along the first axis in rank order, ready to be read."""
+        ...
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Returns what gives the tensor on the host, without waiting for work that is queued after this call."""
         ...
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:

@@ -30,8 +30,7 @@ def choose_launcher(hardware: Hardware) -> Launcher:
         )
     from dualtrain.backends.eager import EagerLauncher
 
-    compiled_in = hardware.cache_dir if hardware.compile is True else None
-    launcher = EagerLauncher(name, hardware.precision, hardware.autotune, compiled_in)
+    launcher = EagerLauncher(name, hardware.precision, hardware.cache_dir)
     ranks = _ranks_to_start(name, hardware)
     return ProcessLauncher(launcher, ranks) if ranks > 1 else launcher
 

@@ -31,7 +31,9 @@ def cpu_traits(precision: Requested) -> Traits:
     precision = "fp32" if precision == "auto" else precision
     winograd = precision == "fp32" and suits_this_cpu()
     fused = {"fused": True}
-    return Traits(precision, channels_last=True, sparse_resampling=True, optimizer_options=fused, winograd=winograd)
+    return Traits(
+        precision, channels_last=True, sparse_resampling=True, optimizer_options=fused, winograd=winograd, compiles=True
+    )
 
 
 def cuda_traits(precision: Requested, capability: int) -> Traits:
@@ -42,8 +44,12 @@ def cuda_traits(precision: Requested, capability: int) -> Traits:
         precision,
         channels_last=tensor_cores,
         resample_dtype=torch.float16 if tensor_cores else torch.float32,
+        sparse_resampling=True,
         optimizer_options={"fused": True},
+        joined_norm_kernels=True,
         wide_norms=precision != "fp32",
+        compiles=capability >= 7,
+        gpu=True,
     )
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from dualtrain.backends.eager import Alone, EagerBackend
+from dualtrain.backends.eager import EagerBackend
 from dualtrain.backends.protocol import Target
 
 _WIDENED = {
@@ -41,11 +41,8 @@ class TracingBackend(EagerBackend):
 
         return super().recompute(as_target, *args, keep_products=keep_products)
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile(self, function: Callable[..., Any], recompute_norms: bool = False) -> Callable[..., Any]:
         return function
-
-    def replicate(self, module: nn.Module) -> Alone:
-        return Alone(module)
 
     def group(self, size: int) -> Any:
         return _SilentGroup(size, torch.zeros(size, dtype=torch.bool))
@@ -85,6 +82,6 @@ class _AcceleratorRules(TorchFunctionMode):
             args = (args[0].float(), *args[1:])
         elif func is F.scaled_dot_product_attention:
             kwargs.pop("dropout_p", None)  # It would push the CPU off its fused kernel, but not a GPU.
-        elif func is F.dropout and kwargs["training"] and kwargs["p"] > 0:
+        elif func is F.dropout and kwargs.get("training") and kwargs["p"] > 0:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]  # Its mask is one byte a value.
         return func(*args, **kwargs)

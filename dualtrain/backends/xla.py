@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import torch
@@ -17,6 +17,7 @@ from dualtrain.backends.targets import xla_target
 from dualtrain.backends.xla_recompute import recompute
 from dualtrain.backends.xla_rehearsal import Lockstep
 from dualtrain.data.batch import Batch
+from dualtrain.errors import RunError
 
 
 class XlaBackend:
@@ -45,11 +46,21 @@ class XlaBackend:
     def recompute(self, function: Callable[..., Any], *args: Any, keep_products: bool = False) -> Any:
         return recompute(function, args, self.device, self.autocast)
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile(self, function: Callable[..., Any], recompute_norms: bool = False) -> Callable[..., Any]:
         """XLA compiles the whole step anyway."""
         return function
 
-    def replicate(self, module: nn.Module) -> "_Summed":
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A pass is one launch already."""
+        return work
+
+    def search_kernels(self, search: bool) -> None:
+        """The compiler chooses them."""
+
+    def alone(self) -> NoReturn:
+        raise RunError("A TPU serves one process at a time.")
+
+    def replicate(self, module: nn.Module, captured: bool = False) -> "_Summed":
         return _Summed(module, self.replicas)
 
     def group(self, size: int) -> "_Group":
@@ -65,6 +76,9 @@ class XlaBackend:
             tensor = xm.all_gather(tensor, pin_layout=False)
             self.end_step()
         return tensor
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return tensor.cpu
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         if self.replicas == 1:

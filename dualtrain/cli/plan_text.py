@@ -15,6 +15,13 @@ def plan_text(result: PlanResult) -> str:
                 f"\n{outline['title']}: {size} px, batch {outline['batch_size']}, {outline['frozen']} tensors frozen"
             )
         lines += _stage_lines(stage, plan.budget_bytes)
+    hardware = plan.hardware
+    if (
+        plan.target.traits.gpu
+        and hardware.trial
+        and "auto" in (hardware.compile, hardware.cuda_graph, hardware.autotune)
+    ):
+        lines.append("A long run first tries faster ways on its card. hardware.compile=true shows the compiled plan.")
     lines.append(f"Host RAM: about {format_bytes(plan.host_bytes)}")
     if speed is not None:
         hours = " Give --samples for the hours."
@@ -36,7 +43,7 @@ def _stage_lines(stage: StagePlan, budget_bytes: int) -> list[str]:
         "available": budget_bytes,
     }
     return [
-        f"Micro-batch {stage.micro_batch}, accumulation {stage.accumulation}" + ", compiled" * stage.compiled,
+        f"Micro-batch {stage.micro_batch}, accumulation {stage.accumulation}" + stage.describe_ways(),
         f"Recomputes {stage.savings.describe()}: about {stage.extra_compute:.0%} extra compute",
         "Memory per device:",
         *(f"  {name:<16}{format_bytes(size):>10}" for name, size in sizes.items()),

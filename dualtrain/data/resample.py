@@ -1,6 +1,7 @@
-"""Crop, resize and flip on the device, as two matrix products with fixed shapes.
+"""Crop, resize and flip on the device, one axis after the other, with fixed shapes.
 
-`grid_sample` and antialiased `interpolate` have no XLA lowering; matrix products run well everywhere.
+Each output is a weighted sum of a few rows. On XLA that is a dense matrix product: `grid_sample` and antialiased
+`interpolate` have no lowering there, and a TPU multiplies far faster than it gathers.
 """
 
 import torch
@@ -13,8 +14,8 @@ from dualtrain.data.batch import Batch
 def resample(batch: Batch, frame: tuple[int, int], dtype: torch.dtype, sparse: bool = False) -> Tensor:
     """Each view's window as [N * views, C, *frame] in float32 from 0 to 1, black outside the image.
 
-    `dtype` is used for the products where it holds the pixels exactly. `sparse` skips their zeros, which a CPU
-    repays. It needs windows that shrink no more than the canvas would, as all of `Framing` do.
+    `dtype` is used for the products where it holds the pixels exactly. `sparse` skips their zeros, so that the
+    cost grows with the pixels. It needs windows that shrink no more than the canvas would, as all of `Framing` do.
     """
     pixels, sizes, windows = (part.flatten(0, 1) for part in (batch.pixels, batch.sizes, batch.windows))
     count, channels, height, width = pixels.shape
@@ -27,8 +28,7 @@ def resample(batch: Batch, frame: tuple[int, int], dtype: torch.dtype, sparse: b
         most = max(1, height / frame[0], width / frame[1])
         for axis in (0, 1):
             images = _summed(images, windows[:, axis], windows[:, axis + 2], sizes[:, axis], frame[axis], most)
-            images = images.movedim(1, -1).contiguous()  # After both turns the channels come first.
-        return images.float().div_(white)
+        return images.float().div_(white)  # After both turns the channels come first.
     rows = _interpolation(windows[:, 0], windows[:, 2], sizes[:, 0], frame[0], height).to(images.dtype)
     images = torch.bmm(rows, images.reshape(count, height, width * channels))
     images = images.view(count, frame[0], width, channels).permute(0, 3, 1, 2)
@@ -48,15 +48,18 @@ def centred(sizes: Tensor, frame: tuple[int, int], fit: str) -> Tensor:
 
 
 def _summed(images: Tensor, start: Tensor, extent: Tensor, size: Tensor, outputs: int, most_shrinking: float) -> Tensor:
-    """[N, rows, ...] to [N, outputs, ...], each from the few rows that have a weight in it."""
+    """[N, rows, ...] to [N, ..., outputs], each from the few rows that have a weight in it."""
     count, inputs = images.shape[:2]
     taps = min(inputs, int(2 * most_shrinking) + 2)
     first = (_centres(start, extent, outputs) - taps / 2).round().clamp(0, inputs - taps)
     weights = _interpolation(start, extent, size, outputs, taps, first).to(images.dtype)
-    rows = first.long() + torch.arange(taps) + inputs * torch.arange(count).view(-1, 1, 1)
-    table = images.reshape(count * inputs, -1)
+    rows = first.long() + torch.arange(taps, device=images.device)
+    samples = torch.arange(count, device=images.device).view(-1, 1, 1)
+    if torch.compiler.is_compiling():  # This becomes one kernel, which converts the pixels as it reads them.
+        return (images[samples, rows] * weights[..., None, None]).sum(2).movedim(1, -1)
+    table, rows = images.reshape(count * inputs, -1), rows + inputs * samples
     sums = F.embedding_bag(rows.flatten(0, 1), table, mode="sum", per_sample_weights=weights.flatten(0, 1))
-    return sums.view(count, outputs, *images.shape[2:])
+    return sums.view(count, outputs, *images.shape[2:]).movedim(1, -1).contiguous()
 
 
 def _centres(start: Tensor, extent: Tensor, outputs: int) -> Tensor:

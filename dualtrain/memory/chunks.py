@@ -14,6 +14,7 @@ from timm.layers import Conv2dSame
 from timm.models._efficientnet_blocks import DepthwiseSeparableConv, InvertedResidual
 from torch import Tensor, nn
 
+from dualtrain.models.blocks import pass_on
 from dualtrain.models.norm import GroupedNorm
 
 _CHANNEL_MULTIPLE = 8  # Anything else leaves a GPU's fast kernels.
@@ -48,11 +49,7 @@ def chunked_forwards(block: nn.Module, chunks: int, recompute: Callable[..., Any
         inputs = [x] * len(slices) if len(layers) == 4 else x.split(width, dim=1)
         return torch.cat([recompute(partial(_run, layers, s), part) for s, part in zip(slices, inputs, strict=True)], 1)
 
-    return {layer: front if layer is layers[-1] else _pass_on for layer in layers}
-
-
-def _pass_on(x: Tensor) -> Tensor:
-    return x
+    return {layer: front if layer is layers[-1] else pass_on for layer in layers}
 
 
 def _run(layers: list[Any], channels: slice, x: Tensor) -> Tensor:

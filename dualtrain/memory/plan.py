@@ -10,7 +10,8 @@ from dualtrain.memory.savings import Savings
 from dualtrain.recipe.schema import Hardware
 from dualtrain.units import format_bytes
 
-FORMAT, VERSION = "dualtrain-plan", 1
+FORMAT, VERSION = "dualtrain-plan", 2
+_SETTINGS = {"micro_batch", "memory", "compile", "cuda_graph", "autotune", "trial"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class StagePlan:
     """What recomputation adds to a step's time, as an estimated share."""
     savings: Savings
     compiled: bool = False
+    graphed: bool = False
+    autotuned: bool = False
+    pass_work: int = 0
+    """One pass's time, in units of moving one byte. 0 if it is not known."""
+    trial: dict[str, Any] | None = None
+    """The verdict of the device, if faster ways were tried on it."""
 
     @property
     def state_bytes(self) -> int:
@@ -41,13 +48,18 @@ class StagePlan:
     def describe(self) -> str:
         return (
             f"micro-batch {self.micro_batch} x {self.accumulation}, {format_bytes(self.predicted_bytes)} a device, "
-            f"recomputing {self.savings.describe()}" + (", compiled" if self.compiled else "")
+            f"recomputing {self.savings.describe()}" + self.describe_ways()
+        )
+
+    def describe_ways(self) -> str:
+        return (
+            ", compiled" * self.compiled + ", as a CUDA graph" * self.graphed + ", with cuDNN's search" * self.autotuned
         )
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "StagePlan":
         segments = tuple((owner, start, stop) for owner, start, stop in content["savings"]["segments"])
-        values = {name: content[name] for name in cls.__dataclass_fields__}
+        values = {name: content[name] for name in cls.__dataclass_fields__ if name in content}
         values["savings"] = Savings(content["savings"]["blocks"], segments)
         return cls(**values)
 
@@ -87,12 +99,19 @@ class Plan:
 def saved_stages(path: Path, target: Target, budget_bytes: int, hardware: Hardware) -> list[StagePlan] | None:
     """The plan in a run's plan.json, if it was made for this hardware and still fits. Otherwise it is made anew."""
     try:
-        content = json.loads(path.read_bytes())
+        content = _migrated(json.loads(path.read_bytes()), hardware)
         same = all(content[key] == value for key, value in _circumstances(target, hardware).items())
         plans = [StagePlan.from_json(stage) for stage in content["stages"]]
     except (ValueError, LookupError, TypeError):
         return None
     return plans if same and all(plan.predicted_bytes <= budget_bytes for plan in plans) else None
+
+
+def _migrated(content: dict[str, Any], hardware: Hardware) -> dict[str, Any]:
+    """Version 1 knew no way but compiling, and did not plan for that. So its plans hold where no way is demanded."""
+    if content["version"] != 1 or True in (hardware.compile, hardware.cuda_graph, hardware.autotune):
+        return content
+    return content | {"version": VERSION, "settings": hardware.model_dump(include=_SETTINGS) | content["settings"]}
 
 
 def _circumstances(target: Target, hardware: Hardware) -> dict[str, Any]:
@@ -102,5 +121,5 @@ def _circumstances(target: Target, hardware: Hardware) -> dict[str, Any]:
         "target": target.name,
         "replicas": target.replicas,
         "precision": target.traits.precision,
-        "settings": hardware.model_dump(include={"micro_batch", "memory", "compile"}),
+        "settings": hardware.model_dump(include=_SETTINGS),
     }

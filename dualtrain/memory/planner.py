@@ -9,6 +9,7 @@ from dualtrain.errors import UserError
 from dualtrain.memory.host import plan_loader
 from dualtrain.memory.ladder import Ladder
 from dualtrain.memory.plan import Plan, StagePlan
+from dualtrain.memory.plan_cache import PlanCache
 from dualtrain.memory.savings import Savings
 from dualtrain.memory.trace import Tracer
 from dualtrain.memory.workload import Workload
@@ -27,12 +28,17 @@ def budget_bytes(hardware: Hardware, target: Target) -> int:
 
 
 def choose_stages(workloads: list[Workload], target: Target) -> list[StagePlan]:
+    """A phase is traced only if `hardware.cache_dir` has no plan for it."""
     stages = []
     for workload in workloads:
-        try:
-            stages.append(choose_stage(workload, target))
-        except UserError as error:
-            raise UserError(f"{workload.title}: {error}" if len(workloads) > 1 else error) from None
+        cache = PlanCache("plans", workload, target, budget_bytes(workload.recipe.hardware, target))
+        if (stage := cache.read()) is None:
+            try:
+                stage = choose_stage(workload, target)
+            except UserError as error:
+                raise UserError(f"{workload.title}: {error}" if len(workloads) > 1 else error) from None
+            cache.write(stage)
+        stages.append(stage)
     return stages
 
 
@@ -114,15 +120,9 @@ def closest_stage(workload: Workload, target: Target, budget: int) -> StagePlan:
         batch_bytes=cost.resident.batches,
         extra_compute=round(cost.work / tracer.plain.work - 1, 3),
         savings=savings,
-        compiled=_compiles(workload, target, tracer.micro_batch),
+        pass_work=round(cost.work),
+        **tracer.ways,
     )
-
-
-def _compiles(workload: Workload, target: Target, micro_batch: int) -> bool:
-    recipe, norm_batch = workload.recipe, workload.layout(target.replicas).norm_batch
-    # The compiler can't follow collectives inside a norm, nor the hooks that store int8.
-    possible = not (target.traits.lazy or recipe.train.int8_activations or micro_batch < (norm_batch or 0))
-    return possible and recipe.hardware.compile is True
 
 
 def _micro_batches(workload: Workload, target: Target) -> list[int]:

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_map
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.memory.chunks import chunked_forwards
+from dualtrain.models.blocks import Chain, layers_fused_with, pass_on
+from dualtrain.models.drop_path import forwards_with_rates_as_data
 
 KEEP = "keep"
 NORMS = "norms"
@@ -46,6 +48,7 @@ def apply_savings(
 ) -> Callable[[], None]:
     """Shadow modules' `forward`, which leaves their names and state alone. Returns what undoes it."""
     forwards: dict[nn.Module, Any] = {}
+    absorbed: list[nn.Module] = []
     compiled = {name for name in compiled if savings.blocks.get(name) not in CHUNKS}
     for name in compiled | savings.blocks.keys():
         block, rung = model.get_submodule(name), savings.blocks.get(name, KEEP)
@@ -53,11 +56,14 @@ def apply_savings(
         if rung in CHUNKS:
             forwards |= chunked_forwards(block, CHUNKS[rung], partial(_recomputed, backend, False))
         if name in compiled:
-            forward = backend.compile(forward)
-        # The compiler itself recomputes what NORMS would.
+            if following := layers_fused_with(model, name):
+                forward, absorbed = Chain([block, *following]).forward, absorbed + following
+            forward = backend.compile(forward, recompute_norms=rung == NORMS)
+            forwards |= forwards_with_rates_as_data(block)
         if rung != KEEP and not (rung == NORMS and name in compiled):
             forward = partial(_recomputed, backend, rung == NORMS, forward)
         forwards[block] = forward
+    forwards |= dict.fromkeys(absorbed, pass_on)
     for name in {segment[0] for segment in savings.segments}:
         container = model.get_submodule(name)
         ranges = {start: stop for owner, start, stop in savings.segments if owner == name}

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
-from torch.utils.flop_counter import flop_registry
+from torch.utils._pytree import tree_map, tree_map_only
 
 from dualtrain.backends.protocol import Target, Traits
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.backends.winograd import use_winograd
+from dualtrain.memory.fused import FusingBackend
 from dualtrain.memory.live import LiveBytes
+from dualtrain.memory.meter import Meter, tensors_in
 from dualtrain.memory.savings import KEEP, Savings, apply_savings
+from dualtrain.memory.ways import demanded
 from dualtrain.memory.workload import Workload
-from dualtrain.models.blocks import find_blocks
+from dualtrain.models.blocks import compilable_blocks, find_blocks
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network, memory_format
 from dualtrain.models.norm import RunningStatistics
@@ -74,34 +76,17 @@ class _Shape:
         return leaf.clone()  # Autograd forbids changing a leaf in place, and some blocks change their input.
 
 
-class _Meter(LiveBytes):
-    """Also adds up a roofline time: each operator takes as long as its bytes or its arithmetic."""
-
-    def __init__(self, flops_per_byte: float) -> None:
-        super().__init__()
-        self._flops_per_byte, self.work = flops_per_byte, 0.0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        if not func.is_view and func.namespace in ("aten", "dualtrain"):
-            formula = flop_registry.get(func.overloadpacket)
-            flops = formula(*args, **(kwargs or {}), out_val=result) if formula else 0
-            if func.overloadpacket is torch.ops.aten.convolution_backward:
-                flops = min(flops, 4 * args[0].numel() * args[2].shape[1:].numel())  # torch's overlooks groups.
-            moved = sum(leaf.numel() * leaf.element_size() for leaf in _tensors((args, result)))
-            self.work += max(moved, flops / self._flops_per_byte)
-        return result
-
-
 class Tracer:
     """A workload on one replica of a target, at one micro-batch. It allocates nothing large."""
 
     def __init__(self, workload: Workload, target: Target, micro_batch: int) -> None:
         self._workload, self.target, self.micro_batch = workload, target, micro_batch
-        self._backend, self._mode = TracingBackend(target), FakeTensorMode(allow_non_fake_inputs=True)
+        self._backend, self._mode = FusingBackend(target), FakeTensorMode(allow_non_fake_inputs=True)
         layout = workload.layout(target.replicas)
         self.accumulation = layout.batch_size // target.replicas // micro_batch
         self.model = fake_model(workload, self._backend, self._mode)
+        self.ways = demanded(workload, target, micro_batch)
+        self._compiled = compilable_blocks(self.model) if self.ways["compiled"] else []
         with self._mode:
             self._statistics = RunningStatistics(self.model, layout.grouping(micro_batch, self._backend))
         self.calls: dict[str, Any] = {}
@@ -115,7 +100,7 @@ class Tracer:
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         gradient_bytes = sum(parameter.nbytes for parameter in trained)
         # Gradients outlast a pass when they accumulate, and DDP holds a second copy in its buckets.
-        lasting = self.accumulation > 1 or self.target.traits.lazy
+        lasting = self.accumulation > 1 or self.target.traits.lazy or self.ways["graphed"]
         buckets = gradient_bytes if self.target.replicas > 1 else 0
         with self._tracing(savings) as meter:
             for parameter in trained:
@@ -134,9 +119,12 @@ class Tracer:
         state_bytes = round(state_share * optimized) + weight_bytes * bool(recipe.train.ema)
         # Random freezing keeps the old values and its masks during an update.
         update_bytes = round((update_share + 1.5 * bool(recipe.train.random_freeze)) * gradient_bytes)
-        resident = Resident(weight_bytes, gradient_bytes + buckets, state_bytes, 2 * batch_bytes)
-        in_pass = meter.peak + weight_bytes + buckets + state_bytes + batch_bytes  # The next batch has arrived.
-        return StepCost(max(in_pass, resident.total + update_bytes), resident, meter.work)
+        own_batch = batch_bytes * self.ways["graphed"]
+        resident = Resident(weight_bytes, gradient_bytes + buckets, state_bytes, 2 * batch_bytes + own_batch)
+        # The next batch has arrived. A graph also holds on to its memory during the update.
+        in_pass = meter.peak + weight_bytes + buckets + state_bytes + batch_bytes + own_batch
+        in_update = (in_pass if self.ways["graphed"] else resident.total) + update_bytes
+        return StepCost(max(in_pass, in_update), resident, meter.work)
 
     def block(self, name: str, rung: str) -> BlockCost:
         """The block by itself. Blocks that look alike are traced once."""
@@ -154,9 +142,9 @@ class Tracer:
             args, kwargs = tree_map_only(_Shape, _Shape.make, self.calls[name])
             for parameter in block.parameters():
                 parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
-        with self._tracing(Savings({} if rung == KEEP else {name: rung}), _tensors((args, kwargs))) as meter:
+        with self._tracing(Savings({} if rung == KEEP else {name: rung}), tensors_in((args, kwargs))) as meter:
             with self._backend.autocast():
-                outputs = _tensors(block(*args, **kwargs))
+                outputs = tensors_in(block(*args, **kwargs))
             kept, forward_work, output_bytes = meter.current, meter.work, sum(tensor.nbytes for tensor in outputs)
             if any(output.requires_grad for output in outputs):
                 losses = [_Sink.apply(output) for output in outputs if output.requires_grad]
@@ -167,13 +155,13 @@ class Tracer:
         return BlockCost(kept, meter.peak, output_bytes, forward_work, meter.work)
 
     @contextmanager
-    def _tracing(self, savings: Savings, given: list[Tensor] | None = None) -> Iterator[_Meter]:
+    def _tracing(self, savings: Savings, given: list[Tensor] | None = None) -> Iterator[Meter]:
         """The meter counts what is made inside, not the model's state or what is `given`."""
-        meter = _Meter(self.target.flops_per_byte)
+        meter = self._backend.meter = Meter(self.target.flops_per_byte)
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None] if given is not None else []
         meter.add([*self.model.parameters(), *self.model.buffers(), *gradients, *(given or ())])
         meter.current = meter.peak = 0
-        undo = apply_savings(self.model, savings, self._backend)
+        undo = apply_savings(self.model, savings, self._backend, self._compiled)
         try:
             with self._mode, meter, torch.enable_grad():
                 yield meter
@@ -193,11 +181,11 @@ class Tracer:
                 if name in self.calls:
                     unfit.add(name)
                 self.calls[name] = tree_map(lambda x: _Shape.of(x) if isinstance(x, Tensor) else x, (args, kwargs))
-                versions[:] = [tensor._version for tensor in _tensors((args, kwargs))]
+                versions[:] = [tensor._version for tensor in tensors_in((args, kwargs))]
 
             def after(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
                 # A block that changes its input can't be run on it again.
-                if versions != [tensor._version for tensor in _tensors((args, kwargs))]:
+                if versions != [tensor._version for tensor in tensors_in((args, kwargs))]:
                     unfit.add(name)
 
             hooks.append(block.register_forward_pre_hook(before, with_kwargs=True))
@@ -242,12 +230,8 @@ class _Sink(torch.autograd.Function):
         return torch.empty_strided(ctx.shape.size, ctx.shape.stride, dtype=ctx.shape.dtype)
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 def _leaves(inputs: Any, block: nn.Module) -> list[Tensor]:
-    return [tensor for tensor in (*_tensors(inputs), *block.parameters()) if tensor.requires_grad]
+    return [tensor for tensor in (*tensors_in(inputs), *block.parameters()) if tensor.requires_grad]
 
 
 def fake_model(workload: Workload, backend: TracingBackend, mode: FakeTensorMode) -> nn.Module:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from torch import nn
+from timm.models import ResNet
+from torch import Tensor, nn
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _STAGE_CHILDREN = ("blocks", "layers", "stages")
@@ -15,6 +16,38 @@ def find_blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
             yield from find_blocks(child, f"{prefix}{name}.")
         else:
             yield prefix + name
+
+
+def compilable_blocks(model: nn.Module) -> list[str]:
+    """Those in which there is something to fuse."""
+    blocks = {name: model.get_submodule(name) for name in find_blocks(model)}
+    return [
+        name
+        for name, block in blocks.items()
+        if list(block.parameters()) and not isinstance(block, nn.Conv2d | nn.Linear)
+    ]
+
+
+def layers_fused_with(model: nn.Module, name: str) -> list[nn.Module]:
+    """Those that follow a block and are compiled with it: a ResNet's stem is loose layers, on its largest tensors."""
+    path, _, own = name.rpartition(".")
+    owner = model.get_submodule(path)
+    is_stem = own == "bn1" and getattr(type(owner), "forward_features", None) is ResNet.forward_features
+    return [owner.get_submodule("act1"), owner.get_submodule("maxpool")] if is_stem else []
+
+
+class Chain(nn.ModuleList):
+    """Runs its layers as their classes define them, whatever shadows their `forward`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self:
+            x = type(layer).forward(layer, x)
+        return x
+
+
+def pass_on(x: Tensor) -> Tensor:
+    """The `forward` of a layer whose work another does."""
+    return x
 
 
 def _holds_blocks(module: nn.Module) -> bool:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dualtrain.backends.protocol import DTYPES, Backend
+from dualtrain.backends.protocol import DTYPES, Backend, Traits
 from dualtrain.backends.winograd import use_winograd
 from dualtrain.data.augmenting import augmented, partner_shares, partners
 from dualtrain.data.batch import Batch
@@ -34,12 +35,13 @@ def place_model(model: nn.Module, backend: Backend) -> nn.Module:
 class Network(nn.Module):
     """Wraps a model that is already on the device, for one stage's recipe. It adds no state of its own."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, backend: Backend) -> None:
+    def __init__(self, model: nn.Module, recipe: Recipe, backend: Backend, compiled: bool = False) -> None:
         super().__init__()
         self.model, self._recipe, self._backend = model, recipe, backend
         config = getattr(model, "pretrained_cfg", {})
         mean, std = config.get("mean", [0.5] * 3), config.get("std", [0.5] * 3)
         self._normalisation = backend.constant([*mean, *std])
+        self._compiled_images = backend.compile(partial(_images, recipe, backend.traits, True)) if compiled else None
 
     def forward(self, batch: Batch, *, features: bool = False, flip: tuple[int, ...] = ()) -> Tensor:
         """Logits, or the `features` that they are made from. `flip` names the images' axes to mirror."""
@@ -51,20 +53,27 @@ class Network(nn.Module):
 
     def images(self, batch: Batch) -> Tensor:
         """The model's input."""
-        if batch.sizes.shape[1] > 1:
-            batch = _first_view_for_missing(batch)
-        traits, (mean, std) = self._backend.traits, self._normalisation.view(2, -1, 1, 1)
-        images = resample(batch, self._recipe.train.image_size, traits.resample_dtype, traits.sparse_resampling)
-        if self.training:
-            images = augmented(images, batch, self._recipe.augment, by_gathers=traits.lazy)
-        images = (images - mean).div_(std)  # Grey widens to three channels here.
-        # Autocast would narrow them for the first layer anyway; doing it here frees the wide copy.
-        return images.to(DTYPES[traits.precision], memory_format=memory_format(self._backend), copy=True)
+        if self.training and self._compiled_images:
+            return self._compiled_images(self._normalisation, batch)
+        return _images(self._recipe, self._backend.traits, self.training, self._normalisation, batch)
 
     @contextmanager
     def _narrow(self) -> Iterator[None]:
         with self._backend.autocast(), int8_activations() if self._recipe.train.int8_activations else nullcontext():
             yield
+
+
+def _images(recipe: Recipe, traits: Traits, augmenting: bool, normalisation: Tensor, batch: Batch) -> Tensor:
+    if batch.sizes.shape[1] > 1:
+        batch = _first_view_for_missing(batch)
+    mean, std = normalisation.view(2, -1, 1, 1)
+    images = resample(batch, recipe.train.image_size, traits.resample_dtype, traits.sparse_resampling)
+    if augmenting:
+        images = augmented(images, batch, recipe.augment, by_gathers=traits.lazy)
+    images = (images - mean).div_(std)  # Grey widens to three channels here.
+    layout = torch.channels_last if traits.channels_last else torch.contiguous_format
+    # Autocast would narrow them for the first layer anyway; doing it here frees the wide copy.
+    return images.to(DTYPES[traits.precision], memory_format=layout, copy=True)
 
 
 def run_model(

@@ -10,6 +10,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from dualtrain.backends.protocol import ReplicaGroup, Traits
 from dualtrain.errors import UserError
+from dualtrain.models.joined_norm import JoinedByFormula, JoinedByKernels, normalise
+
+_KEEP_THEIR_INPUT = (nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid, nn.Hardtanh)
+"""In place, each of these activations first clones its input for the backward pass."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +32,17 @@ class Moments:
     """
 
     def __init__(self) -> None:
+        self.whole: tuple[Tensor, Tensor] | None = None
+        """Compiled code only assigns this. Were it to look at what is there, a recomputation would compile again."""
         self.pieces: dict[int, tuple[Tensor, Tensor]] = {}
-        """By first channel, since a layer may be run on a few channels at a time."""
+        """By first channel, where the layer is run on a few channels at a time."""
+        self.zeros: tuple[Tensor, Tensor] | None = None
+        """Room for this pass's, which saves the layer two launches."""
 
     def take(self) -> list[Tensor]:
         """All means, then all variances."""
-        pieces, self.pieces = [self.pieces[first] for first in sorted(self.pieces)], {}
+        pieces = [self.whole] if self.whole else [self.pieces[first] for first in sorted(self.pieces)]
+        self.whole, self.pieces, self.zeros = None, {}, None
         return [mean for mean, _ in pieces] + [variance for _, variance in pieces]
 
 
@@ -57,11 +66,14 @@ class GroupedNorm(nn.Module):
             self.register_buffer(name, buffer)
         self.drop = getattr(layer, "drop", nn.Identity())
         self.act = getattr(layer, "act", nn.Identity())
+        if isinstance(self.act, _KEEP_THEIR_INPUT):
+            self.act.inplace = False
         self.num_features, self.eps = layer.num_features, layer.eps
         self.momentum = 0.1 if layer.momentum is None else layer.momentum
         self.frozen, self.grouping, self.moments = False, Grouping(), Moments()
         self._biased_kernel = traits.biased_norm_variance
         self._frozen_kernel = traits.frozen_norm_backward
+        self._joining_kernels = traits.joined_norm_kernels
 
     def forward(self, x: Tensor, channels: slice | None = None) -> Tensor:
         """`x` holds only `channels` of the layer's input, if they are given."""
@@ -70,85 +82,37 @@ class GroupedNorm(nn.Module):
             for tensor in (self.weight, self.bias, self.running_mean, self.running_var)
         )
         if self.training and not self.frozen:
-            x, mean, variance = self._with_batch_statistics(x, weight, bias)
-            self.moments.pieces[0 if channels is None else channels.start] = (mean, variance)
+            x, mean, variance = self._with_batch_statistics(x, weight, bias, channels)
+            if channels is None:
+                self.moments.whole = (mean, variance)
+            else:
+                self.moments.pieces[channels.start] = (mean, variance)
         elif self._frozen_kernel or not x.requires_grad:
             x = F.batch_norm(x, mean, variance, weight, bias, training=False, eps=self.eps)
         else:
-            x = _normalise(x, mean, (variance + self.eps).rsqrt(), weight, bias)
+            x = normalise(x, mean, (variance + self.eps).rsqrt(), weight, bias)
         return self.act(self.drop(x))
 
-    def _with_batch_statistics(self, x: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def _with_batch_statistics(self, x: Tensor, weight: Any, bias: Any, channels: slice | None) -> tuple[Tensor, ...]:
+        compiling = torch.compiler.is_compiling()
         if self.grouping.across is not None:
-            return _JoinedNorm.apply(x, weight, bias, self.eps, self.grouping.across)
+            joined = JoinedByKernels if self._joining_kernels and not compiling else JoinedByFormula
+            return joined.apply(x, weight, bias, self.eps, self.grouping.across)
         if self.grouping.groups == 1:
-            return self._native(x, weight, bias)
+            return self._native(x, weight, bias, None if compiling or channels else self.moments.zeros)
         outputs, means, variances = zip(
-            *(self._native(group, weight, bias) for group in x.chunk(self.grouping.groups)), strict=True
+            *(self._native(group, weight, bias, None) for group in x.chunk(self.grouping.groups)), strict=True
         )
         return torch.cat(outputs), torch.stack(means).sum(0), torch.stack(variances).sum(0)
 
-    def _native(self, x: Tensor, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def _native(self, x: Tensor, weight: Any, bias: Any, zeros: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:
         # With a momentum of 1 the kernel leaves this batch's statistics in the two scratch tensors.
-        mean, variance = self.running_mean.new_zeros(x.shape[1]), self.running_mean.new_zeros(x.shape[1])
+        mean, variance = zeros or (self.running_mean.new_zeros(x.shape[1]), self.running_mean.new_zeros(x.shape[1]))
         output = F.batch_norm(x, mean, variance, weight, bias, training=True, momentum=1.0, eps=self.eps)
         if self._biased_kernel:
             count = x.numel() // x.shape[1]
             variance = variance * (count / (count - 1))
         return output, mean, variance
-
-
-def _per_channel(values: Tensor, like: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (like.dim() - 2))
-
-
-def _normalise(x: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    output = x - _per_channel(mean, x)
-    output *= _per_channel(inverse_std if weight is None else inverse_std * weight, x)
-    if bias is not None:
-        output += _per_channel(bias, x)
-    return output.to(x.dtype)
-
-
-class _JoinedNorm(torch.autograd.Function):
-    """BatchNorm over several replicas' micro-batches, with one exchange each way. It keeps only its input."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, group: ReplicaGroup) -> Any:
-        ctx.group, ctx.axes, ctx.count = group, [0, *range(2, x.dim())], x.numel() // x.shape[1] * group.size
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        own_mean = wide.mean(ctx.axes)
-        own = torch.stack([own_mean, (wide - _per_channel(own_mean, x)).square_().mean(ctx.axes)])
-        del wide
-        # Each replica fills its own row. Summing raw squares instead would lose digits to cancellation.
-        means, variances = group.sum(torch.where(group.slot.view(-1, 1, 1), own, 0)).unbind(1)
-        mean = means.mean(0)
-        variance = (variances + (means - mean).square()).mean(0)
-        inverse_std = (variance + eps).rsqrt()
-        unbiased = variance * (ctx.count / (ctx.count - 1))
-        ctx.save_for_backward(x, weight, mean, inverse_std)
-        ctx.mark_non_differentiable(mean, unbiased)
-        return _normalise(x, mean, inverse_std, weight, bias), mean, unbiased
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Any:
-        x, weight, mean, inverse_std = ctx.saved_tensors
-        unit = (x - _per_channel(mean, x)).mul_(_per_channel(inverse_std, x))
-        bias_gradient, weight_gradient = (
-            gradient.sum(ctx.axes, dtype=unit.dtype),
-            (gradient * unit).sum(ctx.axes),
-        )
-        shift, slope = (ctx.group.sum(torch.stack([bias_gradient, weight_gradient])) / ctx.count).unbind()
-        result = unit.mul_(_per_channel(-slope, x)).sub_(_per_channel(shift, x)).add_(gradient)
-        result *= _per_channel(inverse_std if weight is None else inverse_std * weight, x)
-        _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
-        return (
-            result.to(x.dtype),
-            weight_gradient if needs_weight else None,
-            bias_gradient if needs_bias else None,
-            None,
-            None,
-        )
 
 
 def regroup_norms(model: nn.Module, traits: Traits) -> None:
@@ -191,7 +155,14 @@ class RunningStatistics:
         self._running = [buffer for layer in self._layers for buffer in (layer.running_mean, layer.running_var)]
         self.size = sum(len(buffer) for buffer in self._running)
         for layer in self._layers:
-            layer.grouping, layer.moments.pieces = grouping, {}
+            layer.grouping, layer.moments = grouping, Moments()
+
+    def make_room(self) -> None:
+        """Before a pass, zero all layers' scratch tensors in one launch."""
+        if self._layers:
+            zeros = self._running[0].new_zeros(self.size).split([len(buffer) for buffer in self._running])
+            for layer, mean, variance in zip(self._layers, zeros[::2], zeros[1::2], strict=True):
+                layer.moments.zeros = (mean, variance)
 
     def collect(self) -> list[Tensor]:
         """The last pass's moments. Joined and averaged over all groups of the step, they go to `update`."""

@@ -251,9 +251,19 @@ class Hardware(Section):
         "auto", description="Memory per device, such as `4.7GB`; `min` asks for the smallest plan."
     )
     compile: Literal["auto"] | bool = Field(
-        "auto", description="`torch.compile` the blocks, which takes minutes. `auto` does not."
+        "auto", description="`torch.compile` the blocks and the input handling. `auto` leaves it to the trial."
     )
-    autotune: bool = Field(False, description="Let cuDNN search for kernels within `memory`. Not yet run on a GPU.")
+    cuda_graph: Literal["auto"] | bool = Field(
+        "auto", description="Replay each pass as one CUDA graph. `auto` leaves it to the trial."
+    )
+    autotune: Literal["auto"] | bool = Field(
+        "auto", description="Let cuDNN search for kernels within `memory`. `auto` leaves it to the trial."
+    )
+    trial: Literal["auto"] | bool = Field(
+        "auto",
+        description="[Try those three](speed.md) on the device before step 1. `auto` does on a GPU, from 20 minutes "
+        "of steps.",
+    )
     profile: bool = Field(False, description="Trace steps 3 to 5 of this command, and say where their time went.")
     host_memory: HostMemory = Field(
         "auto", description="RAM for all replicas of a machine. `auto` is the cgroup's or machine's limit."

@@ -1,21 +1,24 @@
-"""The step under its plan: tried before step 1, and moved to a smaller plan if memory still runs out."""
+"""The step under its plan: rehearsed before step 1, and moved to a smaller plan if memory still runs out."""
 
 import gc
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import torch
 
+from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend, Target
 from dualtrain.data.batch import Batch
-from dualtrain.errors import RunError
+from dualtrain.errors import RunError, one_line
 from dualtrain.memory.live import LiveBytes
 from dualtrain.memory.plan import StagePlan
-from dualtrain.memory.planner import budget_bytes, closest_stage
+from dualtrain.memory.planner import budget_bytes, choose_stage, closest_stage
 from dualtrain.memory.savings import apply_savings
+from dualtrain.memory.ways import WAYS, with_hardware
 from dualtrain.memory.workload import Workload
-from dualtrain.models.blocks import find_blocks
+from dualtrain.models.blocks import compilable_blocks
 from dualtrain.models.freezing import set_frozen
 from dualtrain.models.network import Network
 from dualtrain.reporting.console import warn
@@ -44,9 +47,11 @@ class FittedStep:
         self._scoring_batch: int | None = None
         self._counted_peak: int | None = None
         set_frozen(state.model, workload.frozen)
-        self._install(plan)
-        if not backend.traits.lazy:  # There, a graph that does not fit fails to compile, before it changes anything.
-            self._persisting(self._trial)
+        self._undo: Callable[[], None] = lambda: None
+        if plan.trial and any(getattr(plan, way.field) and way.setting(workload) == "auto" for way in WAYS):
+            self._start_or_drop_ways(plan)
+        else:
+            self._start(plan)
 
     def __call__(
         self, batches: Callable[[int, int], Iterable[Batch]], pace: Pace, ballot: Callable[[], list[float]]
@@ -58,6 +63,7 @@ class FittedStep:
 
     def within_memory(self, work: Callable[[int], Result]) -> Result:
         """Do work without gradients, given the micro-batch to use. Any size gives the same result."""
+        self._step.release_graph()
         while True:
             size = self._scoring_batch or self.plan.micro_batch
             try:
@@ -72,33 +78,64 @@ class FittedStep:
     def network(self) -> Network:
         return self._step.network
 
+    @property
+    def current(self) -> Step:
+        """Without the safety net."""
+        return self._step
+
     def peak_bytes(self) -> int | None:
         return self._backend.peak_bytes() or self._counted_peak
 
     def close(self) -> None:
         """Take the savings off the model."""
         self._undo()
-        self._step.clear_gradients()
-        del self._step
+        self._undo = lambda: None
+        vars(self).pop("_step", None)
+        self._state.model.zero_grad()
+
+    def _start(self, plan: StagePlan) -> None:
+        self._install(plan)
+        # There, a graph that does not fit fails to compile, before it changes anything.
+        if not self._backend.traits.lazy:
+            self._persisting(self._rehearse)
+
+    def _start_or_drop_ways(self, plan: StagePlan) -> None:
+        """A verdict may come from another machine with the same card, and this one may lack a C compiler."""
+        fault = None
+        try:
+            self._start(plan)
+        except RunError:
+            raise
+        except Exception as error:
+            fault = one_line(error)
+        if fault := next(filter(None, gather_json(self._backend, fault)), None):
+            if self._backend.rank == 0:
+                warn(f"Dropped the faster ways, which worked in their trial and fail here: {fault}.")
+            self.close()
+            self._reclaim()
+            self._start(choose_stage(with_hardware(self._workload, micro_batch=plan.micro_batch), self._target))
+            self._replanned(self.plan)
 
     def _install(self, plan: StagePlan) -> None:
         backend, model = self._backend, self._state.model
-        compiled = [name for name in find_blocks(model) if list(model.get_submodule(name).parameters())]
-        self.plan, self._undo = plan, apply_savings(model, plan.savings, backend, compiled if plan.compiled else ())
-        grouping = self._workload.layout(backend.replicas).grouping(plan.micro_batch, backend)
-        self._step = Step(self._state, self._workload, backend, grouping, plan.accumulation)
+        self.plan = plan
+        self._undo = apply_savings(model, plan.savings, backend, compilable_blocks(model) if plan.compiled else ())
+        grouping = self._workload.layout(self._target.replicas).grouping(plan.micro_batch, backend)
+        ways = {"compiled": plan.compiled, "graphed": plan.graphed}
+        self._step = Step(self._state, self._workload, backend, grouping, plan.accumulation, **ways)
+        backend.search_kernels(plan.autotuned)
         backend.limit_memory(self._budget)
 
-    def _trial(self) -> None:
+    def _rehearse(self) -> None:
         """One pass on blank images, beside as many bytes as training will hold. It changes no state."""
         backend, plan, state = self._backend, self.plan, self._state
-        if plan.accumulation > 1:
+        if plan.accumulation > 1 and not plan.graphed:
             for parameter in state.model.parameters():
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         present = sum(tensor.nbytes for tensor in state.optimizer_tensors())
-        missing = plan.batch_bytes // 2 + max(0, plan.optimizer_bytes - present)
-        ballast = torch.empty(missing, dtype=torch.uint8, device=backend.device)
         batch = backend.place(self._workload.blank_batch(plan.micro_batch, backend.staging))
+        missing = sum(tensor.nbytes for tensor in batch) + max(0, plan.optimizer_bytes - present)
+        ballast = torch.empty(missing, dtype=torch.uint8, device=backend.device)
         if backend.peak_bytes() is not None or plan.compiled:
             self._step.accumulate([batch], reduce=False)
         else:
@@ -108,6 +145,7 @@ class FittedStep:
             self._counted_peak = live.peak
             del gradients
         del ballast, batch
+        self._step.release_graph()  # Step 1 captures it again, so that the device's peak counts it.
         self._step.clear_gradients()
         backend.limit_memory(self._budget)  # Trying kernels and compiling take more than training does.
 
@@ -124,15 +162,17 @@ class FittedStep:
         failed = self.plan
         self.close()
         self._reclaim()
-        smaller = closest_stage(self._workload, self._target, self._smaller_budget())
+        # A graph that the trial chose is given up, since it keeps its memory from all other uses.
+        kept = with_hardware(self._workload, compile=failed.compiled, autotune=failed.autotuned)
+        smaller = replace(closest_stage(kept, self._target, self._smaller_budget()), trial=failed.trial)
         if smaller.tensor_bytes >= failed.tensor_bytes:
             raise RunError(
                 f"Out of memory under the smallest plan ({failed.describe()}). Free the device and run the same "
                 "command again, or lower train.norm_batch or train.image_size."
             )
+        self._replanned(smaller)
         self._install(smaller)
         warn(f"Out of memory: redoing step {self._state.progress.step + 1} with {smaller.describe()}.")
-        self._replanned(smaller)
 
     def _raise_unless_recoverable(self, error: RuntimeError, can_shrink: bool) -> None:
         if not self._backend.is_out_of_memory(error):

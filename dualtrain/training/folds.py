@@ -48,7 +48,7 @@ class Folds:
         on_writer(backend, self._begin)
         summaries: list[dict[str, Any]] = []
         for job in self.jobs:
-            summaries.append(run_replica(job, deadline, backend))
+            summaries.append(run_replica(job, deadline, backend, len(self.jobs) - len(summaries)))
             release_memory()
             if summaries[-1]["status"] != "finished":
                 break

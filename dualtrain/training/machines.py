@@ -80,6 +80,27 @@ def on_writer(backend: Backend, work: Callable[[], Any]) -> Any:
     return outcome["result"]
 
 
+def on_writer_at_length(backend: Backend, work: Callable[[Callable[[], bool]], Any]) -> Any:
+    """As `on_writer`, for work that may outlast a collective's timeout.
+
+    It must call its argument every few seconds, which tells it whether any replica was asked to stop.
+    """
+
+    def exchange(done: bool) -> tuple[bool, bool]:
+        dones, stops = zip(*gather_json(backend, [done, backend.interrupted()]), strict=True)
+        return dones[0], any(stops)
+
+    def patient_work() -> Any:
+        try:
+            return work(lambda: exchange(False)[1])
+        finally:
+            exchange(True)
+
+    while backend.rank != 0 and not exchange(False)[0]:
+        pass
+    return on_writer(backend, patient_work)
+
+
 def check_writer_is_ahead(backend: Backend, job: Job) -> None:
     """Without a shared disk, machines that swap their ranks would silently train the saved steps again."""
     if backend.replicas == 1 or is_remote(job.recipe.run.dir):

@@ -27,8 +27,11 @@ from dualtrain.training.stopping import Limits
 from dualtrain.units import parse_seconds
 
 
-def run_replica(job: Job, deadline: float | None, backend: Backend) -> dict[str, Any]:
-    """Returns the content of summary.json. Rank 0 alone touches the run folder."""
+def run_replica(job: Job, deadline: float | None, backend: Backend, runs: int = 1) -> dict[str, Any]:
+    """Returns the content of summary.json. Rank 0 alone touches the run folder.
+
+    `runs` counts this one and those like it that follow, as folds do.
+    """
     for workload in job.workloads:
         workload.layout(backend.replicas).micro_batches(job.recipe.hardware.micro_batch)
     machine = meet(backend, job)
@@ -39,7 +42,7 @@ def run_replica(job: Job, deadline: float | None, backend: Backend) -> dict[str,
         folder = opening.folder
         check_writer_is_ahead(backend, job)
         watch = HostWatch(machine.pids if machine.is_first_replica else [], host_budget_bytes(job.recipe.hardware))
-        loop = _set_up(job, deadline, backend, machine, folder, watch, resources)
+        loop = _set_up(job, deadline, runs, backend, machine, folder, watch, resources)
         with watch.watching(), settled_heap():
             reason = loop.run() or settle(loop, folder)
         return conclude(loop, reason, folder, watch)
@@ -48,6 +51,7 @@ def run_replica(job: Job, deadline: float | None, backend: Backend) -> dict[str,
 def _set_up(
     job: Job,
     deadline: float | None,
+    runs: int,
     backend: Backend,
     machine: Machine,
     folder: RunFolder | None,
@@ -58,6 +62,7 @@ def _set_up(
     state = initial_state(backend, job, read_newest(folder.checkpoints) if folder else None)
     progress = state.progress
     stages = resources.enter_context(closing(Stages(job, state, backend, machine, folder)))
+    stages.try_faster_ways(deadline, runs)
     validates = len(job.labels.validation) and progress.validated_step < progress.step
     stages.enter(schedule.phase_at(progress.step - bool(validates and schedule.ends_epoch(progress.step))))
     checkpoints, log = _start_writing(folder, job, state, stages, resources) if folder else (None, None)

@@ -36,9 +36,9 @@ def score(
     """None if the replicas' votes cut it short. `should_stop` hears them after every pass."""
     rows = []
     with closing(_passes(network, backend, loader, samples, inputs, micro_batch, ballot)) as passes:
-        for gathered in passes:
-            rows.append(gathered.cpu().numpy())
-            done = len(rows) * len(gathered) >= len(samples)
+        for downloaded in passes:
+            rows.append(downloaded().numpy())
+            done = len(rows) * len(rows[-1]) >= len(samples)
             if should_stop(cast(rows[-1][:, 1 : 1 + len(Vote)].sum(0))) and not done:
                 return None
     table = np.concatenate(rows)[: len(samples)]
@@ -53,7 +53,7 @@ def _passes(
     inputs: np.ndarray | None,
     micro_batch: int,
     ballot: Callable[[], list[float]],
-) -> Generator[Tensor, None, None]:
+) -> Generator[Callable[[], Tensor], None, None]:
     """Rows of weight, votes and outputs. Each pass is handed over once the next has been started."""
     share = Share(backend.rank, backend.replicas, micro_batch)
     requests = scoring_requests(samples, loader.framing, loader.source.shapes.sizes, share, inputs)
@@ -64,7 +64,7 @@ def _passes(
                 votes = backend.constant(ballot()).expand(micro_batch, -1)
                 rows = torch.cat([batch.weights[:, None], votes, network(batch)], dim=1)
             del votes
-            gathered = backend.gather(rows)
+            gathered = backend.download(backend.gather(rows))
             if previous is not None:
                 yield previous
             previous = gathered

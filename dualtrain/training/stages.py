@@ -1,26 +1,38 @@
 """What is built anew for each phase: the step under its plan, the loader and the feed. All are planned at the start."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
+from functools import partial
+from itertools import chain, islice
+from typing import Any
 
 from dualtrain.atomic import write_json
+from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
+from dualtrain.data.batch import Batch
 from dualtrain.data.framing import Framing
 from dualtrain.data.loader import Loader
-from dualtrain.data.order import SampleOrder, balanced_frequencies
+from dualtrain.data.order import SampleOrder, Share, balanced_frequencies
 from dualtrain.data.requests import TrainingRequests
 from dualtrain.memory.heap import release_memory, release_settled, return_pages
 from dualtrain.memory.host import LoaderPlan, plan_loader
 from dualtrain.memory.host_watch import resident_bytes
 from dualtrain.memory.plan import StagePlan, saved_stages
+from dualtrain.memory.plan_cache import versions
 from dualtrain.memory.planner import budget_bytes, choose_stages, whole_plan
+from dualtrain.memory.ways import unmet_demands
 from dualtrain.reporting.console import warn
 from dualtrain.training.feed import Feed
 from dualtrain.training.fitting import FittedStep
 from dualtrain.training.folder import RunFolder
 from dualtrain.training.job import Job
-from dualtrain.training.machines import Machine, agreed_target, on_writer
+from dualtrain.training.machines import Machine, agreed_target, on_writer, on_writer_at_length
 from dualtrain.training.state import State
+from dualtrain.training.trial import Trial
+
+_TRIAL_PASSES = 2
+"""So that a way must also take in new images, and add up gradients."""
 
 
 class Stages:
@@ -40,6 +52,32 @@ class Stages:
     def state_bytes(self) -> int:
         return max(plan.state_bytes for plan in self.plans)
 
+    def try_faster_ways(self, deadline: float | None, runs: int) -> None:
+        """Before the first phase is entered. So many `runs` like this one, itself included, share the cost."""
+        backend, job = self._backend, self._job
+        if backend.traits.lazy:
+            return
+        if len(set(gather_json(backend, self._target.name))) > 1:
+            if backend.rank == 0 and job.recipe.hardware.trial:
+                warn("The replicas have different cards, so no faster way is tried. hardware.compile=true still works.")
+            return
+
+        def decide(should_stop: Callable[[], bool]) -> list[dict[str, Any]]:
+            trial = Trial(backend, self._target, self._state.weights, deadline, should_stop)
+            return [
+                asdict(
+                    trial.decide(
+                        workload,
+                        plan,
+                        self._steps_ahead(index, runs) * plan.accumulation,
+                        partial(self._first_batches, index),
+                    )
+                )
+                for index, (workload, plan) in enumerate(zip(job.workloads, self.plans, strict=True))
+            ]
+
+        self.plans = list(map(StagePlan.from_json, on_writer_at_length(backend, decide)))
+
     def enter(self, index: int) -> bool:
         """True if that is another phase than before."""
         if index == self.index:
@@ -56,20 +94,18 @@ class Stages:
         )
         release_memory()
         self._loading = self._loading or self._plan_loaders()
-        loading, framing, labels = self._loading[index], Framing.of(workload.recipe), job.labels
+        loading, requests = self._loading[index], _requests(job, index)
         self.loader = Loader(
             job.dataset,
-            framing,
+            requests.framing,
             workers=loading.workers,
             prefetch=0 if self._sheds else loading.prefetch,
             allocate=self._backend.staging,
             warn=warn,
             reads=loading.reads,
         )
-        order, seed = sample_order(job, index), job.recipe.run.seed
-        order.batch(max(self._state.progress.step, job.schedule.starts[index]))
+        requests.order.batch(max(self._state.progress.step, job.schedule.starts[index]))
         return_pages()  # Shuffling takes several times the order's own size.
-        requests = TrainingRequests(order, framing, job.dataset.shapes.sizes, labels.targets, seed, labels.inputs)
         self.feed, self.index = Feed(self._backend, self.loader, requests, job.schedule.starts[index + 1]), index
         return True
 
@@ -102,8 +138,35 @@ class Stages:
         folder, hardware, saved = self._folder, self._job.recipe.hardware, None
         if folder is not None and self._state.progress.step > 0 and folder.plan_file.exists():
             saved = saved_stages(folder.plan_file, self._target, budget_bytes(hardware, self._target), hardware)
-        fits = saved is not None and len(saved) == len(self._job.workloads)
-        return saved if saved and fits else choose_stages(self._job.workloads, self._target)
+        if saved and any(plan.trial and plan.trial.get("versions") != versions() for plan in saved):
+            saved = None  # Other code would run than was tried.
+        workloads = self._job.workloads
+        plans = saved if saved and len(saved) == len(workloads) else choose_stages(workloads, self._target)
+        unmet = (
+            unmet_demands(each, self._target, plan.micro_batch) for each, plan in zip(workloads, plans, strict=True)
+        )
+        for message in dict.fromkeys(chain.from_iterable(unmet)):
+            warn(message)
+        return plans
+
+    def _steps_ahead(self, index: int, runs: int) -> int:
+        start, stop = self._job.schedule.starts[index : index + 2]
+        stop = min(stop, self._job.recipe.run.stop_at_step or stop)
+        ahead = max(0, stop - max(start, self._state.progress.step))
+        return ahead and ahead + (runs - 1) * (stop - start)
+
+    def _first_batches(self, index: int) -> list[Batch]:
+        job, requests, backend = self._job, _requests(self._job, index), self._backend
+        share = Share(0, backend.replicas, self.plans[index].micro_batch)
+        first = islice(
+            requests.between(job.schedule.starts[index], job.schedule.starts[index + 1], share), _TRIAL_PASSES
+        )
+        # Training itself will name any image that is unreadable.
+        loader = Loader(
+            job.dataset, requests.framing, workers=2, prefetch=1, allocate=backend.staging, warn=lambda _: None
+        )
+        with closing(loader):
+            return list(loader.batches(first))
 
     def _plan_loaders(self) -> list[LoaderPlan]:
         taken = resident_bytes(self._machine.pids) + self.state_bytes  # A checkpoint is a copy on the host.
@@ -119,6 +182,12 @@ class Stages:
             )
             for workload, plan in zip(self._job.workloads, self.plans, strict=True)
         ]
+
+
+def _requests(job: Job, index: int) -> TrainingRequests:
+    framing, labels = Framing.of(job.workloads[index].recipe), job.labels
+    sizes, seed = job.dataset.shapes.sizes, job.recipe.run.seed
+    return TrainingRequests(sample_order(job, index), framing, sizes, labels.targets, seed, labels.inputs)
 
 
 def sample_order(job: Job, index: int) -> SampleOrder:

@@ -16,6 +16,7 @@ from dualtrain.models.network import Network
 from dualtrain.models.norm import Grouping, RunningStatistics
 from dualtrain.models.optimizers import set_learning_rate, set_momentum
 from dualtrain.models.random_freezing import RandomFreezing, drop_gradients, holding
+from dualtrain.training.replaying import ReplayedPass
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
 from dualtrain.training.stopping import Vote, cast
@@ -52,21 +53,30 @@ class Report:
 class Step:
     """Built from the state and a plan. It holds nothing that is lost by building it again."""
 
-    def __init__(self, state: State, workload: Workload, backend: Backend, grouping: Grouping, passes: int) -> None:
+    def __init__(
+        self,
+        state: State,
+        workload: Workload,
+        backend: Backend,
+        grouping: Grouping,
+        passes: int,
+        *,
+        compiled: bool = False,
+        graphed: bool = False,
+    ) -> None:
         recipe = workload.recipe
         self._state, self._backend, self._passes = state, backend, passes
         self._train, self._seed = recipe.train, recipe.run.seed
-        self.network = Network(state.model, recipe, backend)
-        self._replicated, self._objective = (
-            backend.replicate(self.network),
-            Objective(recipe, workload.encoding, backend),
-        )
+        self.network = Network(state.model, recipe, backend, compiled)
+        self._replicated = backend.replicate(self.network, captured=graphed)
+        self._objective = Objective(recipe, workload.encoding, backend)
         settings = recipe.train.random_freeze
         self._freezing = RandomFreezing(state.model, settings, self._seed, backend) if settings else None
         self._statistics = RunningStatistics(state.model, grouping)
         self._groups = passes * backend.replicas * grouping.groups
         self._parameters = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
         self._zeros = backend.constant([0.0] * (2 + self._statistics.size))
+        self._replayed = ReplayedPass(self._pass, self._parameters, backend) if graphed else None
         self._masks = False
         self.updating = False
         """True from an update's start to its end: an error in between leaves a state that can't be trusted."""
@@ -111,15 +121,24 @@ class Step:
         total = self._zeros
         for index, batch in enumerate(batches):
             bits = random_bits(Stream.DROPOUT, self._seed, self._state.progress.step, backend.rank, index)
-            backend.seed(int(bits[0]) >> 1)
-            with self._replicated.micro_step(last=reduce and index == self._passes - 1):
-                loss = self._objective(self._replicated(batch), batch) / self._train.batch_size
-                (loss * scale).backward()
-            tally = [loss.detach()[None], (1 - batch.weights).sum()[None]]
-            total = total + torch.cat([*tally, *self._statistics.collect()])
-            del loss, tally, batch
+            seed = int(bits[0]) >> 1
+            if self._replayed:
+                tally = self._replayed(batch, scale, seed)
+            else:
+                backend.seed(seed)
+                with self._replicated.micro_step(last=reduce and index == self._passes - 1):
+                    tally = self._pass(batch, scale)
+            total = total + tally
+            del tally, batch
             backend.end_step()  # Or a lazy backend would unroll all passes into one graph.
         return total
+
+    def _pass(self, batch: Batch, scale: float | Tensor) -> Tensor:
+        if not self._backend.traits.lazy:
+            self._statistics.make_room()
+        loss = self._objective(self._replicated(batch), batch) / self._train.batch_size
+        (loss * scale).backward()
+        return torch.cat([loss.detach()[None], (1 - batch.weights).sum()[None], *self._statistics.collect()])
 
     def _judge(self, total: Tensor, scale: float, ballot: Callable[[], list[float]]) -> tuple[Report, Tensor, Tensor]:
         total = self._backend.sum(torch.cat([total[:2], self._backend.constant(ballot()), total[2:]]))
@@ -175,7 +194,14 @@ class Step:
         if progress.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:
             progress.loss_scale, progress.steps_at_scale = 2 * scale, 0
 
+    def release_graph(self) -> None:
+        """Between steps, for work that needs the memory."""
+        if self._replayed:
+            self._replayed.release()
+
     def clear_gradients(self) -> None:
+        if self._replayed:
+            return self._replayed.clear_gradients()
         # With zeros in place of None, the first pass traces the same graph as the others.
         for parameter in self._parameters:
             parameter.grad = torch.zeros_like(parameter) if self._backend.traits.lazy else None

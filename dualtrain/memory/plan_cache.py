@@ -1,0 +1,107 @@
+"""Plans and verdicts in `hardware.cache_dir`, under a digest of all that they depend on."""
+
+import hashlib
+import inspect
+import json
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+
+from dualtrain.backends.protocol import Target
+from dualtrain.data.cache import cache_folder
+from dualtrain.errors import UserError
+from dualtrain.memory.plan import StagePlan
+from dualtrain.memory.ways import WAYS
+from dualtrain.memory.workload import Workload
+from dualtrain.plugins import loaded_plugins, registered
+from dualtrain.recipe.schema import Recipe
+
+_WITHOUT_EFFECT: Any = {
+    "data": True,
+    "run": True,
+    "model": {"pretrained", "init_from"},
+    "train": {"epochs", "lr", "weight_decay", "layer_decay", "clip_grad", "label_smoothing", "warmup_epochs"}
+    | {"schedule", "schedule_per_stage", "step_at", "step_factor", "cycle_momentum", "balance", "patience"}
+    | {"final_weights"},
+    "hardware": True,
+    "augment": True,
+}
+"""On a pass's memory and time. What matters of the last two is added by itself."""
+
+
+@cache
+def versions() -> dict[str, str]:
+    """dualtrain's is a digest of its source, so that a checkout which moves on counts as another."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    return {
+        "dualtrain": hashlib.sha256(sources).hexdigest()[:16],
+        "torch": str(torch.__version__),
+        "timm": timm.__version__,
+    }
+
+
+def own_functions(recipe: Recipe) -> list[Callable[..., Any]]:
+    """The user's code that runs within a pass."""
+    entries = [registered("model", recipe.model.name), registered("loss", recipe.task.loss)]
+    functions = [
+        entry.function
+        for entry in (*entries, *(registered("augmentation", name) for name in recipe.augment.custom))
+        if entry
+    ]
+    if not entries[0]:
+        constructor = timm.models.model_entrypoint(timm.models.get_arch_name(recipe.model.name))
+        functions += [constructor] * (not constructor.__module__.startswith("timm."))
+    return functions
+
+
+def _source(functions: list[Callable[..., Any]]) -> list[bytes]:
+    """Code from a notebook's cell has no file, and so is never taken for the same."""
+    try:
+        files = {Path(inspect.getfile(function)) for function in functions}
+        return [file.read_bytes() for file in sorted(files.union(loaded_plugins()))] if files else []
+    except (OSError, TypeError):
+        return [secrets.token_bytes()]
+
+
+class PlanCache:
+    """The place of one phase's plan on one target. A cache that can't be read or written only costs time."""
+
+    def __init__(self, kind: str, workload: Workload, target: Target, budget_bytes: int) -> None:
+        recipe, encoding = workload.recipe, workload.encoding
+        circumstances = [
+            versions(),
+            recipe.model_dump(mode="json", exclude=_WITHOUT_EFFECT),
+            recipe.hardware.model_dump(include={"micro_batch", "memory", *(way.key for way in WAYS)}),
+            {key: bool(value) for key, value in recipe.augment},
+            recipe.augment.custom,
+            _source(own_functions(recipe)),
+            [workload.canvas, workload.sizes, workload.frozen, sorted(workload.stateless)],
+            [encoding.input_width, [(each.kind, each.outputs, each.width) for each in encoding.targets]],
+            [target.name, target.replicas, target.traits],
+            f"{budget_bytes:.2g}",  # A card's free memory differs a little from run to run.
+        ]
+        self._name = f"{hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32]}.json"
+        self._cache_dir, self._kind, self._budget = recipe.hardware.cache_dir, kind, budget_bytes
+
+    def read(self) -> StagePlan | None:
+        with suppress(OSError, UserError, ValueError, LookupError, TypeError):
+            plan = StagePlan.from_json(json.loads((self._folder() / self._name).read_bytes()))
+            return plan if plan.predicted_bytes <= self._budget else None
+        return None
+
+    def write(self, plan: StagePlan) -> None:
+        with suppress(OSError, UserError):
+            draft = self._folder() / f".{self._name}.{os.getpid()}"  # Other runs may write the same entry.
+            draft.write_text(json.dumps(asdict(plan)))
+            draft.replace(draft.with_name(self._name))
+
+    def _folder(self) -> Path:
+        return cache_folder(self._cache_dir, self._kind)
