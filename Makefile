@@ -4,12 +4,17 @@ OLDEST_PYTHON ?= .venv-python3.10/bin/python
 NEWEST_PYTHON ?= .venv-python3.13/bin/python
 # What `make wheels` includes.
 EXTRAS ?= dicom
+# Each gpu- target ends within about this time.
+BUDGET_SECONDS ?= 555
 # Name another to race with a machine's own torch.
 BENCH_PYTHON ?= .venv/bin/python
 TIMM_SOURCE = https://raw.githubusercontent.com/huggingface/pytorch-image-models/aa4b5850c1543fa488abf260f18390eda46cf85d
+ON_ONE_GPU = CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES%%,*}"; CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES:-0}" \
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}:$(CURDIR)/.peers" PYTHONUNBUFFERED=1
 CONDA_CREATE = micromamba create -q -y --override-channels -c conda-forge -p
 
-.PHONY: demo test test-eager test-xla lint docs gpu-check bench peers bench-tpu-memory
+.PHONY: demo test test-eager test-xla lint docs bench peers bench-tpu-memory
+.PHONY: gpu-present gpu-check gpu-race gpu-profile
 .PHONY: dist wheels docker-pins check-installs check-images check-versions
 
 demo: .venv/.installed
@@ -38,12 +43,21 @@ docs: .venv/.installed
 	.venv/bin/python -m dualtrain.recipe.reference docs/recipe.md
 	.venv/bin/python -m dualtrain.recipe.json_schema configs/recipe.schema.json
 
-# With the machine's own Python and torch. Nothing is installed.
-gpu-check:
-	@$(PYTHON) -c 'import torch' 2>/dev/null || { echo "gpu-check needs a GPU and torch, which $(PYTHON) can't import. Set PYTHON." >&2; exit 1; }
-	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} finds none.")'
-	CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES%%,*}"; CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES:-0}" \
-		PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -m cuda tests/cuda
+# The gpu- targets use the machine's own Python and torch. Nothing is installed or downloaded.
+gpu-present:
+	@$(PYTHON) -c 'import torch' 2>/dev/null || { echo "$(MAKECMDGOALS) needs a GPU and torch, which $(PYTHON) can't import. Set PYTHON." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"$(MAKECMDGOALS) needs a GPU, and torch {torch.__version__} finds none.")'
+
+gpu-check: gpu-present
+	$(ON_ONE_GPU) timeout --foreground --signal=INT --kill-after=20 $(BUDGET_SECONDS) \
+		$(PYTHON) -m pytest -v -m cuda tests/cuda $(ARGS)
+
+gpu-race: WORKLOADS ?= b2-1024
+gpu-race: gpu-present
+	$(ON_ONE_GPU) $(PYTHON) -m benchmarks.race $(WORKLOADS) --cores 4 --warm-up --budget $(BUDGET_SECONDS)s $(ARGS)
+
+gpu-profile: gpu-present
+	$(ON_ONE_GPU) $(PYTHON) -m benchmarks.kernels --budget $(BUDGET_SECONDS)s $(ARGS)
 
 bench: $(filter .venv/.installed,$(BENCH_PYTHON:%/bin/python=%/.installed)) peers
 	PYTHONPATH="$(CURDIR):$(CURDIR)/.peers$${PYTHONPATH:+:$$PYTHONPATH}" $(BENCH_PYTHON) -m benchmarks.race $(ARGS)

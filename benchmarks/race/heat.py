@@ -51,6 +51,8 @@ class Result:
     accuracy: float | None = None
     ways: str | None = None
     """The faster ways in dualtrain's plan."""
+    verdicts: tuple[str, ...] = ()
+    """What its trial found of each."""
 
 
 def measure(heat: Heat, commands: list[list[str]], deadline: float = math.inf) -> Result:
@@ -70,7 +72,8 @@ def measure(heat: Heat, commands: list[list[str]], deadline: float = math.inf) -
     # dualtrain restarts the allocator's count of its peak, so its own figure may be the higher one.
     device_gb = clock["device_bytes"] and max(clock["device_bytes"], summary.get("peak_device_bytes") or 0) / 1e9
     accuracy = _accuracy(out, summary) if workload.is_job else None
-    return Result(speed, stamps[0] - started, seconds, device_gb, host_bytes / 1e9, accuracy, ways_taken(out / "run"))
+    plan = ways_taken(out / "run"), trial_verdicts(out / "run")
+    return Result(speed, stamps[0] - started, seconds, device_gb, host_bytes / 1e9, accuracy, *plan)
 
 
 def timed(heat: Heat, command: list[str]) -> list[str]:
@@ -85,6 +88,16 @@ def ways_taken(run_folder: Path) -> str | None:
     if not (stages := _read(run_folder / "plan.json").get("stages")):
         return None
     return ", ".join(way for way in _WAYS if any(stage.get(way) for stage in stages)) or "plain"
+
+
+def trial_verdicts(run_folder: Path) -> tuple[str, ...]:
+    lines = []
+    for trial in filter(None, (stage.get("trial") for stage in _read(run_folder / "plan.json").get("stages", []))):
+        lines.append(f"In the trial a plain pass took {1000 * trial['plain_seconds']:.1f} ms.")
+        for way, verdict in trial["ways"].items():
+            finding = verdict["fault"] or f"a pass took {1000 * verdict['seconds']:.1f} ms"
+            lines.append(f"It {'took' if verdict['taken'] else 'dropped'} {way}: {finding}.")
+    return tuple(lines)
 
 
 def _accuracy(out: Path, summary: dict[str, Any]) -> float | None:

@@ -18,7 +18,7 @@ class Failed(Exception):
 
 
 class OutOfTime(Exception):
-    pass
+    """With the end of the output, if the command was started."""
 
 
 def deadline_after(budget_seconds: float | None) -> float:
@@ -37,7 +37,7 @@ def run(command: list[str], log: Path, cache: str, deadline: float = math.inf) -
         try:
             while process.poll() is None:
                 if time.time() >= deadline:
-                    raise OutOfTime
+                    raise OutOfTime(log.read_text(errors="replace")[-600:].strip() or "nothing")
                 with suppress(psutil.Error):
                     peak = max(peak, sum(each.memory_full_info().pss for each in _family(root)))
                 with suppress(subprocess.TimeoutExpired):

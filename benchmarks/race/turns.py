@@ -29,7 +29,9 @@ def race(first: Heat, contestants: dict[str, Contestant], repeats: int, deadline
                 continue
             try:
                 result = _run(replace(first, seed=turn), contestants[name], deadline)
-            except OutOfTime:
+            except OutOfTime as error:
+                if error.args:
+                    print(f"{name} was cut short. It had said: {error}", file=sys.stderr, flush=True)
                 continue
             except Failed as error:
                 print(f"{name} failed: {error}", flush=True)
@@ -38,6 +40,8 @@ def race(first: Heat, contestants: dict[str, Contestant], repeats: int, deadline
                 continue
             earlier.append(result)
             print(f"{name}: {_describe(result)}", file=sys.stderr, flush=True)
+            if result.verdicts and len(earlier) == 1:
+                print(*result.verdicts, sep="\n", file=sys.stderr, flush=True)
     return standings
 
 

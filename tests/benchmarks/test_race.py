@@ -11,7 +11,7 @@ import pytest
 import dualtrain
 from benchmarks.race import contestants, turns
 from benchmarks.race.contestants import Contestant
-from benchmarks.race.heat import Heat, Result, measure, ways_taken
+from benchmarks.race.heat import Heat, Result, measure, trial_verdicts, ways_taken
 from benchmarks.race.processes import Failed, OutOfTime, run
 from benchmarks.race.table import table
 from benchmarks.race.targets import verdicts
@@ -97,6 +97,19 @@ def test_the_table_names_the_ways_in_the_plan(tmp_path):
     _, limit, row, _ = table(standings, 10, 3)
     assert limit.startswith("| limit | | 10.0 |")
     assert row.startswith("| dualtrain (compiled, autotuned) | 3 | 4.0 (3.0 to 9.0) |")
+
+
+def test_the_trials_reasons_are_told(tmp_path):
+    ways = {
+        "compile": {"taken": True, "seconds": 0.04, "fault": None},
+        "cuda_graph": {"taken": False, "seconds": None, "fault": "it crashed"},
+    }
+    (tmp_path / "plan.json").write_text(json.dumps({"stages": [{"trial": {"plain_seconds": 0.08, "ways": ways}}]}))
+    assert trial_verdicts(tmp_path) == (
+        "In the trial a plain pass took 80.0 ms.",
+        "It took compile: a pass took 40.0 ms.",
+        "It dropped cuda_graph: it crashed.",
+    )
 
 
 def test_ratios_are_judged_against_the_fastest_rival_that_ran():
