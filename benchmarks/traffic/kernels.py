@@ -13,8 +13,8 @@ from torch.utils.flop_counter import flop_registry
 
 _aten = torch.ops.aten
 _NO_KERNEL = ("empty", "_unsafe_view", "as_strided_", "lift_fresh")
-_ONLY_WRITES = ("zeros", "ones", "full", "zero_", "fill_", "bernoulli_", "copy_")
-"""Their first argument gives a shape, or is overwritten."""
+_ONLY_WRITES = ("zeros", "ones", "full", "zero_", "fill_", "bernoulli_", "copy_", "gather_stats")
+"""Their first argument gives a shape or a type, or is overwritten."""
 
 
 @dataclass(frozen=True)

@@ -83,15 +83,32 @@ class Lowered:
     """Of its Triton kernels."""
     lifetimes: list[tuple[dict[str, int], set[str]]] = field(default_factory=list)
     """For each kernel, the bytes of the buffers that it makes, and the buffers that it is the last to use."""
-    input_names: list[str] = field(default_factory=list)
+    inputs: dict[str, int] = field(default_factory=dict)
+    """Each one's storage, by its name."""
     outputs: list[Any] = field(default_factory=list)
-    """Each tensor as a view of a named buffer."""
+
+
+@dataclass(frozen=True)
+class _Output:
+    """A view of a storage, which an input or another output may share."""
+
+    storage: int
+    storage_bytes: int
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "_Output":
+        value = node.meta["val"]
+        geometry = value.shape, value.stride(), value.storage_offset()
+        return cls(_storage(node), value.untyped_storage().nbytes(), value.dtype, geometry)
 
 
 def lower(module: fx.GraphModule, inputs: list[Any], chip: Chip, backward: bool, inference: bool) -> Lowered:
     results = module.graph.output_node().args[0]
-    lowered = Lowered(input_names=[node.name for node in module.graph.find_nodes(op="placeholder")])
-    lowered.outputs = [_described_output(result) for result in results]
+    placeholders = module.graph.find_nodes(op="placeholder")
+    lowered = Lowered(inputs={node.name: _storage(node) for node in placeholders})
+    lowered.outputs = [_Output.of(result) if isinstance(result, fx.Node) else result for result in results]
     for node in module.graph.nodes:
         node.args, node.kwargs = tree_map_only(torch.device, lambda _: _CARD, (node.args, dict(node.kwargs)))
     with _disable_current_modes(), torch._guards.tracing(None), torch.no_grad(), chip.described():
@@ -111,20 +128,8 @@ def lower(module: fx.GraphModule, inputs: list[Any], chip: Chip, backward: bool,
     return lowered
 
 
-def _described_output(result: Any) -> Any:
-    """A view is described by what it views, since it takes no memory of its own."""
-    if not isinstance(result, fx.Node):
-        return result
-    base = result
-    while getattr(base.target, "is_view", False):
-        base = base.args[0]
-    value, whole = result.meta["val"], base.meta["val"]
-    return SimpleNamespace(
-        base=base.name,
-        base_bytes=whole.untyped_storage().nbytes(),
-        dtype=value.dtype,
-        geometry=(value.shape, value.stride(), value.storage_offset()),
-    )
+def _storage(node: fx.Node) -> int:
+    return node.meta["val"].untyped_storage()._cdata
 
 
 def _read_schedule(graph: GraphLowering, lowered: Lowered) -> None:
@@ -169,10 +174,9 @@ def build_cubins(sources: list[str], chip: Chip) -> int:
 
 def act_out(lowered: Lowered, inputs: list[Tensor]) -> list[Any]:
     """Allocate and free fake tensors as the compiled graph would real ones, and give its outputs' shapes."""
-    alive = dict(zip(lowered.input_names, inputs, strict=True))
-    returned = {
-        output.base: alive.get(output.base) for output in lowered.outputs if isinstance(output, SimpleNamespace)
-    }
+    alive = dict(zip(lowered.inputs, inputs, strict=True))
+    wanted = {output.storage for output in lowered.outputs if isinstance(output, _Output)}
+    returned = {storage: alive[name] for name, storage in lowered.inputs.items() if storage in wanted}
     inputs.clear()
     for made, last_used in lowered.lifetimes:
         alive |= {name: torch.empty(size, dtype=torch.uint8) for name, size in made.items()}
@@ -180,9 +184,11 @@ def act_out(lowered: Lowered, inputs: list[Tensor]) -> list[Any]:
     del alive
     outputs = []
     for output in lowered.outputs:
-        if isinstance(output, SimpleNamespace):
-            if returned[output.base] is None:
-                returned[output.base] = torch.empty(output.base_bytes // output.dtype.itemsize, dtype=output.dtype)
-            output = returned[output.base].as_strided(*output.geometry).data
+        if isinstance(output, _Output):
+            if output.storage not in returned:
+                returned[output.storage] = torch.empty(
+                    output.storage_bytes // output.dtype.itemsize, dtype=output.dtype
+                )
+            output = returned[output.storage].as_strided(*output.geometry).data
         outputs.append(output)
     return outputs

@@ -17,7 +17,7 @@ from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Precision
 
 _LATE_LIBRARY_BYTES = 500_000_000  # cuDNN, cuBLAS and NCCL load kernels and buffers outside torch's allocator.
-_OUT_OF_MEMORY = ("unable to find an engine", "_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
+_OUT_OF_MEMORY = ("unable to find an engine", "_STATUS_ALLOC_FAILED", ": out of memory")
 """As the libraries say it. cuDNN finds no engine when none has room for its workspace."""
 
 

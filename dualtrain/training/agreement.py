@@ -16,8 +16,8 @@ from dualtrain.recipe.schema import Precision
 Results = dict[str, Tensor]
 """The loss, the batch statistics, samples of what passes between blocks, and each trained parameter's gradient."""
 
-NUDGES = {"bf16": 2.0**-9, "fp16": 2.0**-12, "fp32": 2.0**-20}
-"""Half a unit in the last place. In fp32 the order of a long sum matters more than that."""
+NUDGES = {"bf16": 2.0**-9, "fp16": 2.0**-12, "fp32": 2.0**-15}
+"""Half a unit in the last place. In fp32 that would flip a ReLU too seldom to show what a flip does."""
 _MARGIN = 3
 _FLOORS = {"bf16": 2.0**-5, "fp16": 2.0**-7, "fp32": 2.0**-10}
 """As shares of a result, for the rounding that no weight has a part in."""

@@ -55,7 +55,9 @@ class _Pin(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        ctx.pins.sample(f"the gradient of {ctx.name}", gradient)
+        # Summed along one side: in a sample, a single ReLU that rounding has flipped would stand out.
+        side = max(0, min(2, gradient.dim() - 2))
+        ctx.pins.samples[f"the gradient of {ctx.name}"] = gradient.sum(side, dtype=torch.float32)
         return ctx.gradient, None, None
 
 

@@ -66,8 +66,8 @@ class Trial:
             slowest = _SLOWEST_LAUNCHES_SECONDS + plan.pass_work / _SLOWEST_BYTES_PER_SECOND
         if not repays(slowest, REPAYS_A_TRIAL_SECONDS):
             return plan
-        title = f"{workload.title}: " if workload.title else ""
-        say(f"{title}Trying faster ways on this device. That takes minutes, and later runs reuse the verdict.")
+        height, width = workload.recipe.train.image_size
+        say(f"Trying faster ways at {height}x{width} px. That takes minutes, and later runs reuse the verdict.")
         off = dict.fromkeys([way.key for way in WAYS], False)
         attempt = Attempt(
             with_hardware(workload, micro_batch=plan.micro_batch, **off),

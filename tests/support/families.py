@@ -8,7 +8,7 @@ from dualtrain.data.noise import with_noise
 from dualtrain.memory.chunks import separable_front
 from dualtrain.memory.savings import BLOCK, CHUNKS, Savings, apply_savings
 from dualtrain.memory.workload import Workload
-from dualtrain.models.blocks import find_blocks
+from dualtrain.models.blocks import compilable_blocks, find_blocks
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network, place_model
 from dualtrain.models.norm import RunningStatistics
@@ -48,15 +48,15 @@ def savings_for(model, rung):
     return Savings(dict.fromkeys(blocks, BLOCK), outer)
 
 
-def one_pass(workload, backend, rung, seed=0):
+def one_pass(workload, backend, rung, seed=0, compiled=False):
     """Every trainable parameter's gradient and every buffer, after a pass and the statistics' update."""
     train = workload.recipe.train
     model = place_model(workload.build(backend.traits), backend)
-    apply_savings(model, savings_for(model, rung), backend)
+    apply_savings(model, savings_for(model, rung), backend, compilable_blocks(model) if compiled else ())
     grouping = workload.layout(1).grouping(train.batch_size, backend)
     statistics = RunningStatistics(model, grouping)
     batch = backend.place(with_noise(workload.blank_batch(train.batch_size, backend.staging)))
-    network = Network(model, workload.recipe, backend).train()
+    network = Network(model, workload.recipe, backend, compiled).train()
     backend.end_step()
     backend.seed(seed)
     Objective(workload.recipe, workload.encoding, backend)(network(batch), batch).backward()
