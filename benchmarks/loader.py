@@ -29,11 +29,11 @@ from torch.utils.data import DataLoader
 import dualtrain
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
-from dualtrain.data.framing import Framing
-from dualtrain.data.loader import Loader
-from dualtrain.data.order import SampleOrder, Share
-from dualtrain.data.requests import TrainingRequests
 from dualtrain.data.shards import ShardSet
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.loader import Loader
+from dualtrain.loading.order import SampleOrder, Share
+from dualtrain.loading.requests import TrainingRequests
 from dualtrain.recipe.schema import Augment, Hardware
 
 SIZE, QUALITY, BATCH, WORKERS = 1024, 90, 8, 2

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dualtrain.data.packing.pack import pack
+from dualtrain.commands.pack import pack
 
 HEIGHT, WIDTH, SIZE, QUALITY = 3000, 4000, 1024, 90
 DISTINCT_PHOTOS = 4

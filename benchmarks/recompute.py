@@ -20,10 +20,10 @@ import torch
 import dualtrain
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
-from dualtrain.data.decoding import Canvas
-from dualtrain.data.noise import with_noise
+from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.noise import with_noise
+from dualtrain.memory.phase_model import Workload
 from dualtrain.memory.planner import choose_stage
-from dualtrain.memory.workload import Workload
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
 from dualtrain.training.fitting import FittedStep

@@ -25,12 +25,12 @@ import torch
 import dualtrain
 from benchmarks.loader import BATCH, SIZE, write_squares
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.decoding import Canvas
-from dualtrain.data.framing import Framing
-from dualtrain.data.loader import Loader
-from dualtrain.data.order import SampleOrder, Share
-from dualtrain.data.requests import TrainingRequests
-from dualtrain.memory.host import plan_loader
+from dualtrain.host.budget import plan_loader
+from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.loader import Loader
+from dualtrain.loading.order import SampleOrder, Share
+from dualtrain.loading.requests import TrainingRequests
 from dualtrain.recipe.schema import Augment, Data, Hardware
 from tests.support import servers
 

@@ -22,8 +22,8 @@ from scipy.stats import quantile_test
 
 import dualtrain
 from benchmarks.race.workloads import Workload, draw_images
-from dualtrain.data.packing.writer import encode_index
 from dualtrain.data.shards import INDEX, MANIFEST, ShardSet
+from dualtrain.packing.writer import encode_index
 from dualtrain.training.job import Job
 
 SMALL, LARGE, TURNS = 100_000, 1_000_000, 80

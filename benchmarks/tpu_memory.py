@@ -33,12 +33,12 @@ def trace(case: str, path: Path) -> Any:
 
     import dualtrain
     from dualtrain.backends.targets import named_target
-    from dualtrain.backends.xla import XlaBackend
-    from dualtrain.data.decoding import Canvas
-    from dualtrain.data.noise import with_noise
+    from dualtrain.backends.xla.backend import XlaBackend
+    from dualtrain.loading.decoding import Canvas
+    from dualtrain.loading.noise import with_noise
+    from dualtrain.memory.phase_model import Workload
     from dualtrain.memory.planner import choose_stage
     from dualtrain.memory.savings import apply_savings
-    from dualtrain.memory.workload import Workload
     from dualtrain.models.network import place_model
     from dualtrain.models.norm import Grouping
     from dualtrain.models.optimizers import build_optimizer

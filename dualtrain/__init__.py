@@ -3,58 +3,58 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dualtrain.collector import collection_paused
+from dualtrain.host.collector import collection_paused
 
 if TYPE_CHECKING:
-    from dualtrain.data.packing.pack import PackResult as PackResult
-    from dualtrain.data.packing.pack import pack as pack
-    from dualtrain.data.regions.settings import Roi as Roi
+    from dualtrain.commands.demo import DemoResult as DemoResult
+    from dualtrain.commands.demo import demo as demo
+    from dualtrain.commands.embed import Features as Features
+    from dualtrain.commands.embed import embed as embed
+    from dualtrain.commands.find_lr import RateResult as RateResult
+    from dualtrain.commands.find_lr import find_lr as find_lr
+    from dualtrain.commands.init import init as init
+    from dualtrain.commands.pack import PackResult as PackResult
+    from dualtrain.commands.pack import pack as pack
+    from dualtrain.commands.plan import PlanResult as PlanResult
+    from dualtrain.commands.plan import plan as plan
+    from dualtrain.commands.predict import PredictResult as PredictResult
+    from dualtrain.commands.predict import predict as predict
+    from dualtrain.commands.probe import ProbeResult as ProbeResult
+    from dualtrain.commands.probe import probe as probe
+    from dualtrain.commands.train import RunResult as RunResult
+    from dualtrain.commands.train import train as train
     from dualtrain.diagnosis.checkup import doctor as doctor
     from dualtrain.diagnosis.findings import Finding as Finding
     from dualtrain.errors import RunError as RunError
     from dualtrain.errors import UserError as UserError
-    from dualtrain.inference.embedding import Features as Features
-    from dualtrain.inference.embedding import embed as embed
-    from dualtrain.inference.prediction import PredictResult as PredictResult
-    from dualtrain.inference.prediction import predict as predict
-    from dualtrain.inference.probing import ProbeResult as ProbeResult
-    from dualtrain.inference.probing import probe as probe
+    from dualtrain.images.roi import Roi as Roi
     from dualtrain.inspection.inspection import InspectResult as InspectResult
     from dualtrain.inspection.inspection import inspect as inspect
     from dualtrain.plugins import register as register
-    from dualtrain.quickstart import DemoResult as DemoResult
-    from dualtrain.quickstart import demo as demo
     from dualtrain.recipe.loading import load_recipe as load_recipe
     from dualtrain.recipe.schema import Recipe as Recipe
-    from dualtrain.starting import init as init
-    from dualtrain.training.planning import PlanResult as PlanResult
-    from dualtrain.training.planning import plan as plan
-    from dualtrain.training.rate_finder import RateResult as RateResult
-    from dualtrain.training.rate_finder import find_lr as find_lr
-    from dualtrain.training.report import report as report
-    from dualtrain.training.run import RunResult as RunResult
-    from dualtrain.training.run import train as train
+    from dualtrain.runs.report import report as report
 
 # Imported on first use, because torch takes seconds and `--help` needs none of it.
 _EXPORTS = {
-    "data.packing.pack": ("pack", "PackResult"),
-    "data.regions.settings": ("Roi",),
+    "commands.pack": ("pack", "PackResult"),
+    "images.roi": ("Roi",),
     "errors": ("RunError", "UserError"),
-    "inference.prediction": ("predict", "PredictResult"),
+    "commands.predict": ("predict", "PredictResult"),
     "inspection.inspection": ("inspect", "InspectResult"),
-    "quickstart": ("demo", "DemoResult"),
+    "commands.demo": ("demo", "DemoResult"),
     "recipe.loading": ("load_recipe",),
     "recipe.schema": ("Recipe",),
-    "training.planning": ("plan", "PlanResult"),
-    "inference.embedding": ("embed", "Features"),
-    "inference.probing": ("probe", "ProbeResult"),
+    "commands.plan": ("plan", "PlanResult"),
+    "commands.embed": ("embed", "Features"),
+    "commands.probe": ("probe", "ProbeResult"),
     "plugins": ("register",),
-    "training.rate_finder": ("find_lr", "RateResult"),
-    "training.report": ("report",),
+    "commands.find_lr": ("find_lr", "RateResult"),
+    "runs.report": ("report",),
     "diagnosis.checkup": ("doctor",),
     "diagnosis.findings": ("Finding",),
-    "starting": ("init",),
-    "training.run": ("train", "RunResult"),
+    "commands.init": ("init",),
+    "commands.train": ("train", "RunResult"),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

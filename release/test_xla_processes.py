@@ -10,8 +10,8 @@ from unittest import mock
 
 import pytest
 
-from dualtrain.backends import xla_launch
 from dualtrain.backends.targets import xla_traits
+from dualtrain.backends.xla import launcher as xla_launch
 from tests.support.layouts import ROOT, finish
 
 

@@ -44,4 +44,4 @@ def _quick_collections(monkeypatch, request):
     """A run collects garbage several times, which takes longer in pytest's large heap than a tiny run does."""
     if not request.node.get_closest_marker("cuda"):
         young = SimpleNamespace(collect=partial(gc.collect, 1), freeze=gc.freeze, unfreeze=gc.unfreeze)
-        monkeypatch.setattr("dualtrain.memory.heap.gc", young)
+        monkeypatch.setattr("dualtrain.host.heap.gc", young)

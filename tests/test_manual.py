@@ -38,7 +38,7 @@ def commands(page):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    from tests.data.test_dicom import write as write_dicom  # The XLA environment has no pydicom.
+    from tests.images.test_dicom import write as write_dicom
 
     folder = tmp_path_factory.mktemp("manual")
     names, patients = [f"{index}.png" for index in range(IMAGES)], [index // 2 for index in range(IMAGES)]
@@ -68,7 +68,7 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_each_command_works_or_says_what_it_needs(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
-    monkeypatch.setattr("dualtrain.quickstart._SAMPLES", 240)
+    monkeypatch.setattr("dualtrain.commands.demo._SAMPLES", 240)
     text = "\n".join(commands(page))
     if page.name != "README.md":  # The other pages go on from its shards and run.
         dualtrain.pack("labels.csv", "shards/mine")

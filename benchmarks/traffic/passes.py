@@ -8,9 +8,9 @@ import dualtrain
 from benchmarks.traffic.kernels import Counter, Kernel
 from dualtrain.backends.protocol import Target
 from dualtrain.backends.tracing import TracingBackend
-from dualtrain.data.decoding import Canvas
+from dualtrain.loading.decoding import Canvas
+from dualtrain.memory.phase_model import Workload
 from dualtrain.memory.trace import make_fake
-from dualtrain.memory.workload import Workload
 from dualtrain.models.network import Network, memory_format
 from dualtrain.recipe.loading import Overrides
 

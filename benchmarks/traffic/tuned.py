@@ -11,14 +11,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.traffic.kernels import Counter, Kernel
 from benchmarks.traffic.lowering import Chip, Lowered, act_out, lower
-from dualtrain.backends.compiling import Inductor, compile_block
+from dualtrain.backends.eager.compiling import Inductor, compile_block
 from dualtrain.backends.protocol import Target
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.memory.live import LiveBytes
+from dualtrain.memory.phase_model import Workload
 from dualtrain.memory.plan import StagePlan
 from dualtrain.memory.savings import apply_savings
 from dualtrain.memory.trace import fake_model
-from dualtrain.memory.workload import Workload
 from dualtrain.models.blocks import compilable_blocks
 from dualtrain.training.startup import new_state
 from dualtrain.training.step import Step

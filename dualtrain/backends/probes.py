@@ -38,7 +38,7 @@ def _collective(library: str, meeting_file: str, rank: str, ranks: str) -> dict[
 
     device, count = torch.device("cpu"), int(ranks)
     if library == "nccl":
-        from dualtrain.backends.nccl import prepare_nccl
+        from dualtrain.backends.eager.nccl import prepare_nccl
 
         os.environ["USE_TORCH_XLA"] = "0"  # Or accelerate takes XLA wherever torch_xla is installed.
         prepare_nccl()

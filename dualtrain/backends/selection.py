@@ -6,10 +6,10 @@ import os
 import torch
 
 from dualtrain.backends.presence import has_gpu, has_tpu
-from dualtrain.backends.processes import ProcessLauncher
+from dualtrain.backends.processes.launcher import ProcessLauncher
 from dualtrain.backends.protocol import Launcher
 from dualtrain.errors import UserError
-from dualtrain.notebooks import in_notebook
+from dualtrain.host.notebooks import in_notebook
 from dualtrain.recipe.schema import Hardware
 
 
@@ -17,7 +17,7 @@ def choose_launcher(hardware: Hardware) -> Launcher:
     name = hardware.backend if hardware.backend != "auto" else _detect()
     if name == "xla":
         _require_xla(hardware)
-        from dualtrain.backends.xla_launch import XlaLauncher
+        from dualtrain.backends.xla.launcher import XlaLauncher
 
         # A kernel's own process stays clear of torch_xla, so that a cell can be run again.
         xla = XlaLauncher(hardware.precision, hardware.cache_dir)
@@ -28,7 +28,7 @@ def choose_launcher(hardware: Hardware) -> Launcher:
             f"The cuda backend can't start: torch {torch.__version__} {cause}. Install a CUDA build of torch "
             "that suits the driver (pytorch.org), or set hardware.backend=cpu."
         )
-    from dualtrain.backends.eager import EagerLauncher
+    from dualtrain.backends.eager.backend import EagerLauncher
 
     launcher = EagerLauncher(name, hardware.precision, hardware.cache_dir)
     ranks = _ranks_to_start(name, hardware)

@@ -4,8 +4,8 @@ from typing import Literal
 
 import torch
 
+from dualtrain.backends.eager.winograd import suits_this_cpu
 from dualtrain.backends.protocol import Target, Traits
-from dualtrain.backends.winograd import suits_this_cpu
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Precision
 

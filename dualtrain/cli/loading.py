@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import dualtrain
 from dualtrain.cli.options import is_first_rank
-from dualtrain.collector import collection_paused
-from dualtrain.reporting.console import say
+from dualtrain.console import say
+from dualtrain.host.collector import collection_paused
 
 if TYPE_CHECKING:
     from dualtrain.recipe.schema import Recipe

@@ -15,9 +15,9 @@ from dualtrain.cli.inference import embed, predict, probe
 from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
 from dualtrain.cli.pack import pack
+from dualtrain.console import say
 from dualtrain.errors import RunError, UserError
-from dualtrain.reporting.console import say
-from dualtrain.training.clock import command_start
+from dualtrain.host.clock import command_start
 
 _FIRST_RANK_SPEAKS_SECONDS = 10
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import dualtrain
-from dualtrain.reporting.console import warn
+from dualtrain.console import warn
 from dualtrain.units import format_bytes
 
 _FAULTS_TO_SHOW = 20

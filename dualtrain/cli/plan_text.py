@@ -1,7 +1,7 @@
 """A plan as a few lines for people."""
 
+from dualtrain.commands.plan import PlanResult
 from dualtrain.memory.plan import StagePlan
-from dualtrain.training.planning import PlanResult
 from dualtrain.units import format_bytes
 
 

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dualtrain.data.addresses import absolute, is_distant
 from dualtrain.data.indexed import find_column
-from dualtrain.data.joining import join_table
 from dualtrain.data.opening import open_source
-from dualtrain.data.packing.parts import part_notes
-from dualtrain.data.packing.table import read_table
+from dualtrain.data.parts import part_notes
 from dualtrain.data.source import ImageShapes, IndexedSource
+from dualtrain.data.tables.joining import join_table
+from dualtrain.data.tables.table import read_table
 from dualtrain.data.views import ViewTable, group_patches, group_views
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Data, Hardware
+from dualtrain.storage.addresses import absolute, is_distant
 
 
 class Dataset:

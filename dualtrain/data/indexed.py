@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dualtrain.data.addresses import is_remote
-from dualtrain.data.cache import DiskCache, cache_folder
-from dualtrain.data.images import joint_shapes
-from dualtrain.data.retries import retrying
 from dualtrain.data.source import ImageShapes, UnreadableImage
-from dualtrain.data.storage import range_reader
 from dualtrain.errors import UserError, suggest
+from dualtrain.images.codecs import joint_shapes
 from dualtrain.recipe.schema import Hardware
+from dualtrain.storage.addresses import is_remote
+from dualtrain.storage.cache import DiskCache, cache_folder
+from dualtrain.storage.retries import retrying
+from dualtrain.storage.transfer import range_reader
 from dualtrain.units import parse_bytes
 
 INDEX_NUMBERS = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dualtrain.data.cells import Columns, categories, number, numbers, positions
+from dualtrain.data.tables.cells import Columns, categories, number, numbers, positions
 from dualtrain.errors import UserError
 
 MAX_CATEGORIES = 256

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dualtrain.data.cells import groups, refuse_blanks
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.inputs import Input, encode_inputs, fit_input
 from dualtrain.data.splits import split
+from dualtrain.data.tables.cells import groups, refuse_blanks
 from dualtrain.data.targets import Target, read_target, strata
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Data, Recipe

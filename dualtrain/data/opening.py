@@ -1,14 +1,14 @@
 """Opening one entry of `data.path`, whatever kind of container it is and wherever it lies."""
 
-from dualtrain.data.addresses import checked, is_remote
 from dualtrain.data.containers.finding import container_files, names_containers
 from dualtrain.data.containers.foreign import ForeignSet
-from dualtrain.data.retries import reason
 from dualtrain.data.shards import ShardSet, is_shard_set
 from dualtrain.data.source import IndexedSource
-from dualtrain.data.storage import describe
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Hardware, Source
+from dualtrain.storage.addresses import checked, is_remote
+from dualtrain.storage.retries import reason
+from dualtrain.storage.transfer import describe
 
 
 def open_source(source: Source, hardware: Hardware) -> IndexedSource:

@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, Field
 
-from dualtrain.data.addresses import absolute, checked, join
-from dualtrain.data.images import Packing
 from dualtrain.data.indexed import INDEX_NUMBERS, IndexedImages
-from dualtrain.data.retries import reason
-from dualtrain.data.storage import Entry, describe, describe_all, read_file
 from dualtrain.errors import UserError
+from dualtrain.images.codecs import Packing
 from dualtrain.recipe.schema import Hardware
+from dualtrain.storage.addresses import absolute, checked, join
+from dualtrain.storage.retries import reason
+from dualtrain.storage.transfer import Entry, describe, describe_all, read_file
 
 FORMAT = "dualtrain-shards"
 VERSION = 1

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 if TYPE_CHECKING:
-    from dualtrain.data.images import Packing
+    from dualtrain.images.codecs import Packing
 
 
 class UnreadableImage(Exception):

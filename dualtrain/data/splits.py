@@ -4,9 +4,9 @@ import warnings
 
 import numpy as np
 
-from dualtrain.data.cells import categories, groups
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.randomness import Stream, random_bits
+from dualtrain.data.tables.cells import categories, groups
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Data, Validation
 from dualtrain.recipe.task import Task

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dualtrain.data.cells import Columns, categories, number, numbers, refuse_blanks
+from dualtrain.data.tables.cells import Columns, categories, number, numbers, refuse_blanks
 from dualtrain.errors import UserError
 from dualtrain.recipe.task import Task
 

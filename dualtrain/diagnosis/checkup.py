@@ -4,11 +4,11 @@ import os
 from functools import cache
 
 from dualtrain.backends import presence
+from dualtrain.console import warn
 from dualtrain.diagnosis.devices import check_cuda, check_import, check_xla
 from dualtrain.diagnosis.findings import Finding
 from dualtrain.diagnosis.host import check_host, check_variables
 from dualtrain.diagnosis.versions import check_versions, installed
-from dualtrain.reporting.console import warn
 
 
 def doctor(timeout: float = 90) -> list[Finding]:

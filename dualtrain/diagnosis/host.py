@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from dualtrain.cgroups import Cgroups, usable_cores
 from dualtrain.diagnosis.findings import Finding
+from dualtrain.host.cgroups import Cgroups, usable_cores
 from dualtrain.units import format_bytes
 
 _SHM = Path("/dev/shm")

@@ -10,20 +10,20 @@ from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 
-from dualtrain.backends.eager import EagerBackend
+from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
-from dualtrain.data.addresses import absolute
-from dualtrain.data.batch import Batch
+from dualtrain.console import warn
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.decoding import Canvas
-from dualtrain.data.framing import Framing
 from dualtrain.data.labels import read_labels
-from dualtrain.data.loader import empty_batch
-from dualtrain.data.regions.maps import Region, bounds, thumbnail
 from dualtrain.errors import UserError
 from dualtrain.inference.trained import TrainedRun
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.loader import empty_batch
 from dualtrain.models.heads import needs_task_head
-from dualtrain.reporting.console import warn
+from dualtrain.packing.regions.maps import Region, bounds, thumbnail
+from dualtrain.storage.addresses import absolute
 
 _MAP_SIDE = 256
 _SHARE_OF_PEAK = 0.5

@@ -10,23 +10,23 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.cgroups import usable_cores
-from dualtrain.data.batch import Batch
+from dualtrain.console import say, warn
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.framing import Framing
 from dualtrain.data.inputs import encode_inputs
-from dualtrain.data.loader import Loader
-from dualtrain.data.resample import centred
 from dualtrain.errors import RunError, UserError
 from dualtrain.evaluation.scores import to_scores
+from dualtrain.evaluation.scoring import score
+from dualtrain.host.budget import concurrent_reads
+from dualtrain.host.cgroups import usable_cores
 from dualtrain.inference.inputs import RawOptions, open_input
 from dualtrain.inference.raw import RawLoader, RawSamples
 from dualtrain.inference.trained import Member
-from dualtrain.memory.host import concurrent_reads
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.loader import Loader
+from dualtrain.loading.resample import centred
 from dualtrain.recipe.loading import check
 from dualtrain.recipe.schema import Hardware
-from dualtrain.reporting.console import say, warn
-from dualtrain.training.scoring import score
 from dualtrain.training.stopping import Vote
 
 FLIPS: dict[str, list[tuple[int, ...]]] = {

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dualtrain.console import warn
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.files import is_image, list_images
-from dualtrain.data.images import EXTENSIONS, Packing
 from dualtrain.data.opening import is_container
-from dualtrain.data.packing.listing import list_samples
-from dualtrain.data.packing.samples import Samples
-from dualtrain.data.regions.settings import Roi
 from dualtrain.errors import UserError
+from dualtrain.images.codecs import EXTENSIONS, Packing
+from dualtrain.images.files import is_image, list_images
+from dualtrain.images.roi import Roi
 from dualtrain.inference.raw import RawSamples
 from dualtrain.inference.trained import Member
+from dualtrain.packing.listing import list_samples
+from dualtrain.packing.samples import Samples
 from dualtrain.recipe.schema import Data, Source
-from dualtrain.reporting.console import warn
 
 _TABLES = (".csv", ".tsv", ".txt", ".parquet")
 

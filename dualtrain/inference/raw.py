@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dualtrain.data.batch import Batch
-from dualtrain.data.decoding import Canvas
-from dualtrain.data.framing import Framing
-from dualtrain.data.images import UNREADABLE_SHAPE, PackedImage, Packing, joint_shapes, packed_shape
+from dualtrain.console import warn
 from dualtrain.data.indexed import find_column
-from dualtrain.data.loader import Loader, Request
-from dualtrain.data.packing.samples import Samples
-from dualtrain.data.regions.cutting import Cutter
 from dualtrain.data.source import ImageShapes, UnreadableImage
 from dualtrain.data.views import ViewTable, group_views
 from dualtrain.errors import UserError
+from dualtrain.images.codecs import UNREADABLE_SHAPE, PackedImage, Packing, joint_shapes, packed_shape
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.loader import Loader, Request
+from dualtrain.packing.regions.cutting import Cutter
+from dualtrain.packing.samples import Samples
 from dualtrain.recipe.schema import Views
-from dualtrain.reporting.console import warn
 
 _HEADER_THREADS = 8  # Headers cost latency rather than CPU, above all on mounted drives.
 

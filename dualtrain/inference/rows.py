@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dualtrain.data.cells import Columns, groups
+from dualtrain.data.tables.cells import Columns, groups
 from dualtrain.errors import UserError
 from dualtrain.inference.submission import Submission
 

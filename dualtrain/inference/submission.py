@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from dualtrain.data.packing.table import read_table
+from dualtrain.console import warn
+from dualtrain.data.tables.table import read_table
 from dualtrain.data.targets import Target
 from dualtrain.errors import UserError
-from dualtrain.reporting.console import warn
-from dualtrain.reporting.predictions import Predictions, write_rows
+from dualtrain.runs.predictions import Predictions, write_rows
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dualtrain.data.addresses import is_remote
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.indexed import find_column
 from dualtrain.data.labels import Labels, read_labels
-from dualtrain.data.retries import reason
 from dualtrain.errors import RunError, UserError
 from dualtrain.evaluation.scores import describe
 from dualtrain.inspection import integrity, leaks, sheets
@@ -20,6 +18,8 @@ from dualtrain.recipe import loading
 from dualtrain.recipe.loading import Overrides, RecipeLike
 from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.values import listed
+from dualtrain.storage.addresses import is_remote
+from dualtrain.storage.retries import reason
 
 
 @dataclass(frozen=True)

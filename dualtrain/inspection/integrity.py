@@ -9,14 +9,14 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from dualtrain.cgroups import usable_cores
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.decoding import decode_into
 from dualtrain.data.shards import ShardSet
 from dualtrain.data.source import UnreadableImage
-from dualtrain.data.storage import open_stream
-from dualtrain.memory.host import concurrent_reads
+from dualtrain.host.budget import concurrent_reads
+from dualtrain.host.cgroups import usable_cores
+from dualtrain.loading.decoding import decode_into
 from dualtrain.recipe.schema import Hardware
+from dualtrain.storage.transfer import open_stream
 
 _IMAGES_AT_ONCE = 1024
 _REDUCTION = 8  # A JPEG at an eighth of its size is still read to its end.

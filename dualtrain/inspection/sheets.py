@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from dualtrain.atomic import replacing
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.framing import Framing
 from dualtrain.data.labels import Labels
-from dualtrain.data.loader import Request
-from dualtrain.data.order import SampleOrder, Share, balanced_frequencies
-from dualtrain.data.previews import previews
-from dualtrain.data.requests import TrainingRequests, scoring_requests
 from dualtrain.errors import UserError
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.loader import Request
+from dualtrain.loading.order import SampleOrder, Share, balanced_frequencies
+from dualtrain.loading.previews import previews
+from dualtrain.loading.requests import TrainingRequests, scoring_requests
 from dualtrain.recipe.schema import Augment, Recipe
+from dualtrain.storage.atomic import replacing
 
 MAX_TILES = 64
 _SIDE, _CAPTION, _GAP = 256, 16, 4

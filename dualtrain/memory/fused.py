@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from dualtrain.backends.eager_blocks import PRODUCTS
+from dualtrain.backends.eager.recompute import PRODUCTS
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.memory.meter import Meter, tensors_in, total_bytes
 

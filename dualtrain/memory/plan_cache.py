@@ -16,13 +16,13 @@ import timm
 import torch
 
 from dualtrain.backends.protocol import Target
-from dualtrain.data.cache import cache_folder
 from dualtrain.errors import UserError
+from dualtrain.memory.phase_model import Workload
 from dualtrain.memory.plan import StagePlan
 from dualtrain.memory.ways import WAYS
-from dualtrain.memory.workload import Workload
 from dualtrain.plugins import loaded_plugins, registered
 from dualtrain.recipe.schema import Recipe
+from dualtrain.storage.cache import cache_folder
 
 _WITHOUT_EFFECT: Any = {
     "data": True,

@@ -6,13 +6,13 @@ from typing import Any
 
 from dualtrain.backends.protocol import Target
 from dualtrain.errors import UserError
-from dualtrain.memory.host import plan_loader
+from dualtrain.host.budget import plan_loader
 from dualtrain.memory.ladder import Ladder
+from dualtrain.memory.phase_model import Workload
 from dualtrain.memory.plan import Plan, StagePlan
 from dualtrain.memory.plan_cache import PlanCache
 from dualtrain.memory.savings import Savings
 from dualtrain.memory.trace import Tracer
-from dualtrain.memory.workload import Workload
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Hardware, Stage
 from dualtrain.units import format_bytes, parse_bytes

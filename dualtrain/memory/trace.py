@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map, tree_map_only
 
+from dualtrain.backends.eager.winograd import use_winograd
 from dualtrain.backends.protocol import Target, Traits
 from dualtrain.backends.tracing import TracingBackend
-from dualtrain.backends.winograd import use_winograd
 from dualtrain.memory.fused import FusingBackend
 from dualtrain.memory.live import LiveBytes
 from dualtrain.memory.meter import Meter, tensors_in
+from dualtrain.memory.phase_model import Workload
 from dualtrain.memory.savings import KEEP, Savings, apply_savings
 from dualtrain.memory.ways import demanded
-from dualtrain.memory.workload import Workload
 from dualtrain.models.blocks import compilable_blocks, find_blocks
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network, memory_format

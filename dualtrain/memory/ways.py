@@ -5,7 +5,7 @@ from typing import Any
 
 from dualtrain.backends.protocol import Target
 from dualtrain.errors import UserError
-from dualtrain.memory.workload import Workload
+from dualtrain.memory.phase_model import Workload
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualtrain.backends.norm_kernels import other_axes, per_channel, stand_in_off_the_gpu
+from dualtrain.backends.eager.norm_kernels import other_axes, per_channel, stand_in_off_the_gpu
 from dualtrain.backends.protocol import ReplicaGroup
 
 

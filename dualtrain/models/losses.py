@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.data.augmenting import partner_shares, partners
-from dualtrain.data.batch import Batch
 from dualtrain.data.labels import Encoding
 from dualtrain.data.targets import Target
 from dualtrain.errors import UserError, suggest
+from dualtrain.loading.augmenting import partner_shares, partners
+from dualtrain.loading.batch import Batch
 from dualtrain.plugins import require
 from dualtrain.recipe.schema import ArcFace, Recipe
 from dualtrain.recipe.task import Task

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dualtrain.backends.eager.winograd import use_winograd
 from dualtrain.backends.protocol import DTYPES, Backend, Traits
-from dualtrain.backends.winograd import use_winograd
-from dualtrain.data.augmenting import augmented, partner_shares, partners
-from dualtrain.data.batch import Batch
-from dualtrain.data.resample import resample
+from dualtrain.loading.augmenting import augmented, partner_shares, partners
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.resample import resample
 from dualtrain.models.heads import feature_cells, task_head
 from dualtrain.models.int8 import int8_activations
 from dualtrain.recipe.schema import Recipe

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dualtrain.atomic import writing
 from dualtrain.backends.trackers import start_tracker, tracker_class
+from dualtrain.console import warn
 from dualtrain.recipe.comparison import learning_settings
 from dualtrain.recipe.schema import Recipe
-from dualtrain.reporting.console import warn
+from dualtrain.storage.atomic import writing
 
 Row = dict[str, Any]
 TENSORBOARD = "tensorboard"

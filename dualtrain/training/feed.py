@@ -6,10 +6,10 @@ from collections.abc import Generator, Iterator
 from torch.profiler import record_function
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.data.batch import Batch
-from dualtrain.data.loader import Loader
-from dualtrain.data.order import Share
-from dualtrain.data.requests import TrainingRequests
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.loader import Loader
+from dualtrain.loading.order import Share
+from dualtrain.loading.requests import TrainingRequests
 
 WAITING = "waiting for data"
 

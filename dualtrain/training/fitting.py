@@ -10,18 +10,18 @@ import torch
 
 from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend, Target
-from dualtrain.data.batch import Batch
+from dualtrain.console import warn
 from dualtrain.errors import RunError, one_line
+from dualtrain.loading.batch import Batch
 from dualtrain.memory.live import LiveBytes
+from dualtrain.memory.phase_model import Workload
 from dualtrain.memory.plan import StagePlan
 from dualtrain.memory.planner import budget_bytes, choose_stage, closest_stage
 from dualtrain.memory.savings import apply_savings
 from dualtrain.memory.ways import WAYS, with_hardware
-from dualtrain.memory.workload import Workload
 from dualtrain.models.blocks import compilable_blocks
 from dualtrain.models.freezing import set_frozen
 from dualtrain.models.network import Network
-from dualtrain.reporting.console import warn
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
 from dualtrain.training.step import Report, Step

@@ -10,28 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from dualtrain.atomic import write_json
 from dualtrain.backends.protocol import Backend
-from dualtrain.data import storage
-from dualtrain.data.addresses import is_remote, join
-from dualtrain.data.cells import groups
+from dualtrain.console import say
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.retries import reason
 from dualtrain.data.splits import each_fold
+from dualtrain.data.tables.cells import groups
 from dualtrain.errors import UserError
 from dualtrain.evaluation.metrics import measure
-from dualtrain.memory.heap import release_memory
+from dualtrain.host.heap import release_memory
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
-from dualtrain.reporting.console import say
-from dualtrain.reporting.metrics_log import nulled
-from dualtrain.reporting.predictions import Predictions, read_predictions, write_predictions
-from dualtrain.training.finished import each_run, readable
-from dualtrain.training.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder
+from dualtrain.runs.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder
+from dualtrain.runs.metrics_log import nulled
+from dualtrain.runs.predictions import Predictions, read_predictions, write_predictions
+from dualtrain.runs.reading import each_run, readable
+from dualtrain.runs.report import write_report
+from dualtrain.storage import transfer as storage
+from dualtrain.storage.addresses import is_remote, join
+from dualtrain.storage.atomic import write_json
+from dualtrain.storage.retries import reason
 from dualtrain.training.job import Job, open_dataset
 from dualtrain.training.machines import on_writer
 from dualtrain.training.replica import run_replica
-from dualtrain.training.report import write_report
 
 
 @dataclass(frozen=True)

@@ -4,19 +4,19 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 
-from dualtrain.data.cells import number
+from dualtrain.console import say, warn
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.decoding import Canvas
-from dualtrain.data.framing import Framing
 from dualtrain.data.labels import Labels, read_labels
+from dualtrain.data.tables.cells import number
 from dualtrain.data.targets import look_alikes
 from dualtrain.errors import UserError
 from dualtrain.evaluation.metrics import check_metrics
-from dualtrain.memory.heap import returnable_tables
-from dualtrain.memory.workload import Workload, examine_phases
+from dualtrain.host.heap import returnable_tables
+from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.framing import Framing
+from dualtrain.memory.phase_model import Workload, examine_phases
 from dualtrain.recipe.schema import Recipe
-from dualtrain.reporting.console import say, warn
-from dualtrain.training.folder import DataCard
+from dualtrain.runs.folder import DataCard
 from dualtrain.training.schedule import Schedule
 
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
-from dualtrain.memory.heap import release_memory
-from dualtrain.reporting.console import warn
-from dualtrain.training.bookkeeping import Books
-from dualtrain.training.checkpoints import CheckpointWriter
+from dualtrain.console import warn
+from dualtrain.evaluation.scoring import Scores, score
+from dualtrain.host.heap import release_memory
+from dualtrain.runs.checkpoints import CheckpointWriter
 from dualtrain.training.job import Job
-from dualtrain.training.scoring import Scores, score
-from dualtrain.training.stages import Stages
+from dualtrain.training.monitor import Books
+from dualtrain.training.phases import Stages
 from dualtrain.training.state import State
 from dualtrain.training.stopping import Limits, Vote, cast
 from dualtrain.training.validation import Validation, validate

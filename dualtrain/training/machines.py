@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from dualtrain.backends.exchange import gather_json
+from dualtrain.backends.processes.signals import SUPERVISED
 from dualtrain.backends.protocol import Backend, Target
-from dualtrain.backends.signals import SUPERVISED
-from dualtrain.data.addresses import is_remote
 from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.comparison import differences, learning_settings
-from dualtrain.training.folder import RunFolder
+from dualtrain.runs.folder import RunFolder
+from dualtrain.storage.addresses import is_remote
 from dualtrain.training.job import Job
 
 

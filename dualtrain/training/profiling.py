@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import profiler
 
-from dualtrain.atomic import write_json
-from dualtrain.reporting.console import warn
+from dualtrain.console import warn
+from dualtrain.storage.atomic import write_json
 from dualtrain.training.profile_times import step_times
 
 _SKIPPED_STEPS, _TRACED_STEPS = 2, 3

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.data.batch import Batch
+from dualtrain.loading.batch import Batch
 
 
 class ReplayedPass:

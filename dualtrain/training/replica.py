@@ -5,22 +5,22 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.memory.heap import settled_heap
-from dualtrain.memory.host import host_budget_bytes
-from dualtrain.memory.host_watch import HostWatch
-from dualtrain.reporting.metrics_log import MetricsLog
-from dualtrain.reporting.progress import Display
+from dualtrain.host.budget import host_budget_bytes
+from dualtrain.host.heap import settled_heap
+from dualtrain.host.watch import HostWatch
+from dualtrain.reporting.display import Display
 from dualtrain.reporting.trackers import open_trackers
-from dualtrain.training.bookkeeping import Books
-from dualtrain.training.checkpoints import CheckpointWriter, read_newest
-from dualtrain.training.conclusion import conclude, settle
-from dualtrain.training.folder import RunFolder
+from dualtrain.runs.checkpoints import CheckpointWriter, read_newest
+from dualtrain.runs.claiming import Opening
+from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.metrics_log import MetricsLog
 from dualtrain.training.job import Job
 from dualtrain.training.loop import Loop
 from dualtrain.training.machines import Machine, check_writer_is_ahead, meet, on_writer
-from dualtrain.training.opening import Opening
+from dualtrain.training.monitor import Books
+from dualtrain.training.phases import Stages
 from dualtrain.training.profiling import profiled
-from dualtrain.training.stages import Stages
+from dualtrain.training.results import conclude, settle
 from dualtrain.training.startup import initial_state
 from dualtrain.training.state import State
 from dualtrain.training.stopping import Limits

@@ -7,12 +7,12 @@ from torch import nn
 
 from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
-from dualtrain.memory.workload import Workload
+from dualtrain.memory.phase_model import Workload
 from dualtrain.models.freezing import set_frozen
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
+from dualtrain.runs.initial_weights import load_initial_weights
 from dualtrain.training.average import Average
-from dualtrain.training.initial_weights import load_initial_weights
 from dualtrain.training.job import Job
 from dualtrain.training.machines import on_writer
 from dualtrain.training.state import Snapshot, State

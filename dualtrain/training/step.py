@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.data.batch import Batch
 from dualtrain.data.randomness import Stream, random_bits
-from dualtrain.memory.workload import Workload
+from dualtrain.loading.batch import Batch
+from dualtrain.memory.phase_model import Workload
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network
 from dualtrain.models.norm import Grouping, RunningStatistics

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from enum import Enum
 
-from dualtrain.memory.host import SHED_AT, STOP_AT
-from dualtrain.memory.host_watch import HostWatch
+from dualtrain.host.budget import SHED_AT, STOP_AT
+from dualtrain.host.watch import HostWatch
 
 _EXIT_SECONDS = 5.0
 ADVICE = {

@@ -10,11 +10,11 @@ import torch
 from dualtrain.evaluation.metrics import measure
 from dualtrain.evaluation.retrieval import NEW, RANKS, Gallery, best_threshold, match
 from dualtrain.evaluation.scores import as_scores, decide, describe, to_scores
+from dualtrain.evaluation.scoring import Scores
 from dualtrain.models.losses import plain_loss
-from dualtrain.reporting.predictions import Predictions
-from dualtrain.training.bookkeeping import check_unreadable
+from dualtrain.runs.predictions import Predictions
 from dualtrain.training.job import Job
-from dualtrain.training.scoring import Scores
+from dualtrain.training.monitor import check_unreadable
 
 Score = Callable[[np.ndarray], Scores | None]
 """The outputs for these samples, or None if the run was asked to stop."""

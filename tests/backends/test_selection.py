@@ -8,7 +8,7 @@ import torch
 
 import dualtrain
 from dualtrain.backends import selection
-from dualtrain.backends.cuda import cuda_traits
+from dualtrain.backends.eager.cuda import cuda_traits
 from dualtrain.recipe.schema import Hardware
 from tests.support.layouts import ROOT
 from tests.support.tiny import write_recipe
@@ -75,7 +75,7 @@ def test_auto_precision_is_bf16_only_where_the_gpu_has_it(capability, expected):
 
 @pytest.mark.parametrize(("device", "expected"), [("TPU", "bf16"), ("CPU", "fp32")])
 def test_auto_precision_is_bf16_on_a_tpu_and_fp32_in_a_rehearsal(monkeypatch, device, expected):
-    from dualtrain.backends import xla_launch
+    from dualtrain.backends.xla import launcher as xla_launch
 
     def stop_before_spawning(precision):
         raise LookupError(precision)

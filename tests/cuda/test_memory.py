@@ -51,7 +51,7 @@ def test_the_prediction_is_within_a_tenth_of_the_peak_and_not_under_it(
 
 
 def test_a_run_goes_on_when_something_else_takes_its_memory(large_shards, tmp_path, monkeypatch, capfd):
-    from dualtrain.training.bookkeeping import Books
+    from dualtrain.training.monitor import Books
 
     taken, enter = [], Books.enter
 

@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from dualtrain.data.images import Packing
-from dualtrain.data.packing.pack import pack
+from dualtrain.commands.pack import pack
 from dualtrain.data.shards import ShardSet, is_shard_set
 from dualtrain.data.source import UnreadableImage
 from dualtrain.errors import UserError
+from dualtrain.images.codecs import Packing
 
 
 @pytest.fixture
@@ -174,5 +174,5 @@ def test_a_million_samples_open_quickly_and_without_python_objects(out):
 
 
 def test_importing_pack_and_the_sources_does_not_import_torch():
-    code = "import sys, dualtrain.data.packing.pack, dualtrain.data.files; sys.exit('torch' in sys.modules)"
+    code = "import sys, dualtrain.commands.pack, dualtrain.images.files; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import dualtrain
-from dualtrain.data.regions.cutting import Cutter
+from dualtrain.packing.regions.cutting import Cutter
 from tests.support.results import read_table
 from tests.support.tables import table_row, write_table
 from tests.support.tiny import tiny_recipe

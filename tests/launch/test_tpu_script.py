@@ -207,5 +207,5 @@ def test_the_tpu_script_knows_the_words_of_a_stop_by_signal(recipe, monkeypatch,
         return any(subprocess.run(["bash", "-c", script, "-", line]).returncode == 0 for line in lines)
 
     assert not recognised(["run.stop_at_step=1"])
-    monkeypatch.setattr("dualtrain.backends.eager.EagerBackend.interrupted", lambda self: True)
+    monkeypatch.setattr("dualtrain.backends.eager.backend.EagerBackend.interrupted", lambda self: True)
     assert recognised()

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import dualtrain
-from dualtrain.backends.eager import EagerBackend
+from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import TARGET_NAMES, cpu_traits, named_target
-from dualtrain.data.decoding import Canvas
+from dualtrain.loading.decoding import Canvas
+from dualtrain.memory.phase_model import Workload
 from dualtrain.memory.planner import choose_stage
 from dualtrain.memory.savings import Savings
-from dualtrain.memory.workload import Workload
 from tests.support.families import family_workload
 from tests.support.peak import allocated_peak
 from tests.support.steps import fake_step_peak, real_steps

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dualtrain.backends.eager import EagerBackend
+from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.memory.chunks import separable_front
 from dualtrain.memory.savings import BLOCK, NORMS, Savings, apply_savings

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from dualtrain.backends.xla_launch import XlaLauncher
+from dualtrain.backends.xla.launcher import XlaLauncher
 from tests.support.families import compare_rungs
 
 pytestmark = pytest.mark.xla

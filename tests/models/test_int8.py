@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import dualtrain
-from dualtrain.backends.eager import EagerBackend
+from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.memory.planner import choose_stage
 from dualtrain.memory.savings import Savings

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from torchvision.ops import sigmoid_focal_loss
 
 import dualtrain
-from dualtrain.backends.eager import EagerBackend
+from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
-from dualtrain.data import draws
-from dualtrain.data.decoding import Canvas
 from dualtrain.data.labels import Encoding
-from dualtrain.data.loader import empty_batch
 from dualtrain.data.targets import Target
+from dualtrain.loading import draws
+from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.loader import empty_batch
 from dualtrain.models.losses import Objective, class_margins, with_margin
 from dualtrain.recipe.schema import ArcFace
 

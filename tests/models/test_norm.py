@@ -4,7 +4,7 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from benchmarks.traffic.kernels import Counter
-from dualtrain.backends.groups import RankGroup
+from dualtrain.backends.eager.groups import RankGroup
 from dualtrain.backends.targets import cuda_traits
 from dualtrain.models.joined_norm import JoinedByFormula, JoinedByKernels
 from dualtrain.models.norm import GroupedNorm, Grouping, RunningStatistics

@@ -3,7 +3,7 @@
 import torch
 
 from dualtrain.backends.exchange import gather_json
-from dualtrain.backends.xla_launch import XlaLauncher
+from dualtrain.backends.xla.launcher import XlaLauncher
 
 
 def _broadcast_often(backend):

@@ -3,11 +3,11 @@
 import torch
 
 import dualtrain
-from dualtrain.data.decoding import Canvas
-from dualtrain.data.noise import with_noise
+from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.noise import with_noise
 from dualtrain.memory.chunks import separable_front
+from dualtrain.memory.phase_model import Workload
 from dualtrain.memory.savings import BLOCK, CHUNKS, Savings, apply_savings
-from dualtrain.memory.workload import Workload
 from dualtrain.models.blocks import compilable_blocks, find_blocks
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network, place_model

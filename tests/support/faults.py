@@ -25,8 +25,8 @@ import torch
 from timm.models import generate_default_cfgs, register_model
 
 from dualtrain.cli.main import main
-from dualtrain.data import loader
-from dualtrain.training.checkpoints import CheckpointWriter
+from dualtrain.loading import loader
+from dualtrain.runs.checkpoints import CheckpointWriter
 from tests.support.network import TinyNormNet
 
 default_cfgs = generate_default_cfgs({"faulty_net.weights": {"file": "never-opened"}})

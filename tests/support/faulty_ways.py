@@ -6,9 +6,10 @@ import time
 
 import torch
 
-from dualtrain.backends.eager import EagerBackend
-from dualtrain.backends.signals import SUPERVISED
-from dualtrain.training import attempt, step
+from dualtrain.backends.eager.backend import EagerBackend
+from dualtrain.backends.processes.signals import SUPERVISED
+from dualtrain.training import step
+from dualtrain.training.trial import attempt
 
 _PAUSE_SECONDS = 0.05
 

@@ -41,8 +41,8 @@ class Fork:
 def _serve():
     import torch._dynamo  # noqa: F401
 
-    import dualtrain.backends.eager
-    import dualtrain.training.run  # noqa: F401
+    import dualtrain.backends.eager.backend
+    import dualtrain.commands.train  # noqa: F401
     from tests.support import faults
 
     sys.modules["__main__"] = faults  # XLA's replica processes import the main module.

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dualtrain.backends import eager
+from dualtrain.backends.eager import backend as eager
 from dualtrain.backends.targets import cpu_traits
 
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dualtrain
-from dualtrain.data.order import SampleOrder
+from dualtrain.loading.order import SampleOrder
 from tests.support.reference import train_plainly
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
 from tests.support.resumption import assert_identical, assert_resumable, read_checkpoint
@@ -83,7 +83,9 @@ def test_a_streak_of_non_finite_steps_ends_the_run_and_keeps_the_checkpoints_bef
     with monkeypatch.context() as patched:
         patched.setattr("tests.support.faults.WHITE", -np.inf)  # As when a precision is too narrow.
         for _ in range(2):
-            with pytest.raises(dualtrain.RunError, match=r"10 steps in a row, up to step 13,.*repeat this: start a new"):
+            with pytest.raises(
+                dualtrain.RunError, match=r"10 steps in a row, up to step 13,.*repeat this: start a new"
+            ):
                 dualtrain.train(recipe)
             assert {path: path.read_bytes() for path in run.glob("checkpoints/*")} == good
     assert [row["loss"] for row in read_log(run)][3:] == [None] * 9
@@ -119,7 +121,7 @@ def test_a_read_that_fails_twice_is_tried_again_and_changes_nothing(recipe, tmp_
             raise failures.pop()
         return open(path, mode)
 
-    monkeypatch.setattr("dualtrain.data.storage.open", flaky, raising=False)
+    monkeypatch.setattr("dualtrain.storage.transfer.open", flaky, raising=False)
     assert_identical(dualtrain.train(recipe).dir, unbroken)
     assert not failures
 

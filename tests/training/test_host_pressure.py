@@ -1,7 +1,7 @@
 import pytest
 
 import dualtrain
-from dualtrain.data.loader import Loader
+from dualtrain.loading.loader import Loader
 from tests.support.results import read_summary
 from tests.support.resumption import assert_identical, assert_resumable
 
@@ -40,7 +40,7 @@ def test_shedding_ends_the_loading_ahead_and_changes_no_result(recipe, tmp_path,
     roomy = dualtrain.train(recipe, {"run.dir": tmp_path / "roomy"}).dir
     assert max(ahead) >= 2
     ahead.clear()
-    monkeypatch.setattr("dualtrain.memory.host_watch.machine_pressure", lambda: 0.9)
+    monkeypatch.setattr("dualtrain.host.watch.machine_pressure", lambda: 0.9)
     assert_identical(dualtrain.train(recipe).dir, roomy)
     assert set(ahead) == {0}
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import dualtrain
-from dualtrain.backends.winograd import convolve
-from dualtrain.data.loader import Loader
+from dualtrain.backends.eager.winograd import convolve
+from dualtrain.loading.loader import Loader
 from dualtrain.training.profiling import profiled
 from tests.support.results import largest_difference, read_weights
 from tests.support.tiny import tiny_recipe

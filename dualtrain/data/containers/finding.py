@@ -6,9 +6,9 @@ from itertools import islice
 
 from braceexpand import braceexpand
 
-from dualtrain.data.addresses import base_name, checked, is_http, join
-from dualtrain.data.storage import list_folder
 from dualtrain.errors import UserError
+from dualtrain.storage.addresses import base_name, checked, is_http, join
+from dualtrain.storage.transfer import list_folder
 
 MAX_FILES = 100_000
 _CONTAINER = re.compile(r"\.(tar|tgz|tfrec|tfrecords?)(-\d+-of-\d+)?(\.gz|\.bz2|\.xz|\.zst)?$", re.IGNORECASE)

@@ -10,15 +10,15 @@ import pyarrow as pa
 from rich.console import Console
 from rich.progress import track
 
-from dualtrain.data.addresses import absolute
-from dualtrain.data.cache import cache_folder
 from dualtrain.data.containers.indexes import PLAIN, index_path, load_index
-from dualtrain.data.images import Packing, pack_bytes
 from dualtrain.data.indexed import COLUMN_PREFIX, IndexedImages
-from dualtrain.data.retries import reason
-from dualtrain.data.storage import describe_all
 from dualtrain.errors import UserError
+from dualtrain.images.codecs import Packing, pack_bytes
 from dualtrain.recipe.schema import Hardware, Source
+from dualtrain.storage.addresses import absolute
+from dualtrain.storage.cache import cache_folder
+from dualtrain.storage.retries import reason
+from dualtrain.storage.transfer import describe_all
 
 _FILES_AT_ONCE = 8
 

@@ -13,18 +13,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dualtrain.atomic import replacing
-from dualtrain.data.addresses import base_name
-from dualtrain.data.cache import locked
 from dualtrain.data.containers.found import Found, Malformed
 from dualtrain.data.containers.tars import scan_tar
 from dualtrain.data.containers.tfrecords import is_tfrecord, scan_tfrecords
-from dualtrain.data.images import UNREADABLE_SHAPE, describe_bytes
 from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS
 from dualtrain.data.source import UnreadableImage
-from dualtrain.data.storage import Entry, open_stream
 from dualtrain.errors import UserError
+from dualtrain.images.codecs import UNREADABLE_SHAPE, describe_bytes
 from dualtrain.recipe.schema import Source
+from dualtrain.storage.addresses import base_name
+from dualtrain.storage.atomic import replacing
+from dualtrain.storage.cache import locked
+from dualtrain.storage.transfer import Entry, open_stream
 
 VERSION = 1
 """Part of each index's name, so an index of another version is made again."""

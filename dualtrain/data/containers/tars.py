@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, BinaryIO
 
 from dualtrain.data.containers.found import Found, Malformed
-from dualtrain.data.images import EXTENSIONS
+from dualtrain.images.codecs import EXTENSIONS
 from dualtrain.recipe.schema import Source
 
 

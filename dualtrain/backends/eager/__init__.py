@@ -1,0 +1,1 @@
+"""CUDA and the CPU, where operators run as they are called."""

@@ -1,0 +1,1 @@
+"""TPUs and their rehearsal on a CPU, through torch_xla."""

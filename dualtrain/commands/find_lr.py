@@ -1,0 +1,117 @@
+"""`dualtrain.find_lr`: train briefly while the rate grows, and see where the loss stops falling."""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from dualtrain.backends.protocol import Backend
+from dualtrain.backends.selection import choose_launcher
+from dualtrain.errors import RunError, UserError
+from dualtrain.plugins import Plugins, load_plugins, with_plugins
+from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.reporting.charts import COLOURS, Line, line_chart
+from dualtrain.reporting.display import Display
+from dualtrain.runs.reading import each_run
+from dualtrain.storage.atomic import replacing
+from dualtrain.storage.outputs import check_output
+from dualtrain.training.job import Job
+from dualtrain.training.machines import meet, on_writer
+from dualtrain.training.phases import Stages
+from dualtrain.training.schedule import Pace
+from dualtrain.training.startup import initial_state
+from dualtrain.training.stopping import Vote
+
+_MARK = "dualtrain find-lr"
+_DIVERGED = 3
+_BELOW_MINIMUM = 3
+
+
+@dataclass(frozen=True)
+class RateResult:
+    suggestion: float | None
+    """None if the loss never fell."""
+    rates: list[float]
+    losses: list[float]
+    plot: Path
+
+
+def find_lr(
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    out: str | Path = "find-lr.png",
+    steps: int = 100,
+    low: float = 1e-6,
+    high: float = 1.0,
+    plugins: Plugins = (),
+) -> RateResult:
+    """Try rates from `low` to `high` on the recipe's first stage. Nothing is written but the plot."""
+    if steps < 10 or not 0 < low < high < math.inf:
+        raise UserError("--steps must be at least 10, and --low above 0 and below --high.")
+    checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
+    path = check_output(out, "a plot of find-lr", lambda start: _MARK.encode() in start)
+    launcher = choose_launcher(checked.hardware)
+    first = load_recipe(checked.stage_recipes()[0].model_dump(mode="json"), _one_long_stage(steps))
+    if first.model.init_from:
+        first = load_recipe(first, {"model.init_from": each_run(first.model.init_from)[0]})
+    rates = np.geomspace(low, high, steps).tolist()
+    return launcher.launch(partial(with_plugins, files, partial(_sweep, Job.prepare(first), rates, path)))
+
+
+def _one_long_stage(steps: int) -> dict[str, object]:
+    return {"train.epochs": steps, "train.unfreeze_epochs": 0, "train.ema": None}
+
+
+def _sweep(job: Job, rates: list[float], path: Path, backend: Backend) -> RateResult:
+    def ballot() -> list[float]:
+        return [float(vote is Vote.SIGNAL and backend.interrupted()) for vote in Vote]
+
+    losses: list[float] = []
+    machine, display = meet(backend, job), Display(len(rates), visible=backend.rank == 0)
+    with closing(Stages(job, initial_state(backend, job, None), backend, machine, None)) as stages, display.shown():
+        stages.enter(0)
+        for step, rate in enumerate(rates):
+            outcome = stages.step(partial(stages.feed.step, step), Pace(rate), ballot).read()
+            if outcome.votes:
+                raise RunError(f"Interrupted: {path} was not written.")
+            if not outcome.applied:
+                break
+            losses.append(outcome.loss)
+            display.update(step + 1, outcome.loss, None, 0, None)
+            if step >= 10 and np.mean(losses[-3:]) > _DIVERGED * np.mean(losses[:10]):
+                break
+    if len(losses) < 2:
+        raise RunError(f"The loss is not finite at a rate of {rates[len(losses)]:g}. Try hardware.precision=fp32.")
+    rates, smooth = rates[: len(losses)], smoothed(losses, len(rates) / 30)
+    result = RateResult(suggestion(rates, losses, smooth), rates, losses, path)
+    on_writer(backend, partial(_plot, result, smooth))
+    return result
+
+
+def smoothed(losses: list[float], width: float) -> np.ndarray:
+    """By a window on both sides, so that the curve does not lag."""
+    weights = np.exp(-0.5 * (np.subtract.outer(*[np.arange(len(losses))] * 2) / width) ** 2)
+    return weights @ losses / weights.sum(1)
+
+
+def suggestion(rates: list[float], losses: list[float], smooth: np.ndarray) -> float | None:
+    """A rate somewhat below that of the lowest loss, where learning is quick and still stable."""
+    lowest, start = int(smooth.argmin()), losses[: max(3, len(losses) // 10)]
+    fell = smooth[lowest] < np.mean(start) - np.std(start)
+    return float(f"{rates[lowest] / _BELOW_MINIMUM:.2g}") if fell else None
+
+
+def _plot(result: RateResult, smooth: np.ndarray) -> None:
+    lines = [Line(result.rates, result.losses, "#cbd5e1"), Line(result.rates, smooth.tolist())]
+    figure = line_chart(lines, "learning rate", (7, 4.2))
+    axes = figure.axes[0]
+    axes.set(xscale="log", ylabel="training loss", ylim=(0.9 * min(result.losses), 1.1 * max(result.losses[:10])))
+    if result.suggestion is not None:
+        axes.axvline(result.suggestion, color=COLOURS[1], linestyle="--", label=f"suggested: {result.suggestion:g}")
+        axes.legend()
+    with replacing(result.plot) as partial_path:
+        figure.savefig(partial_path, format="png", dpi=130, metadata={"Software": _MARK})

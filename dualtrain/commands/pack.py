@@ -1,0 +1,150 @@
+"""`dualtrain pack`: a table or a folder of images becomes a shard set."""
+
+import re
+import shutil
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from dualtrain.data.parts import Part, parse_part, part_positions
+from dualtrain.data.shards import Manifest
+from dualtrain.errors import RunError, UserError
+from dualtrain.host.cgroups import usable_cores
+from dualtrain.images.codecs import Packing
+from dualtrain.images.roi import Roi
+from dualtrain.packing import unreadable
+from dualtrain.packing.bucket import Bucket
+from dualtrain.packing.destination import check_free, claim
+from dualtrain.packing.filling import Filling
+from dualtrain.packing.journal import Journal
+from dualtrain.packing.listing import list_samples
+from dualtrain.packing.regions.cutting import Cutter
+from dualtrain.packing.samples import Samples
+from dualtrain.packing.writer import ShardSetWriter
+from dualtrain.storage.addresses import checked, is_remote
+
+
+@dataclass(frozen=True)
+class PackResult:
+    path: Path
+    """The local folder. For an upload it is the staging folder, which is gone."""
+    address: str
+    """What `data.path` takes."""
+    samples: int
+    shards: int
+    bytes: int
+    """Of all the tars."""
+    columns: tuple[str, ...]
+    images: Path
+    """The folder that the images came from."""
+    image_column: str | None
+    """None when the source is a folder."""
+    fingerprint: str
+    kept_whole: int
+    """Images in which no region of interest was found."""
+    unreadable: dict[str, str]
+    """The id of each image that was left out, with the reason."""
+    part: Part | None
+
+
+def pack(
+    source: str | Path,
+    out: str | Path,
+    *,
+    images: str | Path | None = None,
+    image_column: str | None = None,
+    size: int | str | tuple[int, int] | None = None,
+    format: Literal["jpeg", "png"] | None = None,
+    bits: Literal[8, 16] | None = None,
+    quality: int = 90,
+    shard_size: int | None = None,
+    part: str | Part | None = None,
+    max_unreadable: float = 0.01,
+    workers: int | None = None,
+    roi: Roi | None = None,
+) -> PackResult:
+    """Pack a table with its images, or a folder of class folders, into the new folder or fsspec address `out`.
+
+    `size` is the box that images are fitted into: N, "HxW" or (H, W). `shard_size` counts samples;
+    without it a shard holds about 1 GB. `part` is "I/N" or (I, N). Unreadable images are left out, up to
+    the share `max_unreadable`. `workers` defaults to all cores. The same call resumes an unfinished pack.
+    """
+    packing, part = Packing(_parse_size(size), format, quality, roi, bits), parse_part(part)
+    unreadable.check_share(max_unreadable)
+    for option, value in (("--shard-size", shard_size), ("--workers", workers)):
+        if value is not None and (type(value) is not int or value < 1):
+            raise UserError(f"{option} {value} is not a count: use 1 or more.")
+    bucket = Bucket(str(out)) if is_remote(out) else None
+    folder = bucket.staging if bucket else Path(checked(out))
+    check_free(folder)
+    source = Path(source).expanduser()
+    samples = list_samples(source, Path(images).expanduser() if images else None, image_column)
+    job = _Job(source, samples, Cutter(samples, packing), part, shard_size, max_unreadable, workers or usable_cores())
+    try:
+        with claim(folder) as manifest_file:
+            if bucket:
+                bucket.reserve()
+            manifest, filling = _write(job, folder)
+            manifest_file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
+            if bucket:
+                manifest_file.flush()
+                bucket.publish()
+    except OSError as error:
+        raise RunError(
+            f"Writing to {folder} failed: {error.strerror}. Mend that, and the same command goes on from there."
+        ) from error
+    if bucket:
+        shutil.rmtree(folder)
+    return PackResult(
+        path=folder,
+        address=bucket.address if bucket else str(folder),
+        samples=sum(shard.samples for shard in manifest.shards),
+        shards=len(manifest.shards),
+        bytes=sum(shard.bytes for shard in manifest.shards),
+        columns=tuple(samples.columns),
+        images=samples.folder,
+        image_column=samples.image_column,
+        fingerprint=manifest.fingerprint,
+        kept_whole=filling.kept_whole,
+        unreadable={samples.ids[index]: reason for index, reason in filling.unreadable.items()},
+        part=part,
+    )
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: Path
+    samples: Samples
+    cutter: Cutter
+    part: Part | None
+    shard_size: int | None
+    max_unreadable: float
+    workers: int
+
+
+def _write(job: _Job, folder: Path) -> tuple[Manifest, Filling]:
+    """Everything but the manifest's file."""
+    samples, packing, roi = job.samples, job.cutter.packing, job.cutter.packing.roi
+    positions = part_positions(len(samples), job.part)
+    # The source's name and not its path, since a drive may be mounted elsewhere tomorrow.
+    options = {"source": job.source.resolve().name, "part": job.part, "shard-size": job.shard_size} | packing.to_json()
+    with (
+        closing(Journal(folder, samples, options, roi.masks if roi else None)) as journal,
+        closing(ShardSetWriter(folder, samples, job.shard_size, (roi and roi.patches) or 1)) as writer,
+    ):
+        filling = Filling(folder, job.cutter, writer, journal, job.workers)
+        filling.run(positions)
+        unreadable.write_list(folder, samples, filling.unreadable)
+        unreadable.refuse_too_many(folder, samples, filling.unreadable, len(positions), job.max_unreadable)
+        return writer.finish(packing, job.part), filling
+
+
+def _parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    sides = re.fullmatch(r"\s*([1-9][0-9]*)\s*(?:[xX]\s*([1-9][0-9]*)\s*)?", text)
+    if not sides:
+        raise UserError(f"--size {text} is not a size: give N or HxW in pixels, as in 1024 or 768x512.")
+    return int(sides[1]), int(sides[2] or sides[1])

@@ -1,0 +1,134 @@
+"""`dualtrain.probe`: a small model on fixed features, over the folds that training would use."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dualtrain.commands.embed import Features, read_features
+from dualtrain.commands.predict import predictions_file
+from dualtrain.data.labels import Labels, read_labels
+from dualtrain.data.splits import each_fold
+from dualtrain.data.tables.cells import groups
+from dualtrain.data.targets import Target
+from dualtrain.errors import UserError
+from dualtrain.evaluation.metrics import check_metrics, measure
+from dualtrain.evaluation.scores import decide
+from dualtrain.plugins import Plugins, load_plugins
+from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.recipe.task import Task
+from dualtrain.runs.predictions import Predictions, write_predictions
+from dualtrain.training.job import open_dataset
+
+MAX_SVM_SAMPLES = 30_000
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    metrics: dict[str, float]
+    """Out of fold."""
+    path: Path
+    test_path: Path | None
+
+
+def probe(
+    recipe: RecipeLike,
+    features: str | Path,
+    out: str | Path,
+    overrides: Overrides = (),
+    *,
+    model: str = "svm",
+    c: float = 1.0,
+    test: str | Path | None = None,
+    test_out: str | Path | None = None,
+    plugins: Plugins = (),
+) -> ProbeResult:
+    """Fit `svm` (for regression, SVR) or `linear` to the features of `embed`, and write out-of-fold predictions.
+
+    A smaller `c` regularises more. The features in `test` get the folds' mean, written to `test_out`.
+    """
+    checked, _ = load_recipe(recipe, overrides), load_plugins(plugins)
+    task, data, split = checked.task, checked.data, checked.data.validation
+    if model not in ("svm", "linear") or not 0 < c < np.inf or (test is None) != (test_out is None):
+        raise UserError("--model must be svm or linear, --c above 0, and --test and --test-out come together.")
+    if split is None or task.kind == "retrieval":
+        raise UserError("probe needs data.validation, and a task other than retrieval.")
+    check_metrics(task)
+    path, test_path = predictions_file(out), None if test_out is None else predictions_file(test_out)
+    if test_path and test_path.resolve() == path.resolve():
+        raise UserError("--out and --test-out name one file: choose two.")
+    dataset, new = open_dataset(checked), None if test is None else read_features(test)
+    known = _in_order(read_features(features), dataset.ids.to_pylist())
+    if new and new.values.shape[1] != known.values.shape[1]:
+        raise UserError(f"{new.path} and {known.path} hold the features of different models.")
+    splits = [split] if split.value is not None else each_fold(dataset, split)
+    folds = [read_labels(dataset, data.model_copy(update={"validation": each}), task) for each in splits]
+    if model == "svm" and len(folds[0].training) > MAX_SVM_SAMPLES:
+        raise UserError(f"An SVM takes up to {MAX_SVM_SAMPLES:,} samples: use --model linear, or data.fraction.")
+    target, held, tested = folds[0].encoding.main, [], []
+    for labels in folds:
+        parts = [_rows(known, labels.validation), *([new] if new else [])]
+        scores = _fitted_scores(model, c, labels, known, np.vstack([part.values for part in parts]))
+        scores[~np.concatenate([part.readable for part in parts])] = labels.encoding.main.means
+        held.append(scores[: len(labels.validation)])
+        tested.append(scores[len(labels.validation) :])
+    samples = np.concatenate([labels.validation for labels in folds])
+    samples, scores = np.sort(samples), np.vstack(held)[np.argsort(samples)]
+    _write(path, _rows(known, samples).ids, scores, target, task)
+    if new and test_path:
+        _write(test_path, new.ids, np.mean(tested, 0), target, task)
+    pools = groups(dataset, task.pool_by, "task.pool_by", samples)[1] if task.pool_by else None
+    return ProbeResult(measure(task, target, folds[0].truth[samples], scores, pools), path, test_path)
+
+
+def _rows(features: Features, rows: np.ndarray) -> Features:
+    return Features(features.path, [features.ids[row] for row in rows], features.values[rows], features.readable[rows])
+
+
+def _in_order(features: Features, ids: list[str]) -> Features:
+    if features.ids == ids:
+        return features
+    places = {name: place for place, name in enumerate(features.ids)}
+    if missing := [name for name in ids if name not in places]:
+        raise UserError(f"{features.path} lacks {len(missing)} of the recipe's samples, such as {missing[0]}.")
+    return _rows(features, np.array([places[name] for name in ids]))
+
+
+def _fitted_scores(model: str, c: float, labels: Labels, known: Features, queries: np.ndarray) -> np.ndarray:
+    target, samples = labels.encoding.main, labels.training[known.readable[labels.training]]
+    given = known.values[samples]
+    centre, spread = given.mean(0), given.std(0) + 1e-6
+    given, queries = (given - centre) / spread, (queries - centre) / spread
+    if target.kind == "regression":
+        from sklearn.linear_model import Ridge
+        from sklearn.svm import SVR
+
+        regressor = SVR(C=c) if model == "svm" else Ridge(given.shape[1] / c / 10)
+        values = [regressor.fit(given, column).predict(queries) for column in labels.targets[samples, : target.width].T]
+        return np.stack(values, 1) * target.spreads + target.means
+    if target.kind == "multilabel":
+        columns = labels.truth[samples].T >= 0.5
+        return np.stack([_chances(model, c, given, column.astype(int), 2, queries)[:, 1] for column in columns], 1)
+    return _chances(model, c, given, labels.strata[samples], len(target.names), queries)
+
+
+def _chances(
+    model: str, c: float, given: np.ndarray, classes: np.ndarray, count: int, queries: np.ndarray
+) -> np.ndarray:
+    from sklearn.calibration import CalibratedClassifierCV
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.svm import SVC
+
+    chances, (present, sizes) = np.zeros((len(queries), count)), np.unique(classes, return_counts=True)
+    if model == "svm" and len(present) > 1 and sizes.min() < 3:
+        raise UserError("An SVM's probabilities need 3 training samples of each class: use --model linear.")
+    classifier: Any = LogisticRegression(C=c * 10 / given.shape[1], max_iter=1000)
+    if model == "svm":
+        classifier = CalibratedClassifierCV(SVC(C=c), cv=3, ensemble=False)
+    chances[:, present] = classifier.fit(given, classes).predict_proba(queries) if len(present) > 1 else 1
+    return chances
+
+
+def _write(path: Path, ids: list[str], scores: np.ndarray, target: Target, task: Task) -> None:
+    write_predictions(path, Predictions(ids, decide(target, scores, separator=task.separator), target.names, scores))

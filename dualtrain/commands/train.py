@@ -1,0 +1,59 @@
+"""`dualtrain.train`."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dualtrain.backends.selection import choose_launcher
+from dualtrain.diagnosis.checkup import warn_of_faults
+from dualtrain.host.clock import call_start
+from dualtrain.host.heap import release_memory
+from dualtrain.plugins import Plugins, load_plugins, with_plugins
+from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.reporting.trackers import check_trackers
+from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.mirror import WRITTEN, Mirror
+from dualtrain.storage.addresses import is_remote
+from dualtrain.training.folds import Folds
+from dualtrain.training.job import Job
+from dualtrain.training.replica import run_replica
+from dualtrain.units import parse_seconds
+
+
+@dataclass(frozen=True)
+class RunResult:
+    dir: Path
+    """For a `run.dir` in a bucket, its local copy."""
+    status: str
+    """`finished` or `stopped`."""
+    step: int
+    metrics: dict[str, float]
+    """Of the final weights, or of a stopped run's last validation. For all folds, out of fold."""
+    summary: dict[str, Any]
+    """All of summary.json."""
+
+
+def train(
+    recipe: RecipeLike, overrides: Overrides = (), *, started: float | None = None, plugins: Plugins = ()
+) -> RunResult:
+    """Train a recipe, or go on with it if `run.dir` holds an earlier part of the same run.
+
+    `run.time_limit` counts from `started`, a `time.time()`: by default this call, or a notebook's start.
+    `plugins` are Python files that register what the recipe names.
+    """
+    started = call_start() if started is None else started
+    warn_of_faults()
+    checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
+    launcher = choose_launcher(checked.hardware)
+    check_trackers(checked)
+    deadline = None if checked.run.time_limit is None else started + parse_seconds(checked.run.time_limit)
+    if checked.data.validation is not None and checked.data.validation.fold == "all":
+        work = partial(Folds.prepare(checked).run, deadline)
+    else:
+        work = partial(run_replica, Job.prepare(checked), deadline)
+    release_memory()  # This process may only wait for its replicas from here on.
+    summary = launcher.launch(partial(with_plugins, files, work))
+    address = checked.run.dir
+    folder = Mirror(address, checked.hardware.cache_dir, WRITTEN).folder if is_remote(address) else RunFolder(address)
+    return RunResult(folder.path, summary["status"], summary["step"], summary["metrics"], summary)

@@ -1,0 +1,1 @@
+"""CSV, TSV and Parquet tables, and their cells."""

@@ -1,0 +1,1 @@
+"""The machine beside the device: its RAM, cores and clock."""

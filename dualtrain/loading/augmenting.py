@@ -1,0 +1,97 @@
+"""Augmentation on the device. Shapes and operators follow from the recipe alone; all chance is in `Batch.draws`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dualtrain.loading import draws as columns
+from dualtrain.loading.batch import Batch
+from dualtrain.plugins import require
+from dualtrain.recipe.schema import Augment
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+@torch.no_grad()
+def augmented(images: Tensor, batch: Batch, augment: Augment, by_gathers: bool = False) -> Tensor:
+    """`images` is [N * views, C, H, W] in float32 from 0 to 1. `by_gathers` does without `grid_sample`."""
+    draws = batch.draws.flatten(0, 1)
+    values = draws[..., None, None, None]  # A column of these broadcasts over an image.
+    if augment.quarter_turns:
+        turns = values[:, columns.TURNS]
+        images = torch.where((turns == 1) | (turns == 3), images.transpose(2, 3).flip(2), images)
+        images = torch.where(turns >= 2, images.flip(2, 3), images)
+    if augment.rotate or augment.shear or augment.zoom or augment.shift:
+        images = _warped(images, draws[:, columns.AFFINE], by_gathers)
+    if augment.brightness or augment.contrast or augment.saturation or augment.hue:
+        images = _recoloured(images, augment, *values[:, columns.COLOUR].unbind(1))
+    for name in augment.custom:
+        images = require("augmentation", name, "augment.custom").function(images, draws[:, columns.CUSTOM])
+    if augment.erase:
+        images = images * ~_inside(images, values[:, columns.ERASE])
+    if augment.mixes:
+        share = torch.maximum(_inside(images, values[:, columns.CUT]).float(), values[:, columns.BLEND])
+        readable = partners(batch.weights)[:, None].expand(-1, batch.draws.shape[1]).reshape(-1, 1, 1, 1)
+        others = partners(images.unflatten(0, batch.draws.shape[:2])).flatten(0, 1)
+        images = images + (others - images) * (share * readable)
+    return images
+
+
+def partners(values: Tensor) -> Tensor:
+    """Each sample's neighbour in its pair."""
+    return values.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
+
+
+def partner_shares(batch: Batch) -> Tensor:
+    """[N]. An unreadable partner gives nothing."""
+    return batch.draws[:, 0, columns.SHARE] * partners(batch.weights)
+
+
+def _coordinates(images: Tensor) -> tuple[Tensor, Tensor]:
+    rows, places = (torch.arange(size, device=images.device).float() for size in images.shape[2:])
+    return rows[:, None], places
+
+
+def _inside(images: Tensor, box: Tensor) -> Tensor:
+    (y, x), (top, left, bottom, right) = _coordinates(images), box.unbind(1)
+    return ((y >= top) & (y < bottom)) & ((x >= left) & (x < right))
+
+
+def _warped(images: Tensor, matrix: Tensor, by_gathers: bool) -> Tensor:
+    height, width = images.shape[2:]
+    (y, x), (a, b, c, d, e, f) = _coordinates(images), matrix[..., None, None].unbind(1)
+    y, x = y - (height - 1) / 2, x - (width - 1) / 2
+    y, x = a * y + b * x + c, d * y + e * x + f  # Not a matrix product, which a TPU would round to 16 bits.
+    if by_gathers:
+        return _gathered(images, y + (height - 1) / 2, x + (width - 1) / 2)
+    return F.grid_sample(images, torch.stack([x * (2 / width), y * (2 / height)], -1), align_corners=False)
+
+
+def _gathered(images: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """Bilinear samples. `index_select`, since on a TPU `gather` compares every index with every position."""
+    count, channels, height, width = images.shape
+    table = images.permute(0, 2, 3, 1).reshape(-1, channels)
+    first = torch.arange(count, device=images.device).view(-1, 1, 1) * (height * width)
+    total = torch.zeros_like(table)
+    for row in (y.floor(), y.floor() + 1):
+        for place in (x.floor(), x.floor() + 1):
+            within = (row >= 0) & (row < height) & (place >= 0) & (place < width)
+            weight = (1 - (y - row).abs()) * (1 - (x - place).abs()) * within
+            index = first + row.clamp(0, height - 1).long() * width + place.clamp(0, width - 1).long()
+            total = total + table.index_select(0, index.flatten()) * weight.reshape(-1, 1)
+    return total.view(count, height, width, channels).permute(0, 3, 1, 2)
+
+
+def _recoloured(
+    images: Tensor, augment: Augment, brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor
+) -> Tensor:
+    images = images * brightness
+    if augment.contrast:
+        images = images * contrast + images.mean((1, 2, 3), keepdim=True) * (1 - contrast)
+    if augment.saturation and images.shape[1] == 3:
+        grey = sum(weight * channel for weight, channel in zip(_LUMA, images.split(1, 1), strict=True))
+        images = images * saturation + grey * (1 - saturation)
+    if augment.hue and images.shape[1] == 3:  # A rotation about the grey axis.
+        across = (images.roll(1, 1) - images.roll(-1, 1)) * (hue.sin() / 3**0.5)
+        images = images * hue.cos() + images.mean(1, keepdim=True) * (1 - hue.cos()) + across
+    return images.clamp(0, 1)

@@ -1,0 +1,69 @@
+"""From a packed image's bytes to its place on the canvas."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from dualtrain.data.source import ImageShapes, UnreadableImage
+from dualtrain.loading.framing import Framing
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """The fixed shape that holds any decoded image of a data set."""
+
+    channels: int
+    height: int
+    width: int
+    bits: int = 8
+    views: int = 1
+
+    @classmethod
+    def holding(cls, shapes: ImageShapes, framing: Framing) -> "Canvas":
+        sizes = shapes.sizes.reshape(-1, 2)
+        height, width = (-(-sizes // framing.reductions(sizes)[:, None])).max(axis=0).tolist()
+        # Multiples of 8 keep the resampling products on a GPU's matrix units.
+        return cls(shapes.channels, -(-height // 8) * 8, -(-width // 8) * 8, shapes.bits, shapes.views)
+
+    @property
+    def image_bytes(self) -> int:
+        """Of all views of a sample."""
+        return self.views * self.channels * self.height * self.width * self.bits // 8
+
+
+def decode_into(canvas: np.ndarray, encoded: bytes, size: np.ndarray, reduction: int) -> None:
+    """Fill the top left of `canvas` [H, W, C] with the image of `size`, made `reduction` times smaller."""
+    height, width = (-(-side // reduction) for side in size.tolist())
+    try:
+        if encoded.startswith(b"\xff\xd8"):
+            pixels = _decode_jpeg(encoded, canvas, (height, width), reduction)
+        else:
+            pixels = _decode_png(encoded, reduction)
+    except (ValueError, OSError, SyntaxError) as error:
+        raise UnreadableImage(str(error)) from error
+    if pixels.shape[:2] != (height, width):
+        raise UnreadableImage(f"its size differs from the {size[0]}x{size[1]} on record")
+    if canvas.dtype != pixels.dtype:
+        pixels = pixels * np.uint16(257)
+    if not np.may_share_memory(pixels, canvas):
+        canvas[:height, :width] = pixels
+
+
+def _decode_jpeg(encoded: bytes, canvas: np.ndarray, size: tuple[int, int], reduction: int) -> np.ndarray:
+    # simplejpeg holds no lock while it works, so threads scale and the training loop is not held up.
+    scale = {"min_height": size[0], "min_width": size[1], "min_factor": reduction} if reduction > 1 else {}
+    # An image as wide as the canvas has the canvas's layout, and needs no copy.
+    in_place = canvas.dtype == np.uint8 and canvas.flags.c_contiguous and canvas.shape[1] == size[1]
+    colours, buffer = "RGB" if canvas.shape[2] == 3 else "GRAY", canvas.reshape(-1) if in_place else None
+    return simplejpeg.decode_jpeg(encoded, colours, buffer=buffer, strict=False, **scale)
+
+
+def _decode_png(encoded: bytes, reduction: int) -> np.ndarray:
+    image: Image.Image = Image.open(io.BytesIO(encoded), formats=["PNG"])
+    deep = image.mode.startswith("I")
+    if reduction > 1:
+        image = (image.convert("I") if deep else image).reduce(reduction)
+    return np.atleast_3d(np.asarray(image).astype(np.uint16 if deep else np.uint8, copy=False))

@@ -1,0 +1,137 @@
+"""Threads that read and decode images straight into the batch that the device will copy.
+
+Threads rather than processes: no shared memory segment to outgrow, no copy between processes, no second
+copy of the index, and nothing left behind when a run dies.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+
+from dualtrain.data.source import ImageSource, UnreadableImage
+from dualtrain.errors import RunError
+from dualtrain.loading import draws
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.decoding import Canvas, decode_into
+from dualtrain.loading.framing import Framing
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+_SAMPLES_A_TASK = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    """A micro-batch before its images are read."""
+
+    samples: np.ndarray
+    windows: np.ndarray
+    """In the pixels of the stored images."""
+    targets: np.ndarray
+    wanted: np.ndarray
+    """False for the filling of a last batch, which is not read."""
+    inputs: np.ndarray | None = None
+    draws: np.ndarray | None = None
+
+
+def empty_batch(canvas: Canvas, count: int, allocate: Allocate, targets: int = 1, inputs: int = 0) -> Batch:
+    shape = (count, canvas.views, canvas.channels, canvas.height, canvas.width)
+    return Batch(
+        pixels=allocate(shape, torch.uint8 if canvas.bits == 8 else torch.int16),
+        sizes=allocate((count, canvas.views, 2), torch.float32).zero_(),
+        windows=allocate((count, canvas.views, 4), torch.float32).zero_(),
+        targets=allocate((count, targets), torch.float32).zero_(),
+        weights=allocate((count,), torch.float32).zero_(),
+        inputs=allocate((count, max(1, inputs)), torch.float32).zero_(),
+        draws=allocate((count, canvas.views, draws.WIDTH), torch.float32).zero_(),
+    )
+
+
+class Loader:
+    def __init__(
+        self,
+        source: ImageSource,
+        framing: Framing,
+        *,
+        workers: int,
+        prefetch: int,
+        allocate: Allocate,
+        warn: Callable[[str], None],
+        reads: int = 0,
+    ) -> None:
+        """`workers` threads decode at a time. Up to `reads` wait for their bytes."""
+        self.source, self.framing = source, framing
+        self.canvas = Canvas.holding(source.shapes, framing)
+        self.prefetch = prefetch
+        """Micro-batches decoded ahead. It may be lowered at any time."""
+        self._allocate, self._warn = allocate, warn
+        self._threads = max(workers, reads)
+        self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="dualtrain-loader")
+        self._decoding = threading.Semaphore(workers)
+        self._reported: set[int] = set()
+
+    def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
+        remaining = iter(requests)
+        pending: deque[tuple[Batch, list[Future[None]]]] = deque()
+        try:
+            while True:
+                pending.extend(map(self._start, islice(remaining, max(0, self.prefetch + 1 - len(pending)))))
+                if not pending:
+                    return
+                for work in pending[0][1]:
+                    work.result()
+                yield pending.popleft()[0]
+        finally:
+            for _, works in pending:
+                for work in works:
+                    work.cancel()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _start(self, request: Request) -> tuple[Batch, list[Future[None]]]:
+        sizes = self.source.shapes.sizes[request.samples].reshape(len(request.samples), -1, 2)
+        reductions = self.framing.reductions(sizes)
+        targets = request.targets.reshape(len(sizes), -1)
+        inputs = 0 if request.inputs is None else request.inputs.shape[1]
+        batch = empty_batch(self.canvas, len(sizes), self._allocate, targets.shape[1], inputs)
+        batch.windows.numpy()[:] = request.windows.reshape(len(sizes), -1, 4) / reductions[..., None]
+        for tensor, values in ((batch.targets, targets), (batch.inputs, request.inputs), (batch.draws, request.draws)):
+            if values is not None:
+                tensor.numpy()[:] = values
+        pixels = batch.pixels.numpy().view(f"u{self.canvas.bits // 8}").transpose(0, 1, 3, 4, 2)
+        filled, weights = batch.sizes.numpy(), batch.weights.numpy()
+        slots = np.flatnonzero(request.wanted)
+        filled[slots], weights[slots] = sizes[slots] / reductions[slots, :, None], 1
+
+        def load(some: list[int]) -> None:
+            for slot in some:
+                if not self._load(int(request.samples[slot]), pixels[slot], sizes[slot], reductions[slot].tolist()):
+                    filled[slot], weights[slot] = 0, 0  # The device reads a size of 0 as black.
+
+        # For a small image, handing it to a thread costs half as much as decoding it.
+        tasks = min(len(slots), max(2 * self._threads, len(slots) // _SAMPLES_A_TASK))
+        return batch, [self._pool.submit(load, slots[first::tasks].tolist()) for first in range(tasks)]
+
+    def _load(self, sample: int, canvas: np.ndarray, sizes: np.ndarray, reductions: list[int]) -> bool:
+        try:
+            for view, size in enumerate(sizes):
+                if size[0]:
+                    encoded = self.source.read(sample * len(sizes) + view)
+                    with self._decoding:
+                        decode_into(canvas[view], encoded, size, reductions[view])
+        except UnreadableImage as error:
+            if sample not in self._reported:
+                self._reported.add(sample)
+                self._warn(f"{self.source.ids[sample]} is unreadable: {error}")
+            return False
+        except Exception as error:
+            raise RunError(
+                f"A loader worker failed on {self.source.ids[sample]}: {type(error).__name__}: {error}"
+            ) from error
+        return True

@@ -1,0 +1,83 @@
+"""Crop, resize and flip on the device, one axis after the other, with fixed shapes.
+
+Each output is a weighted sum of a few rows. On XLA that is a dense matrix product: `grid_sample` and antialiased
+`interpolate` have no lowering there, and a TPU multiplies far faster than it gathers.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dualtrain.loading.batch import Batch
+
+
+def resample(batch: Batch, frame: tuple[int, int], dtype: torch.dtype, sparse: bool = False) -> Tensor:
+    """Each view's window as [N * views, C, *frame] in float32 from 0 to 1, black outside the image.
+
+    `dtype` is used for the products where it holds the pixels exactly. `sparse` skips their zeros, so that the
+    cost grows with the pixels. It needs windows that shrink no more than the canvas would, as all of `Framing` do.
+    """
+    pixels, sizes, windows = (part.flatten(0, 1) for part in (batch.pixels, batch.sizes, batch.windows))
+    count, channels, height, width = pixels.shape
+    pixels = pixels.permute(0, 2, 3, 1)
+    if pixels.dtype == torch.uint8:
+        images, white = pixels.to(dtype), 255
+    else:
+        images, white = (pixels.int() & 0xFFFF).float(), 65535
+    if sparse:
+        most = max(1, height / frame[0], width / frame[1])
+        for axis in (0, 1):
+            images = _summed(images, windows[:, axis], windows[:, axis + 2], sizes[:, axis], frame[axis], most)
+        return images.float().div_(white)  # After both turns the channels come first.
+    rows = _interpolation(windows[:, 0], windows[:, 2], sizes[:, 0], frame[0], height).to(images.dtype)
+    images = torch.bmm(rows, images.reshape(count, height, width * channels))
+    images = images.view(count, frame[0], width, channels).permute(0, 3, 1, 2)
+    columns = _interpolation(windows[:, 1], windows[:, 3], sizes[:, 1], frame[1], width).to(images.dtype)
+    images = torch.bmm(images.reshape(count, channels * frame[0], width), columns.transpose(1, 2))
+    return images.view(count, channels, *frame).float() / white
+
+
+def centred(sizes: Tensor, frame: tuple[int, int], fit: str) -> Tensor:
+    """`Framing.centred` on the device, for models with different frames that share a batch."""
+    extents = sizes
+    if fit != "stretch":
+        zooms = sizes[..., 0] / frame[0], sizes[..., 1] / frame[1]
+        zoom = torch.maximum(*zooms) if fit == "pad" else torch.minimum(*zooms)
+        extents = torch.stack([zoom * frame[0], zoom * frame[1]], -1)
+    return torch.cat([(sizes - extents) / 2, extents], -1)
+
+
+def _summed(images: Tensor, start: Tensor, extent: Tensor, size: Tensor, outputs: int, most_shrinking: float) -> Tensor:
+    """[N, rows, ...] to [N, ..., outputs], each from the few rows that have a weight in it."""
+    count, inputs = images.shape[:2]
+    taps = min(inputs, int(2 * most_shrinking) + 2)
+    first = (_centres(start, extent, outputs) - taps / 2).round().clamp(0, inputs - taps)
+    weights = _interpolation(start, extent, size, outputs, taps, first).to(images.dtype)
+    rows = first.long() + torch.arange(taps, device=images.device)
+    samples = torch.arange(count, device=images.device).view(-1, 1, 1)
+    if torch.compiler.is_compiling():  # This becomes one kernel, which converts the pixels as it reads them.
+        return (images[samples, rows] * weights[..., None, None]).sum(2).movedim(1, -1)
+    table, rows = images.reshape(count * inputs, -1), rows + inputs * samples
+    sums = F.embedding_bag(rows.flatten(0, 1), table, mode="sum", per_sample_weights=weights.flatten(0, 1))
+    return sums.view(count, outputs, *images.shape[2:]).movedim(1, -1).contiguous()
+
+
+def _centres(start: Tensor, extent: Tensor, outputs: int) -> Tensor:
+    stride = extent.view(-1, 1, 1) / outputs
+    return start.view(-1, 1, 1) + (torch.arange(outputs, device=start.device).view(1, -1, 1) + 0.5) * stride
+
+
+def _interpolation(
+    start: Tensor, extent: Tensor, size: Tensor, outputs: int, inputs: int, first: Tensor | None = None
+) -> Tensor:
+    """[N, outputs, inputs]: bilinear weights, widened when shrinking so that nothing aliases.
+
+    Each output's inputs count from its `first`.
+    """
+    centres, stride, size = _centres(start, extent, outputs), extent.view(-1, 1, 1) / outputs, size.view(-1, 1, 1)
+    sources = torch.arange(inputs, device=start.device).view(1, 1, -1) + 0.5
+    sources = sources if first is None else sources + first
+    reach = stride.abs().clamp(min=1) * (sources < size)
+    weights = (reach - (sources - centres).abs()).relu()
+    inside = (centres >= 0) & (centres <= size)
+    return weights * (inside / weights.sum(2, keepdim=True).clamp(min=1e-6))

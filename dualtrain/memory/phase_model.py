@@ -1,0 +1,142 @@
+"""One phase's model as shapes alone: checked, and ready to be built for real or for a trace."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from dualtrain.backends.protocol import Traits
+from dualtrain.data.labels import Encoding
+from dualtrain.errors import UserError
+from dualtrain.loading import draws
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.loader import Allocate, empty_batch
+from dualtrain.memory.layout import Layout
+from dualtrain.models.build import build_model, check_model
+from dualtrain.models.freezing import frozen_names, set_frozen
+from dualtrain.models.network import run_model
+from dualtrain.models.norm import live_norms, regroup_norms
+from dualtrain.models.optimizers import check_optimizer
+from dualtrain.plugins import require
+from dualtrain.recipe.phases import phases
+from dualtrain.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class Workload:
+    recipe: Recipe
+    """Without stages."""
+    encoding: Encoding
+    canvas: Canvas
+    sizes: tuple[tuple[int, int], ...]
+    """The image sizes of all phases. The model is built for the last."""
+    frozen: tuple[str, ...] = ()
+    """What `train.freeze` names, and the parameters that the loss never reaches."""
+    stateless: tuple[str, ...] = ()
+    """Those of them that no earlier phase has trained, so that the optimizer holds nothing for them."""
+    uses_batch_statistics: bool = False
+    stage: int | None = None
+    title: str = ""
+    """These two are its phase's."""
+
+    @classmethod
+    def examine(cls, recipe: Recipe, encoding: Encoding | int, canvas: Canvas) -> "Workload":
+        """Of a recipe with one phase. A number of classes may stand for the encoding."""
+        encoding = Encoding.assumed(recipe, encoding) if isinstance(encoding, int) else encoding
+        return examine_phases(recipe, encoding, lambda _: canvas)[0]
+
+    def build(self, traits: Traits, pretrained: bool = False) -> nn.Module:
+        model = build_model(
+            self.recipe.model,
+            self.encoding,
+            self.sizes,
+            seed=self.recipe.run.seed,
+            pretrained=pretrained,
+            views=self.canvas.views,
+        )
+        regroup_norms(model, traits)
+        set_frozen(model, self.frozen)
+        return model
+
+    def layout(self, replicas: int) -> Layout:
+        train = self.recipe.train
+        norm_batch = train.norm_group if self.uses_batch_statistics else None
+        return Layout(train.batch_size, replicas, norm_batch, paired=self.recipe.augment.mixes)
+
+    def blank_batch(self, count: int, allocate: Allocate) -> Batch:
+        return empty_batch(self.canvas, count, allocate, self.encoding.target_width, self.encoding.input_width)
+
+
+def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Recipe], Canvas]) -> list[Workload]:
+    """Run the model on shapes, so that whatever it refuses is refused before any work."""
+    check_model(recipe.model)
+    check_optimizer(recipe.train)
+    sizes = tuple(stage.train.image_size for stage in recipe.stage_recipes())
+    drafts = [
+        Workload(phase.recipe, encoding, canvas_of(phase.recipe), sizes, stage=phase.stage, title=phase.title)
+        for phase in phases(recipe)
+    ]
+    with torch.device("meta"):
+        model = drafts[0].build(Traits("fp32"))
+    reached = _reached(_logits(model.eval(), drafts[0], 2))
+    unused = [name for name, parameter in model.named_parameters() if id(parameter) not in reached]
+    workloads: list[Workload] = []
+    for draft, phase in zip(drafts, phases(recipe), strict=True):
+        named = frozen_names(model, draft.recipe.train.freeze)
+        frozen = tuple(dict.fromkeys(named[: round(phase.frozen_share * len(named))] + unused))
+        set_frozen(model, frozen)
+        if draft.recipe.train.norm_group == 1:
+            _logits(model.train(), draft, 1)
+        elif draft.recipe.train.image_size != sizes[0]:
+            _logits(model.eval(), draft, 2)
+        _check_augmentations(draft)
+        stateless = tuple(set(frozen).intersection(workloads[-1].stateless if workloads else frozen))
+        live = bool(live_norms(model))
+        workloads.append(replace(draft, frozen=frozen, stateless=stateless, uses_batch_statistics=live))
+    return workloads
+
+
+def _logits(model: nn.Module, workload: Workload, count: int) -> Tensor:
+    recipe, views, outputs = workload.recipe, workload.canvas.views, workload.encoding.outputs
+    try:
+        with torch.enable_grad():
+            images = torch.empty(count * views, 3, *recipe.train.image_size, device="meta")
+            present = torch.empty(count, views, dtype=torch.bool, device="meta")
+            logits = run_model(model, images, present, torch.empty(count, workload.encoding.input_width, device="meta"))
+    except Exception as error:
+        staged = " Some models take only one size, in all stages." if len(set(workload.sizes)) > 1 else ""
+        raise UserError(
+            f"{recipe.model.name} can't take train.image_size {list(recipe.train.image_size)} with "
+            f"train.norm_batch {recipe.train.norm_group}: {type(error).__name__}: {error}. Change one of them.{staged}"
+        ) from error
+    if logits.shape != (count, outputs):
+        raise UserError(
+            f"{recipe.model.name} must give {outputs} outputs an image, and gives {list(logits.shape[1:])}."
+        )
+    return logits
+
+
+def _check_augmentations(workload: Workload) -> None:
+    images = torch.empty(2, workload.canvas.channels, *workload.recipe.train.image_size, device="meta")
+    chances = torch.empty(2, draws.WIDTH, device="meta")[:, draws.CUSTOM]
+    for name in workload.recipe.augment.custom:
+        function = require("augmentation", name, "augment.custom").function
+        try:
+            fault = None if function(images, chances).shape == images.shape else "it changes their shape"
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+        if fault:
+            raise UserError(f"augment.custom: {name} must work on images without reading their values: {fault}.")
+
+
+def _reached(output: Tensor) -> set[int]:
+    """The ids of the leaf tensors that a backward pass from `output` would reach."""
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

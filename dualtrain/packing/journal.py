@@ -1,0 +1,134 @@
+"""What an unfinished pack has done, so that the same command goes on from there.
+
+Nothing in it is taken on trust. A sample counts as done while its row, its file and the libraries are as they
+were and its images in the tar match their checksums, so no order of writes has to survive a power cut.
+"""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import astuple
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from dualtrain.errors import UserError
+from dualtrain.images.codecs import PackedImage, Shape
+from dualtrain.packing.destination import JOURNAL, shard_name
+from dualtrain.packing.regions.cutting import PackedSample
+from dualtrain.packing.samples import Samples
+from dualtrain.packing.writer import Place
+
+_LIBRARIES = ("dualtrain", "imagecodecs", "numpy", "pillow", "pydicom", "simplejpeg")
+
+
+class Journal:
+    """A line for the command's options, then one for each sample."""
+
+    def __init__(self, folder: Path, samples: Samples, options: dict[str, Any], masks: str | None) -> None:
+        self._folder, self._samples = folder, samples
+        self._salt = _digest([list(samples.columns), list(map(_version, _LIBRARIES)), _folder_state(masks)])
+        self._file = (folder / JOURNAL).open("a+b")
+        self._file.seek(0)
+        header, earlier = json.dumps(options).encode() + b"\n", self._file.readline()
+        if earlier == header:
+            return
+        if self._file.readline() and (folder / shard_name(0)).exists():
+            self.close()
+            raise UserError(
+                f"{folder} holds an unfinished pack with other options: {_differences(earlier, options)}. "
+                "Repeat that command to finish it, or delete the folder, or give another."
+            )
+        self._file.truncate(0)
+        self._file.write(header)
+        self._file.flush()
+
+    def stamp(self, index: int) -> str:
+        """Changes with anything that the sample is made from."""
+        cells = [column[index] for column in self._samples.columns.values()]
+        return _digest([self._salt, index, self._samples.ids[index], cells, _file_state(self._samples.path(index))])
+
+    def replay(self, positions: range) -> Iterator[tuple[int, PackedSample | None]]:
+        """The leading samples that still hold, with None for an unreadable one.
+
+        A sample stays on record once the next is asked for. Call `drop_rest` after the last that is wanted.
+        """
+        self._kept_bytes = self._file.tell()
+        for index in positions:
+            line = self._file.readline()
+            check, _, entry = line.partition(b" ")
+            if check != _check(self.stamp(index), entry):
+                return
+            whole, images = json.loads(entry)
+            try:
+                sample = PackedSample([self._stored(*image) for image in images], whole) if images else None
+            except (OSError, ValueError):
+                return
+            yield index, sample
+            self._kept_bytes += len(line)
+
+    def drop_rest(self) -> None:
+        self._file.seek(self._kept_bytes)
+        self._file.truncate()
+
+    def record(self, stamp: str, sample: PackedSample | None, places: list[Place]) -> None:
+        images = [
+            [*place, len(image.data), zlib.crc32(image.data), image.extension, astuple(image.shape)]
+            for image, place in zip(sample.images if sample else [], places, strict=True)
+        ]
+        entry = json.dumps([bool(sample and sample.whole), images]).encode() + b"\n"
+        self._file.write(_check(stamp, entry) + b" " + entry)
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _stored(self, shard: int, offset: int, length: int, crc32: int, extension: Any, shape: list) -> PackedImage:
+        with (self._folder / shard_name(shard)).open("rb") as tar:
+            tar.seek(offset)
+            data = tar.read(length)
+        if len(data) != length or zlib.crc32(data) != crc32:
+            raise ValueError("the image did not reach the disk")
+        return PackedImage(data, extension, Shape(*shape))
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _check(stamp: str, entry: bytes) -> bytes:
+    return hashlib.sha256(stamp.encode() + entry).hexdigest()[:16].encode()
+
+
+def _version(library: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(library)
+    return None
+
+
+def _file_state(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _folder_state(folder: str | None) -> list[tuple[str, object]]:
+    if folder is None:
+        return []
+    root = Path(folder).expanduser()
+    paths = sorted(Path(parent, name) for parent, _, names in os.walk(root) for name in names)
+    return [(str(path.relative_to(root)), _file_state(path)) for path in paths]
+
+
+def _differences(header: bytes, options: dict[str, Any]) -> str:
+    try:
+        earlier, now = dict(json.loads(header)), json.loads(json.dumps(options))
+    except (ValueError, TypeError):
+        return "its record of them is damaged"
+    changed = [name for name in earlier | now if earlier.get(name) != now.get(name)]
+    return "; ".join(f"{name} was {json.dumps(earlier.get(name))}, not {json.dumps(now.get(name))}" for name in changed)

@@ -1,0 +1,76 @@
+"""One source file to the images that stand for it in a shard."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from dualtrain.errors import UserError
+from dualtrain.images.codecs import PackedImage, Packing, pack_image, pack_pixels, read_pixels
+from dualtrain.images.roi import Roi
+from dualtrain.packing.regions.boxes import Boxes
+from dualtrain.packing.regions.foreground import find_foreground
+from dualtrain.packing.regions.maps import Region, best_tiles
+from dualtrain.packing.regions.masks import Masks
+from dualtrain.packing.samples import Samples
+
+
+@dataclass(frozen=True)
+class PackedSample:
+    images: list[PackedImage]
+    """One, or its patches from the best down."""
+    whole: bool = False
+    """A region was looked for, and none was found."""
+
+
+class Cutter:
+    """Checks what it can of the settings at once. It is safe to call from many threads."""
+
+    def __init__(self, samples: Samples, packing: Packing) -> None:
+        self._samples, roi = samples, packing.roi
+        self._find: Callable[[int, np.ndarray], Region | None] = lambda _, pixels: find_foreground(pixels)
+        if roi and roi.patches and packing.size:
+            raise UserError("--patches keeps the original resolution, so it takes --patch-size and no --size.")
+        if roi and roi.boxes:
+            self._find = Boxes(samples, roi)
+        elif roi and roi.masks:
+            folder = Path(roi.masks).expanduser().absolute()
+            self._find, roi = Masks(samples, folder), replace(roi, masks=str(folder))
+        elif roi and roi.run:
+            from dualtrain.inference.activation import ActivationMaps
+
+            self._find = maps = ActivationMaps(roi.run, roi.run_sha256)
+            if roi.run_sha256 is None:
+                maps.warn_if_trained_on(samples.ids)
+            roi = replace(roi, run=maps.address, run_sha256=maps.sha256)
+        self.packing = replace(packing, roi=roi)
+        """As it is to be stored."""
+
+    def __call__(self, index: int) -> PackedSample:
+        """Raises UnreadableImage for a file that does not decode whole, and OSError for a failed read."""
+        path, packing, roi = self._samples.path(index), self.packing, self.packing.roi
+        if roi is None:
+            return PackedSample([pack_image(path, packing)])
+        pixels = read_pixels(path)
+        region = self._find(index, pixels) if roi.finds else None
+        parts = [pixels] if region is None else _parts(pixels, region, roi)
+        if roi.mirror and _on_other_side(region if roi.foreground else find_foreground(pixels), roi.mirror):
+            parts = [part[:, ::-1] for part in parts]
+        if roi.patches:
+            packing = replace(packing, size=(roi.patch_size, roi.patch_size))  # Which shrinks a whole image only.
+        return PackedSample([pack_pixels(part, packing) for part in parts], whole=roi.finds and region is None)
+
+
+def _parts(pixels: np.ndarray, region: Region, roi: Roi) -> list[np.ndarray]:
+    if roi.patches is None:
+        return [region.box.cut(pixels, roi.margin)]
+    return [tile.cut(pixels) for tile in best_tiles(region.interest, pixels.shape, roi.patch_size, roi.patches)]
+
+
+def _on_other_side(foreground: Region | None, side: str) -> bool:
+    if foreground is None:
+        return False
+    weights = foreground.interest.sum(axis=0)
+    offset = np.average(np.arange(len(weights)), weights=weights) - (len(weights) - 1) / 2
+    return bool(offset > 0 if side == "left" else offset < 0)

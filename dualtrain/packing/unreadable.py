@@ -1,0 +1,44 @@
+"""The files that a pack left out, and how many it may."""
+
+import json
+from pathlib import Path
+
+from dualtrain.errors import UserError
+from dualtrain.packing.destination import UNREADABLE
+from dualtrain.packing.samples import Samples
+from dualtrain.storage.atomic import write_text
+
+_FAULTS_TO_SHOW = 20
+
+
+def check_share(share: float) -> None:
+    if type(share) not in (int, float) or not 0 <= share <= 1:
+        raise UserError(f"--max-unreadable {share} is not a share from 0 to 1: 0.05 allows 5% of the images.")
+
+
+def write_list(folder: Path, samples: Samples, reasons: dict[int, str]) -> None:
+    if not reasons:
+        (folder / UNREADABLE).unlink(missing_ok=True)
+        return
+    records = (
+        {"id": samples.ids[i], "row": samples.rows and samples.rows[i], "file": samples.files[i], "reason": reason}
+        for i, reason in reasons.items()
+    )
+    write_text(folder / UNREADABLE, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+
+
+def refuse_too_many(folder: Path, samples: Samples, reasons: dict[int, str], total: int, share: float) -> None:
+    if len(reasons) < total and len(reasons) / total <= share:
+        return
+    lines = [f"{samples.describe(index)}: {reason}" for index, reason in reasons.items()][:_FAULTS_TO_SHOW]
+    if len(reasons) > len(lines):
+        lines.append(f"and {len(reasons) - len(lines):,} more, all in {folder / UNREADABLE}")
+    if len(reasons) == total:
+        fault, remedy = f"None of the {total:,} images can be read", "Replace them, and pack again."
+    else:
+        fault = f"{len(reasons):,} of {total:,} images can't be read, more than --max-unreadable {share:g} allows"
+        remedy = (
+            f"Replace these files, remove {'their rows' if samples.rows else 'them'} or raise --max-unreadable, "
+            "and pack again. It goes on from the work done."
+        )
+    raise UserError(f"{fault}:\n  " + "\n  ".join(lines) + f"\n{remedy}")

@@ -1,0 +1,1 @@
+"""The run folder: claiming it, what is written to it, and reading it."""

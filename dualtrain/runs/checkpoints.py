@@ -1,0 +1,149 @@
+"""Checkpoints: one safetensors file each, written in the background and checked when read."""
+
+import json
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dualtrain.console import warn
+from dualtrain.errors import UserError
+from dualtrain.storage.atomic import replacing, writing
+from dualtrain.training.state import Snapshot
+from dualtrain.units import format_bytes
+
+FORMAT, VERSION = "dualtrain-checkpoint", 1
+_ASSUMED_BYTES_PER_SECOND = 100e6
+
+
+def list_checkpoints(folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    found = {path.stem.removeprefix("step-"): path for path in folder.glob("step-*.safetensors")}
+    return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
+
+
+def checksum(tensors: dict[str, Tensor], text: str = "") -> int:
+    value = zlib.crc32(text.encode())
+    for name in sorted(tensors):
+        value = zlib.crc32(f"{name}{list(tensors[name].shape)}{tensors[name].dtype}".encode(), value)
+        value = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, value)
+    return value
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        try:
+            save_file(tensors, partial, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        partial.chmod(mode)  # safetensors makes its files private, whatever the umask.
+
+
+def read_checkpoint(path: Path) -> Snapshot:
+    """Raises ValueError if the file is damaged."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") == FORMAT and int(metadata["version"]) > VERSION:
+                raise UserError(f"{path} was written by a newer dualtrain: upgrade to resume it.")
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if int(metadata["checksum"]) != checksum(tensors, metadata["outline"]):
+            raise ValueError("its checksum does not match")
+    except (SafetensorError, KeyError) as error:
+        raise ValueError(str(error)) from error
+    except OSError as error:
+        # Not damage: the file may be whole, and a damaged one is deleted by the next save.
+        raise UserError(f"Can't read {path} ({error}). Mend that, or remove it to use the one before.") from None
+    return Snapshot(tensors, json.loads(metadata["outline"]))
+
+
+def read_newest(folder: Path) -> Snapshot | None:
+    paths = list(list_checkpoints(folder).values())
+    for path in reversed(paths):
+        try:
+            return read_checkpoint(path)
+        except ValueError as error:
+            warn(f"{path} is damaged ({error}); trying the one before it.")
+    if paths:
+        raise UserError(f"Every checkpoint in {folder} is damaged. Remove them to train from the start.")
+    return None
+
+
+class CheckpointWriter:
+    def __init__(
+        self,
+        folder: Path,
+        keep: int,
+        interval_seconds: float,
+        state_bytes: int,
+        publish: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._publish = publish
+        self._folder, self._keep, self._interval_seconds = folder, keep, interval_seconds
+        self._state_bytes = state_bytes
+        self.save_seconds = state_bytes / _ASSUMED_BYTES_PER_SECOND
+        """How long a save takes: assumed at first, then the longest seen."""
+        self._last_saved = time.monotonic()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="dualtrain-checkpoints")
+        self._pending: Future[None] | None = None
+
+    def check_space(self) -> None:
+        # The recent ones, the best, and the one being written; the final weights come on top.
+        count = self._keep + 2
+        needed = (max(1, count - len(list_checkpoints(self._folder))) + 0.5) * self._state_bytes
+        free = shutil.disk_usage(self._folder.parent).free
+        if needed > free:
+            raise UserError(
+                f"{self._folder.parent} has {format_bytes(free)} free, and checkpoints need "
+                f"{format_bytes(needed)}. Free some space, move run.dir, or lower run.keep_checkpoints."
+            )
+
+    def due(self) -> bool:
+        """Also raises the error of a write that has failed in the background."""
+        if self._pending is not None and not self._pending.done():
+            return False
+        self.wait()
+        return time.monotonic() - self._last_saved >= self._interval_seconds
+
+    def save(self, snapshot: Snapshot) -> None:
+        self.wait()
+        self._last_saved = time.monotonic()
+        self._pending = self._thread.submit(self._write, snapshot)
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """A write under way is completed even when the run fails."""
+        with self._thread:
+            yield
+            self.wait()
+
+    def _write(self, snapshot: Snapshot) -> None:
+        started = time.monotonic()
+        step, best_step = (snapshot.outline["progress"][key] for key in ("step", "best_step"))
+        outline = json.dumps(snapshot.outline)
+        metadata = {"format": FORMAT, "version": str(VERSION), "outline": outline}
+        metadata["checksum"] = str(checksum(snapshot.tensors, outline))
+        save_tensors(self._folder / f"step-{step:08d}.safetensors", snapshot.tensors, metadata)
+        # Files of later steps are damaged ones that the resume passed over; they count for nothing.
+        present = list_checkpoints(self._folder)
+        kept = {best_step, *[other for other in present if other <= step][-self._keep :]}
+        for other in present.keys() - kept:
+            with writing(present[other]):
+                present[other].unlink(missing_ok=True)
+        self._publish()
+        self.save_seconds = max(self.save_seconds, time.monotonic() - started)

@@ -1,0 +1,62 @@
+"""`model.init_from`: another run's weights, or a file's, as the start."""
+
+import math
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from timm.layers import resample_abs_pos_embed
+from torch import Tensor
+
+from dualtrain.console import say
+from dualtrain.errors import UserError
+from dualtrain.models.heads import TASK_HEAD, head_names
+from dualtrain.runs.reading import read_weights, trained_run
+
+
+def load_initial_weights(model: Any, address: str, classes: list[str]) -> None:
+    """The backbone must match whole. The head is kept where it fits and, as far as is known, means the same."""
+    path, same_classes = Path(address).expanduser(), True
+    if not path.is_file():
+        try:
+            folder, path = trained_run(address)
+        except UserError as error:
+            raise UserError(f"model.init_from names neither a weights file nor a trained run. {error}") from None
+        same_classes = folder.card().classes == classes
+    given, own, head = _read(path), model.state_dict(), head_names(model)
+    if "pos_embed" in given.keys() & own.keys() and given["pos_embed"].shape != own["pos_embed"].shape:
+        given["pos_embed"] = _regridded(given["pos_embed"], model)
+    fitting = {name: given[name] for name in own if name in given and given[name].shape == own[name].shape}
+    if missing := [name for name in own if name not in fitting.keys() | head and "num_batches_tracked" not in name]:
+        raise UserError(
+            f"model.init_from: {path} lacks {len(missing)} of the model's tensors, or has other shapes, such as "
+            f"{missing[0]}. Set model.name and model.args as they were for it."
+        )
+    if not same_classes:
+        per_class = (f"{TASK_HEAD}.classifier", f"{TASK_HEAD}.cosines") if hasattr(model, TASK_HEAD) else ("",)
+        fitting = {name: value for name, value in fitting.items() if name not in head or not name.startswith(per_class)}
+    model.load_state_dict(own | fitting)
+    say(f"Starting from {path}" + (", with a new classifier." if head - fitting.keys() else "."))
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        content: Any = (
+            read_weights(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError):
+        content = None
+    if not isinstance(content, dict):
+        raise UserError(f"model.init_from: {path} is not a safetensors file, or a torch file of tensors alone.")
+    content = content.get("state_dict", content)
+    return {str(name).removeprefix("module."): value for name, value in content.items() if isinstance(value, Tensor)}
+
+
+def _regridded(table: Tensor, model: Any) -> Tensor:
+    """A ViT's positions from another square size. Others are left, to be refused."""
+    prefix = 0 if getattr(model, "no_embed_class", False) else getattr(model, "num_prefix_tokens", 0)
+    if table.dim() != 3 or math.isqrt(table.shape[1] - prefix) ** 2 != table.shape[1] - prefix:
+        return table
+    return resample_abs_pos_embed(table, model.patch_embed.grid_size, num_prefix_tokens=prefix)

@@ -1,0 +1,96 @@
+"""A run folder in a bucket. The run works in a local copy, and each checkpoint is uploaded once it is whole."""
+
+import hashlib
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dualtrain.errors import RunError, UserError
+from dualtrain.runs.checkpoints import list_checkpoints
+from dualtrain.runs.folder import RunFolder
+from dualtrain.storage import transfer as storage
+from dualtrain.storage.addresses import checked, join
+from dualtrain.storage.cache import cache_folder
+from dualtrain.storage.retries import reason
+
+WRITTEN, READ = "runs", "models"
+"""Below `hardware.cache_dir`: the copies that runs work in, and those that `predict` reads."""
+_OWNER = ".owner"
+
+
+class Mirror:
+    """The bucket is the truth: nothing that an earlier command left in the copy is used."""
+
+    def __init__(self, address: str, cache_dir: str, purpose: str) -> None:
+        self.address = checked(address)
+        name = f"{purpose}/{hashlib.sha256(self.address.encode()).hexdigest()[:16]}"
+        self.folder = RunFolder(cache_folder(cache_dir, name), self.address)
+        self._token = secrets.token_hex(16).encode()
+        self._sent: dict[Path, tuple[int, int]] = {}
+
+    def fetch(self, *paths: Path) -> None:
+        """Make these files of the copy equal the bucket's."""
+        with self._failing_as(UserError, "read"):
+            addresses = list(map(self._address_of, paths))
+            for path, address, entry in zip(paths, addresses, storage.describe_all(addresses), strict=True):
+                if entry is None:
+                    path.unlink(missing_ok=True)
+                else:
+                    storage.download(address, entry.bytes, path)
+                    self._sent[path] = _stamp(path)
+
+    def fetch_all(self) -> None:
+        folder = self.folder
+        shutil.rmtree(folder.checkpoints, ignore_errors=True)
+        with self._failing_as(UserError, "read"):
+            listed = storage.list_folder(self._address_of(folder.checkpoints))
+        checkpoints = [folder.checkpoints / name for name in listed if name.endswith(".safetensors")]
+        self.fetch(folder.card_file, folder.recipe_file, *folder.results, *checkpoints)
+
+    def take_over(self) -> None:
+        """A bucket has no locks, and a preempted run can't release one. So the newest run wins, and the other ends."""
+        with self._failing_as(UserError, "write to"):
+            storage.write_file(join(self.address, _OWNER), self._token)
+
+    def send(self) -> None:
+        """Upload what has changed. A cut at any point leaves a folder that resumes."""
+        folder = self.folder
+        logs = [path for path in folder.results if path != folder.summary_file]
+        checkpoints = list_checkpoints(folder.checkpoints).values()
+        with self._failing_as(RunError, "write to"):
+            if storage.read_file(join(self.address, _OWNER)) != self._token:
+                raise RunError(f"Another run has taken over {self.address}, so this one ends without saving.")
+            # Logs before the checkpoint that they lead up to, and the summary after all that it vouches for.
+            for path in (folder.card_file, folder.recipe_file, *logs, *checkpoints, folder.summary_file):
+                if path.exists() and self._sent.get(path) != (stamp := _stamp(path)):
+                    self._upload(path)
+                    self._sent[path] = stamp
+            for path in [path for path in self._sent if not path.exists()]:
+                storage.remove(self._address_of(path))
+                del self._sent[path]
+
+    def _upload(self, path: Path) -> None:
+        if path == self.folder.metrics_file:  # It grows meanwhile.
+            storage.write_file(self._address_of(path), path.read_bytes())
+        else:
+            storage.upload(path, self._address_of(path))
+
+    def _address_of(self, path: Path) -> str:
+        return join(self.address, path.relative_to(self.folder.path).as_posix())
+
+    @contextmanager
+    def _failing_as(self, kind: type[UserError | RunError], verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise kind(
+                f"Can't {verb} {self.address}: {reason(error)}. Check the address and the credentials, and run the "
+                "same command again."
+            ) from error
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,60 @@
+"""The predictions table: `id`, `prediction`, then one score per class."""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dualtrain.console import warn
+from dualtrain.storage.atomic import replacing
+
+LEADING_COLUMNS = ("id", "prediction")
+# A leading sign alone is left as it is, since -1 is a common label and -x7Q a common id.
+_FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    ids: Sequence[str]
+    predictions: Sequence[str]
+    names: Sequence[str]
+    scores: np.ndarray
+    """[ids, names]"""
+
+
+def write_predictions(path: Path, table: Predictions) -> None:
+    header = [*LEADING_COLUMNS, *(f"score_{name}" for name in table.names)]
+    rows = zip(table.ids, table.predictions, table.scores, strict=True)
+    write_rows(path, header, ([name, prediction, *row.tolist()] for name, prediction, row in rows))
+
+
+def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
+    formulas: set[str] = set()
+
+    def cell(value: str | float) -> str:
+        if not isinstance(value, str):
+            return f"{value:.6g}"
+        if _FORMULA.match(value):
+            formulas.add(value)
+            return f"'{value}"
+        return value
+
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(cell, header))
+        writer.writerows(map(cell, row) for row in rows)
+    if formulas:
+        warn(f"{path} has a ' before {len(formulas)} text(s) that a spreadsheet would run, such as {min(formulas)}")
+
+
+def read_predictions(path: Path) -> Predictions:
+    """A table that `write_predictions` wrote. Texts keep any leading '."""
+    with path.open(encoding="utf-8", newline="") as file:
+        header, *rows = csv.reader(file)
+    names = [name.removeprefix("score_") for name in header[2:]]
+    return Predictions(
+        [row[0] for row in rows], [row[1] for row in rows], names, np.array([row[2:] for row in rows], float)
+    )

@@ -1,0 +1,1 @@
+"""Files at any address: clients, retries, the cache, and atomic writes."""

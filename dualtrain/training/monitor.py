@@ -1,0 +1,179 @@
+"""What the host does with the steps' reports: count faults, log, and time."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from dualtrain.console import warn
+from dualtrain.errors import RunError
+from dualtrain.evaluation.metrics import lower_is_better
+from dualtrain.memory.plan import StagePlan
+from dualtrain.recipe.schema import Precision, Train
+from dualtrain.reporting.advice import remedy_for_overflow
+from dualtrain.reporting.display import Display
+from dualtrain.runs.metrics_log import MetricsLog, nulled
+from dualtrain.training.job import Job
+from dualtrain.training.state import Progress
+from dualtrain.training.step import Outcome, Report
+from dualtrain.training.stopping import Vote
+
+MAX_DROPPED_IN_A_ROW = 10
+_UNTIMED_STEPS = 2  # They compile, tune kernels and fill the pipeline.
+
+
+def check_unreadable(count: int, samples: int, share: float) -> None:
+    if count > math.ceil(round(share * samples, 6)) or count == samples:
+        raise RunError(
+            f"{count} of {samples} samples are unreadable, more than data.max_unreadable ({share:g}) allows. "
+            "Restore the shards or raise that key, then run the same command again."
+        )
+
+
+class Books:
+    """Every replica keeps the same books; only the one with a log writes."""
+
+    def __init__(
+        self,
+        job: Job,
+        progress: Progress,
+        log: MetricsLog | None,
+        display: Display,
+        memory_bytes: Callable[[], int | None],
+        energy_joules: Callable[[], float | None],
+        precision: Precision,
+    ) -> None:
+        self._recipe, self._schedule, self._samples = job.recipe, job.schedule, len(job.labels.training)
+        self._progress, self._log, self._display, self._precision = progress, log, display, precision
+        self._memory_bytes, self._energy_joules, self._meter = memory_bytes, energy_joules, energy_joules()
+        self._unread: list[Report] = []
+        self._first_step, self._waited = progress.step, 0.0
+        self._timed_before = progress.timed_images, progress.timed_seconds
+        self._clock = time.perf_counter()
+
+    @property
+    def finished(self) -> bool:
+        patience = self._recipe.train.patience or math.inf
+        return self._progress.step == self._schedule.total_steps or self._progress.epochs_since_best >= patience
+
+    def enter(self, report: Report, waited: float, *, reads_are_free: bool) -> list[Vote] | None:
+        """The votes of all steps since the last read, or None if the device is not to be read yet."""
+        self._unread.append(report)
+        self._waited += waited
+        step, run = self._progress.step, self._recipe.run
+        logs = step == 1 or step % run.log_every == 0 or self._schedule.ends_epoch(step)
+        if not (reads_are_free or logs or step == run.stop_at_step or step == self._first_step + 1):
+            return None
+        outcomes, self._unread = [unread.read() for unread in self._unread], []
+        for number, outcome in enumerate(outcomes, step - len(outcomes) + 1):
+            self._count(outcome, number)
+        self._time(len(outcomes))
+        self._show(outcomes[-1].loss)
+        if logs:
+            self._log_steps(outcomes[-1])
+        if self._schedule.ends_epoch(step):
+            self._progress.unreadable_in_epoch = 0
+        return [vote for outcome in outcomes for vote in outcome.votes]
+
+    def enter_phase(self, plan: StagePlan) -> None:
+        progress, schedule = self._progress, self._schedule
+        self._first_step, self._timed_before = progress.step, (progress.timed_images, progress.timed_seconds)
+        height, width = self._phase_train(progress.step + 1).image_size
+        title = schedule.phases[schedule.phase_at(progress.step)].title
+        self._display.say(f"{title}: {height}x{width} px, {plan.describe()}.")
+
+    def enter_validation(self, metrics: dict[str, float]) -> bool:
+        """True if these are the best metrics so far."""
+        progress, name = self._progress, self._recipe.task.metric_names[0]
+        progress.metrics, progress.validated_step = nulled(metrics), progress.step
+        self._append("validation", metrics)
+        figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        self._display.say(f"Epoch {self._schedule.epochs(progress.step)}: validation {figures}")
+        # The finished model sees the last stage's size, so scores at other sizes say little about it.
+        if self._phase_train(progress.step).image_size != self._schedule.phases[-1].recipe.train.image_size:
+            return False
+        score = -metrics[name] if lower_is_better(name) else metrics[name]
+        is_finite = math.isfinite(score + metrics.get("loss", 0))
+        if not math.isfinite(score) and self._log is not None:
+            warn(f"{name} is undefined here, as when validation holds one class, so no epoch counts as the best.")
+        if is_finite and (progress.best_score is None or score > progress.best_score):
+            progress.best_score, progress.best_step, progress.epochs_since_best = score, progress.step, 0
+        elif progress.best_step is not None and progress.step > self._schedule.starts[-2]:
+            progress.epochs_since_best += 1  # Only in the last phase: patience never cuts a later one off.
+        return progress.best_step == progress.step
+
+    @contextmanager
+    def timing(self, purpose: str) -> Iterator[None]:
+        """Time that is no part of the training speed."""
+        started = time.perf_counter()
+        self._read_meter()
+        yield
+        self._clock = time.perf_counter()
+        self._progress.spend(purpose, self._clock - started)
+
+    def _read_meter(self) -> None:
+        before, self._meter = self._meter, self._energy_joules()
+        if before is not None and self._meter is not None:
+            self._progress.energy_joules = (self._progress.energy_joules or 0) + self._meter - before
+
+    def _phase_train(self, step: int) -> Train:
+        """Of the step with this number, from 1."""
+        return self._schedule.phases[self._schedule.phase_at(step - 1)].recipe.train
+
+    def _show(self, loss: float) -> None:
+        """The time left assumes this phase's speed for all that remain."""
+        progress, schedule, (images, seconds) = self._progress, self._schedule, self._timed_before
+        speed = (
+            (progress.timed_images - images) / (progress.timed_seconds - seconds)
+            if progress.timed_seconds > seconds
+            else None
+        )
+        left = round((self._recipe.train.epochs - schedule.epochs(progress.step)) * self._samples)
+        self._display.update(progress.step, loss, speed, left, self._memory_bytes())
+
+    def _count(self, outcome: Outcome, step: int) -> None:
+        progress = self._progress
+        progress.unreadable_reads += outcome.unreadable
+        progress.unreadable_in_epoch += outcome.unreadable
+        check_unreadable(progress.unreadable_in_epoch, self._samples, self._recipe.data.max_unreadable)
+        if outcome.applied:
+            progress.unlogged_loss += outcome.loss
+            progress.unlogged_steps += 1
+            progress.dropped_in_a_row = 0
+            return
+        progress.dropped_steps += 1
+        progress.dropped_in_a_row += 1
+        if self._log is not None and progress.dropped_in_a_row == 1:
+            warn(f"Step {step} was not finite and was dropped.")
+        if progress.dropped_in_a_row >= min(MAX_DROPPED_IN_A_ROW, self._schedule.total_steps):
+            raise RunError(
+                f"{progress.dropped_in_a_row} steps in a row, up to step {step}, were not finite. None of them was "
+                "applied, and the checkpoints from before them are kept. The same command would repeat this: "
+                + remedy_for_overflow(self._precision, self._recipe.hardware.precision)
+            )
+
+    def _time(self, steps: int) -> None:
+        now, progress = time.perf_counter(), self._progress
+        if progress.step - steps >= self._first_step + _UNTIMED_STEPS:
+            progress.timed_images += steps * self._phase_train(progress.step).batch_size
+            progress.timed_seconds += now - self._clock
+            progress.spend("waiting for data", self._waited)
+            progress.spend("training", now - self._clock - self._waited)
+        else:
+            progress.spend("first steps", now - self._clock)
+        self._clock, self._waited = now, 0.0
+
+    def _log_steps(self, last: Outcome) -> None:
+        progress = self._progress
+        loss = progress.unlogged_loss / progress.unlogged_steps if progress.unlogged_steps else math.nan
+        progress.unlogged_loss, progress.unlogged_steps = 0.0, 0
+        rate = self._schedule.pace(progress.step - 1).rate
+        self._append(
+            "train",
+            {"loss": loss, "lr": rate, "grad_norm": last.grad_norm, "dropped_steps": progress.dropped_steps},
+        )
+
+    def _append(self, kind: str, values: dict[str, float]) -> None:
+        if self._log is not None:
+            step = self._progress.step
+            self._log.append({"step": step, "kind": kind, "epoch": float(self._schedule.epochs(step)), **values})

@@ -1,0 +1,202 @@
+"""What is built anew for each phase: the step under its plan, the loader and the feed. All are planned at the start."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+from dualtrain.backends.exchange import gather_json
+from dualtrain.backends.protocol import Backend
+from dualtrain.console import warn
+from dualtrain.host.budget import LoaderPlan, plan_loader
+from dualtrain.host.heap import release_memory, release_settled, return_pages
+from dualtrain.host.watch import resident_bytes
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.loader import Loader
+from dualtrain.loading.order import SampleOrder, Share, balanced_frequencies
+from dualtrain.loading.requests import TrainingRequests
+from dualtrain.memory.plan import StagePlan, saved_stages
+from dualtrain.memory.plan_cache import versions
+from dualtrain.memory.planner import budget_bytes, choose_stages, whole_plan
+from dualtrain.memory.ways import unmet_demands
+from dualtrain.runs.folder import RunFolder
+from dualtrain.storage.atomic import write_json
+from dualtrain.training.feed import Feed
+from dualtrain.training.fitting import FittedStep
+from dualtrain.training.job import Job
+from dualtrain.training.machines import Machine, agreed_target, on_writer, on_writer_at_length
+from dualtrain.training.state import State
+from dualtrain.training.trial.deciding import Trial
+
+_TRIAL_PASSES = 2
+"""So that a way must also take in new images, and add up gradients."""
+
+
+class Stages:
+    step: FittedStep
+    loader: Loader
+    feed: Feed
+
+    def __init__(self, job: Job, state: State, backend: Backend, machine: Machine, folder: RunFolder | None) -> None:
+        self._job, self._state, self._backend, self._machine, self._folder = job, state, backend, machine, folder
+        self._target = agreed_target(backend)
+        self.plans = list(map(StagePlan.from_json, on_writer(backend, lambda: list(map(asdict, self._first_plans())))))
+        self.index: int | None = None
+        self._loading: list[LoaderPlan] = []
+        self._recorded, self._earlier_peak, self._sheds = False, 0, False
+
+    @property
+    def state_bytes(self) -> int:
+        return max(plan.state_bytes for plan in self.plans)
+
+    def try_faster_ways(self, deadline: float | None, runs: int) -> None:
+        """Before the first phase is entered. So many `runs` like this one, itself included, share the cost."""
+        backend, job = self._backend, self._job
+        if backend.traits.lazy:
+            return
+        if len(set(gather_json(backend, self._target.name))) > 1:
+            if backend.rank == 0 and job.recipe.hardware.trial:
+                warn("The replicas have different cards, so no faster way is tried. hardware.compile=true still works.")
+            return
+
+        def decide(should_stop: Callable[[], bool]) -> list[dict[str, Any]]:
+            trial = Trial(backend, self._target, self._state.weights, deadline, should_stop)
+            return [
+                asdict(
+                    trial.decide(
+                        workload,
+                        plan,
+                        self._steps_ahead(index, runs) * plan.accumulation,
+                        partial(self._first_batches, index),
+                    )
+                )
+                for index, (workload, plan) in enumerate(zip(job.workloads, self.plans, strict=True))
+            ]
+
+        self.plans = list(map(StagePlan.from_json, on_writer_at_length(backend, decide)))
+
+    def enter(self, index: int) -> bool:
+        """True if that is another phase than before."""
+        if index == self.index:
+            return False
+        job, workload = self._job, self._job.workloads[index]
+        if self.index is not None:
+            self._earlier_peak = self.peak_bytes() or 0
+            self.close()
+            self.step.close()
+            del self.step, self.loader, self.feed
+            release_settled()
+        self.step = FittedStep(
+            workload, self._state, self._backend, self._target, self.plans[index], self._replanned(index)
+        )
+        release_memory()
+        self._loading = self._loading or self._plan_loaders()
+        loading, requests = self._loading[index], _requests(job, index)
+        self.loader = Loader(
+            job.dataset,
+            requests.framing,
+            workers=loading.workers,
+            prefetch=0 if self._sheds else loading.prefetch,
+            allocate=self._backend.staging,
+            warn=warn,
+            reads=loading.reads,
+        )
+        requests.order.batch(max(self._state.progress.step, job.schedule.starts[index]))
+        return_pages()  # Shuffling takes several times the order's own size.
+        self.feed, self.index = Feed(self._backend, self.loader, requests, job.schedule.starts[index + 1]), index
+        return True
+
+    def shed_prefetch(self) -> None:
+        self.loader.prefetch, self._sheds = 0, True
+
+    def peak_bytes(self) -> int | None:
+        return max(self._earlier_peak, self.step.peak_bytes() or 0) or None
+
+    def record_plan(self) -> None:
+        self._recorded = True
+        if self._folder is not None:
+            write_json(self._folder.plan_file, whole_plan(self._job.workloads, self._target, self.plans).to_json())
+
+    def close(self) -> None:
+        if self.index is not None:
+            self.feed.close()
+            self.loader.close()
+        self.index = None
+
+    def _replanned(self, index: int) -> Callable[[StagePlan], None]:
+        def keep(plan: StagePlan) -> None:
+            self.plans[index] = plan
+            if self._recorded:
+                self.record_plan()
+
+        return keep
+
+    def _first_plans(self) -> list[StagePlan]:
+        folder, hardware, saved = self._folder, self._job.recipe.hardware, None
+        if folder is not None and self._state.progress.step > 0 and folder.plan_file.exists():
+            saved = saved_stages(folder.plan_file, self._target, budget_bytes(hardware, self._target), hardware)
+        if saved and any(plan.trial and plan.trial.get("versions") != versions() for plan in saved):
+            saved = None  # Other code would run than was tried.
+        workloads = self._job.workloads
+        plans = saved if saved and len(saved) == len(workloads) else choose_stages(workloads, self._target)
+        unmet = (
+            unmet_demands(each, self._target, plan.micro_batch) for each, plan in zip(workloads, plans, strict=True)
+        )
+        for message in dict.fromkeys(chain.from_iterable(unmet)):
+            warn(message)
+        return plans
+
+    def _steps_ahead(self, index: int, runs: int) -> int:
+        start, stop = self._job.schedule.starts[index : index + 2]
+        stop = min(stop, self._job.recipe.run.stop_at_step or stop)
+        ahead = max(0, stop - max(start, self._state.progress.step))
+        return ahead and ahead + (runs - 1) * (stop - start)
+
+    def _first_batches(self, index: int) -> list[Batch]:
+        job, requests, backend = self._job, _requests(self._job, index), self._backend
+        share = Share(0, backend.replicas, self.plans[index].micro_batch)
+        first = islice(
+            requests.between(job.schedule.starts[index], job.schedule.starts[index + 1], share), _TRIAL_PASSES
+        )
+        # Training itself will name any image that is unreadable.
+        loader = Loader(
+            job.dataset, requests.framing, workers=2, prefetch=1, allocate=backend.staging, warn=lambda _: None
+        )
+        with closing(loader):
+            return list(loader.batches(first))
+
+    def _plan_loaders(self) -> list[LoaderPlan]:
+        taken = resident_bytes(self._machine.pids) + self.state_bytes  # A checkpoint is a copy on the host.
+        return [
+            plan_loader(
+                self._job.recipe.hardware,
+                replicas=self._machine.replicas,
+                micro_batch=plan.micro_batch,
+                accumulation=plan.accumulation,
+                image_bytes=workload.canvas.image_bytes,
+                taken_bytes=taken,
+                distant=self._job.dataset.is_distant,
+            )
+            for workload, plan in zip(self._job.workloads, self.plans, strict=True)
+        ]
+
+
+def _requests(job: Job, index: int) -> TrainingRequests:
+    framing, labels = Framing.of(job.workloads[index].recipe), job.labels
+    sizes, seed = job.dataset.shapes.sizes, job.recipe.run.seed
+    return TrainingRequests(sample_order(job, index), framing, sizes, labels.targets, seed, labels.inputs)
+
+
+def sample_order(job: Job, index: int) -> SampleOrder:
+    phase, labels = job.schedule.phases[index], job.labels
+    return SampleOrder(
+        labels.training,
+        phase.recipe.train.batch_size,
+        job.recipe.run.seed,
+        first_step=job.schedule.starts[index],
+        first_epoch=phase.epochs.start,
+        frequencies=balanced_frequencies(labels.strata[labels.training], job.recipe.train.balance),
+    )

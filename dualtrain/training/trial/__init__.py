@@ -1,0 +1,1 @@
+"""Trying faster ways on the device before step 1."""

@@ -1,0 +1,154 @@
+"""The device's own verdict on each faster way, which must agree with the plain pass, fit, and be faster."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from dualtrain.backends.processes.isolated import run_isolated
+from dualtrain.backends.protocol import Backend, Target
+from dualtrain.console import say, warn
+from dualtrain.errors import RunError, UserError, one_line
+from dualtrain.loading.batch import Batch
+from dualtrain.memory.phase_model import Workload
+from dualtrain.memory.plan import StagePlan
+from dualtrain.memory.plan_cache import PlanCache, own_functions, versions
+from dualtrain.memory.planner import budget_bytes
+from dualtrain.memory.ways import COMPILE, GRAPH, WAYS, Way, obstacle, with_hardware
+from dualtrain.plugins import loaded_plugins, with_plugins
+from dualtrain.training.trial.attempt import Attempt, Measurement
+
+REPAYS_A_TRIAL_SECONDS = 20 * 60
+REPAYS_A_VERDICT_SECONDS = 3 * 60
+"""Of plain passes. Compiled code takes a while to load even when it is cached."""
+COMPILING_SECONDS, OTHER_SECONDS = 15 * 60, 5 * 60
+"""After these an attempt counts as hung."""
+_FASTER = 0.97
+_SLOWEST_BYTES_PER_SECOND, _SLOWEST_LAUNCHES_SECONDS = 100e9, 0.1
+
+
+class _Stopped(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Trial:
+    """On the replica that writes."""
+
+    backend: Backend
+    target: Target
+    weights: Callable[[], dict[str, Tensor]]
+    deadline: float | None
+    should_stop: Callable[[], bool]
+
+    def decide(self, workload: Workload, plan: StagePlan, passes: int, batches: Callable[[], list[Batch]]) -> StagePlan:
+        """The plan for a phase that has so many `passes` ahead of it. `batches` gives its first ones."""
+        setting = workload.recipe.hardware.trial
+        ways = self._ways(workload, plan.micro_batch)
+        undecided = any(way.setting(workload) == "auto" for way in ways) and self.target.traits.gpu
+        if plan.trial or not passes or not (bool(ways) if setting is True else setting == "auto" and undecided):
+            return plan
+
+        def repays(pass_seconds: float, cost: float) -> bool:
+            return setting is True or min(passes * pass_seconds, self._seconds_left()) >= cost
+
+        cache = PlanCache("trials", workload, self.target, budget_bytes(workload.recipe.hardware, self.target))
+        known = cache.read()
+        if known and known.trial:
+            if known.trial["ways"]:
+                return known if repays(known.trial["plain_seconds"], REPAYS_A_VERDICT_SECONDS) else plan
+            slowest = known.trial["plain_seconds"]
+        else:
+            slowest = _SLOWEST_LAUNCHES_SECONDS + plan.pass_work / _SLOWEST_BYTES_PER_SECOND
+        if not repays(slowest, REPAYS_A_TRIAL_SECONDS):
+            return plan
+        height, width = workload.recipe.train.image_size
+        say(f"Trying faster ways at {height}x{width} px. That takes minutes, and later runs reuse the verdict.")
+        off = dict.fromkeys([way.key for way in WAYS], False)
+        attempt = Attempt(
+            with_hardware(workload, micro_batch=plan.micro_batch, **off),
+            self.target,
+            self.weights(),
+            batches(),
+            is_plain=True,
+        )
+        try:
+            plain = self._run(attempt, OTHER_SECONDS)
+            ways = ways if repays(plain.seconds, REPAYS_A_TRIAL_SECONDS) else []
+            decided = self._compare(workload, plan, ways, replace(attempt, is_plain=False), plain)
+        except _Stopped:
+            return plan
+        except (UserError, RunError) as error:
+            warn(f"Going on without a trial, since the plain pass failed in a process of its own: {one_line(error)}")
+            return plan
+        cache.write(decided)
+        if not ways:
+            say("The run is too short to repay them.")
+        return decided if ways else plan
+
+    def _ways(self, workload: Workload, micro_batch: int) -> list[Way]:
+        """Those that the recipe demands come first, since the others must work beside them."""
+        ways = [way for way in WAYS if way.setting(workload) and not obstacle(way, workload, self.target, micro_batch)]
+        if GRAPH in ways and GRAPH.setting(workload) == "auto" and own_functions(workload.recipe):
+            ways.remove(GRAPH)  # A plugin may read a Python value that changes only after the trial.
+        return sorted(ways, key=lambda way: way.setting(workload) == "auto")
+
+    def _compare(
+        self, workload: Workload, plan: StagePlan, ways: list[Way], best: Attempt, plain: Measurement
+    ) -> StagePlan:
+        """Each way is tried on top of those taken before it."""
+        verdicts: dict[str, Any] = {}
+        best_seconds = plain.seconds
+        for way in ways:
+            attempt = replace(best, workload=with_hardware(best.workload, **{way.key: True}))
+            demanded, measured = way.setting(workload) is True, None
+            try:
+                measured = self._run(attempt, COMPILING_SECONDS if way is COMPILE else OTHER_SECONDS)
+                fault = _fault(measured, plain, best_seconds, smallest=workload.recipe.hardware.memory == "min")
+            except (UserError, RunError) as error:
+                fault = one_line(error)
+            verdicts[way.key] = {
+                "taken": demanded or not fault,
+                "seconds": measured and measured.seconds,
+                "fault": fault,
+            }
+            if fault and demanded:
+                warn(f"Keeping {way.title}, as hardware.{way.key} demands, though {fault}.")
+            elif fault:
+                say(f"Dropped {way.title}: {fault}.")
+                continue
+            best = attempt
+            if measured:
+                if not fault:
+                    say(f"Took {way.title}: a pass takes {_milliseconds(measured.seconds, best_seconds)}.")
+                best_seconds, plan = measured.seconds, plan if demanded else measured.plan
+        return replace(plan, trial={"versions": versions(), "plain_seconds": plain.seconds, "ways": verdicts})
+
+    def _run(self, attempt: Attempt, seconds: float) -> Measurement:
+        def meanwhile() -> None:
+            if self.should_stop() or self._seconds_left() < 0:
+                raise _Stopped
+
+        return run_isolated(self.backend.alone(), partial(with_plugins, loaded_plugins(), attempt), seconds, meanwhile)
+
+    def _seconds_left(self) -> float:
+        return math.inf if self.deadline is None else self.deadline - time.time()
+
+
+def _fault(measured: Measurement, plain: Measurement, best_seconds: float, smallest: bool) -> str | None:
+    assert plain.reference is not None
+    if difference := plain.reference.disagreement(measured.results):
+        return f"it differs from the plain pass: {difference}"
+    if smallest and measured.plan.predicted_bytes > plain.plan.predicted_bytes:
+        return "it takes more memory, and hardware.memory is min"
+    if measured.seconds > _FASTER * best_seconds:
+        return f"it is no faster: a pass takes {_milliseconds(measured.seconds, best_seconds)}"
+    return None
+
+
+def _milliseconds(seconds: float, before: float) -> str:
+    return f"{1000 * seconds:.1f} ms, against {1000 * before:.1f}"

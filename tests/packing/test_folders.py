@@ -1,0 +1,36 @@
+import pytest
+
+from dualtrain.errors import UserError
+from dualtrain.packing.folders import folder_samples
+
+
+def samples_of(folder, files):
+    for name in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return folder_samples(folder)
+
+
+@pytest.mark.parametrize(
+    ("files", "columns"),
+    [
+        (["cat/1.jpg", "dog/old/1.jpg"], {"label": ["cat", "dog"]}),
+        (["car/1.jpg", "train/red/1.jpg"], {"label": ["car", "train"]}),
+        (["1.jpg", "2.jpg"], {}),
+        (["1.jpg", "cat/1.jpg"], {"label": ["", "cat"]}),
+        (["test/1.jpg", "train/1.jpg"], {"split": ["test", "train"]}),
+        (
+            ["Val/cat/1.jpg", "test/1.jpg", "train/dog/1.jpg"],
+            {"split": ["Val", "test", "train"], "label": ["cat", "", "dog"]},
+        ),
+    ],
+)
+def test_folders_give_labels_and_splits(tmp_path, files, columns):
+    samples = samples_of(tmp_path, files)
+    assert (samples.ids, samples.columns) == (files, columns)
+
+
+@pytest.mark.parametrize("table", ["labels.csv", "labels.TSV", "labels.parquet"])
+def test_the_folder_round_a_table_is_not_taken_for_one_class(tmp_path, table):
+    with pytest.raises(UserError, match=f"{table} as SOURCE"):
+        samples_of(tmp_path, [table, "images/1.jpg"])

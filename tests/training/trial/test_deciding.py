@@ -1,0 +1,182 @@
+import json
+import shutil
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+
+import dualtrain
+from dualtrain import plugins
+from dualtrain.backends.eager.backend import EagerBackend
+from dualtrain.training import phases as stages
+from dualtrain.training.trial import deciding as trial
+from dualtrain.training.trial.agreement import Reference
+from dualtrain.training.trial.attempt import Measurement
+from dualtrain.training.trial.deciding import Trial
+from tests.support.layouts import ROOT
+from tests.support.pretended_gpu import pretend_gpu
+from tests.support.results import largest_difference, read_weights
+from tests.support.tiny import tiny_recipe
+
+SETTINGS = {"model.name": "test_efficientnet", "train.image_size": 64, "train.lr": 0.01, "train.norm_batch": 8}
+FORCED = {"hardware.trial": True}
+FIELDS = ("compiled", "graphed", "autotuned")
+
+
+def stage_of(run, index=0):
+    return json.loads((run / "plan.json").read_text())["stages"][index]
+
+
+def ways_of(run, index=0):
+    return [field for field in FIELDS if stage_of(run, index)[field]]
+
+
+@pytest.fixture(scope="module")
+def plain_weights(tiny_shards, tmp_path_factory):
+    return read_weights(dualtrain.train(tiny_recipe(tiny_shards, tmp_path_factory.mktemp("plain"), SETTINGS)).dir)
+
+
+@pytest.fixture
+def recipe(recipe, tmp_path, monkeypatch):
+    pretend_gpu(monkeypatch)
+    monkeypatch.setattr(EagerBackend, "compile", lambda _, function, **__: function)
+    monkeypatch.setattr(plugins, "_LOADED", {})
+    return dualtrain.load_recipe(recipe, SETTINGS | {"hardware.cache_dir": tmp_path / "cache"})
+
+
+@pytest.fixture
+def train_with_faults(recipe, monkeypatch):
+    def train(**faults):
+        monkeypatch.setenv("FAULTS", json.dumps(faults))
+        return dualtrain.train(recipe, FORCED, plugins=ROOT / "tests/support/faulty_ways.py").dir
+
+    return train
+
+
+def test_ways_that_hang_crash_or_give_wrong_gradients_are_dropped(
+    train_with_faults, plain_weights, monkeypatch, capsys
+):
+    monkeypatch.setattr(trial, "COMPILING_SECONDS", 20)
+    others = set(psutil.Process().children(recursive=True))
+    run = train_with_faults(compile="hang", cuda_graph="crash", autotune="wrong")
+    dropped = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Dropped")]
+    assert dropped[0] == "Dropped compiling: it gave no result within 20 s."
+    assert dropped[1].startswith("Dropped a CUDA graph: it crashed with SIGABRT")
+    assert dropped[2].startswith("Dropped cuDNN's search: it differs from the plain pass: the gradient of blocks.0.0.")
+    assert len(dropped) == 3 and ways_of(run) == []
+    assert largest_difference(read_weights(run), plain_weights) == 0
+    assert set(psutil.Process().children(recursive=True)) <= others
+
+
+def test_ways_that_are_slower_too_large_or_broken_are_dropped(train_with_faults, plain_weights):
+    run = train_with_faults(compile="memory", cuda_graph="slower", autotune="error")
+    faults = {key: verdict["fault"].split(": a pass")[0] for key, verdict in stage_of(run)["trial"]["ways"].items()}
+    assert faults == {
+        "compile": "it ran out of memory",
+        "cuda_graph": "it is no faster",
+        "autotune": "ValueError: no such kernel",
+    }
+    assert ways_of(run) == [] and largest_difference(read_weights(run), plain_weights) == 0
+
+
+def test_a_faster_way_is_taken_and_later_ones_must_beat_it(train_with_faults, plain_weights, capsys):
+    run = train_with_faults(compile="slower", cuda_graph="faster", autotune="none")
+    assert "Took a CUDA graph" in capsys.readouterr().err
+    assert ways_of(run) == ["graphed"]
+    assert largest_difference(read_weights(run), plain_weights) < 1e-5
+
+
+def test_a_model_that_another_process_cannot_build_trains_without_a_trial(recipe, capsys):
+    result = dualtrain.train(recipe, FORCED | {"model.name": "tiny_norm_net"})
+    assert "Going on without a trial" in capsys.readouterr().err
+    assert result.status == "finished" and stage_of(result.dir)["trial"] is None
+
+
+@pytest.fixture
+def attempts(monkeypatch):
+    """In place of the processes: a plain pass takes `attempts.seconds`, and each way halves that."""
+
+    class Attempts(list):
+        seconds = 1.0
+
+    def measure(_, attempt, seconds):
+        plan = stages.choose_stages([attempt.workload], attempt.target)[0]
+        seen.append([field for field in FIELDS if getattr(plan, field)])
+        return Measurement(plan, seen.seconds / 2 ** len(seen[-1]), {}, Reference({}, {}))
+
+    seen = Attempts()
+    monkeypatch.setattr(Trial, "_run", measure)
+    return seen
+
+
+def test_the_verdict_is_kept_on_resume_and_serves_other_folds_and_rates(recipe, attempts, tmp_path, monkeypatch):
+    run = dualtrain.train(recipe, FORCED | {"run.stop_at_step": 1}).dir
+    assert attempts == [[], ["compiled"], ["compiled", "graphed"], list(FIELDS)]
+    verdict, others = stage_of(run), {"train.lr": 0.02, "run.seed": 1, "train.epochs": 1}
+    folds = dualtrain.train(
+        recipe, FORCED | others | {"run.dir": tmp_path / "all", "data.validation": {"folds": 2, "fold": "all"}}
+    )
+    assert stage_of(folds.dir / "fold-0") == stage_of(folds.dir / "fold-1") == verdict
+    shutil.rmtree(tmp_path / "cache")
+    dualtrain.train(recipe, FORCED | {"run.stop_at_step": 2})
+    assert stage_of(run) == verdict and len(attempts) == 4
+    monkeypatch.setattr(stages, "versions", lambda: {"torch": "another"})
+    dualtrain.train(recipe, FORCED | {"run.stop_at_step": 3})
+    assert len(attempts) == 8
+
+
+@pytest.mark.parametrize(
+    ("keys", "seconds", "tried", "ways"),
+    [
+        ({}, 1, 4, FIELDS),
+        ({}, 0.05, 1, ()),
+        ({"run.stop_at_step": 2}, 1, 0, ()),
+        ({"run.time_limit": "10m", "train.epochs": 1}, 1, 0, ()),
+        ({"hardware.trial": False}, 1, 0, ()),
+        ({"hardware.compile": False, "hardware.autotune": True}, 1, 3, ("graphed", "autotuned")),
+        ({"hardware.compile": False, "hardware.autotune": True, "hardware.cuda_graph": False}, 1, 0, ("autotuned",)),
+        ({"model.name": "tiny_norm_net"}, 1, 3, ("compiled", "autotuned")),
+    ],
+    ids=["long", "found-short", "stops-early", "time-limit", "off", "explicit", "all-explicit", "own-code"],
+)
+def test_auto_tries_what_is_left_to_it_when_the_run_repays_that(
+    recipe, attempts, monkeypatch, keys, seconds, tried, ways
+):
+    attempts.seconds = seconds
+    monkeypatch.setattr(trial, "REPAYS_A_TRIAL_SECONDS", 700 if "run.time_limit" in keys else 1.2)  # It has 16 passes.
+    if "run.time_limit" in keys:
+        monkeypatch.setattr(trial, "_SLOWEST_LAUNCHES_SECONDS", 1000)
+    run = dualtrain.train(recipe, keys).dir
+    assert (len(attempts), tuple(ways_of(run))) == (tried, ways)
+
+
+def test_a_demanded_way_is_kept_with_a_warning_though_it_loses(recipe, attempts, monkeypatch, capsys):
+    measure = Trial._run
+    monkeypatch.setattr(Trial, "_run", lambda *arguments: replace(measure(*arguments), seconds=1.0))
+    run = dualtrain.train(recipe, FORCED | {"hardware.compile": True}).dir
+    assert "Keeping compiling, as hardware.compile demands, though it is no faster" in capsys.readouterr().err
+    assert ways_of(run) == ["compiled"]
+
+
+def test_each_stage_has_its_own_verdict(recipe, attempts):
+    staged = {"stages": [{"epochs": 1, "freeze": "backbone"}, {"epochs": 1, "image_size": 48}]}
+    run = dualtrain.train(recipe, FORCED | staged).dir
+    assert len(attempts) == 8 and ways_of(run, 0) == ways_of(run, 1) == list(FIELDS)
+
+
+def test_a_verdict_that_fails_on_this_machine_is_dropped(recipe, attempts, plain_weights, monkeypatch, capsys):
+    def without_compiler(*_, **__):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(EagerBackend, "compile", lambda *_, **__: without_compiler)
+    run = dualtrain.train(recipe, FORCED).dir
+    assert "fail here: RuntimeError: Failed to find C compiler." in capsys.readouterr().err
+    assert ways_of(run) == [] and largest_difference(read_weights(run), plain_weights) == 0
+
+
+def test_a_request_to_stop_ends_the_trial_and_leaves_no_verdict(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(EagerBackend, "interrupted", lambda _: True)
+    result = dualtrain.train(recipe, FORCED, started=time.time())
+    assert (result.summary["stop_reason"], result.step, stage_of(result.dir)["trial"]) == ("signal", 0, None)
+    assert not list((tmp_path / "cache/trials").glob("*.json"))
