@@ -26,7 +26,8 @@ from pydicom import uid
 from pydicom.encaps import encapsulate, get_frame
 from pydicom.pixels import get_decoder, pixel_array
 
-from dualtrain.images.codecs import Packing, pack_image
+from dualtrain.images.codecs import pack_image
+from dualtrain.images.settings import Packing
 
 HEIGHT, WIDTH, BITS = 5000, 4000, 12
 MAX_SLOWDOWN = 1.15

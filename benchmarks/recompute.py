@@ -22,42 +22,41 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.noise import with_noise
-from dualtrain.memory.phase_model import Workload
-from dualtrain.memory.planner import choose_stage
+from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.planner import choose_phase
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
 from dualtrain.training.fitting import FittedStep
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
-from dualtrain.training.stopping import Vote
 
 MODEL, MICRO_BATCH, BUDGET_BYTES, TARGET = "efficientnet_b2", 8, 4.7e9, 1.1
 
 
-def workload_of(options: argparse.Namespace, memory: str) -> Workload:
+def phase_model_of(options: argparse.Namespace, memory: str) -> PhaseModel:
     content = {
         "data": {"path": "unused"},
         "model": {"name": MODEL, "pretrained": False},
         "train": {"image_size": options.size, "batch_size": MICRO_BATCH * options.passes, "norm_batch": MICRO_BATCH},
         "hardware": {"memory": memory, "compile": options.compile},
     }
-    return Workload.examine(dualtrain.load_recipe(content), 2, Canvas(3, options.size, options.size))
+    return PhaseModel.examine(dualtrain.load_recipe(content), 2, Canvas(3, options.size, options.size))
 
 
 def dualtrain_step(options: argparse.Namespace, backend: Backend) -> Callable[[], object]:
     budget = BUDGET_BYTES
     if options.size != 1024 or backend.traits.precision == "fp32":
         # Weights and optimizer stay as they are; the rest of the budget scales as the activations do.
-        plain = choose_stage(workload_of(options, "auto"), backend.target())
+        plain = choose_phase(phase_model_of(options, "auto"), backend.target())
         fixed = plain.state_bytes + plain.gradient_bytes
         budget = fixed + (budget - fixed) * (options.size / 1024) ** 2 * (1 + (backend.traits.precision == "fp32"))
-    workload = workload_of(options, f"{budget:.0f}B")
-    model = place_model(workload.build(backend.traits), backend)
-    state = State(model, build_optimizer(model, workload.recipe.train, backend.traits))
-    step = FittedStep(workload, state, backend, backend.target(), choose_stage(workload, backend.target()))
+    phase_model = phase_model_of(options, f"{budget:.0f}B")
+    model = place_model(phase_model.build(backend.traits), backend)
+    state = State(model, build_optimizer(model, phase_model.recipe.train, backend.traits))
+    step = FittedStep(phase_model, state, backend, backend.target(), choose_phase(phase_model, backend.target()))
     print(f"{backend.description}, budget {budget / 1e9:.2f} GB: {step.plan.describe()}")
-    batch = with_noise(workload.blank_batch(MICRO_BATCH, backend.staging))
-    return lambda: step(lambda _, passes: map(backend.place, [batch] * passes), Pace(1e-5), lambda: [0.0] * len(Vote))
+    batch = with_noise(phase_model.blank_batch(MICRO_BATCH, backend.staging))
+    return lambda: step(lambda _, passes: map(backend.place, [batch] * passes), Pace(1e-5))
 
 
 def timm_step(options: argparse.Namespace, backend: Backend) -> Callable[[], object]:
@@ -103,7 +102,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
-    ratio = choose_launcher(workload_of(options, "auto").recipe.hardware).launch(partial(compare, options))
+    ratio = choose_launcher(phase_model_of(options, "auto").recipe.hardware).launch(partial(compare, options))
     print(f"Ratio {ratio:.3f}, target {TARGET}")
     return int(ratio < TARGET)
 

@@ -36,8 +36,8 @@ def trace(case: str, path: Path) -> Any:
     from dualtrain.backends.xla.backend import XlaBackend
     from dualtrain.loading.decoding import Canvas
     from dualtrain.loading.noise import with_noise
-    from dualtrain.memory.phase_model import Workload
-    from dualtrain.memory.planner import choose_stage
+    from dualtrain.memory.phase_model import PhaseModel
+    from dualtrain.memory.planner import choose_phase
     from dualtrain.memory.savings import apply_savings
     from dualtrain.models.network import place_model
     from dualtrain.models.norm import Grouping
@@ -53,15 +53,15 @@ def trace(case: str, path: Path) -> Any:
         "hardware": {"memory": memory, "micro_batch": batch},
     }
     recipe, target = dualtrain.load_recipe(content), named_target("tpu-v5e-1", "bf16")
-    workload = Workload.examine(recipe, 10, Canvas(3, *recipe.train.image_size))
+    phase_model = PhaseModel.examine(recipe, 10, Canvas(3, *recipe.train.image_size))
     backend = XlaBackend(target.traits, None, bool)  # First: autograd counts devices at its first backward pass.
-    stage = choose_stage(workload, target)
-    model = place_model(workload.build(target.traits), backend)
+    stage = choose_phase(phase_model, target)
+    model = place_model(phase_model.build(target.traits), backend)
     apply_savings(model, stage.savings, backend)
     state = State(model, build_optimizer(model, recipe.train, target.traits))
-    step = Step(state, workload, backend, Grouping(), 1)
+    step = Step(state, phase_model, backend, Grouping(), 1)
     backend.end_step = lambda: None  # type: ignore[method-assign]
-    tally = step.accumulate([backend.place(with_noise(workload.blank_batch(stage.micro_batch, backend.staging)))])
+    tally = step.accumulate([backend.place(with_noise(phase_model.blank_batch(stage.micro_batch, backend.staging)))])
     path.write_text(xm.get_stablehlo([tally, *(p.grad for p in model.parameters() if p.requires_grad)]))
     for parameter in model.parameters():
         parameter.grad = None  # Or the next case's first sync would run this pass on the CPU.

@@ -8,7 +8,6 @@ from dualtrain.host.collector import collection_paused
 if TYPE_CHECKING:
     from dualtrain.commands.demo import DemoResult as DemoResult
     from dualtrain.commands.demo import demo as demo
-    from dualtrain.commands.embed import Features as Features
     from dualtrain.commands.embed import embed as embed
     from dualtrain.commands.find_lr import RateResult as RateResult
     from dualtrain.commands.find_lr import find_lr as find_lr
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from dualtrain.commands.predict import predict as predict
     from dualtrain.commands.probe import ProbeResult as ProbeResult
     from dualtrain.commands.probe import probe as probe
+    from dualtrain.commands.report import report as report
     from dualtrain.commands.train import RunResult as RunResult
     from dualtrain.commands.train import train as train
     from dualtrain.diagnosis.checkup import doctor as doctor
@@ -28,12 +28,12 @@ if TYPE_CHECKING:
     from dualtrain.errors import RunError as RunError
     from dualtrain.errors import UserError as UserError
     from dualtrain.images.roi import Roi as Roi
+    from dualtrain.inference.features import Features as Features
     from dualtrain.inspection.inspection import InspectResult as InspectResult
     from dualtrain.inspection.inspection import inspect as inspect
     from dualtrain.plugins import register as register
     from dualtrain.recipe.loading import load_recipe as load_recipe
     from dualtrain.recipe.schema import Recipe as Recipe
-    from dualtrain.runs.report import report as report
 
 # Imported on first use, because torch takes seconds and `--help` needs none of it.
 _EXPORTS = {
@@ -46,11 +46,12 @@ _EXPORTS = {
     "recipe.loading": ("load_recipe",),
     "recipe.schema": ("Recipe",),
     "commands.plan": ("plan", "PlanResult"),
-    "commands.embed": ("embed", "Features"),
+    "commands.embed": ("embed",),
+    "inference.features": ("Features",),
     "commands.probe": ("probe", "ProbeResult"),
     "plugins": ("register",),
     "commands.find_lr": ("find_lr", "RateResult"),
-    "runs.report": ("report",),
+    "commands.report": ("report",),
     "diagnosis.checkup": ("doctor",),
     "diagnosis.findings": ("Finding",),
     "commands.init": ("init",),

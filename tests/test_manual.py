@@ -38,7 +38,7 @@ def commands(page):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    from tests.images.test_dicom import write as write_dicom
+    from tests.images.test_dicom import write as write_dicom  # The XLA environment has no pydicom.
 
     folder = tmp_path_factory.mktemp("manual")
     names, patients = [f"{index}.png" for index in range(IMAGES)], [index // 2 for index in range(IMAGES)]

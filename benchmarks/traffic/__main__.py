@@ -11,12 +11,12 @@ from typing import Any
 
 from benchmarks.traffic.kernels import Kernel
 from benchmarks.traffic.lowering import CHIPS, build_cubins
-from benchmarks.traffic.passes import plain_kernels, workload_of
+from benchmarks.traffic.passes import phase_model_of, plain_kernels
 from benchmarks.traffic.roofline import CARDS
 from benchmarks.traffic.tuned import tuned_pass
 from dualtrain.backends.targets import named_target
 from dualtrain.errors import UserError
-from dualtrain.memory.planner import choose_stage
+from dualtrain.memory.planner import choose_phase
 
 SIZE, MICRO_BATCH = 1024, 8
 MODEL_TARGETS = {"efficientnet_b2": 6.4e9, "resnet50": 8.3e9, "convnext_tiny": 8.3e9}
@@ -36,22 +36,22 @@ def parse() -> argparse.Namespace:
 
 
 def count(options: argparse.Namespace) -> dict[str, Any]:
-    chip, workload = (
+    chip, phase_model = (
         CHIPS[options.chip],
-        workload_of(options.model, options.size, options.micro_batch, options.overrides),
+        phase_model_of(options.model, options.size, options.micro_batch, options.overrides),
     )
-    target = named_target(chip.target, workload.recipe.hardware.precision)
-    plan = choose_stage(workload, target)
+    target = named_target(chip.target, phase_model.recipe.hardware.precision)
+    plan = choose_phase(phase_model, target)
     print(f"Lowering {options.model} for {options.chip}, which takes minutes: {plan.describe()}.", file=sys.stderr)
-    tuned = tuned_pass(workload, target, plan, chip)
+    tuned = tuned_pass(phase_model, target, plan, chip)
     sources = list({source for graph in tuned.graphs for source in graph.sources})
     return {
         "model": options.model,
-        "image_size": workload.recipe.train.image_size,
+        "image_size": phase_model.recipe.train.image_size,
         "micro_batch": plan.micro_batch,
         "chip": options.chip,
         "precision": target.traits.precision,
-        **_figures("plain", plain_kernels(workload, target), plan.micro_batch),
+        **_figures("plain", plain_kernels(phase_model, target), plan.micro_batch),
         **_figures("tuned", tuned.kernels, plan.micro_batch),
         "compiled_graphs": len(tuned.graphs),
         "triton_kernels": len(sources),

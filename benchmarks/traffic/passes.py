@@ -9,7 +9,7 @@ from benchmarks.traffic.kernels import Counter, Kernel
 from dualtrain.backends.protocol import Target
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.loading.decoding import Canvas
-from dualtrain.memory.phase_model import Workload
+from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.memory.trace import make_fake
 from dualtrain.models.network import Network, memory_format
 from dualtrain.recipe.loading import Overrides
@@ -18,7 +18,7 @@ CLASSES = 2
 AUGMENT = {"crop_scale": [0.6, 1], "flip": "horizontal", "rotate": 10, "brightness": 0.2, "contrast": 0.2, "erase": 0.2}
 
 
-def workload_of(model: str, size: int, micro_batch: int, overrides: Overrides = ()) -> Workload:
+def phase_model_of(model: str, size: int, micro_batch: int, overrides: Overrides = ()) -> PhaseModel:
     content = {
         "data": {"path": "unused"},
         "model": {"name": model, "pretrained": False},
@@ -27,12 +27,12 @@ def workload_of(model: str, size: int, micro_batch: int, overrides: Overrides = 
         "hardware": {"micro_batch": micro_batch, "compile": True},
     }
     recipe = dualtrain.load_recipe(content, overrides)
-    return Workload.examine(recipe, CLASSES, Canvas(3, *recipe.train.image_size))
+    return PhaseModel.examine(recipe, CLASSES, Canvas(3, *recipe.train.image_size))
 
 
-def plain_kernels(workload: Workload, target: Target) -> list[Kernel]:
+def plain_kernels(phase_model: PhaseModel, target: Target) -> list[Kernel]:
     """timm's model as it comes, channels last and under autocast, after dualtrain's uncompiled input handling."""
-    recipe, backend, mode = workload.recipe, TracingBackend(target), FakeTensorMode(allow_non_fake_inputs=True)
+    recipe, backend, mode = phase_model.recipe, TracingBackend(target), FakeTensorMode(allow_non_fake_inputs=True)
     sized = (
         {"img_size": recipe.train.image_size}
         if timm.get_pretrained_cfg_value(recipe.model.name, "fixed_input_size")
@@ -42,7 +42,7 @@ def plain_kernels(workload: Workload, target: Target) -> list[Kernel]:
         model = timm.create_model(recipe.model.name, num_classes=CLASSES, **sized, **recipe.model.args)
     with mode:
         make_fake(model, memory_format(backend))
-        batch = workload.blank_batch(recipe.train.norm_group, backend.staging)
+        batch = phase_model.blank_batch(recipe.train.norm_group, backend.staging)
         network, labels = Network(model, recipe, backend).train(), batch.targets[:, 0].long()
         with Counter() as counter:
             with counter.counting_as("input"):

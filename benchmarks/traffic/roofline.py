@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from benchmarks.traffic.kernels import Kernel
-from benchmarks.traffic.passes import plain_kernels, workload_of
+from benchmarks.traffic.passes import phase_model_of, plain_kernels
 from dualtrain.backends.targets import named_target
 
 
@@ -35,5 +35,5 @@ CARDS = {
 
 def limit_images_per_second(model: str, size: int, micro_batch: int, precision: str, card: Card) -> float:
     """As if only convolutions and matrix products took time, and all else were fused into them."""
-    kernels = plain_kernels(workload_of(model, size, micro_batch), named_target("h100", precision))
+    kernels = plain_kernels(phase_model_of(model, size, micro_batch), named_target("h100", precision))
     return micro_batch / card.seconds(kernel for kernel in kernels if kernel.is_product and kernel.part == "model")

@@ -15,8 +15,8 @@ from dualtrain.backends.eager.compiling import Inductor, compile_block
 from dualtrain.backends.protocol import Target
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.memory.live import LiveBytes
-from dualtrain.memory.phase_model import Workload
-from dualtrain.memory.plan import StagePlan
+from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.plan import PhasePlan
 from dualtrain.memory.savings import apply_savings
 from dualtrain.memory.trace import fake_model
 from dualtrain.models.blocks import compilable_blocks
@@ -79,15 +79,15 @@ class _DescribedBackend(TracingBackend):
         )
 
 
-def tuned_pass(workload: Workload, target: Target, plan: StagePlan, chip: Chip) -> TunedPass:
+def tuned_pass(phase_model: PhaseModel, target: Target, plan: PhasePlan, chip: Chip) -> TunedPass:
     torch.compiler.reset()
     backend, mode = _DescribedBackend(target, chip), FakeTensorMode(allow_non_fake_inputs=True)
-    model, counter = fake_model(workload, backend, mode), backend.counter
+    model, counter = fake_model(phase_model, backend, mode), backend.counter
     with mode:
         apply_savings(model, plan.savings, backend, compilable_blocks(model))
-        grouping = workload.layout(target.replicas).grouping(plan.micro_batch, backend)
-        step = Step(new_state(model, [workload], backend), workload, backend, grouping, 1, compiled=True)
-        batch = workload.blank_batch(plan.micro_batch, backend.staging)
+        grouping = phase_model.layout(target.replicas).grouping(plan.micro_batch, backend)
+        step = Step(new_state(model, [phase_model], backend), phase_model, backend, grouping, 1, compiled=True)
+        batch = phase_model.blank_batch(plan.micro_batch, backend.staging)
         images = step.network.images
 
         def counted_images(*args: Any) -> Any:

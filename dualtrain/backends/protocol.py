@@ -36,8 +36,6 @@ class Traits:
     wide_norms: bool = False
     """Autocast runs layer norm, group norm, softmax and sums in fp32."""
     fused_attention: bool = True
-    winograd: bool = False
-    """Its own 3x3 convolutions are slower than ours."""
     compiles: bool = False
     """Inductor builds kernels for it."""
     gpu: bool = False
@@ -140,6 +138,10 @@ class Backend(Protocol):
 
     def alone(self) -> "Launcher":
         """What gives another process this device, with no other replicas."""
+        ...
+
+    def adapt(self, model: nn.Module) -> None:
+        """Put this device's own kernels in place of torch's. Names, state and results stay as they are."""
         ...
 
     def replicate(self, module: nn.Module, captured: bool = False) -> Replicated: ...

@@ -28,7 +28,7 @@ def choose_launcher(hardware: Hardware) -> Launcher:
             f"The cuda backend can't start: torch {torch.__version__} {cause}. Install a CUDA build of torch "
             "that suits the driver (pytorch.org), or set hardware.backend=cpu."
         )
-    from dualtrain.backends.eager.backend import EagerLauncher
+    from dualtrain.backends.eager.launcher import EagerLauncher
 
     launcher = EagerLauncher(name, hardware.precision, hardware.cache_dir)
     ranks = _ranks_to_start(name, hardware)

@@ -4,7 +4,6 @@ from typing import Literal
 
 import torch
 
-from dualtrain.backends.eager.winograd import suits_this_cpu
 from dualtrain.backends.protocol import Target, Traits
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Precision
@@ -29,11 +28,8 @@ TARGET_NAMES = (*_GPUS, *_TPUS)
 
 def cpu_traits(precision: Requested) -> Traits:
     precision = "fp32" if precision == "auto" else precision
-    winograd = precision == "fp32" and suits_this_cpu()
     fused = {"fused": True}
-    return Traits(
-        precision, channels_last=True, sparse_resampling=True, optimizer_options=fused, winograd=winograd, compiles=True
-    )
+    return Traits(precision, channels_last=True, sparse_resampling=True, optimizer_options=fused, compiles=True)
 
 
 def cuda_traits(precision: Requested, capability: int) -> Traits:

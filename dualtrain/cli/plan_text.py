@@ -1,7 +1,7 @@
 """A plan as a few lines for people."""
 
 from dualtrain.commands.plan import PlanResult
-from dualtrain.memory.plan import StagePlan
+from dualtrain.memory.plan import PhasePlan
 from dualtrain.units import format_bytes
 
 
@@ -31,7 +31,7 @@ def plan_text(result: PlanResult) -> str:
     return "\n".join(lines)
 
 
-def _stage_lines(stage: StagePlan, budget_bytes: int) -> list[str]:
+def _stage_lines(stage: PhasePlan, budget_bytes: int) -> list[str]:
     sizes = {
         "weights": stage.weight_bytes,
         "gradients": stage.gradient_bytes,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.errors import RunError, UserError
@@ -19,11 +20,10 @@ from dualtrain.runs.reading import each_run
 from dualtrain.storage.atomic import replacing
 from dualtrain.storage.outputs import check_output
 from dualtrain.training.job import Job
-from dualtrain.training.machines import meet, on_writer
-from dualtrain.training.phases import Stages
+from dualtrain.training.machines import meet
+from dualtrain.training.phases import Phases
 from dualtrain.training.schedule import Pace
 from dualtrain.training.startup import initial_state
-from dualtrain.training.stopping import Vote
 
 _MARK = "dualtrain find-lr"
 _DIVERGED = 3
@@ -67,16 +67,16 @@ def _one_long_stage(steps: int) -> dict[str, object]:
 
 
 def _sweep(job: Job, rates: list[float], path: Path, backend: Backend) -> RateResult:
-    def ballot() -> list[float]:
-        return [float(vote is Vote.SIGNAL and backend.interrupted()) for vote in Vote]
-
     losses: list[float] = []
-    machine, display = meet(backend, job), Display(len(rates), visible=backend.rank == 0)
-    with closing(Stages(job, initial_state(backend, job, None), backend, machine, None)) as stages, display.shown():
-        stages.enter(0)
+    machine, display = meet(backend, job.recipe, job.card), Display(len(rates), visible=backend.rank == 0)
+    state = initial_state(backend, job.phase_models, None)
+    with closing(Phases(job, state, backend, machine, None)) as phases, display.shown():
+        phases.enter(0)
         for step, rate in enumerate(rates):
-            outcome = stages.step(partial(stages.feed.step, step), Pace(rate), ballot).read()
-            if outcome.votes:
+            outcome = phases.step(
+                partial(phases.feed.step, step), Pace(rate), lambda: [float(backend.interrupted())]
+            ).read()
+            if any(outcome.flags):
                 raise RunError(f"Interrupted: {path} was not written.")
             if not outcome.applied:
                 break

@@ -11,15 +11,15 @@ from dualtrain.data.parts import Part, parse_part, part_positions
 from dualtrain.data.shards import Manifest
 from dualtrain.errors import RunError, UserError
 from dualtrain.host.cgroups import usable_cores
-from dualtrain.images.codecs import Packing
 from dualtrain.images.roi import Roi
+from dualtrain.images.settings import Packing
 from dualtrain.packing import unreadable
 from dualtrain.packing.bucket import Bucket
 from dualtrain.packing.destination import check_free, claim
 from dualtrain.packing.filling import Filling
 from dualtrain.packing.journal import Journal
 from dualtrain.packing.listing import list_samples
-from dualtrain.packing.regions.cutting import Cutter
+from dualtrain.packing.regions.cutting import Cutter, RunFinder
 from dualtrain.packing.samples import Samples
 from dualtrain.packing.writer import ShardSetWriter
 from dualtrain.storage.addresses import checked, is_remote
@@ -80,12 +80,13 @@ def pack(
     check_free(folder)
     source = Path(source).expanduser()
     samples = list_samples(source, Path(images).expanduser() if images else None, image_column)
-    job = _Job(source, samples, Cutter(samples, packing), part, shard_size, max_unreadable, workers or usable_cores())
+    cutter = Cutter(samples, packing, _activation_maps)
+    order = _Order(source, samples, cutter, part, shard_size, max_unreadable, workers or usable_cores())
     try:
         with claim(folder) as manifest_file:
             if bucket:
                 bucket.reserve()
-            manifest, filling = _write(job, folder)
+            manifest, filling = _write(order, folder)
             manifest_file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
             if bucket:
                 manifest_file.flush()
@@ -112,8 +113,14 @@ def pack(
     )
 
 
+def _activation_maps(address: str, sha256: str | None) -> RunFinder:
+    from dualtrain.inference.activation import ActivationMaps  # It loads torch, which no other packing needs.
+
+    return ActivationMaps(address, sha256)
+
+
 @dataclass(frozen=True)
-class _Job:
+class _Order:
     source: Path
     samples: Samples
     cutter: Cutter
@@ -123,21 +130,25 @@ class _Job:
     workers: int
 
 
-def _write(job: _Job, folder: Path) -> tuple[Manifest, Filling]:
+def _write(order: _Order, folder: Path) -> tuple[Manifest, Filling]:
     """Everything but the manifest's file."""
-    samples, packing, roi = job.samples, job.cutter.packing, job.cutter.packing.roi
-    positions = part_positions(len(samples), job.part)
+    samples, packing, roi = order.samples, order.cutter.packing, order.cutter.packing.roi
+    positions = part_positions(len(samples), order.part)
     # The source's name and not its path, since a drive may be mounted elsewhere tomorrow.
-    options = {"source": job.source.resolve().name, "part": job.part, "shard-size": job.shard_size} | packing.to_json()
+    options = {
+        "source": order.source.resolve().name,
+        "part": order.part,
+        "shard-size": order.shard_size,
+    } | packing.to_json()
     with (
         closing(Journal(folder, samples, options, roi.masks if roi else None)) as journal,
-        closing(ShardSetWriter(folder, samples, job.shard_size, (roi and roi.patches) or 1)) as writer,
+        closing(ShardSetWriter(folder, samples, order.shard_size, (roi and roi.patches) or 1)) as writer,
     ):
-        filling = Filling(folder, job.cutter, writer, journal, job.workers)
+        filling = Filling(folder, order.cutter, writer, journal, order.workers)
         filling.run(positions)
         unreadable.write_list(folder, samples, filling.unreadable)
-        unreadable.refuse_too_many(folder, samples, filling.unreadable, len(positions), job.max_unreadable)
-        return writer.finish(packing, job.part), filling
+        unreadable.refuse_too_many(folder, samples, filling.unreadable, len(positions), order.max_unreadable)
+        return writer.finish(packing, order.part), filling
 
 
 def _parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | None:

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.data.tables.cells import categories, number, refuse_blanks
 from dualtrain.errors import UserError
 from dualtrain.evaluation.retrieval import RANKS, Gallery, match
 from dualtrain.evaluation.scores import decide, pooled_scores
+from dualtrain.inference.destination import predictions_file
 from dualtrain.inference.ensemble import Ensemble, scoring_hardware
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.rows import Rows, choose_rows
@@ -22,12 +24,9 @@ from dualtrain.inference.trained import TrainedRun
 from dualtrain.plugins import Plugins, load_plugins, with_plugins
 from dualtrain.recipe.schema import Hardware
 from dualtrain.recipe.values import listed
-from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.gallery import read_gallery
-from dualtrain.runs.predictions import LEADING_COLUMNS, Predictions, write_predictions
+from dualtrain.runs.predictions import Predictions, write_predictions
 from dualtrain.runs.reading import each_run
-from dualtrain.storage.outputs import check_output
-from dualtrain.training.machines import on_writer
 
 
 @dataclass(frozen=True)
@@ -89,17 +88,6 @@ def predict(
         out=destination,
     )
     return launcher.launch(partial(with_plugins, files, partial(work.run, hardware)))
-
-
-def predictions_file(out: str | Path, like: Submission | None = None) -> Path:
-    path = Path(out).expanduser()
-    neighbour = RunFolder(path.parent)
-    if (neighbour.is_run() or neighbour.folds()) and path in neighbour.results:
-        raise UserError(f"--out {path} belongs to a run: choose another name.")
-    if like and path.exists() and Path(like.address).expanduser().resolve() == path.resolve():
-        raise UserError(f"--out {path} is the file of --like: choose another name.")
-    header = f"{','.join(LEADING_COLUMNS)},score_".encode()
-    return check_output(out, "predictions", lambda start: start.startswith(header) or bool(like and like.began(start)))
 
 
 def _alike(runs: list[TrainedRun]) -> list[TrainedRun]:

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from dualtrain.commands.embed import Features, read_features
-from dualtrain.commands.predict import predictions_file
+from dualtrain.data.dataset import open_dataset
 from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.splits import each_fold
 from dualtrain.data.tables.cells import groups
-from dualtrain.data.targets import Target
+from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
 from dualtrain.evaluation.metrics import check_metrics, measure
 from dualtrain.evaluation.scores import decide
+from dualtrain.inference.destination import predictions_file
+from dualtrain.inference.features import Features, read_features
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.recipe.task import Task
 from dualtrain.runs.predictions import Predictions, write_predictions
-from dualtrain.training.job import open_dataset
 
 MAX_SVM_SAMPLES = 30_000
 
@@ -130,5 +130,5 @@ def _chances(
     return chances
 
 
-def _write(path: Path, ids: list[str], scores: np.ndarray, target: Target, task: Task) -> None:
+def _write(path: Path, ids: list[str], scores: np.ndarray, target: LabelSpace, task: Task) -> None:
     write_predictions(path, Predictions(ids, decide(target, scores, separator=task.separator), target.names, scores))

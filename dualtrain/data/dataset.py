@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dualtrain.console import speaks_for_all, warn
 from dualtrain.data.indexed import find_column
 from dualtrain.data.opening import open_source
 from dualtrain.data.parts import part_notes
-from dualtrain.data.source import ImageShapes, IndexedSource
+from dualtrain.data.source import IndexedSource
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
 from dualtrain.data.views import ViewTable, group_patches, group_views
 from dualtrain.errors import UserError
-from dualtrain.recipe.schema import Data, Hardware
+from dualtrain.host.heap import returnable_tables
+from dualtrain.images.shapes import ImageShapes
+from dualtrain.recipe.schema import Data, Hardware, Recipe
 from dualtrain.storage.addresses import absolute, is_distant
 
 
@@ -119,3 +122,12 @@ def absolute_addresses(data: Data) -> dict[str, Any]:
         "data.path": sources[0]["path"] if isinstance(data.path, str) else sources,
         "data.table": data.table and absolute(data.table),
     }
+
+
+@returnable_tables()
+def open_dataset(recipe: Recipe) -> Dataset:
+    dataset = Dataset(recipe.data, recipe.hardware)
+    if speaks_for_all():
+        for note in dataset.notes:
+            warn(note)
+    return dataset

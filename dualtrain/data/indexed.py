@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dualtrain.data.source import ImageShapes, UnreadableImage
 from dualtrain.errors import UserError, suggest
-from dualtrain.images.codecs import joint_shapes
+from dualtrain.images.shapes import ImageShapes, UnreadableImage, joint_shapes
 from dualtrain.recipe.schema import Hardware
 from dualtrain.storage.addresses import is_remote
 from dualtrain.storage.cache import DiskCache, cache_folder

@@ -10,7 +10,7 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.data.inputs import Input, encode_inputs, fit_input
 from dualtrain.data.splits import split
 from dualtrain.data.tables.cells import groups, refuse_blanks
-from dualtrain.data.targets import Target, read_target, strata
+from dualtrain.data.targets import LabelSpace, read_target, strata
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Data, Recipe
 from dualtrain.recipe.task import Task
@@ -21,12 +21,12 @@ from dualtrain.recipe.values import listed
 class Encoding:
     """What the model's outputs and extra inputs stand for."""
 
-    targets: list[Target]
+    targets: list[LabelSpace]
     """The main one, then the auxiliary ones."""
     inputs: list[Input] = field(default_factory=list)
 
     @property
-    def main(self) -> Target:
+    def main(self) -> LabelSpace:
         return self.targets[0]
 
     @property
@@ -46,18 +46,18 @@ class Encoding:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Encoding":
-        return cls([Target(**each) for each in content["targets"]], [Input(**each) for each in content["inputs"]])
+        return cls([LabelSpace(**each) for each in content["targets"]], [Input(**each) for each in content["inputs"]])
 
     @classmethod
     def assumed(cls, recipe: Recipe, classes: int) -> "Encoding":
         """Of about the right shapes, for data that is not at hand."""
         task, named = recipe.task, recipe.task.class_weights
         names = list(dict.fromkeys([*(named if isinstance(named, dict) else ()), *map(str, range(classes))]))
-        targets: list[Target] = []
+        targets: list[LabelSpace] = []
         for kind in (task.kind, *(each.kind for each in task.auxiliary)):
             count = 2 if kind == "binary" or targets else classes
             indexed = kind in ("multiclass", "retrieval")
-            targets.append(Target(kind, names[:count], indexed, [1] * count, count, [1] * count))
+            targets.append(LabelSpace(kind, names[:count], indexed, [1] * count, count, [1] * count))
         return cls(targets, [Input(name) for name in recipe.data.inputs])
 
 

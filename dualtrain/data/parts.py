@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dualtrain.data.source import IndexedSource
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import Packing
+from dualtrain.images.settings import Packing
 
 Part = tuple[int, int]
 """Part I of N, counted from 1."""

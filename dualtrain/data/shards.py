@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from dualtrain.data.indexed import INDEX_NUMBERS, IndexedImages
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import Packing
+from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Hardware
 from dualtrain.storage.addresses import absolute, checked, join
 from dualtrain.storage.retries import reason

@@ -1,33 +1,12 @@
 """What the loader needs from a collection of images."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
-if TYPE_CHECKING:
-    from dualtrain.images.codecs import Packing
-
-
-class UnreadableImage(Exception):
-    """These bytes are not a whole image. Reading them again would not help."""
-
-
-@dataclass(frozen=True)
-class ImageShapes:
-    """What is known of the images without reading them."""
-
-    sizes: np.ndarray
-    """int32 [images, 2]: height and width. Or [samples, views, 2], with 0 for a view that a sample lacks."""
-    channels: int
-    """1 if every image is grey, otherwise 3."""
-    bits: int
-    """16 if any image has 16 bits, otherwise 8."""
-
-    @property
-    def views(self) -> int:
-        return self.sizes.shape[1] if self.sizes.ndim == 3 else 1
+from dualtrain.images.settings import Packing
+from dualtrain.images.shapes import ImageShapes
 
 
 class ImageSource(Protocol):
@@ -51,7 +30,7 @@ class ImageSource(Protocol):
 class IndexedSource(ImageSource, Protocol):
     """Stored images with their columns. A sample's patches are neighbours that share its id and columns."""
 
-    packing: "Packing"
+    packing: Packing
     fingerprint: str
     """Of the content, whatever its address."""
     files: list[str]

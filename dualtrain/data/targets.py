@@ -12,7 +12,7 @@ MAX_DENSE_CELLS = 200_000_000
 
 
 @dataclass(frozen=True)
-class Target:
+class LabelSpace:
     kind: str
     names: list[str]
     """Its classes, labels or regression columns."""
@@ -37,7 +37,7 @@ class Target:
         """The scores of a sample of which nothing is known."""
         return np.array(self.counts) / self.samples
 
-    def fitted(self, values: np.ndarray) -> "Target":
+    def fitted(self, values: np.ndarray) -> "LabelSpace":
         """With the statistics of the training samples' `values`."""
         known = np.maximum(1, (~np.isnan(values)).sum(0))
         if self.indexed:
@@ -53,15 +53,15 @@ class Target:
         return (values - self.means) / self.spreads if self.kind == "regression" else values
 
 
-def read_target(table: Columns, columns: list[str], kind: str, key: str, task: Task) -> tuple[Target, np.ndarray]:
+def read_target(table: Columns, columns: list[str], kind: str, key: str, task: Task) -> tuple[LabelSpace, np.ndarray]:
     """The values are [samples, width], with NaN for a blank cell."""
     if len(columns) > 1 and kind in ("binary", "retrieval"):
         raise UserError(f"{key}: a {kind} task takes one column, not {', '.join(columns)}.")
     if kind == "regression":
-        return Target(kind, columns), np.stack([numbers(table, name, key) for name in columns], 1)
+        return LabelSpace(kind, columns), np.stack([numbers(table, name, key) for name in columns], 1)
     if len(columns) > 1:
         values = np.stack([_shares(table, name, key) for name in columns], 1)
-        return Target(kind, columns), _normalised(table, values, columns, key) if kind == "multiclass" else values
+        return LabelSpace(kind, columns), _normalised(table, values, columns, key) if kind == "multiclass" else values
     names, codes = categories(table.column(columns[0]))
     if kind == "multilabel":
         return _listed(names, codes, task.separator, key)
@@ -70,7 +70,7 @@ def read_target(table: Columns, columns: list[str], kind: str, key: str, task: T
         raise UserError(f"{key}: every sample's {columns[0]} is {names[0]!r}; training needs two classes.")
     if kind == "binary":
         return _binary(table, columns[0], key, task.positive if key == "data.label" else None)
-    return Target(kind, names, indexed=True), np.where(codes < 0, np.nan, codes).astype(np.float32)[:, None]
+    return LabelSpace(kind, names, indexed=True), np.where(codes < 0, np.nan, codes).astype(np.float32)[:, None]
 
 
 def look_alikes(names: list[str]) -> list[list[str]]:
@@ -102,21 +102,21 @@ def _normalised(table: Columns, values: np.ndarray, columns: list[str], key: str
     return values / totals
 
 
-def _binary(table: Columns, name: str, key: str, positive: str | None) -> tuple[Target, np.ndarray]:
+def _binary(table: Columns, name: str, key: str, positive: str | None) -> tuple[LabelSpace, np.ndarray]:
     names, codes = categories(table.column(name))
     parsed = [number(text) for text in names]
     numeric = positive is None and all(value is not None and not (value < 0 or value > 1) for value in parsed)
     if numeric and len(set(filter(lambda value: value == value, parsed))) > 1:
-        return Target("binary", names if parsed == [0, 1] else ["0", "1"]), _shares(table, name, key)[:, None]
+        return LabelSpace("binary", names if parsed == [0, 1] else ["0", "1"]), _shares(table, name, key)[:, None]
     if len(names) != 2 or positive not in (None, *names):
         need = "two classes, or numbers from 0 to 1" if len(names) != 2 else f"task.positive {positive!r} among them"
         raise UserError(f"{key}: {name} holds {', '.join(map(repr, names[:6]))}, and a binary task needs {need}.")
     flipped = positive == names[0]
     values = np.where(codes < 0, np.nan, 1 - codes if flipped else codes)
-    return Target("binary", names[::-1] if flipped else names), values[:, None]
+    return LabelSpace("binary", names[::-1] if flipped else names), values[:, None]
 
 
-def _listed(cells: list[str], codes: np.ndarray, separator: str, key: str) -> tuple[Target, np.ndarray]:
+def _listed(cells: list[str], codes: np.ndarray, separator: str, key: str) -> tuple[LabelSpace, np.ndarray]:
     """Cells such as `rust scab`. A blank one has no label."""
     lists = [[part.strip() for part in cell.split(separator) if part.strip()] for cell in cells]
     names = sorted({name for labels in lists for name in labels})
@@ -128,10 +128,10 @@ def _listed(cells: list[str], codes: np.ndarray, separator: str, key: str) -> tu
     places, rows = {name: place for place, name in enumerate(names)}, np.zeros((len(cells) + 1, len(names)), np.float32)
     for row, labels in zip(rows, lists, strict=False):
         row[[places[name] for name in labels]] = 1
-    return Target("multilabel", names), rows[codes]
+    return LabelSpace("multilabel", names), rows[codes]
 
 
-def strata(target: Target, values: np.ndarray) -> np.ndarray:
+def strata(target: LabelSpace, values: np.ndarray) -> np.ndarray:
     """A class for each sample, by which folds and subsets are balanced."""
     if target.kind == "regression":
         bins = min(10, max(1, len(values) // 20))

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dualtrain.data.targets import Target
+from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
 from dualtrain.evaluation.scores import as_scores, pooled, pooled_scores
 from dualtrain.plugins import require
 from dualtrain.recipe.task import Task
 
-Metric = Callable[[Target, np.ndarray, np.ndarray], float]
+Metric = Callable[[LabelSpace, np.ndarray, np.ndarray], float]
 """Of the target, the scores of a perfect model, and the model's."""
 
 
@@ -32,7 +32,7 @@ def lower_is_better(name: str) -> bool:
 
 
 def measure(
-    task: Task, target: Target, truth: np.ndarray, scores: np.ndarray, pools: np.ndarray | None
+    task: Task, target: LabelSpace, truth: np.ndarray, scores: np.ndarray, pools: np.ndarray | None
 ) -> dict[str, float]:
     """A metric that the samples leave undefined is NaN. A group of a yes-or-no task is positive if any sample is."""
     perfect, yes_or_no = as_scores(target, truth), target.kind in ("binary", "multilabel")
@@ -64,14 +64,14 @@ def best_f1(truth: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
     return float(f1[best]), float(ranked[best] + max(0, ranked[best + 1])) / 2
 
 
-def _yes_or_no(target: Target, perfect: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _yes_or_no(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if target.kind == "multiclass":
         return perfect.argmax(1)[:, None] == np.arange(perfect.shape[1]), scores
     first = int(target.kind == "binary")
     return perfect[:, first:] >= 0.5, scores[:, first:]
 
 
-def _accuracy(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+def _accuracy(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     if target.kind == "multiclass":
         return np.mean(perfect.argmax(1) == scores.argmax(1))
     truth, scores = _yes_or_no(target, perfect, scores)
@@ -81,7 +81,7 @@ def _accuracy(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
 def _by_column(function: str) -> Metric:
     """The mean over the classes or labels that have both positive and negative samples."""
 
-    def metric(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+    def metric(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
         from sklearn import metrics
 
         truth, scores = _yes_or_no(target, perfect, scores)
@@ -92,7 +92,7 @@ def _by_column(function: str) -> Metric:
     return metric
 
 
-def _f1(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+def _f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     if target.kind != "multiclass":
         return best_f1(*map(np.ravel, _yes_or_no(target, perfect, scores)))[0]
     from sklearn.metrics import f1_score
@@ -100,12 +100,12 @@ def _f1(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
     return f1_score(perfect.argmax(1), scores.argmax(1), average="macro", zero_division=0)
 
 
-def _probabilistic_f1(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+def _probabilistic_f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     truth, scores = _yes_or_no(target, perfect, scores)
     return 2 * scores[truth].sum() / (scores.sum() + truth.sum()) if truth.any() else 0.0
 
 
-def _kappa(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+def _kappa(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     """With quadratic weights. Classes count by their order, and regression values are rounded."""
     if target.kind == "regression":
         truth = perfect[:, 0].round()
@@ -116,11 +116,11 @@ def _kappa(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
     return 1 - np.mean((truth - predicted) ** 2) / by_chance if by_chance else math.nan
 
 
-def _rmse(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+def _rmse(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     return np.sqrt(np.mean((perfect - scores) ** 2, 0)).mean()
 
 
-def _map5(target: Target, perfect: np.ndarray, scores: np.ndarray) -> float:
+def _map5(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     hits = np.argsort(-scores, 1, kind="stable")[:, :5] == perfect.argmax(1)[:, None]
     return np.mean(hits @ (1 / np.arange(1, hits.shape[1] + 1)))
 

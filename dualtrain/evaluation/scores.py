@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from dualtrain.data.targets import Target
+from dualtrain.data.targets import LabelSpace
 
 
-def to_scores(target: Target, logits: torch.Tensor) -> torch.Tensor:
+def to_scores(target: LabelSpace, logits: torch.Tensor) -> torch.Tensor:
     """[N, names]: probabilities, or values in the table's units. It also runs on a device."""
     own = logits[:, : target.outputs]
     if target.kind == "regression":
@@ -16,7 +16,7 @@ def to_scores(target: Target, logits: torch.Tensor) -> torch.Tensor:
     return own.sigmoid() if target.kind == "multilabel" else own.softmax(1)
 
 
-def decide(target: Target, scores: np.ndarray, threshold: float = 0.5, separator: str = " ") -> list[str]:
+def decide(target: LabelSpace, scores: np.ndarray, threshold: float = 0.5, separator: str = " ") -> list[str]:
     if target.kind == "regression":
         return [separator.join(f"{value:.7g}" for value in row) for row in scores.tolist()]
     if target.kind == "multilabel":
@@ -25,14 +25,14 @@ def decide(target: Target, scores: np.ndarray, threshold: float = 0.5, separator
     return [target.names[position] for position in chosen.tolist()]
 
 
-def as_scores(target: Target, truth: np.ndarray) -> np.ndarray:
+def as_scores(target: LabelSpace, truth: np.ndarray) -> np.ndarray:
     """The scores of a model that is never wrong."""
     if target.indexed:
         return (truth == np.arange(target.outputs)).astype(np.float32)
     return np.hstack([1 - truth, truth]) if target.kind == "binary" else truth
 
 
-def describe(target: Target, truth: np.ndarray, separator: str = " ") -> list[str]:
+def describe(target: LabelSpace, truth: np.ndarray, separator: str = " ") -> list[str]:
     if target.indexed:
         return [target.names[int(position)] for position in truth[:, 0]]
     return decide(target, as_scores(target, truth), separator=separator)
@@ -47,7 +47,7 @@ def pooled(values: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:
     return np.add.reduceat(values[order].astype(np.float64), starts) / counts[:, None]
 
 
-def pooled_scores(target: Target, scores: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:
+def pooled_scores(target: LabelSpace, scores: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:
     if target.kind != "binary":
         return pooled(scores, members, how)
     return as_scores(target, pooled(scores[:, 1:], members, how))

@@ -1,6 +1,6 @@
 """The model's scores for a list of samples, each counted once, on any number of replicas."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -13,7 +13,6 @@ from dualtrain.loading.batch import Batch
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.order import Share
 from dualtrain.loading.requests import scoring_requests
-from dualtrain.training.stopping import Vote, cast
 
 
 @dataclass(frozen=True)
@@ -29,20 +28,24 @@ def score(
     loader: Loader,
     samples: np.ndarray,
     inputs: np.ndarray | None,
-    ballot: Callable[[], list[float]],
-    should_stop: Callable[[list[Vote]], bool],
     micro_batch: int,
+    flags: Callable[[], list[float]] | None = None,
+    should_stop: Callable[[Sequence[float]], bool] = any,
 ) -> Scores | None:
-    """None if the replicas' votes cut it short. `should_stop` hears them after every pass."""
-    rows = []
-    with closing(_passes(network, backend, loader, samples, inputs, micro_batch, ballot)) as passes:
+    """None if it was cut short, by default when any replica is interrupted.
+
+    After every pass, `should_stop` is given the sums of the replicas' `flags`.
+    """
+    flags, rows = flags or (lambda: [float(backend.interrupted())]), []
+    first = 1 + len(flags())
+    with closing(_passes(network, backend, loader, samples, inputs, micro_batch, flags)) as passes:
         for downloaded in passes:
             rows.append(downloaded().numpy())
             done = len(rows) * len(rows[-1]) >= len(samples)
-            if should_stop(cast(rows[-1][:, 1 : 1 + len(Vote)].sum(0))) and not done:
+            if should_stop(rows[-1][:, 1:first].sum(0).tolist()) and not done:
                 return None
     table = np.concatenate(rows)[: len(samples)]
-    return Scores(table[:, 1 + len(Vote) :], table[:, 0] > 0)
+    return Scores(table[:, first:], table[:, 0] > 0)
 
 
 def _passes(
@@ -52,18 +55,18 @@ def _passes(
     samples: np.ndarray,
     inputs: np.ndarray | None,
     micro_batch: int,
-    ballot: Callable[[], list[float]],
+    flags: Callable[[], list[float]],
 ) -> Generator[Callable[[], Tensor], None, None]:
-    """Rows of weight, votes and outputs. Each pass is handed over once the next has been started."""
+    """Rows of weight, flags and outputs. Each pass is handed over once the next has been started."""
     share = Share(backend.rank, backend.replicas, micro_batch)
     requests = scoring_requests(samples, loader.framing, loader.source.shapes.sizes, share, inputs)
     previous = None
     with closing(loader.batches(requests)) as batches:
         for batch in map(backend.place, batches):
             with torch.no_grad():
-                votes = backend.constant(ballot()).expand(micro_batch, -1)
-                rows = torch.cat([batch.weights[:, None], votes, network(batch)], dim=1)
-            del votes
+                raised = backend.constant(flags()).expand(micro_batch, -1)
+                rows = torch.cat([batch.weights[:, None], raised, network(batch)], dim=1)
+            del raised
             gathered = backend.download(backend.gather(rows))
             if previous is not None:
                 yield previous

@@ -6,18 +6,18 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, BinaryIO, Literal
+from typing import BinaryIO, Literal
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
-from dualtrain.data.source import ImageShapes, UnreadableImage
 from dualtrain.errors import UserError
-from dualtrain.images.roi import Roi
+from dualtrain.images.settings import Packing
+from dualtrain.images.shapes import Shape, UnreadableImage
 
 MAX_PIXELS = 250_000_000
 _DICOM_EXTENSIONS = (".dcm", ".dicom", ".ima")
@@ -46,66 +46,10 @@ _DICOM_PREAMBLE_BYTES = 128
 
 
 @dataclass(frozen=True)
-class Packing:
-    """What is done to every image on its way into a shard."""
-
-    size: tuple[int, int] | None = None
-    """The box (height, width) that an image is fitted into. It keeps its aspect and never grows."""
-    format: Literal["jpeg", "png"] | None = None
-    """None leaves JPEG and PNG files that need no change, and makes the rest JPEG, or PNG for 16 bits."""
-    quality: int = 90
-    roi: Roi | None = None
-    bits: Literal[8, 16] | None = None
-    """8 scales deeper grey images down. Otherwise they keep 16 bits, unless the format is JPEG."""
-
-    def __post_init__(self) -> None:
-        if self.size is not None and not (
-            len(self.size) == 2 and all(type(side) is int and side > 0 for side in self.size)
-        ):
-            raise UserError(f"--size {self.size} is not a size: give pixels above 0, as in 1024 or 768x512.")
-        if self.format not in (None, "jpeg", "png"):
-            raise UserError(f"--format {self.format} is not a format of shards: use jpeg or png.")
-        if type(self.quality) is not int or not 1 <= self.quality <= 100:
-            raise UserError(f"--quality {self.quality} is not a JPEG quality: use 1 to 100.")
-        if self.bits not in (None, 8, 16):
-            raise UserError(f"--bits {self.bits} is not a depth of shards: use 8 or 16.")
-        if self.bits == 16 and self.format == "jpeg":
-            raise UserError("--format jpeg holds 8 bits, not --bits 16: use --format png.")
-
-    def to_json(self) -> dict[str, Any]:
-        plain = {"size": self.size and list(self.size), "format": self.format, "quality": self.quality}
-        return plain | ({"roi": asdict(self.roi)} if self.roi else {}) | ({"bits": self.bits} if self.bits else {})
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Packing":
-        size = None if saved["size"] is None else tuple(saved["size"])
-        roi = Roi(**saved["roi"]) if "roi" in saved else None
-        return cls(size, saved["format"], saved["quality"], roi, saved.get("bits"))
-
-
-@dataclass(frozen=True)
-class Shape:
-    height: int
-    width: int
-    channels: int
-    bits: int
-
-
-UNREADABLE_SHAPE = Shape(1, 1, 1, 8)
-"""Grey and 8 bits, so that an image without a header never widens the others' canvas."""
-
-
-@dataclass(frozen=True)
 class PackedImage:
     data: bytes
     extension: Literal["jpg", "png"]
     shape: Shape
-
-
-def joint_shapes(rows: np.ndarray) -> ImageShapes:
-    """From one row of height, width, channels and bits per image."""
-    sizes = np.ascontiguousarray(rows[:, :2], dtype=np.int32)
-    return ImageShapes(sizes, channels=int(rows[:, 2].max()), bits=int(rows[:, 3].max()))
 
 
 def is_dicom(file: BinaryIO) -> bool:

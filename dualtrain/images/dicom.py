@@ -6,9 +6,9 @@ from typing import BinaryIO
 import numpy as np
 from pydicom import Dataset, dcmread
 
-from dualtrain.data.source import UnreadableImage
 from dualtrain.images.dicom_codecs import decode_first_frame
 from dualtrain.images.dicom_levels import shown_colours, shown_greys
+from dualtrain.images.shapes import UnreadableImage
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 

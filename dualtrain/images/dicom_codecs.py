@@ -10,7 +10,7 @@ from pydicom import Dataset, uid
 from pydicom.pixels import as_pixel_options, get_decoder
 from pydicom.pixels.decoders.base import Decoder, DecodeRunner
 
-from dualtrain.data.source import UnreadableImage
+from dualtrain.images.shapes import UnreadableImage
 
 _SYNTAXES = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes, uid.RLELossless)
 _END_OF_IMAGE = b"\xff\xd9"

@@ -4,7 +4,7 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi, apply_windowing
 
-from dualtrain.data.source import UnreadableImage
+from dualtrain.images.shapes import UnreadableImage
 
 # A header that declares this many bits gives the size of the container, and says nothing of the values.
 _CONTAINER_BITS = 16

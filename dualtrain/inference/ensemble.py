@@ -27,7 +27,6 @@ from dualtrain.loading.loader import Loader
 from dualtrain.loading.resample import centred
 from dualtrain.recipe.loading import check
 from dualtrain.recipe.schema import Hardware
-from dualtrain.training.stopping import Vote
 
 FLIPS: dict[str, list[tuple[int, ...]]] = {
     "none": [()],
@@ -139,14 +138,11 @@ class Ensemble:
             widths[:] = [result.shape[1] for result in results]
             return torch.cat(results, 1) if features else torch.stack(results).sum(0)
 
-        def ballot() -> list[float]:
-            return [float(vote is Vote.SIGNAL and backend.interrupted()) for vote in Vote]
-
         samples, micro_batch = np.arange(len(group.source.ids)), hardware.micro_batch
         if micro_batch == "auto":
             micro_batch = min(-(-len(samples) // backend.replicas), *(each.recipe.train.norm_group for each in members))
         with closing(_loader(group.source, members, hardware, backend, micro_batch)) as loader:
-            scores = score(forward, backend, loader, samples, group.inputs, ballot, bool, micro_batch)
+            scores = score(forward, backend, loader, samples, group.inputs, micro_batch)
         if scores is None:
             raise RunError("Interrupted: nothing was written.")
         return Outputs(

@@ -7,9 +7,10 @@ from dualtrain.console import warn
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.opening import is_container
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import EXTENSIONS, Packing
+from dualtrain.images.codecs import EXTENSIONS
 from dualtrain.images.files import is_image, list_images
 from dualtrain.images.roi import Roi
+from dualtrain.images.settings import Packing
 from dualtrain.inference.raw import RawSamples
 from dualtrain.inference.trained import Member
 from dualtrain.packing.listing import list_samples

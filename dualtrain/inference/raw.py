@@ -12,10 +12,12 @@ import pyarrow as pa
 
 from dualtrain.console import warn
 from dualtrain.data.indexed import find_column
-from dualtrain.data.source import ImageShapes, UnreadableImage
 from dualtrain.data.views import ViewTable, group_views
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import UNREADABLE_SHAPE, PackedImage, Packing, joint_shapes, packed_shape
+from dualtrain.images.codecs import PackedImage, packed_shape
+from dualtrain.images.settings import Packing
+from dualtrain.images.shapes import UNREADABLE_SHAPE, ImageShapes, UnreadableImage, joint_shapes
+from dualtrain.inference.activation import ActivationMaps
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
@@ -31,7 +33,7 @@ class RawSamples:
     """An ImageSource whose sizes are upper bounds until `cut` has made a sample. Each is then read once."""
 
     def __init__(self, samples: Samples, packing: Packing, views: Views | None, notes: list[str]) -> None:
-        self._samples, self._packing, self._cutter = samples, packing, Cutter(samples, packing)
+        self._samples, self._packing, self._cutter = samples, packing, Cutter(samples, packing, ActivationMaps)
         self.ids, self._files = pa.array(samples.ids, pa.string()), np.arange(len(samples))[:, None]
         self._views: ViewTable | None = None
         if views is not None:
@@ -52,7 +54,7 @@ class RawSamples:
         return vars(self) | {"_cutter": None, "_packing": self._cutter.packing}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _cutter=Cutter(state["_samples"], state["_packing"]))
+        vars(self).update(state, _cutter=Cutter(state["_samples"], state["_packing"], ActivationMaps))
 
     def column(self, name: str) -> pa.Array:
         if not self._samples.rows:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from dualtrain.console import warn
 from dualtrain.data.tables.table import read_table
-from dualtrain.data.targets import Target
+from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
 from dualtrain.runs.predictions import Predictions, write_rows
 
@@ -49,7 +49,7 @@ class Submission:
             f"samples' ids look like {ids[0]}. Check --input, or give --pool-by."
         )
 
-    def sources(self, target: Target, thresholded: bool) -> list[int | None]:
+    def sources(self, target: LabelSpace, thresholded: bool) -> list[int | None]:
         """For each column to fill in, the score that goes there, or None for the prediction."""
         wanted, names = self.header[1:], [name.casefold() for name in target.names]
         if len(wanted) == 1 and target.kind == "binary":

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 from safetensors import SafetensorError
 
+from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.labels import Encoding
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import Packing
+from dualtrain.images.settings import Packing
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.network import Network, place_model
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.initial_weights import load_initial_weights
 from dualtrain.runs.reading import read_weights, trained_run
-from dualtrain.training.machines import on_writer
 
 
 class TrainedRun:

@@ -11,9 +11,9 @@ from rich.progress import track
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.shards import ShardSet
-from dualtrain.data.source import UnreadableImage
 from dualtrain.host.budget import concurrent_reads
 from dualtrain.host.cgroups import usable_cores
+from dualtrain.images.shapes import UnreadableImage
 from dualtrain.loading.decoding import decode_into
 from dualtrain.recipe.schema import Hardware
 from dualtrain.storage.transfer import open_stream

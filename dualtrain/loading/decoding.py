@@ -7,7 +7,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from dualtrain.data.source import ImageShapes, UnreadableImage
+from dualtrain.images.shapes import ImageShapes, UnreadableImage
 from dualtrain.loading.framing import Framing
 
 

@@ -14,8 +14,9 @@ from itertools import islice
 import numpy as np
 import torch
 
-from dualtrain.data.source import ImageSource, UnreadableImage
+from dualtrain.data.source import ImageSource
 from dualtrain.errors import RunError
+from dualtrain.images.shapes import UnreadableImage
 from dualtrain.loading import draws
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas, decode_into

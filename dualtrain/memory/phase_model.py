@@ -25,7 +25,7 @@ from dualtrain.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)
-class Workload:
+class PhaseModel:
     recipe: Recipe
     """Without stages."""
     encoding: Encoding
@@ -42,7 +42,7 @@ class Workload:
     """These two are its phase's."""
 
     @classmethod
-    def examine(cls, recipe: Recipe, encoding: Encoding | int, canvas: Canvas) -> "Workload":
+    def examine(cls, recipe: Recipe, encoding: Encoding | int, canvas: Canvas) -> "PhaseModel":
         """Of a recipe with one phase. A number of classes may stand for the encoding."""
         encoding = Encoding.assumed(recipe, encoding) if isinstance(encoding, int) else encoding
         return examine_phases(recipe, encoding, lambda _: canvas)[0]
@@ -69,20 +69,20 @@ class Workload:
         return empty_batch(self.canvas, count, allocate, self.encoding.target_width, self.encoding.input_width)
 
 
-def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Recipe], Canvas]) -> list[Workload]:
+def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Recipe], Canvas]) -> list[PhaseModel]:
     """Run the model on shapes, so that whatever it refuses is refused before any work."""
     check_model(recipe.model)
     check_optimizer(recipe.train)
     sizes = tuple(stage.train.image_size for stage in recipe.stage_recipes())
     drafts = [
-        Workload(phase.recipe, encoding, canvas_of(phase.recipe), sizes, stage=phase.stage, title=phase.title)
+        PhaseModel(phase.recipe, encoding, canvas_of(phase.recipe), sizes, stage=phase.stage, title=phase.title)
         for phase in phases(recipe)
     ]
     with torch.device("meta"):
         model = drafts[0].build(Traits("fp32"))
     reached = _reached(_logits(model.eval(), drafts[0], 2))
     unused = [name for name, parameter in model.named_parameters() if id(parameter) not in reached]
-    workloads: list[Workload] = []
+    phase_models: list[PhaseModel] = []
     for draft, phase in zip(drafts, phases(recipe), strict=True):
         named = frozen_names(model, draft.recipe.train.freeze)
         frozen = tuple(dict.fromkeys(named[: round(phase.frozen_share * len(named))] + unused))
@@ -92,21 +92,23 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
         elif draft.recipe.train.image_size != sizes[0]:
             _logits(model.eval(), draft, 2)
         _check_augmentations(draft)
-        stateless = tuple(set(frozen).intersection(workloads[-1].stateless if workloads else frozen))
+        stateless = tuple(set(frozen).intersection(phase_models[-1].stateless if phase_models else frozen))
         live = bool(live_norms(model))
-        workloads.append(replace(draft, frozen=frozen, stateless=stateless, uses_batch_statistics=live))
-    return workloads
+        phase_models.append(replace(draft, frozen=frozen, stateless=stateless, uses_batch_statistics=live))
+    return phase_models
 
 
-def _logits(model: nn.Module, workload: Workload, count: int) -> Tensor:
-    recipe, views, outputs = workload.recipe, workload.canvas.views, workload.encoding.outputs
+def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:
+    recipe, views, outputs = phase_model.recipe, phase_model.canvas.views, phase_model.encoding.outputs
     try:
         with torch.enable_grad():
             images = torch.empty(count * views, 3, *recipe.train.image_size, device="meta")
             present = torch.empty(count, views, dtype=torch.bool, device="meta")
-            logits = run_model(model, images, present, torch.empty(count, workload.encoding.input_width, device="meta"))
+            logits = run_model(
+                model, images, present, torch.empty(count, phase_model.encoding.input_width, device="meta")
+            )
     except Exception as error:
-        staged = " Some models take only one size, in all stages." if len(set(workload.sizes)) > 1 else ""
+        staged = " Some models take only one size, in all stages." if len(set(phase_model.sizes)) > 1 else ""
         raise UserError(
             f"{recipe.model.name} can't take train.image_size {list(recipe.train.image_size)} with "
             f"train.norm_batch {recipe.train.norm_group}: {type(error).__name__}: {error}. Change one of them.{staged}"
@@ -118,10 +120,10 @@ def _logits(model: nn.Module, workload: Workload, count: int) -> Tensor:
     return logits
 
 
-def _check_augmentations(workload: Workload) -> None:
-    images = torch.empty(2, workload.canvas.channels, *workload.recipe.train.image_size, device="meta")
+def _check_augmentations(phase_model: PhaseModel) -> None:
+    images = torch.empty(2, phase_model.canvas.channels, *phase_model.recipe.train.image_size, device="meta")
     chances = torch.empty(2, draws.WIDTH, device="meta")[:, draws.CUSTOM]
-    for name in workload.recipe.augment.custom:
+    for name in phase_model.recipe.augment.custom:
         function = require("augmentation", name, "augment.custom").function
         try:
             fault = None if function(images, chances).shape == images.shape else "it changes their shape"

@@ -15,7 +15,7 @@ _SETTINGS = {"micro_batch", "memory", "compile", "cuda_graph", "autotune", "tria
 
 
 @dataclass(frozen=True)
-class StagePlan:
+class PhasePlan:
     micro_batch: int
     accumulation: int
     tensor_bytes: int
@@ -57,7 +57,7 @@ class StagePlan:
         )
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "StagePlan":
+    def from_json(cls, content: dict[str, Any]) -> "PhasePlan":
         segments = tuple((owner, start, stop) for owner, start, stop in content["savings"]["segments"])
         values = {name: content[name] for name in cls.__dataclass_fields__ if name in content}
         values["savings"] = Savings(content["savings"]["blocks"], segments)
@@ -71,12 +71,12 @@ class Plan:
     budget_bytes: int
     host_bytes: int
     """An estimate, for all replicas."""
-    stages: list[StagePlan]
+    stages: list[PhasePlan]
     outlines: list[dict[str, Any]]
     """For each stage, what the recipe asks of it."""
 
     @property
-    def stage(self) -> StagePlan:
+    def stage(self) -> PhasePlan:
         """The one that takes most memory."""
         return max(self.stages, key=lambda stage: stage.predicted_bytes)
 
@@ -96,12 +96,12 @@ class Plan:
         }
 
 
-def saved_stages(path: Path, target: Target, budget_bytes: int, hardware: Hardware) -> list[StagePlan] | None:
+def saved_phases(path: Path, target: Target, budget_bytes: int, hardware: Hardware) -> list[PhasePlan] | None:
     """The plan in a run's plan.json, if it was made for this hardware and still fits. Otherwise it is made anew."""
     try:
         content = _migrated(json.loads(path.read_bytes()), hardware)
         same = all(content[key] == value for key, value in _circumstances(target, hardware).items())
-        plans = [StagePlan.from_json(stage) for stage in content["stages"]]
+        plans = [PhasePlan.from_json(stage) for stage in content["stages"]]
     except (ValueError, LookupError, TypeError):
         return None
     return plans if same and all(plan.predicted_bytes <= budget_bytes for plan in plans) else None

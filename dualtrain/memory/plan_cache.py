@@ -17,8 +17,8 @@ import torch
 
 from dualtrain.backends.protocol import Target
 from dualtrain.errors import UserError
-from dualtrain.memory.phase_model import Workload
-from dualtrain.memory.plan import StagePlan
+from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.plan import PhasePlan
 from dualtrain.memory.ways import WAYS
 from dualtrain.plugins import loaded_plugins, registered
 from dualtrain.recipe.schema import Recipe
@@ -74,8 +74,8 @@ def _source(functions: list[Callable[..., Any]]) -> list[bytes]:
 class PlanCache:
     """The place of one phase's plan on one target. A cache that can't be read or written only costs time."""
 
-    def __init__(self, kind: str, workload: Workload, target: Target, budget_bytes: int) -> None:
-        recipe, encoding = workload.recipe, workload.encoding
+    def __init__(self, kind: str, phase_model: PhaseModel, target: Target, budget_bytes: int) -> None:
+        recipe, encoding = phase_model.recipe, phase_model.encoding
         circumstances = [
             versions(),
             recipe.model_dump(mode="json", exclude=_WITHOUT_EFFECT),
@@ -83,7 +83,7 @@ class PlanCache:
             {key: bool(value) for key, value in recipe.augment},
             recipe.augment.custom,
             _source(own_functions(recipe)),
-            [workload.canvas, workload.sizes, workload.frozen, sorted(workload.stateless)],
+            [phase_model.canvas, phase_model.sizes, phase_model.frozen, sorted(phase_model.stateless)],
             [encoding.input_width, [(each.kind, each.outputs, each.width) for each in encoding.targets]],
             [target.name, target.replicas, target.traits],
             f"{budget_bytes:.2g}",  # A card's free memory differs a little from run to run.
@@ -91,13 +91,13 @@ class PlanCache:
         self._name = f"{hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32]}.json"
         self._cache_dir, self._kind, self._budget = recipe.hardware.cache_dir, kind, budget_bytes
 
-    def read(self) -> StagePlan | None:
+    def read(self) -> PhasePlan | None:
         with suppress(OSError, UserError, ValueError, LookupError, TypeError):
-            plan = StagePlan.from_json(json.loads((self._folder() / self._name).read_bytes()))
+            plan = PhasePlan.from_json(json.loads((self._folder() / self._name).read_bytes()))
             return plan if plan.predicted_bytes <= self._budget else None
         return None
 
-    def write(self, plan: StagePlan) -> None:
+    def write(self, plan: PhasePlan) -> None:
         with suppress(OSError, UserError):
             draft = self._folder() / f".{self._name}.{os.getpid()}"  # Other runs may write the same entry.
             draft.write_text(json.dumps(asdict(plan)))

@@ -8,8 +8,8 @@ from dualtrain.backends.protocol import Target
 from dualtrain.errors import UserError
 from dualtrain.host.budget import plan_loader
 from dualtrain.memory.ladder import Ladder
-from dualtrain.memory.phase_model import Workload
-from dualtrain.memory.plan import Plan, StagePlan
+from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.plan import PhasePlan, Plan
 from dualtrain.memory.plan_cache import PlanCache
 from dualtrain.memory.savings import Savings
 from dualtrain.memory.trace import Tracer
@@ -27,24 +27,26 @@ def budget_bytes(hardware: Hardware, target: Target) -> int:
     return min(parse_bytes(hardware.memory), target.capacity_bytes)
 
 
-def choose_stages(workloads: list[Workload], target: Target) -> list[StagePlan]:
+def choose_phases(phase_models: list[PhaseModel], target: Target) -> list[PhasePlan]:
     """A phase is traced only if `hardware.cache_dir` has no plan for it."""
     stages = []
-    for workload in workloads:
-        cache = PlanCache("plans", workload, target, budget_bytes(workload.recipe.hardware, target))
+    for phase_model in phase_models:
+        cache = PlanCache("plans", phase_model, target, budget_bytes(phase_model.recipe.hardware, target))
         if (stage := cache.read()) is None:
             try:
-                stage = choose_stage(workload, target)
+                stage = choose_phase(phase_model, target)
             except UserError as error:
-                raise UserError(f"{workload.title}: {error}" if len(workloads) > 1 else error) from None
+                raise UserError(f"{phase_model.title}: {error}" if len(phase_models) > 1 else error) from None
             cache.write(stage)
         stages.append(stage)
     return stages
 
 
-def whole_plan(workloads: list[Workload], target: Target, stages: list[StagePlan]) -> Plan:
-    hardware = workloads[0].recipe.hardware
-    host_bytes = max(_host_bytes(workload, target, stage) for workload, stage in zip(workloads, stages, strict=True))
+def whole_plan(phase_models: list[PhaseModel], target: Target, stages: list[PhasePlan]) -> Plan:
+    hardware = phase_models[0].recipe.hardware
+    host_bytes = max(
+        _host_bytes(phase_model, target, stage) for phase_model, stage in zip(phase_models, stages, strict=True)
+    )
     outlines = [
         {
             "title": each.title,
@@ -52,56 +54,56 @@ def whole_plan(workloads: list[Workload], target: Target, stages: list[StagePlan
             "batch_size": each.recipe.train.batch_size,
             "frozen": len(each.frozen),
         }
-        for each in workloads
+        for each in phase_models
     ]
     return Plan(target, hardware, budget_bytes(hardware, target), host_bytes, list(stages), outlines)
 
 
-def _host_bytes(workload: Workload, target: Target, stage: StagePlan) -> int:
-    hardware = workload.recipe.hardware
+def _host_bytes(phase_model: PhaseModel, target: Target, stage: PhasePlan) -> int:
+    hardware = phase_model.recipe.hardware
     # The target's host is unknown, so the loader is sized as if RAM were plentiful.
     loader = plan_loader(
         hardware.model_copy(update={"host_memory": "1000TB"}),
         replicas=target.replicas,
         micro_batch=stage.micro_batch,
         accumulation=stage.accumulation,
-        image_bytes=workload.canvas.image_bytes,
+        image_bytes=phase_model.canvas.image_bytes,
         taken_bytes=0,
     )
     host_bytes = target.replicas * (target.process_bytes + stage.predicted_bytes * target.shares_host_memory)
     return host_bytes + loader.host_bytes + stage.state_bytes  # A checkpoint is a copy on the host.
 
 
-def choose_stage(workload: Workload, target: Target) -> StagePlan:
+def choose_phase(phase_model: PhaseModel, target: Target) -> PhasePlan:
     """The fastest plan within `hardware.memory`. Raises UserError, with remedies, if there is none."""
-    hardware = workload.recipe.hardware
+    hardware = phase_model.recipe.hardware
     budget = budget_bytes(hardware, target)
-    plan = closest_stage(workload, target, 0 if hardware.memory == "min" else budget)
+    plan = closest_phase(phase_model, target, 0 if hardware.memory == "min" else budget)
     if plan.predicted_bytes <= budget:
         return plan
     remedies = [
         f"\n  {change}: {format_bytes(needed)}" + ("" if needed <= budget else " (still too much)")
-        for change, needed in _remedies(workload, target, budget, plan)
+        for change, needed in _remedies(phase_model, target, budget, plan)
     ]
     raise UserError(
-        f"{workload.recipe.model.name} needs at least {format_bytes(plan.predicted_bytes)} a device, and "
+        f"{phase_model.recipe.model.name} needs at least {format_bytes(plan.predicted_bytes)} a device, and "
         f"{target.name} with hardware.memory={hardware.memory} has {format_bytes(budget)}. Give it more memory, "
         "choose a smaller model, or change the recipe:" + "".join(remedies)
     )
 
 
-def closest_stage(workload: Workload, target: Target, budget: int) -> StagePlan:
+def closest_phase(phase_model: PhaseModel, target: Target, budget: int) -> PhasePlan:
     """The fastest plan within the budget or, if there is none, the smallest."""
     tensor_budget = target.tensor_budget(budget)
-    sizes = _micro_batches(workload, target)
+    sizes = _micro_batches(phase_model, target)
     # Where operators run one by one, joining norms across replicas costs more than recomputing does.
-    native = workload.layout(target.replicas).norm_batch if not target.traits.lazy else None
+    native = phase_model.layout(target.replicas).norm_batch if not target.traits.lazy else None
     if budget == 0:
         sizes = sizes[-1:]
     while True:
-        tracer, smaller = Tracer(workload, target, sizes[0]), sizes[1:]
+        tracer, smaller = Tracer(phase_model, target, sizes[0]), sizes[1:]
         savings, cost = Savings(), tracer.plain
-        may_recompute = not workload.recipe.train.int8_activations and (not smaller or sizes[0] == native)
+        may_recompute = not phase_model.recipe.train.int8_activations and (not smaller or sizes[0] == native)
         if cost.peak_bytes > tensor_budget and may_recompute:
             savings, cost = Ladder(tracer).climb(tensor_budget)
         if cost.peak_bytes <= tensor_budget or not smaller:
@@ -109,7 +111,7 @@ def closest_stage(workload: Workload, target: Target, budget: int) -> StagePlan:
         # Activations scale with the micro-batch, which rules sizes out without tracing them.
         per_sample = (tracer.plain.peak_bytes - cost.resident.total) / sizes[0]
         sizes = [size for size in smaller if size * per_sample <= tensor_budget - cost.resident.weights] or smaller[-1:]
-    return StagePlan(
+    return PhasePlan(
         micro_batch=tracer.micro_batch,
         accumulation=tracer.accumulation,
         tensor_bytes=cost.peak_bytes,
@@ -125,17 +127,17 @@ def closest_stage(workload: Workload, target: Target, budget: int) -> StagePlan:
     )
 
 
-def _micro_batches(workload: Workload, target: Target) -> list[int]:
+def _micro_batches(phase_model: PhaseModel, target: Target) -> list[int]:
     """The sizes worth trying, fastest first. Several groups in one pass cost a copy at every norm."""
-    layout, (height, width) = workload.layout(target.replicas), workload.recipe.train.image_size
-    sizes = layout.micro_batches(workload.recipe.hardware.micro_batch)
-    largest = layout.norm_batch or _FULL_PASS_PIXELS // (height * width * workload.canvas.views)
+    layout, (height, width) = phase_model.layout(target.replicas), phase_model.recipe.train.image_size
+    sizes = layout.micro_batches(phase_model.recipe.hardware.micro_batch)
+    largest = layout.norm_batch or _FULL_PASS_PIXELS // (height * width * phase_model.canvas.views)
     return [size for size in reversed(sizes) if size <= largest] or sizes[:1]
 
 
-def _remedies(workload: Workload, target: Target, budget: int, plan: StagePlan) -> Iterator[tuple[str, int]]:
+def _remedies(phase_model: PhaseModel, target: Target, budget: int, plan: PhasePlan) -> Iterator[tuple[str, int]]:
     """For each kind of change, the mildest that fits, or else the strongest, with the bytes that it needs."""
-    recipe = workload.recipe
+    recipe = phase_model.recipe
     train, (height, width) = recipe.train, recipe.train.image_size
     fixed = target.predicted_bytes(plan.state_bytes + plan.gradient_bytes)
     share = max(budget - fixed, 0) / (plan.predicted_bytes - fixed)  # Of the activations, what has room.
@@ -148,13 +150,17 @@ def _remedies(workload: Workload, target: Target, budget: int, plan: StagePlan) 
         "train.image_size": [f"{rows}x{columns}" for rows, columns in sides],
         "train.freeze": [0.3, "backbone"] if train.freeze != "backbone" and not train.unfreeze_epochs else [],
     }
-    if not workload.uses_batch_statistics:
+    if not phase_model.uses_batch_statistics:
         del kinds["train.norm_batch"]
     for key, values in kinds.items():
         found, field = None, key.removeprefix("train.")
-        name = f"stages.{workload.stage}.{field}" if workload.stage is not None and field in Stage.model_fields else key
+        name = (
+            f"stages.{phase_model.stage}.{field}"
+            if phase_model.stage is not None and field in Stage.model_fields
+            else key
+        )
         for value in values:
-            needed = _smallest_with(workload, target, {key: value})
+            needed = _smallest_with(phase_model, target, {key: value})
             if needed is not None:
                 found = f"{name}={value}", needed
                 if needed <= budget:
@@ -163,14 +169,14 @@ def _remedies(workload: Workload, target: Target, budget: int, plan: StagePlan) 
             yield found
 
 
-def _smallest_with(workload: Workload, target: Target, change: dict[str, Any]) -> int | None:
+def _smallest_with(phase_model: PhaseModel, target: Target, change: dict[str, Any]) -> int | None:
     try:
-        changed = Workload.examine(load_recipe(workload.recipe, change), workload.encoding, workload.canvas)
+        changed = PhaseModel.examine(load_recipe(phase_model.recipe, change), phase_model.encoding, phase_model.canvas)
         if "train.freeze" not in change:  # Its recipe alone doesn't say how far it has thawed.
-            live = workload.uses_batch_statistics
-            changed = replace(changed, frozen=workload.frozen, uses_batch_statistics=live)
-        stateless = set(changed.frozen) & set(workload.stateless if workload.stage else changed.frozen)
+            live = phase_model.uses_batch_statistics
+            changed = replace(changed, frozen=phase_model.frozen, uses_batch_statistics=live)
+        stateless = set(changed.frozen) & set(phase_model.stateless if phase_model.stage else changed.frozen)
         changed = replace(changed, stateless=tuple(stateless))
-        return closest_stage(changed, target, 0).predicted_bytes
+        return closest_phase(changed, target, 0).predicted_bytes
     except UserError:
         return None  # This model, or this micro-batch, does not allow the change.

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map, tree_map_only
 
-from dualtrain.backends.eager.winograd import use_winograd
 from dualtrain.backends.protocol import Target, Traits
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.memory.fused import FusingBackend
 from dualtrain.memory.live import LiveBytes
 from dualtrain.memory.meter import Meter, tensors_in
-from dualtrain.memory.phase_model import Workload
+from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.memory.savings import KEEP, Savings, apply_savings
 from dualtrain.memory.ways import demanded
 from dualtrain.models.blocks import compilable_blocks, find_blocks
@@ -77,15 +76,15 @@ class _Shape:
 
 
 class Tracer:
-    """A workload on one replica of a target, at one micro-batch. It allocates nothing large."""
+    """A phase on one replica of a target, at one micro-batch. It allocates nothing large."""
 
-    def __init__(self, workload: Workload, target: Target, micro_batch: int) -> None:
-        self._workload, self.target, self.micro_batch = workload, target, micro_batch
+    def __init__(self, phase_model: PhaseModel, target: Target, micro_batch: int) -> None:
+        self._phase_model, self.target, self.micro_batch = phase_model, target, micro_batch
         self._backend, self._mode = FusingBackend(target), FakeTensorMode(allow_non_fake_inputs=True)
-        layout = workload.layout(target.replicas)
+        layout = phase_model.layout(target.replicas)
         self.accumulation = layout.batch_size // target.replicas // micro_batch
-        self.model = fake_model(workload, self._backend, self._mode)
-        self.ways = demanded(workload, target, micro_batch)
+        self.model = fake_model(phase_model, self._backend, self._mode)
+        self.ways = demanded(phase_model, target, micro_batch)
         self._compiled = compilable_blocks(self.model) if self.ways["compiled"] else []
         with self._mode:
             self._statistics = RunningStatistics(self.model, layout.grouping(micro_batch, self._backend))
@@ -96,7 +95,7 @@ class Tracer:
             self.plain = self.step(Savings())
 
     def step(self, savings: Savings) -> StepCost:
-        recipe, backend = self._workload.recipe, self._backend
+        recipe, backend = self._phase_model.recipe, self._backend
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         gradient_bytes = sum(parameter.nbytes for parameter in trained)
         # Gradients outlast a pass when they accumulate, and DDP holds a second copy in its buckets.
@@ -105,16 +104,16 @@ class Tracer:
         with self._tracing(savings) as meter:
             for parameter in trained:
                 parameter.grad = torch.empty_like(parameter) if lasting else None
-            batch = self._workload.blank_batch(self.micro_batch, backend.staging)
+            batch = self._phase_model.blank_batch(self.micro_batch, backend.staging)
             network, objective = (
                 Network(self.model, recipe, backend).train(),
-                Objective(recipe, self._workload.encoding, backend),
+                Objective(recipe, self._phase_model.encoding, backend),
             )
             meter.work = 0
             objective(network(batch), batch).backward()
         batch_bytes = sum(tensor.nbytes for tensor in batch)
         weight_bytes = sum(tensor.nbytes for tensor in (*self.model.parameters(), *self.model.buffers()))
-        stateless, (state_share, update_share) = set(self._workload.stateless), self._optimizer_shares
+        stateless, (state_share, update_share) = set(self._phase_model.stateless), self._optimizer_shares
         optimized = sum(p.nbytes for name, p in self.model.named_parameters() if name not in stateless)
         state_bytes = round(state_share * optimized) + weight_bytes * bool(recipe.train.ema)
         # Random freezing keeps the old values and its masks during an update.
@@ -206,7 +205,7 @@ class Tracer:
         for parameter, gradient in zip(toy.parameters(), gradients, strict=True):
             parameter.grad = gradient
         optimizer = build_optimizer(
-            toy, self._workload.recipe.train.model_copy(update={"layer_decay": None}), Traits("fp32")
+            toy, self._phase_model.recipe.train.model_copy(update={"layer_decay": None}), Traits("fp32")
         )
         meter = LiveBytes([*toy.parameters(), *gradients])
         before = meter.current
@@ -234,11 +233,10 @@ def _leaves(inputs: Any, block: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*tensors_in(inputs), *block.parameters()) if tensor.requires_grad]
 
 
-def fake_model(workload: Workload, backend: TracingBackend, mode: FakeTensorMode) -> nn.Module:
+def fake_model(phase_model: PhaseModel, backend: TracingBackend, mode: FakeTensorMode) -> nn.Module:
     with torch.device("meta"):  # Outside the fake mode, since constructors compute with small tensors.
-        model = workload.build(backend.traits)
-    if backend.traits.winograd:
-        use_winograd(model)
+        model = phase_model.build(backend.traits)
+    backend.adapt(model)
     with mode:
         make_fake(model, memory_format(backend))
     return model

@@ -5,7 +5,7 @@ from typing import Any
 
 from dualtrain.backends.protocol import Target
 from dualtrain.errors import UserError
-from dualtrain.memory.phase_model import Workload
+from dualtrain.memory.phase_model import PhaseModel
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class Way:
     """In a stage's plan."""
     title: str
 
-    def setting(self, workload: Workload) -> bool | str:
-        return getattr(workload.recipe.hardware, self.key)
+    def setting(self, phase_model: PhaseModel) -> bool | str:
+        return getattr(phase_model.recipe.hardware, self.key)
 
 
 COMPILE = Way("compile", "compiled", "compiling")
@@ -27,34 +27,37 @@ WAYS = (COMPILE, GRAPH, SEARCH)
 """In the order in which they are tried: quicker kernels show only once launches no longer limit the card."""
 
 
-def obstacle(way: Way, workload: Workload, target: Target, micro_batch: int) -> str | None:
+def obstacle(way: Way, phase_model: PhaseModel, target: Target, micro_batch: int) -> str | None:
     traits = target.traits
     if way is COMPILE:
         if not traits.compiles:
             return "XLA compiles every step anyway" if traits.lazy else f"{target.name} is below compute capability 7"
-        return "train.int8_activations can't be compiled" if workload.recipe.train.int8_activations else None
+        return "train.int8_activations can't be compiled" if phase_model.recipe.train.int8_activations else None
     if not traits.gpu:
         return "it needs a GPU"
-    if way is GRAPH and micro_batch < (workload.layout(target.replicas).norm_batch or 0):
+    if way is GRAPH and micro_batch < (phase_model.layout(target.replicas).norm_batch or 0):
         return "the replicas exchange BatchNorm statistics within a pass"
     return None
 
 
-def demanded(workload: Workload, target: Target, micro_batch: int) -> dict[str, Any]:
+def demanded(phase_model: PhaseModel, target: Target, micro_batch: int) -> dict[str, Any]:
     """For each way's field, whether the recipe turns it on and it can be had."""
-    if COMPILE.setting(workload) is True and target.traits.gpu and not target.traits.compiles:
-        raise UserError(f"hardware.compile is true, and {obstacle(COMPILE, workload, target, 0)}: set it to auto.")
+    if COMPILE.setting(phase_model) is True and target.traits.gpu and not target.traits.compiles:
+        raise UserError(f"hardware.compile is true, and {obstacle(COMPILE, phase_model, target, 0)}: set it to auto.")
     return {
-        way.field: way.setting(workload) is True and not obstacle(way, workload, target, micro_batch) for way in WAYS
+        way.field: way.setting(phase_model) is True and not obstacle(way, phase_model, target, micro_batch)
+        for way in WAYS
     }
 
 
-def unmet_demands(workload: Workload, target: Target, micro_batch: int) -> list[str]:
+def unmet_demands(phase_model: PhaseModel, target: Target, micro_batch: int) -> list[str]:
     """They are no error, so that one recipe runs on all hardware."""
-    reasons = {way.key: obstacle(way, workload, target, micro_batch) for way in WAYS if way.setting(workload) is True}
+    reasons = {
+        way.key: obstacle(way, phase_model, target, micro_batch) for way in WAYS if way.setting(phase_model) is True
+    }
     return [f"hardware.{key} has no effect here, since {reason}." for key, reason in reasons.items() if reason]
 
 
-def with_hardware(workload: Workload, **keys: Any) -> Workload:
-    recipe = workload.recipe
-    return replace(workload, recipe=recipe.model_copy(update={"hardware": recipe.hardware.model_copy(update=keys)}))
+def with_hardware(phase_model: PhaseModel, **keys: Any) -> PhaseModel:
+    recipe = phase_model.recipe
+    return replace(phase_model, recipe=recipe.model_copy(update={"hardware": recipe.hardware.model_copy(update=keys)}))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.labels import Encoding
-from dualtrain.data.targets import Target
+from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError, suggest
 from dualtrain.loading.augmenting import partner_shares, partners
 from dualtrain.loading.batch import Batch
@@ -96,7 +96,7 @@ class Objective:
         return losses
 
 
-def dense(target: Target, values: Tensor) -> Tensor:
+def dense(target: LabelSpace, values: Tensor) -> Tensor:
     """One number for each output."""
     if not target.indexed:
         return values
@@ -112,7 +112,7 @@ def plain_losses(kind: str, logits: Tensor, truth: Tensor) -> Tensor:
     return -truth * F.logsigmoid(logits) - (1 - truth) * F.logsigmoid(-logits)
 
 
-def plain_loss(target: Target, logits: Tensor, values: Tensor) -> float:
+def plain_loss(target: LabelSpace, logits: Tensor, values: Tensor) -> float:
     """The mean over samples, with no smoothing, weight or margin."""
     if target.indexed:  # Without a table of samples by classes.
         return F.cross_entropy(logits, values[:, 0].long()).item()
@@ -132,13 +132,13 @@ def with_margin(cosines: Tensor, truth: Tensor, margins: Tensor) -> Tensor:
     return cosines + truth * (widened - own)
 
 
-def class_margins(arcface: ArcFace, target: Target) -> np.ndarray:
+def class_margins(arcface: ArcFace, target: LabelSpace) -> np.ndarray:
     low, high = arcface.margin
     rarity = np.maximum(1, target.counts) ** -0.25
     return low + (high - low) * ((rarity - rarity.min()) / np.ptp(rarity) if np.ptp(rarity) else np.zeros_like(rarity))
 
 
-def class_weights(task: Task, target: Target) -> np.ndarray | None:
+def class_weights(task: Task, target: LabelSpace) -> np.ndarray | None:
     """For a multi-label task, those of each label's presence."""
     if task.class_weights is None:
         return None

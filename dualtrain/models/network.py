@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dualtrain.backends.eager.winograd import use_winograd
 from dualtrain.backends.protocol import DTYPES, Backend, Traits
 from dualtrain.loading.augmenting import augmented, partner_shares, partners
 from dualtrain.loading.batch import Batch
@@ -23,8 +22,7 @@ def memory_format(backend: Backend) -> torch.memory_format:
 
 
 def place_model(model: nn.Module, backend: Backend) -> nn.Module:
-    if backend.traits.winograd:
-        use_winograd(model)
+    backend.adapt(model)
     if backend.traits.channels_last:
         for parameter in model.parameters():
             if parameter.dim() == 4:

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from dualtrain.data.source import UnreadableImage
+from dualtrain.images.shapes import UnreadableImage
 from dualtrain.packing.destination import shard_bytes
 from dualtrain.packing.journal import Journal
 from dualtrain.packing.projection import Projection, trial_positions

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import PackedImage, Shape
+from dualtrain.images.codecs import PackedImage
+from dualtrain.images.shapes import Shape
 from dualtrain.packing.destination import JOURNAL, shard_name
 from dualtrain.packing.regions.cutting import PackedSample
 from dualtrain.packing.samples import Samples

@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS
 from dualtrain.data.parts import Part
 from dualtrain.data.shards import INDEX, Manifest, ShardEntry
-from dualtrain.images.codecs import PackedImage, Packing
+from dualtrain.images.codecs import PackedImage
+from dualtrain.images.settings import Packing
 from dualtrain.packing.destination import remove_other_shards, shard_name
 from dualtrain.packing.samples import Samples
 

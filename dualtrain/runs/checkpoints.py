@@ -7,7 +7,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,11 +19,18 @@ from torch import Tensor
 from dualtrain.console import warn
 from dualtrain.errors import UserError
 from dualtrain.storage.atomic import replacing, writing
-from dualtrain.training.state import Snapshot
 from dualtrain.units import format_bytes
 
 FORMAT, VERSION = "dualtrain-checkpoint", 1
 _ASSUMED_BYTES_PER_SECOND = 100e6
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A state with nothing in it that depends on the backend or the number of replicas."""
+
+    tensors: dict[str, Tensor]
+    outline: dict[str, Any]
 
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:

@@ -7,23 +7,23 @@ from typing import Any
 
 from dualtrain.console import say, warn
 from dualtrain.errors import UserError
+from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.checkpoints import list_checkpoints
-from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.folder import DataCard, RunFolder
 from dualtrain.runs.mirror import WRITTEN, Mirror
 from dualtrain.storage.addresses import absolute, is_remote
 from dualtrain.storage.atomic import replacing
-from dualtrain.training.job import Job
 
 
-class Opening:
-    def __init__(self, job: Job, resources: ExitStack) -> None:
-        self._job, self._resources = job, resources
+class Claim:
+    def __init__(self, recipe: Recipe, card: DataCard, resources: ExitStack) -> None:
+        self._recipe, self._card, self._resources = recipe, card, resources
         self.folder: RunFolder | None = None
-        """Set by `open`."""
+        """Set by `take`."""
 
-    def open(self) -> dict[str, Any] | None:
+    def take(self) -> dict[str, Any] | None:
         """Claim the folder until the resources close. Returns the summary if the run is finished."""
-        recipe = self._job.recipe
+        recipe = self._recipe
         if is_remote(recipe.run.dir):
             self.folder = self._open_bucket(Mirror(recipe.run.dir, recipe.hardware.cache_dir, WRITTEN))
         else:
@@ -33,11 +33,11 @@ class Opening:
         return summary
 
     def _open_local(self, folder: RunFolder) -> RunFolder:
-        folder.check_continues(self._job.recipe, self._job.card)
+        folder.check_continues(self._recipe, self._card)
         if not folder.finished_summary():
             earlier = self._earlier_folder(folder)
             self._resources.enter_context(folder.claimed())
-            folder.check_continues(self._job.recipe, self._job.card)  # Again, now that nobody else can change it.
+            folder.check_continues(self._recipe, self._card)  # Again, now that nobody else can change it.
             self._go_on_from(earlier, folder)
         return folder
 
@@ -45,7 +45,7 @@ class Opening:
         folder = mirror.folder
         self._resources.enter_context(folder.claimed())
         mirror.fetch_all()
-        folder.check_continues(self._job.recipe, self._job.card)
+        folder.check_continues(self._recipe, self._card)
         if not folder.finished_summary():
             earlier = self._earlier_folder(folder)
             mirror.take_over()
@@ -55,12 +55,12 @@ class Opening:
 
     def _go_on_from(self, earlier: RunFolder | None, folder: RunFolder) -> None:
         if earlier is not None and (earlier.finished_summary() or earlier.newest_step() > folder.newest_step()):
-            folder.begin(self._job.recipe, self._job.card)
+            folder.begin(self._recipe, self._card)
             _carry(earlier, folder)
             folder.publish()
 
     def _earlier_folder(self, folder: RunFolder) -> RunFolder | None:
-        recipe, address = self._job.recipe, self._job.recipe.run.resume_from
+        recipe, address = self._recipe, self._recipe.run.resume_from
         if address is None or absolute(address) == absolute(folder.address):
             return None
         earlier = RunFolder(address)
@@ -76,7 +76,7 @@ class Opening:
             warn(f"{fault}; going on from the checkpoints in {folder.address}.")
             return None
         try:
-            earlier.check_continues(recipe, self._job.card)
+            earlier.check_continues(recipe, self._card)
         except UserError as error:
             raise UserError(f"run.resume_from: {error}".replace("set a new run.dir", "unset run.resume_from")) from None
         if max(earlier.newest_step(), folder.newest_step()) < 0 and not earlier.finished_summary():

@@ -14,7 +14,7 @@ from typing import IO, Any
 from dualtrain.console import warn
 from dualtrain.data.dataset import absolute_addresses
 from dualtrain.data.labels import Encoding
-from dualtrain.data.targets import Target
+from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import differences, learning_settings
 from dualtrain.recipe.loading import check, dump_recipe, load_recipe
@@ -50,7 +50,7 @@ class DataCard:
             return cls(Encoding.from_json(content["encoding"]), content["views"], **fields)
         # Some folders of version 1 list only the classes of a multi-class task.
         counts, patches = content["class_counts"], (content["packing"].get("roi") or {}).get("patches") or 1
-        target = Target("multiclass", content["classes"], True, counts, sum(counts))
+        target = LabelSpace("multiclass", content["classes"], True, counts, sum(counts))
         return cls(Encoding([target]), patches * (recipe.data.views.count if recipe.data.views else 1), **fields)
 
 

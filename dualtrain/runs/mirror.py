@@ -10,7 +10,7 @@ from pathlib import Path
 from dualtrain.errors import RunError, UserError
 from dualtrain.runs.checkpoints import list_checkpoints
 from dualtrain.runs.folder import RunFolder
-from dualtrain.storage import transfer as storage
+from dualtrain.storage import transfer
 from dualtrain.storage.addresses import checked, join
 from dualtrain.storage.cache import cache_folder
 from dualtrain.storage.retries import reason
@@ -34,25 +34,25 @@ class Mirror:
         """Make these files of the copy equal the bucket's."""
         with self._failing_as(UserError, "read"):
             addresses = list(map(self._address_of, paths))
-            for path, address, entry in zip(paths, addresses, storage.describe_all(addresses), strict=True):
+            for path, address, entry in zip(paths, addresses, transfer.describe_all(addresses), strict=True):
                 if entry is None:
                     path.unlink(missing_ok=True)
                 else:
-                    storage.download(address, entry.bytes, path)
+                    transfer.download(address, entry.bytes, path)
                     self._sent[path] = _stamp(path)
 
     def fetch_all(self) -> None:
         folder = self.folder
         shutil.rmtree(folder.checkpoints, ignore_errors=True)
         with self._failing_as(UserError, "read"):
-            listed = storage.list_folder(self._address_of(folder.checkpoints))
+            listed = transfer.list_folder(self._address_of(folder.checkpoints))
         checkpoints = [folder.checkpoints / name for name in listed if name.endswith(".safetensors")]
         self.fetch(folder.card_file, folder.recipe_file, *folder.results, *checkpoints)
 
     def take_over(self) -> None:
         """A bucket has no locks, and a preempted run can't release one. So the newest run wins, and the other ends."""
         with self._failing_as(UserError, "write to"):
-            storage.write_file(join(self.address, _OWNER), self._token)
+            transfer.write_file(join(self.address, _OWNER), self._token)
 
     def send(self) -> None:
         """Upload what has changed. A cut at any point leaves a folder that resumes."""
@@ -60,7 +60,7 @@ class Mirror:
         logs = [path for path in folder.results if path != folder.summary_file]
         checkpoints = list_checkpoints(folder.checkpoints).values()
         with self._failing_as(RunError, "write to"):
-            if storage.read_file(join(self.address, _OWNER)) != self._token:
+            if transfer.read_file(join(self.address, _OWNER)) != self._token:
                 raise RunError(f"Another run has taken over {self.address}, so this one ends without saving.")
             # Logs before the checkpoint that they lead up to, and the summary after all that it vouches for.
             for path in (folder.card_file, folder.recipe_file, *logs, *checkpoints, folder.summary_file):
@@ -68,14 +68,14 @@ class Mirror:
                     self._upload(path)
                     self._sent[path] = stamp
             for path in [path for path in self._sent if not path.exists()]:
-                storage.remove(self._address_of(path))
+                transfer.remove(self._address_of(path))
                 del self._sent[path]
 
     def _upload(self, path: Path) -> None:
         if path == self.folder.metrics_file:  # It grows meanwhile.
-            storage.write_file(self._address_of(path), path.read_bytes())
+            transfer.write_file(self._address_of(path), path.read_bytes())
         else:
-            storage.upload(path, self._address_of(path))
+            transfer.upload(path, self._address_of(path))
 
     def _address_of(self, path: Path) -> str:
         return join(self.address, path.relative_to(self.folder.path).as_posix())

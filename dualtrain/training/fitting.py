@@ -14,9 +14,9 @@ from dualtrain.console import warn
 from dualtrain.errors import RunError, one_line
 from dualtrain.loading.batch import Batch
 from dualtrain.memory.live import LiveBytes
-from dualtrain.memory.phase_model import Workload
-from dualtrain.memory.plan import StagePlan
-from dualtrain.memory.planner import budget_bytes, choose_stage, closest_stage
+from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.plan import PhasePlan
+from dualtrain.memory.planner import budget_bytes, choose_phase, closest_phase
 from dualtrain.memory.savings import apply_savings
 from dualtrain.memory.ways import WAYS, with_hardware
 from dualtrain.models.blocks import compilable_blocks
@@ -24,7 +24,7 @@ from dualtrain.models.freezing import set_frozen
 from dualtrain.models.network import Network
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
-from dualtrain.training.step import Report, Step
+from dualtrain.training.step import Flags, Step, StepResult
 from dualtrain.units import format_bytes
 
 Result = TypeVar("Result")
@@ -35,30 +35,28 @@ _RUNG_DOWN = 0.8
 class FittedStep:
     def __init__(
         self,
-        workload: Workload,
+        phase_model: PhaseModel,
         state: State,
         backend: Backend,
         target: Target,
-        plan: StagePlan,
-        replanned: Callable[[StagePlan], None] = lambda _: None,
+        plan: PhasePlan,
+        replanned: Callable[[PhasePlan], None] = lambda _: None,
     ) -> None:
-        self._workload, self._state, self._backend, self._target = workload, state, backend, target
-        self._budget, self._replanned = budget_bytes(workload.recipe.hardware, target), replanned
+        self._phase_model, self._state, self._backend, self._target = phase_model, state, backend, target
+        self._budget, self._replanned = budget_bytes(phase_model.recipe.hardware, target), replanned
         self._scoring_batch: int | None = None
         self._counted_peak: int | None = None
-        set_frozen(state.model, workload.frozen)
+        set_frozen(state.model, phase_model.frozen)
         self._undo: Callable[[], None] = lambda: None
-        if plan.trial and any(getattr(plan, way.field) and way.setting(workload) == "auto" for way in WAYS):
+        if plan.trial and any(getattr(plan, way.field) and way.setting(phase_model) == "auto" for way in WAYS):
             self._start_or_drop_ways(plan)
         else:
             self._start(plan)
 
-    def __call__(
-        self, batches: Callable[[int, int], Iterable[Batch]], pace: Pace, ballot: Callable[[], list[float]]
-    ) -> Report:
+    def __call__(self, batches: Callable[[int, int], Iterable[Batch]], pace: Pace, flags: Flags = list) -> StepResult:
         """`batches` gives the step's samples for a micro-batch and an accumulation, as often as it is asked."""
         return self._persisting(
-            lambda: self._step(partial(batches, self.plan.micro_batch, self.plan.accumulation), pace, ballot)
+            lambda: self._step(partial(batches, self.plan.micro_batch, self.plan.accumulation), pace, flags)
         )
 
     def within_memory(self, work: Callable[[int], Result]) -> Result:
@@ -93,13 +91,13 @@ class FittedStep:
         vars(self).pop("_step", None)
         self._state.model.zero_grad()
 
-    def _start(self, plan: StagePlan) -> None:
+    def _start(self, plan: PhasePlan) -> None:
         self._install(plan)
         # There, a graph that does not fit fails to compile, before it changes anything.
         if not self._backend.traits.lazy:
             self._persisting(self._rehearse)
 
-    def _start_or_drop_ways(self, plan: StagePlan) -> None:
+    def _start_or_drop_ways(self, plan: PhasePlan) -> None:
         """A verdict may come from another machine with the same card, and this one may lack a C compiler."""
         fault = None
         try:
@@ -113,16 +111,16 @@ class FittedStep:
                 warn(f"Dropped the faster ways, which worked in their trial and fail here: {fault}.")
             self.close()
             self._reclaim()
-            self._start(choose_stage(with_hardware(self._workload, micro_batch=plan.micro_batch), self._target))
+            self._start(choose_phase(with_hardware(self._phase_model, micro_batch=plan.micro_batch), self._target))
             self._replanned(self.plan)
 
-    def _install(self, plan: StagePlan) -> None:
+    def _install(self, plan: PhasePlan) -> None:
         backend, model = self._backend, self._state.model
         self.plan = plan
         self._undo = apply_savings(model, plan.savings, backend, compilable_blocks(model) if plan.compiled else ())
-        grouping = self._workload.layout(self._target.replicas).grouping(plan.micro_batch, backend)
+        grouping = self._phase_model.layout(self._target.replicas).grouping(plan.micro_batch, backend)
         ways = {"compiled": plan.compiled, "graphed": plan.graphed}
-        self._step = Step(self._state, self._workload, backend, grouping, plan.accumulation, **ways)
+        self._step = Step(self._state, self._phase_model, backend, grouping, plan.accumulation, **ways)
         backend.search_kernels(plan.autotuned)
         backend.limit_memory(self._budget)
 
@@ -133,7 +131,7 @@ class FittedStep:
             for parameter in state.model.parameters():
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         present = sum(tensor.nbytes for tensor in state.optimizer_tensors())
-        batch = backend.place(self._workload.blank_batch(plan.micro_batch, backend.staging))
+        batch = backend.place(self._phase_model.blank_batch(plan.micro_batch, backend.staging))
         missing = sum(tensor.nbytes for tensor in batch) + max(0, plan.optimizer_bytes - present)
         ballast = torch.empty(missing, dtype=torch.uint8, device=backend.device)
         if backend.peak_bytes() is not None or plan.compiled:
@@ -163,8 +161,8 @@ class FittedStep:
         self.close()
         self._reclaim()
         # A graph that the trial chose is given up, since it keeps its memory from all other uses.
-        kept = with_hardware(self._workload, compile=failed.compiled, autotune=failed.autotuned)
-        smaller = replace(closest_stage(kept, self._target, self._smaller_budget()), trial=failed.trial)
+        kept = with_hardware(self._phase_model, compile=failed.compiled, autotune=failed.autotuned)
+        smaller = replace(closest_phase(kept, self._target, self._smaller_budget()), trial=failed.trial)
         if smaller.tensor_bytes >= failed.tensor_bytes:
             raise RunError(
                 f"Out of memory under the smallest plan ({failed.describe()}). Free the device and run the same "

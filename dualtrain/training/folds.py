@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import say
-from dualtrain.data.dataset import Dataset
+from dualtrain.data.dataset import Dataset, open_dataset
 from dualtrain.data.splits import each_fold
 from dualtrain.data.tables.cells import groups
 from dualtrain.errors import UserError
@@ -25,12 +26,11 @@ from dualtrain.runs.metrics_log import nulled
 from dualtrain.runs.predictions import Predictions, read_predictions, write_predictions
 from dualtrain.runs.reading import each_run, readable
 from dualtrain.runs.report import write_report
-from dualtrain.storage import transfer as storage
+from dualtrain.storage import transfer
 from dualtrain.storage.addresses import is_remote, join
 from dualtrain.storage.atomic import write_json
 from dualtrain.storage.retries import reason
-from dualtrain.training.job import Job, open_dataset
-from dualtrain.training.machines import on_writer
+from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica
 
 
@@ -117,7 +117,7 @@ class Folds:
             if is_remote(address):
                 with tempfile.TemporaryDirectory() as scratch:
                     write(Path(scratch) / file.name)
-                    storage.upload(Path(scratch) / file.name, join(address, file.name))
+                    transfer.upload(Path(scratch) / file.name, join(address, file.name))
             else:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 write(file)

@@ -1,11 +1,10 @@
 """A recipe checked against its data and its model, before any device is touched."""
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
 
-from dualtrain.console import say, warn
-from dualtrain.data.dataset import Dataset
+from dualtrain.console import say, speaks_for_all, warn
+from dualtrain.data.dataset import Dataset, open_dataset
 from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.tables.cells import number
 from dualtrain.data.targets import look_alikes
@@ -14,7 +13,7 @@ from dualtrain.evaluation.metrics import check_metrics
 from dualtrain.host.heap import returnable_tables
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
-from dualtrain.memory.phase_model import Workload, examine_phases
+from dualtrain.memory.phase_model import PhaseModel, examine_phases
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.folder import DataCard
 from dualtrain.training.schedule import Schedule
@@ -25,7 +24,7 @@ class Job:
     recipe: Recipe
     dataset: Dataset
     labels: Labels
-    workloads: list[Workload]
+    phase_models: list[PhaseModel]
     """One for each phase."""
 
     @classmethod
@@ -34,7 +33,7 @@ class Job:
         check_metrics(recipe.task)
         data = open_dataset(recipe) if dataset is None else dataset
         labels = read_labels(data, recipe.data, recipe.task)
-        speaks = _is_first_rank()
+        speaks = speaks_for_all()
         if (alike := look_alikes(labels.classes)) and speaks:
             names = " and ".join(map(repr, alike[0]))
             warn(f"data.label: {names} count as different classes. Mend the table if they are one.")
@@ -46,10 +45,10 @@ class Job:
                 f"train.batch_size {largest} exceeds the {samples} training samples that data.validation "
                 f"{'and data.fraction leave' if recipe.data.fraction < 1 else 'leaves'} of {len(data)}: lower it."
             )
-        workloads = examine_phases(
+        phase_models = examine_phases(
             recipe, labels.encoding, lambda stage: Canvas.holding(data.shapes, Framing.of(stage))
         )
-        return cls(recipe, data, labels, workloads)
+        return cls(recipe, data, labels, phase_models)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -65,17 +64,3 @@ class Job:
             fingerprint=self.dataset.fingerprint,
             split_fingerprint=self.labels.split_fingerprint,
         )
-
-
-@returnable_tables()
-def open_dataset(recipe: Recipe) -> Dataset:
-    dataset = Dataset(recipe.data, recipe.hardware)
-    if _is_first_rank():
-        for note in dataset.notes:
-            warn(note)
-    return dataset
-
-
-def _is_first_rank() -> bool:
-    """Under a launcher every rank prepares the job, and one of them speaks."""
-    return os.environ.get("RANK", "0") == "0"

@@ -1,6 +1,7 @@
 """The training loop, as every replica of every backend runs it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,108 +14,127 @@ from dualtrain.console import warn
 from dualtrain.evaluation.scoring import Scores, score
 from dualtrain.host.heap import release_memory
 from dualtrain.runs.checkpoints import CheckpointWriter
-from dualtrain.training.job import Job
-from dualtrain.training.monitor import Books
-from dualtrain.training.phases import Stages
+from dualtrain.training.early_stopping import EarlyStopping
+from dualtrain.training.monitor import Monitor
+from dualtrain.training.phases import Phases
+from dualtrain.training.schedule import Schedule
 from dualtrain.training.state import State
-from dualtrain.training.stopping import Limits, Vote, cast
-from dualtrain.training.validation import Validation, validate
+from dualtrain.training.step import StepResult
+from dualtrain.training.stopping import StopFlags
+from dualtrain.training.validation import ValidationResult, Validator
 
 
 @dataclass
 class Loop:
-    job: Job
     backend: Backend
     state: State
-    stages: Stages
-    books: Books
-    limits: Limits
+    schedule: Schedule
+    phases: Phases
+    validator: Validator
+    monitor: Monitor
+    early_stopping: EarlyStopping
+    flags: StopFlags
+    stop_at_step: int | None
     checkpoints: CheckpointWriter | None
     """On the one replica that writes."""
     after_step: Callable[[], None] = lambda: None
-    validation: Validation | None = None
+    validation: ValidationResult | None = None
     """The last."""
 
     def run(self) -> str | None:
         """Returns why the run stopped early, or None if it finished."""
-        progress, schedule = self.state.progress, self.job.schedule
-        self._hear(self._poll())  # Set-up may have used the time up, and a first step may compile for minutes.
-        while True:
-            if (
-                len(self.job.labels.validation)
-                and schedule.ends_epoch(progress.step)
-                and progress.validated_step < progress.step
-            ):
-                if not self.validate():
-                    return self._stop(self.limits.reason)
-                self._enter_validation()
-            if self.books.finished:
+        progress, phases = self.state.progress, self.phases
+        self._check_flags()  # Set-up may have used the time up, and a first step may compile for minutes.
+        if self._validate_if_due():  # A run may have been stopped between an epoch and its validation.
+            self._save()
+        while not (self._is_finished() or self._stop_reason()):
+            step = progress.step
+            self._enter_phase(self.schedule.phase_at(step))
+            result = phases.step(partial(phases.feed.step, step), self.schedule.pace(step), self.flags.own)
+            if not self._log(result):
+                continue  # A lazy device is read only now and then, and nothing is decided in between.
+            is_best = self._validate_if_due()
+            if is_best or self._checkpoint_is_due():
                 self._save()
-                return None
-            if self.limits.reason or progress.step >= (self.job.recipe.run.stop_at_step or float("inf")):
-                return self._stop(self.limits.reason or "stop_at_step")
-            self._enter_phase(schedule.phase_at(progress.step))
-            self._train_until_read()
-            # Checkpoints from within a streak of dropped steps would push out those from before it.
-            if self.checkpoints is not None and self.checkpoints.due() and not progress.dropped_in_a_row:
-                self._save()
+        self._save()
+        return None if self._is_finished() else self._stop_reason()
 
     def validate(self) -> bool:
         """False if the run is to stop instead."""
-        if self.limits.reason:
+        if self.flags.reason:
             return False
-        self._enter_phase(self.job.schedule.phase_at(self.state.progress.step - 1))
+        self._enter_phase(self.schedule.phase_at(self.state.progress.step - 1))
         average = self.state.average
-        with self.books.timing("validation"), average.applied(self.backend) if average else nullcontext():
+        with self.monitor.timing("validation"), average.applied(self.backend) if average else nullcontext():
             self.validation = None  # So that the host never holds two galleries.
-            self.validation = validate(self.job, self._score)
+            self.validation = self.validator(self._score)
             release_memory()
         return self.validation is not None
 
-    def _score(self, samples: np.ndarray) -> Scores | None:
-        step, job = self.stages.step, self.job
-        forward = partial(step.network.eval(), features=job.recipe.task.kind == "retrieval")
-        arguments = (self.stages.loader, samples, job.labels.inputs, self.limits.ballot, self._hear)
-        return step.within_memory(partial(score, forward, self.backend, *arguments))
-
-    def _enter_validation(self) -> None:
-        assert self.validation is not None
-        if self.books.enter_validation(self.validation.metrics) and not self.books.finished:
-            self._save()
-
     def _enter_phase(self, index: int) -> None:
-        if index != self.stages.index:
-            with self.books.timing("set-up"):
-                self.stages.enter(index)
-            self.books.enter_phase(self.stages.step.plan)
+        if index != self.phases.index:
+            with self.monitor.timing("set-up"):
+                self.phases.enter(index)
+            self.monitor.log_phase(self.phases.step.plan)
 
-    def _poll(self) -> list[Vote]:
-        return cast([sum(votes) for votes in zip(*gather_json(self.backend, self.limits.ballot()), strict=True)])
+    def _log(self, result: StepResult) -> bool:
+        """Whether the step's numbers were read from the device."""
+        sums = self.monitor.log_step(
+            result, self.phases.feed.take_waited(), reads_are_free=not self.backend.traits.lazy
+        )
+        self.after_step()
+        if sums is not None:
+            self._should_stop(sums)
+        return sums is not None
 
-    def _train_until_read(self) -> None:
-        """One step where reading the device is free, otherwise all steps up to the next logged one."""
-        votes, feed = None, self.stages.feed
-        while votes is None:
-            step = self.state.progress.step
-            report = self.stages.step(partial(feed.step, step), self.job.schedule.pace(step), self.limits.ballot)
-            votes = self.books.enter(report, feed.take_waited(), reads_are_free=not self.backend.traits.lazy)
-            self.after_step()
-        self._hear(votes)
+    def _validation_is_due(self) -> bool:
+        progress = self.state.progress
+        ends_epoch = self.schedule.ends_epoch(progress.step)
+        return bool(len(self.validator.labels.validation)) and ends_epoch and progress.validated_step < progress.step
 
-    def _hear(self, votes: list[Vote]) -> bool:
-        if self.limits.hear(votes):
+    def _validate_if_due(self) -> bool:
+        """True if these weights are the best so far, and the run goes on."""
+        if not self._validation_is_due():
+            return False
+        if self._checkpoint_is_due():  # A validation may take long.
+            self._save()
+        if not self.validate():
+            return False
+        assert self.validation is not None
+        self.monitor.log_validation(self.validation.metrics)
+        return self.early_stopping.rank(self.validation.metrics) and not self._is_finished()
+
+    def _score(self, samples: np.ndarray) -> Scores | None:
+        step, validator = self.phases.step, self.validator
+        forward = partial(step.network.eval(), features=validator.task.kind == "retrieval")
+        work = partial(score, forward, self.backend, self.phases.loader, samples, validator.labels.inputs)
+        return step.within_memory(lambda micro_batch: work(micro_batch, self.flags.own, self._should_stop))
+
+    def _is_finished(self) -> bool:
+        has_trained = self.state.progress.step == self.schedule.total_steps or self.early_stopping.has_run_out
+        return has_trained and not self._validation_is_due()
+
+    def _stop_reason(self) -> str | None:
+        at_last_step = self.state.progress.step >= (self.stop_at_step or math.inf)
+        return self.flags.reason or ("stop_at_step" if at_last_step else None)
+
+    def _check_flags(self) -> None:
+        self._should_stop([sum(counts) for counts in zip(*gather_json(self.backend, self.flags.own()), strict=True)])
+
+    def _should_stop(self, sums: Sequence[float]) -> bool:
+        if self.flags.read(sums):
             if self.checkpoints is not None:
                 warn("Host RAM is nearly full: loading less far ahead.")
-            self.stages.shed_prefetch()
+            self.phases.shed_prefetch()
             release_memory()
-        return self.limits.reason is not None
+        return self.flags.reason is not None
 
-    def _stop(self, reason: str | None) -> str | None:
-        self._save()
-        return reason
+    def _checkpoint_is_due(self) -> bool:
+        # Checkpoints from within a streak of dropped steps would push out those from before it.
+        return self.checkpoints is not None and self.checkpoints.due() and not self.state.progress.dropped_in_a_row
 
     def _save(self) -> None:
         if self.checkpoints is not None:
-            with self.books.timing("checkpoints"):
+            with self.monitor.timing("checkpoints"):
                 self.checkpoints.wait()  # So that the host never holds two copies.
                 self.checkpoints.save(self.state.snapshot())

@@ -3,20 +3,18 @@
 import multiprocessing
 import os
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.processes.signals import SUPERVISED
 from dualtrain.backends.protocol import Backend, Target
-from dualtrain.errors import RunError, UserError
+from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import differences, learning_settings
-from dualtrain.runs.folder import RunFolder
+from dualtrain.recipe.schema import Recipe
+from dualtrain.runs.folder import DataCard, RunFolder
 from dualtrain.storage.addresses import is_remote
-from dualtrain.training.job import Job
 
 
 @dataclass(frozen=True)
@@ -27,12 +25,11 @@ class Machine:
     is_first_replica: bool
 
 
-def meet(backend: Backend, job: Job) -> Machine:
+def meet(backend: Backend, recipe: Recipe, card: DataCard) -> Machine:
     """Find the replicas on this machine, and check that all machines were given the same work."""
-    recipe = job.recipe
     settings = learning_settings(recipe) | {
-        "the data's fingerprint": job.dataset.fingerprint,
-        "the split's fingerprint": job.labels.split_fingerprint,
+        "the data's fingerprint": card.fingerprint,
+        "the split's fingerprint": card.split_fingerprint,
         "the precision": backend.traits.precision,
         # These decide when a replica waits for the others, or stops.
         "data.max_unreadable": recipe.data.max_unreadable,
@@ -67,47 +64,13 @@ def _host() -> str:
     return name
 
 
-def on_writer(backend: Backend, work: Callable[[], Any]) -> Any:
-    """Rank 0 does the work. Every replica waits for it, and gets its result, as JSON, or its error."""
-    try:
-        outcome = {"result": work() if backend.rank == 0 else None}
-    except (UserError, RunError) as error:
-        gather_json(backend, {"error": str(error), "by_user": isinstance(error, UserError)})
-        raise
-    outcome = gather_json(backend, outcome)[0]
-    if "error" in outcome:
-        raise (UserError if outcome["by_user"] else RunError)(outcome["error"])
-    return outcome["result"]
-
-
-def on_writer_at_length(backend: Backend, work: Callable[[Callable[[], bool]], Any]) -> Any:
-    """As `on_writer`, for work that may outlast a collective's timeout.
-
-    It must call its argument every few seconds, which tells it whether any replica was asked to stop.
-    """
-
-    def exchange(done: bool) -> tuple[bool, bool]:
-        dones, stops = zip(*gather_json(backend, [done, backend.interrupted()]), strict=True)
-        return dones[0], any(stops)
-
-    def patient_work() -> Any:
-        try:
-            return work(lambda: exchange(False)[1])
-        finally:
-            exchange(True)
-
-    while backend.rank != 0 and not exchange(False)[0]:
-        pass
-    return on_writer(backend, patient_work)
-
-
-def check_writer_is_ahead(backend: Backend, job: Job) -> None:
+def check_writer_is_ahead(backend: Backend, recipe: Recipe, card: DataCard) -> None:
     """Without a shared disk, machines that swap their ranks would silently train the saved steps again."""
-    if backend.replicas == 1 or is_remote(job.recipe.run.dir):
+    if backend.replicas == 1 or is_remote(recipe.run.dir):
         return
-    folder, step = RunFolder(job.recipe.run.dir), -1
+    folder, step = RunFolder(recipe.run.dir), -1
     with suppress(UserError):  # Whatever else lies at this path on another machine is not this run's concern.
-        folder.check_continues(job.recipe, job.card)
+        folder.check_continues(recipe, card)
         step = folder.newest_step()
     places = gather_json(backend, [step, f"{folder.path} on {socket.gethostname()}"])
     step, place = max(places)

@@ -1,4 +1,4 @@
-"""What the host does with the steps' reports: count faults, log, and time."""
+"""What the host does with the steps' results: count faults, log, and time."""
 
 import math
 import time
@@ -7,16 +7,14 @@ from contextlib import contextmanager
 
 from dualtrain.console import warn
 from dualtrain.errors import RunError
-from dualtrain.evaluation.metrics import lower_is_better
-from dualtrain.memory.plan import StagePlan
-from dualtrain.recipe.schema import Precision, Train
+from dualtrain.memory.plan import PhasePlan
+from dualtrain.recipe.schema import Precision, Recipe, Train
 from dualtrain.reporting.advice import remedy_for_overflow
 from dualtrain.reporting.display import Display
 from dualtrain.runs.metrics_log import MetricsLog, nulled
-from dualtrain.training.job import Job
+from dualtrain.training.schedule import Schedule
 from dualtrain.training.state import Progress
-from dualtrain.training.step import Outcome, Report
-from dualtrain.training.stopping import Vote
+from dualtrain.training.step import Outcome, StepResult
 
 MAX_DROPPED_IN_A_ROW = 10
 _UNTIMED_STEPS = 2  # They compile, tune kernels and fill the pipeline.
@@ -30,12 +28,13 @@ def check_unreadable(count: int, samples: int, share: float) -> None:
         )
 
 
-class Books:
-    """Every replica keeps the same books; only the one with a log writes."""
+class Monitor:
+    """Every replica keeps the same counts; only the one with a log writes."""
 
     def __init__(
         self,
-        job: Job,
+        recipe: Recipe,
+        schedule: Schedule,
         progress: Progress,
         log: MetricsLog | None,
         display: Display,
@@ -43,22 +42,17 @@ class Books:
         energy_joules: Callable[[], float | None],
         precision: Precision,
     ) -> None:
-        self._recipe, self._schedule, self._samples = job.recipe, job.schedule, len(job.labels.training)
+        self._recipe, self._schedule, self._samples = recipe, schedule, schedule.samples
         self._progress, self._log, self._display, self._precision = progress, log, display, precision
         self._memory_bytes, self._energy_joules, self._meter = memory_bytes, energy_joules, energy_joules()
-        self._unread: list[Report] = []
+        self._unread: list[StepResult] = []
         self._first_step, self._waited = progress.step, 0.0
         self._timed_before = progress.timed_images, progress.timed_seconds
         self._clock = time.perf_counter()
 
-    @property
-    def finished(self) -> bool:
-        patience = self._recipe.train.patience or math.inf
-        return self._progress.step == self._schedule.total_steps or self._progress.epochs_since_best >= patience
-
-    def enter(self, report: Report, waited: float, *, reads_are_free: bool) -> list[Vote] | None:
-        """The votes of all steps since the last read, or None if the device is not to be read yet."""
-        self._unread.append(report)
+    def log_step(self, result: StepResult, waited: float, *, reads_are_free: bool) -> list[float] | None:
+        """The stop flags of all steps since the last read, or None if the device is not to be read yet."""
+        self._unread.append(result)
         self._waited += waited
         step, run = self._progress.step, self._recipe.run
         logs = step == 1 or step % run.log_every == 0 or self._schedule.ends_epoch(step)
@@ -73,34 +67,21 @@ class Books:
             self._log_steps(outcomes[-1])
         if self._schedule.ends_epoch(step):
             self._progress.unreadable_in_epoch = 0
-        return [vote for outcome in outcomes for vote in outcome.votes]
+        return [sum(counts) for counts in zip(*(outcome.flags for outcome in outcomes), strict=True)]
 
-    def enter_phase(self, plan: StagePlan) -> None:
+    def log_phase(self, plan: PhasePlan) -> None:
         progress, schedule = self._progress, self._schedule
         self._first_step, self._timed_before = progress.step, (progress.timed_images, progress.timed_seconds)
         height, width = self._phase_train(progress.step + 1).image_size
         title = schedule.phases[schedule.phase_at(progress.step)].title
         self._display.say(f"{title}: {height}x{width} px, {plan.describe()}.")
 
-    def enter_validation(self, metrics: dict[str, float]) -> bool:
-        """True if these are the best metrics so far."""
-        progress, name = self._progress, self._recipe.task.metric_names[0]
+    def log_validation(self, metrics: dict[str, float]) -> None:
+        progress = self._progress
         progress.metrics, progress.validated_step = nulled(metrics), progress.step
         self._append("validation", metrics)
         figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
         self._display.say(f"Epoch {self._schedule.epochs(progress.step)}: validation {figures}")
-        # The finished model sees the last stage's size, so scores at other sizes say little about it.
-        if self._phase_train(progress.step).image_size != self._schedule.phases[-1].recipe.train.image_size:
-            return False
-        score = -metrics[name] if lower_is_better(name) else metrics[name]
-        is_finite = math.isfinite(score + metrics.get("loss", 0))
-        if not math.isfinite(score) and self._log is not None:
-            warn(f"{name} is undefined here, as when validation holds one class, so no epoch counts as the best.")
-        if is_finite and (progress.best_score is None or score > progress.best_score):
-            progress.best_score, progress.best_step, progress.epochs_since_best = score, progress.step, 0
-        elif progress.best_step is not None and progress.step > self._schedule.starts[-2]:
-            progress.epochs_since_best += 1  # Only in the last phase: patience never cuts a later one off.
-        return progress.best_step == progress.step
 
     @contextmanager
     def timing(self, purpose: str) -> Iterator[None]:

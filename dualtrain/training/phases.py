@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from dualtrain.backends.exchange import gather_json
+from dualtrain.backends.exchange import gather_json, on_writer, on_writer_at_length
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import warn
 from dualtrain.host.budget import LoaderPlan, plan_loader
@@ -18,16 +18,16 @@ from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.order import SampleOrder, Share, balanced_frequencies
 from dualtrain.loading.requests import TrainingRequests
-from dualtrain.memory.plan import StagePlan, saved_stages
+from dualtrain.memory.plan import PhasePlan, saved_phases
 from dualtrain.memory.plan_cache import versions
-from dualtrain.memory.planner import budget_bytes, choose_stages, whole_plan
+from dualtrain.memory.planner import budget_bytes, choose_phases, whole_plan
 from dualtrain.memory.ways import unmet_demands
 from dualtrain.runs.folder import RunFolder
 from dualtrain.storage.atomic import write_json
 from dualtrain.training.feed import Feed
 from dualtrain.training.fitting import FittedStep
 from dualtrain.training.job import Job
-from dualtrain.training.machines import Machine, agreed_target, on_writer, on_writer_at_length
+from dualtrain.training.machines import Machine, agreed_target
 from dualtrain.training.state import State
 from dualtrain.training.trial.deciding import Trial
 
@@ -35,7 +35,7 @@ _TRIAL_PASSES = 2
 """So that a way must also take in new images, and add up gradients."""
 
 
-class Stages:
+class Phases:
     step: FittedStep
     loader: Loader
     feed: Feed
@@ -43,7 +43,7 @@ class Stages:
     def __init__(self, job: Job, state: State, backend: Backend, machine: Machine, folder: RunFolder | None) -> None:
         self._job, self._state, self._backend, self._machine, self._folder = job, state, backend, machine, folder
         self._target = agreed_target(backend)
-        self.plans = list(map(StagePlan.from_json, on_writer(backend, lambda: list(map(asdict, self._first_plans())))))
+        self.plans = list(map(PhasePlan.from_json, on_writer(backend, lambda: list(map(asdict, self._first_plans())))))
         self.index: int | None = None
         self._loading: list[LoaderPlan] = []
         self._recorded, self._earlier_peak, self._sheds = False, 0, False
@@ -67,22 +67,22 @@ class Stages:
             return [
                 asdict(
                     trial.decide(
-                        workload,
+                        phase_model,
                         plan,
                         self._steps_ahead(index, runs) * plan.accumulation,
                         partial(self._first_batches, index),
                     )
                 )
-                for index, (workload, plan) in enumerate(zip(job.workloads, self.plans, strict=True))
+                for index, (phase_model, plan) in enumerate(zip(job.phase_models, self.plans, strict=True))
             ]
 
-        self.plans = list(map(StagePlan.from_json, on_writer_at_length(backend, decide)))
+        self.plans = list(map(PhasePlan.from_json, on_writer_at_length(backend, decide)))
 
     def enter(self, index: int) -> bool:
         """True if that is another phase than before."""
         if index == self.index:
             return False
-        job, workload = self._job, self._job.workloads[index]
+        job, phase_model = self._job, self._job.phase_models[index]
         if self.index is not None:
             self._earlier_peak = self.peak_bytes() or 0
             self.close()
@@ -90,7 +90,7 @@ class Stages:
             del self.step, self.loader, self.feed
             release_settled()
         self.step = FittedStep(
-            workload, self._state, self._backend, self._target, self.plans[index], self._replanned(index)
+            phase_model, self._state, self._backend, self._target, self.plans[index], self._replanned(index)
         )
         release_memory()
         self._loading = self._loading or self._plan_loaders()
@@ -118,7 +118,7 @@ class Stages:
     def record_plan(self) -> None:
         self._recorded = True
         if self._folder is not None:
-            write_json(self._folder.plan_file, whole_plan(self._job.workloads, self._target, self.plans).to_json())
+            write_json(self._folder.plan_file, whole_plan(self._job.phase_models, self._target, self.plans).to_json())
 
     def close(self) -> None:
         if self.index is not None:
@@ -126,24 +126,24 @@ class Stages:
             self.loader.close()
         self.index = None
 
-    def _replanned(self, index: int) -> Callable[[StagePlan], None]:
-        def keep(plan: StagePlan) -> None:
+    def _replanned(self, index: int) -> Callable[[PhasePlan], None]:
+        def keep(plan: PhasePlan) -> None:
             self.plans[index] = plan
             if self._recorded:
                 self.record_plan()
 
         return keep
 
-    def _first_plans(self) -> list[StagePlan]:
+    def _first_plans(self) -> list[PhasePlan]:
         folder, hardware, saved = self._folder, self._job.recipe.hardware, None
         if folder is not None and self._state.progress.step > 0 and folder.plan_file.exists():
-            saved = saved_stages(folder.plan_file, self._target, budget_bytes(hardware, self._target), hardware)
+            saved = saved_phases(folder.plan_file, self._target, budget_bytes(hardware, self._target), hardware)
         if saved and any(plan.trial and plan.trial.get("versions") != versions() for plan in saved):
             saved = None  # Other code would run than was tried.
-        workloads = self._job.workloads
-        plans = saved if saved and len(saved) == len(workloads) else choose_stages(workloads, self._target)
+        phase_models = self._job.phase_models
+        plans = saved if saved and len(saved) == len(phase_models) else choose_phases(phase_models, self._target)
         unmet = (
-            unmet_demands(each, self._target, plan.micro_batch) for each, plan in zip(workloads, plans, strict=True)
+            unmet_demands(each, self._target, plan.micro_batch) for each, plan in zip(phase_models, plans, strict=True)
         )
         for message in dict.fromkeys(chain.from_iterable(unmet)):
             warn(message)
@@ -176,16 +176,16 @@ class Stages:
                 replicas=self._machine.replicas,
                 micro_batch=plan.micro_batch,
                 accumulation=plan.accumulation,
-                image_bytes=workload.canvas.image_bytes,
+                image_bytes=phase_model.canvas.image_bytes,
                 taken_bytes=taken,
                 distant=self._job.dataset.is_distant,
             )
-            for workload, plan in zip(self._job.workloads, self.plans, strict=True)
+            for phase_model, plan in zip(self._job.phase_models, self.plans, strict=True)
         ]
 
 
 def _requests(job: Job, index: int) -> TrainingRequests:
-    framing, labels = Framing.of(job.workloads[index].recipe), job.labels
+    framing, labels = Framing.of(job.phase_models[index].recipe), job.labels
     sizes, seed = job.dataset.shapes.sizes, job.recipe.run.seed
     return TrainingRequests(sample_order(job, index), framing, sizes, labels.targets, seed, labels.inputs)
 

@@ -4,26 +4,30 @@ import time
 from contextlib import ExitStack, closing
 from typing import Any
 
+from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
+from dualtrain.console import warn
 from dualtrain.host.budget import host_budget_bytes
 from dualtrain.host.heap import settled_heap
 from dualtrain.host.watch import HostWatch
 from dualtrain.reporting.display import Display
 from dualtrain.reporting.trackers import open_trackers
 from dualtrain.runs.checkpoints import CheckpointWriter, read_newest
-from dualtrain.runs.claiming import Opening
+from dualtrain.runs.claiming import Claim
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.metrics_log import MetricsLog
+from dualtrain.training.early_stopping import EarlyStopping
 from dualtrain.training.job import Job
 from dualtrain.training.loop import Loop
-from dualtrain.training.machines import Machine, check_writer_is_ahead, meet, on_writer
-from dualtrain.training.monitor import Books
-from dualtrain.training.phases import Stages
+from dualtrain.training.machines import Machine, check_writer_is_ahead, meet
+from dualtrain.training.monitor import Monitor
+from dualtrain.training.phases import Phases
 from dualtrain.training.profiling import profiled
 from dualtrain.training.results import conclude, settle
 from dualtrain.training.startup import initial_state
 from dualtrain.training.state import State
-from dualtrain.training.stopping import Limits
+from dualtrain.training.stopping import StopFlags
+from dualtrain.training.validation import Validator
 from dualtrain.units import parse_seconds
 
 
@@ -32,20 +36,20 @@ def run_replica(job: Job, deadline: float | None, backend: Backend, runs: int = 
 
     `runs` counts this one and those like it that follow, as folds do.
     """
-    for workload in job.workloads:
-        workload.layout(backend.replicas).micro_batches(job.recipe.hardware.micro_batch)
-    machine = meet(backend, job)
+    for phase_model in job.phase_models:
+        phase_model.layout(backend.replicas).micro_batches(job.recipe.hardware.micro_batch)
+    machine = meet(backend, job.recipe, job.card)
     with ExitStack() as resources:
-        opening = Opening(job, resources)
-        if finished := on_writer(backend, opening.open):
+        claim = Claim(job.recipe, job.card, resources)
+        if finished := on_writer(backend, claim.take):
             return finished
-        folder = opening.folder
-        check_writer_is_ahead(backend, job)
+        folder = claim.folder
+        check_writer_is_ahead(backend, job.recipe, job.card)
         watch = HostWatch(machine.pids if machine.is_first_replica else [], host_budget_bytes(job.recipe.hardware))
         loop = _set_up(job, deadline, runs, backend, machine, folder, watch, resources)
         with watch.watching(), settled_heap():
-            reason = loop.run() or settle(loop, folder)
-        return conclude(loop, reason, folder, watch)
+            reason = loop.run() or settle(loop, job.recipe.train.final_weights, folder)
+        return conclude(job, loop, reason, folder, watch)
 
 
 def _set_up(
@@ -59,44 +63,56 @@ def _set_up(
     resources: ExitStack,
 ) -> Loop:
     recipe, schedule, started = job.recipe, job.schedule, time.perf_counter()
-    state = initial_state(backend, job, read_newest(folder.checkpoints) if folder else None)
+    state = initial_state(backend, job.phase_models, read_newest(folder.checkpoints) if folder else None)
     progress = state.progress
-    stages = resources.enter_context(closing(Stages(job, state, backend, machine, folder)))
-    stages.try_faster_ways(deadline, runs)
+    phases = resources.enter_context(closing(Phases(job, state, backend, machine, folder)))
+    phases.try_faster_ways(deadline, runs)
     validates = len(job.labels.validation) and progress.validated_step < progress.step
-    stages.enter(schedule.phase_at(progress.step - bool(validates and schedule.ends_epoch(progress.step))))
-    checkpoints, log = _start_writing(folder, job, state, stages, resources) if folder else (None, None)
+    phases.enter(schedule.phase_at(progress.step - bool(validates and schedule.ends_epoch(progress.step))))
+    checkpoints, log = _start_writing(folder, job, state, phases, resources) if folder else (None, None)
     display = Display(schedule.total_steps, visible=folder is not None)
     display.say(
         f"Training {recipe.model.name} on {backend.replicas} x {backend.description} in {backend.traits.precision}: "
         f"{len(job.labels.training)} samples ({len(job.labels.validation)} more to validate), "
-        f"{schedule.total_steps} steps, {stages.step.plan.describe()}."
+        f"{schedule.total_steps} steps, {phases.step.plan.describe()}."
         + (f" Resuming after step {progress.step}." if progress.step else "")
     )
     resources.enter_context(display.shown())
     progress.spend("set-up", time.perf_counter() - started)
-    books = Books(job, progress, log, display, stages.peak_bytes, backend.energy_joules, backend.traits.precision)
-    limits = Limits(deadline, backend.interrupted, watch, lambda: checkpoints.save_seconds if checkpoints else 0)
-    loop = Loop(job, backend, state, stages, books, limits, checkpoints)
+    metric, speak = recipe.task.metric_names[0], warn if folder else lambda _: None
+    loop = Loop(
+        backend,
+        state,
+        schedule,
+        phases,
+        Validator(recipe.task, job.labels, job.dataset.ids, recipe.data.max_unreadable),
+        Monitor(
+            recipe, schedule, progress, log, display, phases.peak_bytes, backend.energy_joules, backend.traits.precision
+        ),
+        EarlyStopping(metric, recipe.train.patience, schedule, progress, speak),
+        StopFlags(deadline, backend.interrupted, watch, lambda: checkpoints.save_seconds if checkpoints else 0),
+        recipe.run.stop_at_step,
+        checkpoints,
+    )
     if recipe.hardware.profile and folder:
         loop.after_step = resources.enter_context(profiled(folder.path, display.say))
     return loop
 
 
 def _start_writing(
-    folder: RunFolder, job: Job, state: State, stages: Stages, resources: ExitStack
+    folder: RunFolder, job: Job, state: State, phases: Phases, resources: ExitStack
 ) -> tuple[CheckpointWriter, MetricsLog]:
     run = job.recipe.run
     checkpoints = CheckpointWriter(
         folder.checkpoints,
         run.keep_checkpoints,
         parse_seconds(run.checkpoint_every),
-        stages.state_bytes,
+        phases.state_bytes,
         folder.publish,
     )
     checkpoints.check_space()
     folder.begin(job.recipe, job.card)
-    stages.record_plan()
+    phases.record_plan()
     log = MetricsLog(folder.metrics_file)
     rows = log.rewind(state.progress.step, state.progress.validated_step)
     log.listeners = resources.enter_context(open_trackers(job.recipe, folder.path, rows))

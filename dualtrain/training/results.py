@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from dualtrain.backends.exchange import gather_json
+from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.console import say, warn
 from dualtrain.host.watch import HostWatch
-from dualtrain.runs.checkpoints import checksum, list_checkpoints, read_checkpoint, save_tensors
+from dualtrain.runs.checkpoints import Snapshot, checksum, list_checkpoints, read_checkpoint, save_tensors
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.gallery import save_gallery
 from dualtrain.runs.metrics_log import nulled
@@ -13,23 +13,23 @@ from dualtrain.runs.mistakes import review
 from dualtrain.runs.predictions import write_predictions
 from dualtrain.runs.report import write_report
 from dualtrain.storage.atomic import write_json
+from dualtrain.training.job import Job
 from dualtrain.training.loop import Loop
-from dualtrain.training.machines import on_writer
 from dualtrain.training.startup import share
-from dualtrain.training.state import Snapshot
 from dualtrain.training.stopping import ADVICE
+from dualtrain.training.validation import ValidationResult
 
 
-def settle(loop: Loop, folder: RunFolder | None) -> str | None:
+def settle(loop: Loop, final_weights: str, folder: RunFolder | None) -> str | None:
     """Put the final weights in place, with their validation. Returns why that was cut short, if it was."""
-    job, progress = loop.job, loop.state.progress
-    goes_back = job.recipe.train.final_weights == "best" and progress.best_step not in (None, progress.step)
+    validator, progress = loop.validator, loop.state.progress
+    goes_back = final_weights == "best" and progress.best_step not in (None, progress.step)
     if goes_back and (best := share(loop.backend, _best_weights(loop, folder) if folder else None)):
         loop.state.restore_weights(best)
         loop.backend.end_step()
         loop.validation = None
-    if loop.validation is None and (len(job.labels.validation) or job.recipe.task.kind == "retrieval"):
-        return None if loop.validate() else loop.limits.reason
+    if loop.validation is None and (len(validator.labels.validation) or validator.task.kind == "retrieval"):
+        return None if loop.validate() else loop.flags.reason
     return None
 
 
@@ -43,16 +43,16 @@ def _best_weights(loop: Loop, folder: RunFolder) -> Snapshot | None:
     return Snapshot({name: tensor for name, tensor in tensors.items() if not name.startswith("optimizer/")}, {})
 
 
-def conclude(loop: Loop, reason: str | None, folder: RunFolder | None, watch: HostWatch) -> dict[str, Any]:
+def conclude(job: Job, loop: Loop, reason: str | None, folder: RunFolder | None, watch: HostWatch) -> dict[str, Any]:
     progress = loop.state.progress
     watch.sample()
-    mine = [checksum(loop.state.weights()), loop.stages.peak_bytes() or 0, watch.peak_bytes]
+    mine = [checksum(loop.state.weights()), loop.phases.peak_bytes() or 0, watch.peak_bytes]
     checksums, device_peaks, host_peaks = zip(*gather_json(loop.backend, mine), strict=True)
     summary = {
         "status": "stopped" if reason else "finished",
         "stop_reason": reason,
         "step": progress.step,
-        "total_steps": loop.job.schedule.total_steps,
+        "total_steps": loop.schedule.total_steps,
         "metrics": nulled(loop.validation.metrics) if loop.validation and not reason else progress.metrics,
         "best_step": progress.best_step,
         "dropped_steps": progress.dropped_steps,
@@ -65,11 +65,11 @@ def conclude(loop: Loop, reason: str | None, folder: RunFolder | None, watch: Ho
         "replica_checksums": list(checksums),
     }
     # All wait for the files, which the caller may go on to read, and all hear of a full disk.
-    on_writer(loop.backend, lambda: _write_results(folder, loop, summary) if folder else None)
+    on_writer(loop.backend, lambda: _write_results(folder, job, loop, summary) if folder else None)
     return summary
 
 
-def _write_results(folder: RunFolder, loop: Loop, summary: dict[str, Any]) -> None:
+def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, Any]) -> None:
     step, reason = summary["step"], summary["stop_reason"]
     if len(set(summary["replica_checksums"])) > 1:
         warn("The replicas ended with different weights; those of rank 0 are saved.")
@@ -77,23 +77,26 @@ def _write_results(folder: RunFolder, loop: Loop, summary: dict[str, Any]) -> No
         loop.checkpoints.wait()
     if reason is None:
         save_tensors(folder.weights_file, loop.state.weights(averaged=True), {"format": "pt"})
-        _write_validation(folder, loop)
-    if loop.job.recipe.run.report:
+        _write_validation(folder, job, loop.validation)
+    if job.recipe.run.report:
         write_report(folder.report_file, [(folder, summary)])
     write_json(folder.summary_file, summary)  # Last, so that `finished` vouches for the other files.
     folder.publish()
     if reason is None:
         early = ", since validation no longer improved" if step < summary["total_steps"] else ""
-        say(f"Finished {loop.job.recipe.run.dir} at step {step}{early}.")
+        say(f"Finished {job.recipe.run.dir} at step {step}{early}.")
     else:
         say(f"Stopped at step {step} ({reason}), with a checkpoint. {ADVICE[reason]}")
 
 
-def _write_validation(folder: RunFolder, loop: Loop) -> None:
-    if (validation := loop.validation) is None:
+def _write_validation(folder: RunFolder, job: Job, validation: ValidationResult | None) -> None:
+    if validation is None:
         return
     if validation.gallery is not None:
         save_gallery(folder.gallery_file, validation.gallery)
     if validation.predictions is not None:
         write_predictions(folder.predictions_file, validation.predictions)
-        write_json(folder.review_file, review(loop.job, validation))
+        assert validation.truth is not None and validation.errors is not None
+        rows = validation.predictions, validation.truth, validation.errors
+        confuses = job.recipe.task.kind in ("multiclass", "binary")
+        write_json(folder.review_file, review(*rows, job.dataset, job.labels.validation, confuses))

@@ -23,7 +23,7 @@ class Pace:
 
 class Schedule:
     def __init__(self, recipe: Recipe, samples: int) -> None:
-        self._train, self.phases = recipe.train, phases(recipe)
+        self._train, self.phases, self.samples = recipe.train, phases(recipe), samples
         self._steps_per_epoch = [samples // phase.recipe.train.batch_size for phase in self.phases]
         lengths = (len(phase.epochs) * steps for phase, steps in zip(self.phases, self._steps_per_epoch, strict=True))
         self.starts = [0, *accumulate(lengths)]

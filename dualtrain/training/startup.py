@@ -5,40 +5,40 @@ from functools import partial
 import torch
 from torch import nn
 
-from dualtrain.backends.exchange import gather_json
+from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.backends.protocol import Backend
-from dualtrain.memory.phase_model import Workload
+from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.models.freezing import set_frozen
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
+from dualtrain.runs.checkpoints import Snapshot
 from dualtrain.runs.initial_weights import load_initial_weights
 from dualtrain.training.average import Average
-from dualtrain.training.job import Job
-from dualtrain.training.machines import on_writer
-from dualtrain.training.state import Snapshot, State
+from dualtrain.training.state import State
 
 
-def initial_state(backend: Backend, job: Job, snapshot: Snapshot | None) -> State:
+def initial_state(backend: Backend, phase_models: list[PhaseModel], snapshot: Snapshot | None) -> State:
     """The state of rank 0's `snapshot`, or of step 0 if it has none."""
-    settings, snapshot = job.recipe.model, share(backend, snapshot)
+    first = phase_models[0]
+    settings, snapshot = first.recipe.model, share(backend, snapshot)
     pretrained = settings.pretrained and not settings.init_from and backend.rank == 0 and snapshot is None
-    model = job.workloads[0].build(backend.traits, pretrained)
+    model = first.build(backend.traits, pretrained)
     if settings.init_from and snapshot is None:
-        on_writer(backend, partial(load_initial_weights, model, settings.init_from, job.labels.classes))
+        on_writer(backend, partial(load_initial_weights, model, settings.init_from, first.encoding.main.names))
     model = place_model(model, backend)
     if snapshot is None:
         backend.broadcast(list(model.state_dict().values()))
-    state = new_state(model, job.workloads, backend)
+    state = new_state(model, phase_models, backend)
     if snapshot is not None:
         state.restore(snapshot)
     backend.end_step()
     return state
 
 
-def new_state(model: nn.Module, workloads: list[Workload], backend: Backend) -> State:
+def new_state(model: nn.Module, phase_models: list[PhaseModel], backend: Backend) -> State:
     """One optimizer serves all phases. It makes a parameter's state when that first has a gradient."""
-    train = workloads[0].recipe.train
-    set_frozen(model, workloads[-1].stateless)
+    train = phase_models[0].recipe.train
+    set_frozen(model, phase_models[-1].stateless)
     state = State(model, build_optimizer(model, train, backend.traits))
     state.average = Average(model, train.ema) if train.ema else None
     return state

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.models.optimizers import DEVICE_OPTIONS
+from dualtrain.runs.checkpoints import Snapshot
 from dualtrain.training.average import Average
 
 
@@ -42,14 +43,6 @@ class Progress:
     @property
     def images_per_second(self) -> float | None:
         return self.timed_images / self.timed_seconds if self.timed_seconds else None
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A state with nothing in it that depends on the backend or the number of replicas."""
-
-    tensors: dict[str, Tensor]
-    outline: dict[str, Any]
 
 
 @dataclass

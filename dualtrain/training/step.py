@@ -10,7 +10,7 @@ from torch import Tensor
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.randomness import Stream, random_bits
 from dualtrain.loading.batch import Batch
-from dualtrain.memory.phase_model import Workload
+from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network
 from dualtrain.models.norm import Grouping, RunningStatistics
@@ -19,24 +19,25 @@ from dualtrain.models.random_freezing import RandomFreezing, drop_gradients, hol
 from dualtrain.training.replaying import ReplayedPass
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
-from dualtrain.training.stopping import Vote, cast
 
+Flags = Callable[[], list[float]]
 _STEPS_TO_DOUBLE_SCALE = 2000
 _MIN_LOSS_SCALE = 2.0**-10
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What all replicas know of a step, once its report is read from the device."""
+    """What all replicas know of a step, once its result is read from the device."""
 
     applied: bool
     loss: float
     grad_norm: float
     unreadable: int
-    votes: list[Vote]
+    flags: list[float]
+    """Summed over the replicas."""
 
 
-class Report:
+class StepResult:
     """A step's few numbers. They stay on the device until they are asked for."""
 
     def __init__(self, values: Tensor) -> None:
@@ -45,8 +46,8 @@ class Report:
 
     def read(self) -> Outcome:
         if self._outcome is None:
-            applied, grad_norm, loss, unreadable, *votes = self._values.cpu().tolist()
-            self._outcome = Outcome(bool(applied), loss, grad_norm, round(unreadable), cast(votes))
+            applied, grad_norm, loss, unreadable, *flags = self._values.cpu().tolist()
+            self._outcome = Outcome(bool(applied), loss, grad_norm, round(unreadable), flags)
         return self._outcome
 
 
@@ -56,7 +57,7 @@ class Step:
     def __init__(
         self,
         state: State,
-        workload: Workload,
+        phase_model: PhaseModel,
         backend: Backend,
         grouping: Grouping,
         passes: int,
@@ -64,12 +65,12 @@ class Step:
         compiled: bool = False,
         graphed: bool = False,
     ) -> None:
-        recipe = workload.recipe
+        recipe = phase_model.recipe
         self._state, self._backend, self._passes = state, backend, passes
         self._train, self._seed = recipe.train, recipe.run.seed
         self.network = Network(state.model, recipe, backend, compiled)
         self._replicated = backend.replicate(self.network, captured=graphed)
-        self._objective = Objective(recipe, workload.encoding, backend)
+        self._objective = Objective(recipe, phase_model.encoding, backend)
         settings = recipe.train.random_freeze
         self._freezing = RandomFreezing(state.model, settings, self._seed, backend) if settings else None
         self._statistics = RunningStatistics(state.model, grouping)
@@ -83,7 +84,8 @@ class Step:
         self.clear_gradients()
         backend.end_step()
 
-    def __call__(self, batches: Callable[[], Iterable[Batch]], pace: Pace, ballot: Callable[[], list[float]]) -> Report:
+    def __call__(self, batches: Callable[[], Iterable[Batch]], pace: Pace, flags: Flags = list) -> StepResult:
+        """`flags` gives this replica's reasons to stop, which ride on the step's own reduction."""
         progress = self._state.progress
         scaled = self._backend.traits.precision == "fp16"
         scale = progress.loss_scale if scaled else 1.0
@@ -92,9 +94,9 @@ class Step:
             self._replicated.finish()
             held = self._freezing.masks(progress.step, pace.epoch) if self._freezing else []
             drop_gradients(held)
-            report, finite, statistics = self._judge(total, scale, ballot)
+            result, finite, statistics = self._judge(total, scale, flags())
             del total
-            if not (scaled and _overflowed(report.read()) and scale > _MIN_LOSS_SCALE):
+            if not (scaled and _overflowed(result.read()) and scale > _MIN_LOSS_SCALE):
                 break
             del held
             scale /= 2  # The same samples go again, so the scale never changes what is learned.
@@ -103,7 +105,7 @@ class Step:
             self._update_where(finite, statistics, pace, held)
         else:
             self._backend.end_step()
-            if report.read().applied:
+            if result.read().applied:
                 self._update(statistics, pace, held)
                 self._masks = self._backend.traits.lazy and self._counters_on_device()
                 if scaled:
@@ -112,7 +114,7 @@ class Step:
         self.clear_gradients()
         self._backend.end_step()
         progress.step += 1
-        return report
+        return result
 
     def accumulate(self, batches: Iterable[Batch], scale: float = 1.0, reduce: bool = True) -> Tensor:
         """This replica's passes. Returns its loss, its unreadable samples and its batch statistics."""
@@ -140,9 +142,9 @@ class Step:
         (loss * scale).backward()
         return torch.cat([loss.detach()[None], (1 - batch.weights).sum()[None], *self._statistics.collect()])
 
-    def _judge(self, total: Tensor, scale: float, ballot: Callable[[], list[float]]) -> tuple[Report, Tensor, Tensor]:
-        total = self._backend.sum(torch.cat([total[:2], self._backend.constant(ballot()), total[2:]]))
-        tally, statistics = total[: 2 + len(Vote)], total[2 + len(Vote) :] / self._groups
+    def _judge(self, total: Tensor, scale: float, flags: list[float]) -> tuple[StepResult, Tensor, Tensor]:
+        total = self._backend.sum(torch.cat([total[:2], self._backend.constant(flags), total[2:]]) if flags else total)
+        tally, statistics = total[: 2 + len(flags)], total[2 + len(flags) :] / self._groups
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if scale != 1:
             torch._foreach_mul_(gradients, 1 / scale)
@@ -150,7 +152,7 @@ class Step:
         if self._train.clip_grad is not None:
             torch.nn.utils.clip_grads_with_norm_(self._parameters, self._train.clip_grad, norm)
         finite = norm.isfinite() & total.isfinite().all()
-        return Report(torch.cat([finite.float()[None], norm[None], tally])), finite, statistics
+        return StepResult(torch.cat([finite.float()[None], norm[None], tally])), finite, statistics
 
     def _update(self, statistics: Tensor, pace: Pace, held: list[tuple[Tensor, Tensor]]) -> None:
         optimizer, rate = self._state.optimizer, pace.rate
@@ -181,7 +183,7 @@ class Step:
             tensor.copy_(torch.where(finite, tensor, old))
 
     def _counters_on_device(self) -> bool:
-        """Whether a mask can undo an update. An optimizer that counts on the host needs the step's report."""
+        """Whether a mask can undo an update. An optimizer that counts on the host needs the step's result."""
         optimizer = self._state.optimizer
         values = [value for entry in optimizer.state.values() for value in entry.values()]
         values += [value for group in optimizer.param_groups for key, value in group.items() if "step" in key]

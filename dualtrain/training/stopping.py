@@ -1,4 +1,4 @@
-"""Why a run ends early. Each replica votes, and the votes travel with the step's one reduction."""
+"""Why a run ends early. Each replica raises its own flags, and they are summed in the step's one reduction."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ ADVICE = {
 """By the reason for a stop."""
 
 
-class Vote(Enum):
+class Flag(Enum):
     SIGNAL = "signal"
     TIME_LIMIT = "time_limit"
     HOST_MEMORY = "host_memory"
@@ -25,12 +25,7 @@ class Vote(Enum):
     """Not a stop: give up the prefetch."""
 
 
-def cast(counts: Sequence[float]) -> list[Vote]:
-    """The votes that any replica cast, from their sums."""
-    return [vote for vote, count in zip(Vote, counts, strict=True) if count > 0]
-
-
-class Limits:
+class StopFlags:
     def __init__(
         self,
         deadline: float | None,
@@ -40,34 +35,36 @@ class Limits:
     ) -> None:
         self._deadline, self._interrupted, self._watch = deadline, interrupted, watch
         self._save_seconds = save_seconds
-        self._last_heard = time.time()
+        self._last_read = time.time()
         self._longest_gap = 0.0
         self._gaps = 0
         self._shed_at: float | None = None
         self.reason: str | None = None
         """Set, on all replicas at once, when the run must stop."""
 
-    def ballot(self) -> list[float]:
-        # Going on means one more gap until votes are heard. Then a write under way ends, and ours follows.
+    def own(self) -> list[float]:
+        """This replica's, as a 0 or 1 for each `Flag`."""
+        # Going on means one more gap until flags are read. Then a write under way ends, and ours follows.
         reserve = 2 * self._longest_gap + 2 * self._save_seconds() + _EXIT_SECONDS
         shedding_failed = self._shed_at is not None and self._watch.sampled_at > self._shed_at
-        votes = {
-            Vote.SIGNAL: self._interrupted(),
-            Vote.TIME_LIMIT: self._deadline is not None and time.time() + reserve > self._deadline,
-            Vote.HOST_MEMORY: shedding_failed and self._watch.pressure >= STOP_AT,
-            Vote.SHED: self._shed_at is None and self._watch.pressure >= SHED_AT,
+        flags = {
+            Flag.SIGNAL: self._interrupted(),
+            Flag.TIME_LIMIT: self._deadline is not None and time.time() + reserve > self._deadline,
+            Flag.HOST_MEMORY: shedding_failed and self._watch.pressure >= STOP_AT,
+            Flag.SHED: self._shed_at is None and self._watch.pressure >= SHED_AT,
         }
-        return [float(votes[vote]) for vote in Vote]
+        return [float(flags[flag]) for flag in Flag]
 
-    def hear(self, votes: Sequence[Vote]) -> bool:
-        """Take in the summed votes. True if the prefetch is to be given up now."""
+    def read(self, sums: Sequence[float]) -> bool:
+        """Take in all replicas' flags. True if the prefetch is to be given up now."""
+        raised = [flag for flag, count in zip(Flag, sums, strict=True) if count > 0]
         now = time.time()
         self._gaps += 1
-        gap, self._last_heard = now - self._last_heard, now
+        gap, self._last_read = now - self._last_read, now
         # The first two gaps end before step 1 and after it. That one includes compiling, which does not come again.
         self._longest_gap = gap if self._gaps <= 3 else max(gap, self._longest_gap)
-        self.reason = self.reason or next((vote.value for vote in votes if vote is not Vote.SHED), None)
-        if Vote.SHED not in votes or self._shed_at is not None:
+        self.reason = self.reason or next((flag.value for flag in raised if flag is not Flag.SHED), None)
+        if Flag.SHED not in raised or self._shed_at is not None:
             return False
         self._shed_at = now
         return True

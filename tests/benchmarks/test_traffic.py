@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.traffic.kernels import Counter
-from benchmarks.traffic.passes import plain_kernels, workload_of
+from benchmarks.traffic.passes import phase_model_of, plain_kernels
 from dualtrain.backends.targets import named_target
 from tests.support.layouts import run
 
@@ -23,7 +23,7 @@ def test_a_convolutions_bytes_and_arithmetic_are_those_counted_by_hand():
 def test_input_handling_grows_with_the_pixels():
     def cost(side):
         kernels = [
-            kernel for kernel in plain_kernels(workload_of("test_resnet", side, 2), T4) if kernel.part == "input"
+            kernel for kernel in plain_kernels(phase_model_of("test_resnet", side, 2), T4) if kernel.part == "input"
         ]
         assert not any(kernel.is_product for kernel in kernels)
         return sum(kernel.moved_bytes for kernel in kernels)

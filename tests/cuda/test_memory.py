@@ -51,16 +51,16 @@ def test_the_prediction_is_within_a_tenth_of_the_peak_and_not_under_it(
 
 
 def test_a_run_goes_on_when_something_else_takes_its_memory(large_shards, tmp_path, monkeypatch, capfd):
-    from dualtrain.training.monitor import Books
+    from dualtrain.training.monitor import Monitor
 
-    taken, enter = [], Books.enter
+    taken, enter = [], Monitor.log_step
 
     def enter_and_take(self, *args, **kwargs):
         if not taken:
             taken.append(torch.empty(1_500_000_000, dtype=torch.uint8, device="cuda"))
         return enter(self, *args, **kwargs)
 
-    monkeypatch.setattr(Books, "enter", enter_and_take)
+    monkeypatch.setattr(Monitor, "log_step", enter_and_take)
     overrides = "model.name=efficientnet_b2", "train.image_size=1024", "hardware.memory=6GB"
     plan, summary = train(large_shards, tmp_path / "run", *overrides)
     taken.clear()

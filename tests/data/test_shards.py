@@ -17,9 +17,9 @@ from PIL import Image
 
 from dualtrain.commands.pack import pack
 from dualtrain.data.shards import ShardSet, is_shard_set
-from dualtrain.data.source import UnreadableImage
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import Packing
+from dualtrain.images.settings import Packing
+from dualtrain.images.shapes import UnreadableImage
 
 
 @pytest.fixture

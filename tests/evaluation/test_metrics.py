@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from dualtrain.data.targets import Target
+from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.metrics import measure
 from dualtrain.evaluation.retrieval import NEW, Gallery, best_threshold, match
 from dualtrain.recipe.task import Task
 
 
 def measured(kind, names, truth, scores, pools=None, **keys):
-    target = Target(kind, [str(column) for column in range(scores.shape[1])], indexed=kind == "multiclass")
+    target = LabelSpace(kind, [str(column) for column in range(scores.shape[1])], indexed=kind == "multiclass")
     return measure(Task(kind=kind, metrics=names, **keys), target, truth.reshape(len(scores), -1), scores, pools)
 
 

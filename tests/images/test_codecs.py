@@ -8,8 +8,9 @@ import pytest
 import simplejpeg
 from PIL import Image, ImageOps
 
-from dualtrain.data.source import UnreadableImage
-from dualtrain.images.codecs import Packing, Shape, pack_image, packed_shape
+from dualtrain.images.codecs import pack_image, packed_shape
+from dualtrain.images.settings import Packing
+from dualtrain.images.shapes import Shape, UnreadableImage
 
 # How a camera stores an upright picture under each EXIF orientation, from the standard's definitions.
 STORED = {

@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 import dualtrain
-from dualtrain.data.source import UnreadableImage
-from dualtrain.images.codecs import Packing, pack_image, packed_shape
+from dualtrain.images.codecs import pack_image, packed_shape
+from dualtrain.images.settings import Packing
+from dualtrain.images.shapes import UnreadableImage
 from tests.support.scans import stored
 
 pydicom, imagecodecs = pytest.importorskip("pydicom"), pytest.importorskip("imagecodecs")

@@ -6,9 +6,9 @@ from PIL import Image
 
 from dualtrain.commands.pack import pack
 from dualtrain.data.shards import ShardSet
-from dualtrain.data.source import UnreadableImage
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import Packing
+from dualtrain.images.settings import Packing
+from dualtrain.images.shapes import UnreadableImage
 from dualtrain.inference.inputs import RawOptions, raw_files
 from dualtrain.inference.raw import RawSamples
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dualtrain.data.source import UnreadableImage
+from dualtrain.images.shapes import UnreadableImage
 from dualtrain.loading.decoding import decode_into
 from tests.support.tiny import tiny_pixels
 

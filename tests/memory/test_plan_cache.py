@@ -25,8 +25,8 @@ def recipe(recipe, tmp_path):
 
 @pytest.fixture
 def traces(monkeypatch):
-    seen, choose = [], planner.choose_stage
-    monkeypatch.setattr(planner, "choose_stage", lambda *arguments: seen.append(None) or choose(*arguments))
+    seen, choose = [], planner.choose_phase
+    monkeypatch.setattr(planner, "choose_phase", lambda *arguments: seen.append(None) or choose(*arguments))
     return seen
 
 

@@ -7,38 +7,42 @@ import dualtrain
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import TARGET_NAMES, cpu_traits, named_target
 from dualtrain.loading.decoding import Canvas
-from dualtrain.memory.phase_model import Workload
-from dualtrain.memory.planner import choose_stage
+from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.planner import choose_phase
 from dualtrain.memory.savings import Savings
-from tests.support.families import family_workload
+from tests.support.families import family_phase_model
 from tests.support.peak import allocated_peak
 from tests.support.steps import fake_step_peak, real_steps
 
 BACKEND = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
 
 
-def workload_of(model, size, *overrides):
+def phase_model_of(model, size, *overrides):
     content = {
         "data": {"path": "not-packed"},
         "model": {"name": model, "pretrained": False},
         "train": {"image_size": size, "batch_size": 32, "norm_batch": 8},
     }
-    return Workload.examine(dualtrain.load_recipe(content, overrides), 2, Canvas(3, size, size))
+    return PhaseModel.examine(dualtrain.load_recipe(content, overrides), 2, Canvas(3, size, size))
 
 
 @pytest.mark.parametrize(("size", "memory"), [(64, "auto"), (128, "min"), (224, "auto")])
 @pytest.mark.parametrize("family", ["efficientnet", "resnet", "convnext", "vit"])
 def test_tensor_bytes_are_within_5_percent_of_a_real_step(family, size, memory):
-    workload = family_workload(family, f"train.image_size={size}", "train.batch_size=8", f"hardware.memory={memory}")
-    stage = choose_stage(workload, BACKEND.target())
-    assert stage.tensor_bytes == pytest.approx(allocated_peak(lambda: real_steps(workload, stage, BACKEND)), rel=0.05)
+    phase_model = family_phase_model(
+        family, f"train.image_size={size}", "train.batch_size=8", f"hardware.memory={memory}"
+    )
+    stage = choose_phase(phase_model, BACKEND.target())
+    assert stage.tensor_bytes == pytest.approx(
+        allocated_peak(lambda: real_steps(phase_model, stage, BACKEND)), rel=0.05
+    )
 
 
 def test_b2_at_1024_px_fits_1_6_gb_with_exact_savings():
-    workload, target = workload_of("efficientnet_b2", 1024, "hardware.memory=min"), named_target("t4", "auto")
-    stage = choose_stage(workload, target)
+    phase_model, target = phase_model_of("efficientnet_b2", 1024, "hardware.memory=min"), named_target("t4", "auto")
+    stage = choose_phase(phase_model, target)
     assert (stage.micro_batch, stage.accumulation) == (8, 4)
-    assert fake_step_peak(workload, stage, target) == pytest.approx(stage.tensor_bytes, rel=0.02)
+    assert fake_step_peak(phase_model, stage, target) == pytest.approx(stage.tensor_bytes, rel=0.02)
     assert stage.tensor_bytes <= 1.6e9
 
 
@@ -52,18 +56,18 @@ def test_b2_at_1024_px_fits_1_6_gb_with_exact_savings():
     ],
 )
 def test_large_recipes_have_plans_that_their_real_step_keeps(model, size, name, batch, norm_batch):
-    workload = workload_of(model, size, f"train.batch_size={batch}", f"train.norm_batch={norm_batch}")
+    phase_model = phase_model_of(model, size, f"train.batch_size={batch}", f"train.norm_batch={norm_batch}")
     target = named_target(name, "auto")
-    stage = choose_stage(workload, target)
-    peak = fake_step_peak(workload, stage, target)
+    stage = choose_phase(phase_model, target)
+    peak = fake_step_peak(phase_model, stage, target)
     assert peak == pytest.approx(stage.tensor_bytes, rel=0.05)
     assert peak <= stage.predicted_bytes <= target.capacity_bytes
 
 
 def test_tighter_budgets_are_kept_at_a_rising_cost():
     def stage(memory):
-        workload = family_workload("efficientnet", "train.image_size=512", f"hardware.memory={memory}")
-        return choose_stage(workload, BACKEND.target())
+        phase_model = family_phase_model("efficientnet", "train.image_size=512", f"hardware.memory={memory}")
+        return choose_phase(phase_model, BACKEND.target())
 
     plain, smallest = stage("auto"), stage("min")
     assert (plain.savings, plain.extra_compute) == (Savings(), 0)
@@ -77,16 +81,16 @@ def test_tighter_budgets_are_kept_at_a_rising_cost():
 
 
 def test_without_batch_statistics_a_smaller_micro_batch_comes_before_recomputing():
-    plain = choose_stage(family_workload("vit", "train.batch_size=16", "train.image_size=224"), BACKEND.target())
+    plain = choose_phase(family_phase_model("vit", "train.batch_size=16", "train.image_size=224"), BACKEND.target())
     overrides = "train.batch_size=16", "train.image_size=224", f"hardware.memory={plain.tensor_bytes * 0.6:.0f}B"
-    halved = choose_stage(family_workload("vit", *overrides), BACKEND.target())
+    halved = choose_phase(family_phase_model("vit", *overrides), BACKEND.target())
     assert (plain.micro_batch, halved.micro_batch, halved.savings) == (16, 8, Savings())
 
 
 def test_a_frozen_prefix_keeps_nothing():
     def activations(freeze):
-        workload = workload_of("efficientnet_b2", 1024, f"train.freeze={freeze}")
-        return choose_stage(workload, named_target("t4", "auto")).activation_bytes
+        phase_model = phase_model_of("efficientnet_b2", 1024, f"train.freeze={freeze}")
+        return choose_phase(phase_model, named_target("t4", "auto")).activation_bytes
 
     # The figures of a separate count with fake tensors, without dualtrain.
     assert activations(0) == pytest.approx(10.9e9, rel=0.03)
@@ -95,8 +99,8 @@ def test_a_frozen_prefix_keeps_nothing():
 
 def test_compiling_keeps_less_and_so_recomputes_hardly_a_block_within_4_7_gb():
     def stage(*keys):
-        return choose_stage(
-            workload_of("efficientnet_b2", 1024, "hardware.compile=true", *keys), named_target("t4", "auto")
+        return choose_phase(
+            phase_model_of("efficientnet_b2", 1024, "hardware.compile=true", *keys), named_target("t4", "auto")
         )
 
     # Inductor's own buffers peak at 6.8 GB in benchmarks.traffic, where eager's take 10.9.
@@ -107,24 +111,24 @@ def test_compiling_keeps_less_and_so_recomputes_hardly_a_block_within_4_7_gb():
 def test_a_refusal_lists_changes_that_do_fit():
     settings = "train.image_size=512", "train.batch_size=8", "hardware.memory=100MB"
     with pytest.raises(dualtrain.UserError, match=r"needs at least .* has 100\.0 MB") as refusal:
-        choose_stage(family_workload("resnet", *settings), BACKEND.target())
+        choose_phase(family_phase_model("resnet", *settings), BACKEND.target())
     remedies = dict(re.findall(r"^  (\S+): ([\d.]+) MB$", str(refusal.value), re.MULTILINE))
     assert {change.split("=")[0] for change in remedies} >= {"train.norm_batch", "train.image_size"}
     for change, megabytes in remedies.items():
-        stage = choose_stage(family_workload("resnet", *settings, change), BACKEND.target())
+        stage = choose_phase(family_phase_model("resnet", *settings, change), BACKEND.target())
         assert float(megabytes) <= 100 and stage.predicted_bytes <= 100e6
 
 
 @pytest.mark.parametrize("name", TARGET_NAMES)
 def test_every_named_target_has_a_plan_with_overhead(name):
     target = named_target(name, "auto")
-    stage = choose_stage(workload_of("tiny_norm_net", 64), target)
+    stage = choose_phase(phase_model_of("tiny_norm_net", 64), target)
     assert stage.micro_batch * stage.accumulation * target.replicas == 32
     assert stage.tensor_bytes < stage.predicted_bytes
 
 
 def test_a_gpu_keeps_layer_norm_in_fp32_where_the_cpu_does_not():
     on_cpu = EagerBackend(torch.device("cpu"), cpu_traits("bf16"), "cpu", bool).target()
-    workload = family_workload("convnext", "train.image_size=256")
-    gpu, cpu = (choose_stage(workload, target).activation_bytes for target in (named_target("l4", "auto"), on_cpu))
+    phase_model = family_phase_model("convnext", "train.image_size=256")
+    gpu, cpu = (choose_phase(phase_model, target).activation_bytes for target in (named_target("l4", "auto"), on_cpu))
     assert gpu > 1.05 * cpu

@@ -6,7 +6,7 @@ from dualtrain.backends.targets import cpu_traits
 from dualtrain.memory.chunks import separable_front
 from dualtrain.memory.savings import BLOCK, NORMS, Savings, apply_savings
 from dualtrain.models.blocks import find_blocks
-from tests.support.families import FAMILIES, assert_same_pass, family_workload, one_pass, savings_for
+from tests.support.families import FAMILIES, assert_same_pass, family_phase_model, one_pass, savings_for
 from tests.support.peak import allocated_peak
 
 BACKEND = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
@@ -17,31 +17,31 @@ CASES += [(family, "chunks-3") for family in ("efficientnet", "tf_efficientnet")
 @pytest.mark.parametrize("freeze", [0, 3])
 @pytest.mark.parametrize(("family", "rung"), CASES)
 def test_a_rung_changes_no_gradient_and_no_buffer(family, rung, freeze):
-    workload = family_workload(family, f"train.freeze={freeze}")
-    assert_same_pass(one_pass(workload, BACKEND, rung), one_pass(workload, BACKEND, None))
+    phase_model = family_phase_model(family, f"train.freeze={freeze}")
+    assert_same_pass(one_pass(phase_model, BACKEND, rung), one_pass(phase_model, BACKEND, None))
 
 
 @pytest.mark.parametrize("rung", [NORMS, BLOCK, "chunks-3"])
 def test_rungs_are_exact_with_several_norm_groups_in_a_pass(rung):
-    workload = family_workload("efficientnet", "train.norm_batch=2")
-    assert_same_pass(one_pass(workload, BACKEND, rung), one_pass(workload, BACKEND, None))
+    phase_model = family_phase_model("efficientnet", "train.norm_batch=2")
+    assert_same_pass(one_pass(phase_model, BACKEND, rung), one_pass(phase_model, BACKEND, None))
 
 
 def test_the_comparison_notices_other_dropout_masks():
-    workload = family_workload("vit")
+    phase_model = family_phase_model("vit")
     with pytest.raises(AssertionError):
-        assert_same_pass(one_pass(workload, BACKEND, BLOCK, seed=1), one_pass(workload, BACKEND, None))
+        assert_same_pass(one_pass(phase_model, BACKEND, BLOCK, seed=1), one_pass(phase_model, BACKEND, None))
 
 
 def test_each_rung_takes_less_memory_than_the_one_before():
-    workload = family_workload("efficientnet", "model.name=efficientnet_b0", "train.image_size=192")
-    peaks = [allocated_peak(lambda r=r: one_pass(workload, BACKEND, r)) for r in (None, NORMS, BLOCK, "chunks-6")]
+    phase_model = family_phase_model("efficientnet", "model.name=efficientnet_b0", "train.image_size=192")
+    peaks = [allocated_peak(lambda r=r: one_pass(phase_model, BACKEND, r)) for r in (None, NORMS, BLOCK, "chunks-6")]
     assert peaks == sorted(set(peaks), reverse=True)
 
 
 def test_undoing_leaves_the_model_as_it_was():
-    workload = family_workload("efficientnet")
-    model = workload.build(BACKEND.traits)
+    phase_model = family_phase_model("efficientnet")
+    model = phase_model.build(BACKEND.traits)
     names = list(model.state_dict())
     undo = apply_savings(model, savings_for(model, "chunks-3"), BACKEND)
     assert list(model.state_dict()) == names
@@ -50,7 +50,7 @@ def test_undoing_leaves_the_model_as_it_was():
 
 
 def test_blocks_are_those_that_timm_repeats():
-    model = family_workload("convnext").build(BACKEND.traits)
+    model = family_phase_model("convnext").build(BACKEND.traits)
     blocks = list(find_blocks(model))
     assert blocks[:3] == ["stem", "stages.0.downsample", "stages.0.blocks.0"]
     assert not any(separable_front(model.get_submodule(name)) for name in blocks)

@@ -9,7 +9,7 @@ import dualtrain
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.data.labels import Encoding
-from dualtrain.data.targets import Target
+from dualtrain.data.targets import LabelSpace
 from dualtrain.loading import draws
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.loader import empty_batch
@@ -19,7 +19,7 @@ from dualtrain.recipe.schema import ArcFace
 BACKEND = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
 LOGITS, CLASSES = 2 * torch.randn(4, 3, generator=torch.Generator().manual_seed(0)), torch.tensor([2, 0, 1, 0])
 SOFT = torch.tensor([[1, 0, 0], [0.2, 0.8, 0], [0, 0, 1], [0.5, 0, 0.5]])
-THREE = Target("multiclass", ["a", "b", "c"], True, [60, 30, 10], 100)
+THREE = LabelSpace("multiclass", ["a", "b", "c"], True, [60, 30, 10], 100)
 
 
 def loss(targets, logits, values, *overrides, share=0.0, weights=1):
@@ -37,24 +37,24 @@ def test_cross_entropy_with_weights_smoothing_and_soft_labels_equals_torchs():
     assert loss([THREE], LOGITS, CLASSES, "task.class_weights=balanced", "train.label_smoothing=0.1") == pytest.approx(
         expected
     )
-    assert loss([Target("multiclass", THREE.names)], LOGITS, SOFT) == pytest.approx(
+    assert loss([LabelSpace("multiclass", THREE.names)], LOGITS, SOFT) == pytest.approx(
         F.cross_entropy(LOGITS, SOFT, reduction="sum")
     )
 
 
 def test_binary_and_multi_label_losses_equal_torchs():
-    binary, first, truth = [Target("binary", ["0", "1"])], LOGITS[:, :1], SOFT[:, :1]
+    binary, first, truth = [LabelSpace("binary", ["0", "1"])], LOGITS[:, :1], SOFT[:, :1]
     expected = F.binary_cross_entropy_with_logits(first, truth, pos_weight=torch.tensor(5), reduction="sum")
     assert loss(binary, first, truth, "task.class_weights={1: 5}") == pytest.approx(expected)
     expected = sigmoid_focal_loss(LOGITS, SOFT.round(), alpha=-1, gamma=2).mean(1).sum().item()
-    assert loss([Target("multilabel", THREE.names)], LOGITS, SOFT.round(), "task.loss=focal") == pytest.approx(
+    assert loss([LabelSpace("multilabel", THREE.names)], LOGITS, SOFT.round(), "task.loss=focal") == pytest.approx(
         expected, 1e-5
     )
 
 
 @pytest.mark.parametrize(("name", "function"), [("auto", F.mse_loss), ("l1", F.l1_loss), ("huber", F.huber_loss)])
 def test_regression_losses_equal_torchs(name, function):
-    assert loss([Target("regression", THREE.names)], LOGITS, SOFT, f"task.loss={name}") == pytest.approx(
+    assert loss([LabelSpace("regression", THREE.names)], LOGITS, SOFT, f"task.loss={name}") == pytest.approx(
         4 * function(LOGITS, SOFT)
     )
 

@@ -11,8 +11,7 @@ import dualtrain
 from dualtrain.data.shards import ShardSet
 from dualtrain.recipe.schema import Hardware
 from dualtrain.runs.mirror import Mirror
-from dualtrain.storage import retries, signed
-from dualtrain.storage import transfer as storage
+from dualtrain.storage import retries, signed, transfer
 from tests.support import servers
 from tests.support.layouts import free_port
 from tests.support.results import read_log, read_table
@@ -133,8 +132,8 @@ def test_a_run_resumes_from_a_bucket_on_a_new_machine(through, recipe, local_run
         finished = dualtrain.train(recipe, overrides)
         for run in (carried, finished):
             assert_identical(run.dir, local_run)
-        assert storage.read_file(f"{root}/resumed/metrics.jsonl") == (local_run / "metrics.jsonl").read_bytes()
-        assert len(storage.list_folder(f"{root}/resumed/checkpoints")) <= 2
+        assert transfer.read_file(f"{root}/resumed/metrics.jsonl") == (local_run / "metrics.jsonl").read_bytes()
+        assert len(transfer.list_folder(f"{root}/resumed/checkpoints")) <= 2
         remote = dualtrain.predict(f"{root}/resumed", f"{root}/shards", tmp_path / "remote.csv")
         with pytest.raises(dualtrain.UserError, match=r"s3://bucket/resumed holds another run: train\.lr"):
             dualtrain.train(recipe, overrides | {"train.lr": 0.5})
@@ -157,13 +156,13 @@ def test_of_two_runs_on_one_buckets_folder_the_older_ends(through, tmp_path):
         older.folder.card_file.write_text("{}")
         with pytest.raises(dualtrain.RunError, match="taken over"):
             older.send()
-        assert storage.describe(f"{root}/shared/run.json") is None
+        assert transfer.describe(f"{root}/shared/run.json") is None
 
 
 def test_pack_uploads_the_same_bytes_and_keeps_an_earlier_packing(through, tiny_shards):
     with through("s3") as root:
         result = dualtrain.pack(tiny_shards.parent / "labels.csv", f"{root}/uploaded")
-        stored = {name: storage.read_file(f"{result.address}/{name}") for name in storage.list_folder(result.address)}
+        stored = {name: transfer.read_file(f"{result.address}/{name}") for name in transfer.list_folder(result.address)}
         assert stored == {path.name: path.read_bytes() for path in tiny_shards.iterdir()}
         with pytest.raises(dualtrain.UserError, match="already holds a packing"):
             dualtrain.pack(tiny_shards.parent / "labels.csv", result.address)

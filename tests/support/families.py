@@ -6,7 +6,7 @@ import dualtrain
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.noise import with_noise
 from dualtrain.memory.chunks import separable_front
-from dualtrain.memory.phase_model import Workload
+from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.memory.savings import BLOCK, CHUNKS, Savings, apply_savings
 from dualtrain.models.blocks import compilable_blocks, find_blocks
 from dualtrain.models.losses import Objective
@@ -24,7 +24,7 @@ FAMILIES = {
 }
 
 
-def family_workload(family, *overrides):
+def family_phase_model(family, *overrides):
     name, args = FAMILIES[family]
     content = {
         "data": {"path": "not-packed"},
@@ -32,7 +32,7 @@ def family_workload(family, *overrides):
         "train": {"image_size": 64, "batch_size": 4},
     }
     recipe = dualtrain.load_recipe(content, overrides)
-    return Workload.examine(recipe, 3, Canvas(3, *recipe.train.image_size))
+    return PhaseModel.examine(recipe, 3, Canvas(3, *recipe.train.image_size))
 
 
 def savings_for(model, rung):
@@ -48,18 +48,18 @@ def savings_for(model, rung):
     return Savings(dict.fromkeys(blocks, BLOCK), outer)
 
 
-def one_pass(workload, backend, rung, seed=0, compiled=False):
+def one_pass(phase_model, backend, rung, seed=0, compiled=False):
     """Every trainable parameter's gradient and every buffer, after a pass and the statistics' update."""
-    train = workload.recipe.train
-    model = place_model(workload.build(backend.traits), backend)
+    train = phase_model.recipe.train
+    model = place_model(phase_model.build(backend.traits), backend)
     apply_savings(model, savings_for(model, rung), backend, compilable_blocks(model) if compiled else ())
-    grouping = workload.layout(1).grouping(train.batch_size, backend)
+    grouping = phase_model.layout(1).grouping(train.batch_size, backend)
     statistics = RunningStatistics(model, grouping)
-    batch = backend.place(with_noise(workload.blank_batch(train.batch_size, backend.staging)))
-    network = Network(model, workload.recipe, backend, compiled).train()
+    batch = backend.place(with_noise(phase_model.blank_batch(train.batch_size, backend.staging)))
+    network = Network(model, phase_model.recipe, backend, compiled).train()
     backend.end_step()
     backend.seed(seed)
-    Objective(workload.recipe, workload.encoding, backend)(network(batch), batch).backward()
+    Objective(phase_model.recipe, phase_model.encoding, backend)(network(batch), batch).backward()
     if moments := statistics.collect():
         statistics.update(torch.cat(moments) / grouping.groups)
     backend.end_step()
@@ -79,9 +79,9 @@ def compare_rungs(family, rungs, backend):
     """For a launcher: each rung against the plain pass, with a frozen stem and without. Returns how many it did."""
     compared = 0
     for freeze in (0, 3):
-        workload = family_workload(family, f"train.freeze={freeze}")
-        plain = one_pass(workload, backend, None)
+        phase_model = family_phase_model(family, f"train.freeze={freeze}")
+        plain = one_pass(phase_model, backend, None)
         for rung in rungs:
-            assert_same_pass(one_pass(workload, backend, rung), plain)
+            assert_same_pass(one_pass(phase_model, backend, rung), plain)
             compared += 1
     return compared

@@ -41,7 +41,7 @@ class Fork:
 def _serve():
     import torch._dynamo  # noqa: F401
 
-    import dualtrain.backends.eager.backend
+    import dualtrain.backends.eager.launcher
     import dualtrain.commands.train  # noqa: F401
     from tests.support import faults
 

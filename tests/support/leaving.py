@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from dualtrain.backends.eager.backend import EagerLauncher
+from dualtrain.backends.eager.launcher import EagerLauncher
 
 
 def _gloo_threads():

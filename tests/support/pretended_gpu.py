@@ -11,7 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dualtrain.backends.eager import backend as eager
+from dualtrain.backends.eager import launcher
+from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
 
 
@@ -52,9 +53,9 @@ def pretend_gpu(monkeypatch):
         return replay
 
     monkeypatch.setattr(
-        eager, "cpu_traits", lambda precision: replace(cpu_traits(precision), gpu=True, joined_norm_kernels=True)
+        launcher, "cpu_traits", lambda precision: replace(cpu_traits(precision), gpu=True, joined_norm_kernels=True)
     )
-    monkeypatch.setattr(eager.EagerBackend, "capture", capture)
+    monkeypatch.setattr(EagerBackend, "capture", capture)
     return replays
 
 

@@ -11,30 +11,29 @@ from dualtrain.models.network import place_model
 from dualtrain.training.schedule import Pace
 from dualtrain.training.startup import new_state
 from dualtrain.training.step import Step
-from dualtrain.training.stopping import Vote
 
 
-def _step(workload, stage, backend, model):
+def _step(phase_model, stage, backend, model):
     apply_savings(model, stage.savings, backend)
-    grouping = workload.layout(backend.replicas).grouping(stage.micro_batch, backend)
-    return Step(new_state(model, [workload], backend), workload, backend, grouping, stage.accumulation)
+    grouping = phase_model.layout(backend.replicas).grouping(stage.micro_batch, backend)
+    return Step(new_state(model, [phase_model], backend), phase_model, backend, grouping, stage.accumulation)
 
 
-def real_steps(workload, stage, backend):
+def real_steps(phase_model, stage, backend):
     """Two steps, so that the second holds the optimizer's state. Passes after the second would add nothing."""
-    step = _step(workload, stage, backend, place_model(workload.build(backend.traits), backend))
-    pair = [workload.blank_batch(stage.micro_batch, backend.staging) for _ in range(2)]
+    step = _step(phase_model, stage, backend, place_model(phase_model.build(backend.traits), backend))
+    pair = [phase_model.blank_batch(stage.micro_batch, backend.staging) for _ in range(2)]
     for passes in (1, min(2, stage.accumulation)):
-        assert step(lambda n=passes: pair[:n], Pace(1e-4), lambda: [0.0] * len(Vote)).read().applied
+        assert step(lambda n=passes: pair[:n], Pace(1e-4)).read().applied
 
 
-def fake_step_peak(workload, stage, target):
+def fake_step_peak(phase_model, stage, target):
     """The live bytes of the real step's pass, beside gradients and AdamW's two moments."""
     backend, mode = TracingBackend(target), FakeTensorMode(allow_non_fake_inputs=True)
-    model = fake_model(workload, backend, mode)
+    model = fake_model(phase_model, backend, mode)
     with mode:
-        step = _step(workload, stage, backend, model)
-        pair = [workload.blank_batch(stage.micro_batch, backend.staging) for _ in range(2)]
+        step = _step(phase_model, stage, backend, model)
+        pair = [phase_model.blank_batch(stage.micro_batch, backend.staging) for _ in range(2)]
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter)
         gradients_and_moments = [t for p in model.parameters() for t in (p.grad, p.clone(), p.clone())]

@@ -8,7 +8,7 @@ from PIL import Image
 
 import dualtrain
 from dualtrain.data.labels import Encoding
-from dualtrain.data.targets import Target
+from dualtrain.data.targets import LabelSpace
 from dualtrain.recipe.loading import dump_recipe
 
 CLASSES = ("blue", "green", "red")
@@ -62,4 +62,4 @@ def write_recipe(path, recipe):
 
 
 def encoding_of(classes):
-    return Encoding([Target("multiclass", list(map(str, range(classes))), True, [1] * classes, classes)])
+    return Encoding([LabelSpace("multiclass", list(map(str, range(classes))), True, [1] * classes, classes)])

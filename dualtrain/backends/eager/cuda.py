@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.eager.backend import EagerBackend
-from dualtrain.backends.protocol import Target
+from dualtrain.backends.protocol import Launcher, Target
 from dualtrain.backends.targets import cuda_target, cuda_traits
 from dualtrain.errors import UserError
 from dualtrain.loading.batch import Batch
@@ -54,7 +54,8 @@ class CudaBackend(EagerBackend):
         device: torch.device,
         precision: Literal["auto", Precision],
         interrupted: Callable[[], bool],
-        cache_dir: str | None = None,
+        cache_dir: str | None,
+        alone: Launcher,
     ) -> None:
         try:
             card = torch.cuda.get_device_properties(device)
@@ -64,7 +65,9 @@ class CudaBackend(EagerBackend):
                 f"The GPU can't run a kernel of torch {torch.__version__}: {str(error).splitlines()[0]}. "
                 "Install a build of torch that supports this card, or set hardware.backend=cpu."
             ) from None
-        super().__init__(device, cuda_traits(precision, card.major), f"cuda ({card.name})", interrupted, cache_dir)
+        super().__init__(
+            device, cuda_traits(precision, card.major), f"cuda ({card.name})", interrupted, cache_dir, alone
+        )
         self._uploads, self._capturing = torch.cuda.Stream(device), torch.cuda.Stream(device)
         torch.cuda.reset_peak_memory_stats(device)
 

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,12 +20,12 @@ from typing import IO, Any
 
 from dualtrain.backends.processes.mailbox import fetch, post, post_failure, raise_first_failure
 from dualtrain.backends.processes.signals import STOP_SIGNALS, SUPERVISED, exit_with_launcher, stop_requests
+from dualtrain.backends.processes.supervising import supervise
 from dualtrain.backends.protocol import Backend, Launcher, Result
 from dualtrain.errors import RunError
 from dualtrain.host.cgroups import usable_cores
 from dualtrain.host.notebooks import in_notebook
 
-_POLL_SECONDS = 0.1
 _CHILD = "import sys; from dualtrain.backends.processes.launcher import serve; serve(*sys.argv[1:])"
 
 
@@ -45,7 +44,7 @@ class ProcessLauncher:
             mailbox, port = Path(name), _free_port()
             post(mailbox, "work", (self.inner, replica))
             children = [self._start(mailbox, rank, port, stack) for rank in range(self.ranks)]
-            killed = _supervise(children, stop)
+            killed = _first_killed(children, stop)
             if killed is not None:
                 raise RunError(
                     f"Replica {killed} was killed by {signal.Signals(-children[killed].returncode).name}, as when the "
@@ -91,16 +90,21 @@ def start_child(mailbox: Path, rank: int, variables: dict[str, str], **output: A
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _supervise(children: list[subprocess.Popen[str]], stop: threading.Event) -> int | None:
-    """Wait until all have ended, or one has failed. Returns a rank that a signal ended."""
-    asked = False
-    while None in (statuses := [child.poll() for child in children]) and not any(statuses):
-        if stop.is_set() and not asked:
-            asked = True
-            for child in children:
-                child.terminate()
-        time.sleep(_POLL_SECONDS)
-    return next((rank for rank, status in enumerate(statuses) if status and status < 0), None)
+def _first_killed(children: list[subprocess.Popen[str]], stop: threading.Event) -> int | None:
+    """Wait until all have ended. Returns a rank that a signal ended, other than the supervisor's."""
+    ended_here = set()
+
+    def send(number: signal.Signals) -> None:
+        for child in children:
+            if number == signal.SIGKILL and child.poll() is None:
+                ended_here.add(child)
+            child.send_signal(number)
+
+    def statuses() -> list[int | None]:
+        return [child.poll() for child in children]
+
+    supervise(lambda: None not in statuses(), lambda: any(statuses()), send, stop)
+    return next((rank for rank, child in enumerate(children) if child.returncode < 0 and child not in ended_here), None)
 
 
 def _relay(output: IO[str]) -> None:

@@ -60,6 +60,9 @@ class XlaBackend:
     def alone(self) -> NoReturn:
         raise RunError("A TPU serves one process at a time.")
 
+    def adapt(self, model: nn.Module) -> None:
+        """The compiler chooses the kernels."""
+
     def replicate(self, module: nn.Module, captured: bool = False) -> "_Summed":
         return _Summed(module, self.replicas)
 

@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -26,6 +26,7 @@ import psutil
 from dualtrain.backends.presence import has_tpu
 from dualtrain.backends.processes.mailbox import fetch, post, post_failure, raise_first_failure
 from dualtrain.backends.processes.signals import STOP_SIGNALS, exit_with_launcher, stop_requests
+from dualtrain.backends.processes.supervising import supervise
 from dualtrain.backends.protocol import Backend, Result, Traits
 from dualtrain.backends.targets import xla_traits
 from dualtrain.backends.xla.rehearsal import Lockstep, is_rehearsal, rehearsal_environment
@@ -33,7 +34,6 @@ from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.schema import Hardware, Precision
 from dualtrain.storage.cache import cache_folder
 
-_POLL_SECONDS = 0.2
 _STRAGGLER_SECONDS = 20
 _SET_UP_LOCK = threading.Lock()
 
@@ -56,7 +56,7 @@ class XlaLauncher:
             post(mailbox, "work", _Replica(replica, xla_traits(precision), lockstep, mailbox, self.cache_dir))
             strangers = set(psutil.Process().children())
             spawned = spawner.submit(_spawn, _Summons(mailbox))
-            _supervise(spawned, stop, mailbox, strangers)
+            _wait_for(spawned, stop, mailbox, strangers)
             return _outcome(spawned, mailbox)
 
 
@@ -112,23 +112,18 @@ def _spawn(replica: "_Summons") -> None:
     xmp.spawn(replica)
 
 
-def _supervise(spawned: Future[None], stop: threading.Event, mailbox: Path, strangers: set[psutil.Process]) -> None:
-    """Pass a request to stop on, and see that no process outlives a failed one. They would wait for it for ever."""
+def _wait_for(spawned: Future[None], stop: threading.Event, mailbox: Path, strangers: set[psutil.Process]) -> None:
     processes: set[psutil.Process] = set()
     patience = math.inf
-    try:
-        while not wait([spawned], _POLL_SECONDS).done:
-            processes |= _replica_processes(strangers)
-            if stop.is_set():
-                _send(signal.SIGTERM, processes)
-            if not all(map(_is_alive, processes)):  # As is also the case while they end in good order.
-                patience = min(patience, time.monotonic() + _STRAGGLER_SECONDS)
-            if any(mailbox.glob("failure-*")) or time.monotonic() > patience:
-                _send(signal.SIGKILL, processes)
-    finally:
-        while not spawned.done():
-            _send(signal.SIGKILL, _replica_processes(strangers))
-            wait([spawned], _POLL_SECONDS)
+
+    def failed() -> bool:
+        nonlocal patience
+        processes.update(_replica_processes(strangers))
+        if not all(map(_is_alive, processes)):  # As is also the case while they end in good order.
+            patience = min(patience, time.monotonic() + _STRAGGLER_SECONDS)
+        return any(mailbox.glob("failure-*")) or time.monotonic() > patience
+
+    supervise(spawned.done, failed, lambda number: _send(number, processes | _replica_processes(strangers)), stop)
 
 
 def _replica_processes(strangers: set[psutil.Process]) -> set[psutil.Process]:

@@ -13,7 +13,8 @@ from rich.progress import track
 from dualtrain.data.containers.indexes import PLAIN, index_path, load_index
 from dualtrain.data.indexed import COLUMN_PREFIX, IndexedImages
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import Packing, pack_bytes
+from dualtrain.images.codecs import pack_bytes
+from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Hardware, Source
 from dualtrain.storage.addresses import absolute
 from dualtrain.storage.cache import cache_folder

@@ -17,9 +17,9 @@ from dualtrain.data.containers.found import Found, Malformed
 from dualtrain.data.containers.tars import scan_tar
 from dualtrain.data.containers.tfrecords import is_tfrecord, scan_tfrecords
 from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS
-from dualtrain.data.source import UnreadableImage
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import UNREADABLE_SHAPE, describe_bytes
+from dualtrain.images.codecs import describe_bytes
+from dualtrain.images.shapes import UNREADABLE_SHAPE, UnreadableImage
 from dualtrain.recipe.schema import Source
 from dualtrain.storage.addresses import base_name
 from dualtrain.storage.atomic import replacing

@@ -11,9 +11,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from dualtrain.data.containers.found import Found, Malformed
-from dualtrain.data.source import UnreadableImage
 from dualtrain.errors import suggest
 from dualtrain.images.codecs import describe_bytes
+from dualtrain.images.shapes import UnreadableImage
 from dualtrain.recipe.schema import Source
 
 _HEADER = struct.Struct("<QI")

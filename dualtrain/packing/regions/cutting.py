@@ -1,14 +1,16 @@
 """One source file to the images that stand for it in a shard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import PackedImage, Packing, pack_image, pack_pixels, read_pixels
+from dualtrain.images.codecs import PackedImage, pack_image, pack_pixels, read_pixels
 from dualtrain.images.roi import Roi
+from dualtrain.images.settings import Packing
 from dualtrain.packing.regions.boxes import Boxes
 from dualtrain.packing.regions.foreground import find_foreground
 from dualtrain.packing.regions.maps import Region, best_tiles
@@ -24,10 +26,22 @@ class PackedSample:
     """A region was looked for, and none was found."""
 
 
+class RunFinder(Protocol):
+    """Finds regions by where a trained run looks."""
+
+    address: str
+    sha256: str
+
+    def __call__(self, index: int, pixels: np.ndarray) -> Region | None: ...
+
+    def warn_if_trained_on(self, ids: Sequence[str]) -> None: ...
+
+
 class Cutter:
     """Checks what it can of the settings at once. It is safe to call from many threads."""
 
-    def __init__(self, samples: Samples, packing: Packing) -> None:
+    def __init__(self, samples: Samples, packing: Packing, finder_of: Callable[[str, str | None], RunFinder]) -> None:
+        """`finder_of` takes a run's address, and the digest of the weights that it must hold."""
         self._samples, roi = samples, packing.roi
         self._find: Callable[[int, np.ndarray], Region | None] = lambda _, pixels: find_foreground(pixels)
         if roi and roi.patches and packing.size:
@@ -38,9 +52,7 @@ class Cutter:
             folder = Path(roi.masks).expanduser().absolute()
             self._find, roi = Masks(samples, folder), replace(roi, masks=str(folder))
         elif roi and roi.run:
-            from dualtrain.inference.activation import ActivationMaps
-
-            self._find = maps = ActivationMaps(roi.run, roi.run_sha256)
+            self._find = maps = finder_of(roi.run, roi.run_sha256)
             if roi.run_sha256 is None:
                 maps.warn_if_trained_on(samples.ids)
             roi = replace(roi, run=maps.address, run_sha256=maps.sha256)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dualtrain.data.source import UnreadableImage
 from dualtrain.errors import UserError
 from dualtrain.images.codecs import EXTENSIONS, read_pixels
+from dualtrain.images.shapes import UnreadableImage
 from dualtrain.packing.lookup import FileLookup
 from dualtrain.packing.regions.maps import Region, bounds
 from dualtrain.packing.samples import Samples

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from dualtrain.backends.protocol import Backend, Target
 from dualtrain.errors import RunError, UserError, one_line
 from dualtrain.loading.batch import Batch
-from dualtrain.memory.phase_model import Workload
-from dualtrain.memory.plan import StagePlan
-from dualtrain.memory.planner import choose_stage
+from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.plan import PhasePlan
+from dualtrain.memory.planner import choose_phase
 from dualtrain.models.network import place_model
 from dualtrain.training.fitting import FittedStep
 from dualtrain.training.startup import new_state
@@ -28,7 +28,7 @@ _LOSS_SCALE = 64.0
 
 @dataclass(frozen=True)
 class Measurement:
-    plan: StagePlan
+    plan: PhasePlan
     seconds: float
     """Of one pass."""
     results: Results
@@ -38,7 +38,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Attempt:
-    workload: Workload
+    phase_model: PhaseModel
     """Its `hardware` keys say which ways are on."""
     target: Target
     weights: dict[str, Tensor]
@@ -56,11 +56,11 @@ class Attempt:
     def _measure(self, backend: Backend) -> Measurement:
         # The waiting process holds some of the device.
         target = replace(self.target, capacity_bytes=min(self.target.capacity_bytes, backend.target().capacity_bytes))
-        plan, model = choose_stage(self.workload, target), self.workload.build(backend.traits)
+        plan, model = choose_phase(self.phase_model, target), self.phase_model.build(backend.traits)
         model.load_state_dict(self.weights)
         _wake_silent_branches(model)
-        state = new_state(place_model(model, backend), [self.workload], backend)
-        step = FittedStep(self.workload, state, backend, target, plan, _refuse_smaller_plan)
+        state = new_state(place_model(model, backend), [self.phase_model], backend)
+        step = FittedStep(self.phase_model, state, backend, target, plan, _refuse_smaller_plan)
         batches = [backend.place(batch) for batch in self.batches]
         seconds = _pass_seconds(step.current, batches)
         step.current.release_graph()
@@ -84,7 +84,7 @@ class Attempt:
         return Measurement(plan, seconds, found, Reference.of(found, nudged, precision) if nudged else None)
 
 
-def _refuse_smaller_plan(_: StagePlan) -> NoReturn:
+def _refuse_smaller_plan(_: PhasePlan) -> NoReturn:
     raise RunError("it ran out of memory")
 
 

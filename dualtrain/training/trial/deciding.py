@@ -14,8 +14,8 @@ from dualtrain.backends.protocol import Backend, Target
 from dualtrain.console import say, warn
 from dualtrain.errors import RunError, UserError, one_line
 from dualtrain.loading.batch import Batch
-from dualtrain.memory.phase_model import Workload
-from dualtrain.memory.plan import StagePlan
+from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.plan import PhasePlan
 from dualtrain.memory.plan_cache import PlanCache, own_functions, versions
 from dualtrain.memory.planner import budget_bytes
 from dualtrain.memory.ways import COMPILE, GRAPH, WAYS, Way, obstacle, with_hardware
@@ -45,18 +45,20 @@ class Trial:
     deadline: float | None
     should_stop: Callable[[], bool]
 
-    def decide(self, workload: Workload, plan: StagePlan, passes: int, batches: Callable[[], list[Batch]]) -> StagePlan:
+    def decide(
+        self, phase_model: PhaseModel, plan: PhasePlan, passes: int, batches: Callable[[], list[Batch]]
+    ) -> PhasePlan:
         """The plan for a phase that has so many `passes` ahead of it. `batches` gives its first ones."""
-        setting = workload.recipe.hardware.trial
-        ways = self._ways(workload, plan.micro_batch)
-        undecided = any(way.setting(workload) == "auto" for way in ways) and self.target.traits.gpu
+        setting = phase_model.recipe.hardware.trial
+        ways = self._ways(phase_model, plan.micro_batch)
+        undecided = any(way.setting(phase_model) == "auto" for way in ways) and self.target.traits.gpu
         if plan.trial or not passes or not (bool(ways) if setting is True else setting == "auto" and undecided):
             return plan
 
         def repays(pass_seconds: float, cost: float) -> bool:
             return setting is True or min(passes * pass_seconds, self._seconds_left()) >= cost
 
-        cache = PlanCache("trials", workload, self.target, budget_bytes(workload.recipe.hardware, self.target))
+        cache = PlanCache("trials", phase_model, self.target, budget_bytes(phase_model.recipe.hardware, self.target))
         known = cache.read()
         if known and known.trial:
             if known.trial["ways"]:
@@ -66,11 +68,11 @@ class Trial:
             slowest = _SLOWEST_LAUNCHES_SECONDS + plan.pass_work / _SLOWEST_BYTES_PER_SECOND
         if not repays(slowest, REPAYS_A_TRIAL_SECONDS):
             return plan
-        height, width = workload.recipe.train.image_size
+        height, width = phase_model.recipe.train.image_size
         say(f"Trying faster ways at {height}x{width} px. That takes minutes, and later runs reuse the verdict.")
         off = dict.fromkeys([way.key for way in WAYS], False)
         attempt = Attempt(
-            with_hardware(workload, micro_batch=plan.micro_batch, **off),
+            with_hardware(phase_model, micro_batch=plan.micro_batch, **off),
             self.target,
             self.weights(),
             batches(),
@@ -79,7 +81,7 @@ class Trial:
         try:
             plain = self._run(attempt, OTHER_SECONDS)
             ways = ways if repays(plain.seconds, REPAYS_A_TRIAL_SECONDS) else []
-            decided = self._compare(workload, plan, ways, replace(attempt, is_plain=False), plain)
+            decided = self._compare(phase_model, plan, ways, replace(attempt, is_plain=False), plain)
         except _Stopped:
             return plan
         except (UserError, RunError) as error:
@@ -90,25 +92,27 @@ class Trial:
             say("The run is too short to repay them.")
         return decided if ways else plan
 
-    def _ways(self, workload: Workload, micro_batch: int) -> list[Way]:
+    def _ways(self, phase_model: PhaseModel, micro_batch: int) -> list[Way]:
         """Those that the recipe demands come first, since the others must work beside them."""
-        ways = [way for way in WAYS if way.setting(workload) and not obstacle(way, workload, self.target, micro_batch)]
-        if GRAPH in ways and GRAPH.setting(workload) == "auto" and own_functions(workload.recipe):
+        ways = [
+            way for way in WAYS if way.setting(phase_model) and not obstacle(way, phase_model, self.target, micro_batch)
+        ]
+        if GRAPH in ways and GRAPH.setting(phase_model) == "auto" and own_functions(phase_model.recipe):
             ways.remove(GRAPH)  # A plugin may read a Python value that changes only after the trial.
-        return sorted(ways, key=lambda way: way.setting(workload) == "auto")
+        return sorted(ways, key=lambda way: way.setting(phase_model) == "auto")
 
     def _compare(
-        self, workload: Workload, plan: StagePlan, ways: list[Way], best: Attempt, plain: Measurement
-    ) -> StagePlan:
+        self, phase_model: PhaseModel, plan: PhasePlan, ways: list[Way], best: Attempt, plain: Measurement
+    ) -> PhasePlan:
         """Each way is tried on top of those taken before it."""
         verdicts: dict[str, Any] = {}
         best_seconds = plain.seconds
         for way in ways:
-            attempt = replace(best, workload=with_hardware(best.workload, **{way.key: True}))
-            demanded, measured = way.setting(workload) is True, None
+            attempt = replace(best, phase_model=with_hardware(best.phase_model, **{way.key: True}))
+            demanded, measured = way.setting(phase_model) is True, None
             try:
                 measured = self._run(attempt, COMPILING_SECONDS if way is COMPILE else OTHER_SECONDS)
-                fault = _fault(measured, plain, best_seconds, smallest=workload.recipe.hardware.memory == "min")
+                fault = _fault(measured, plain, best_seconds, smallest=phase_model.recipe.hardware.memory == "min")
             except (UserError, RunError) as error:
                 fault = one_line(error)
             verdicts[way.key] = {

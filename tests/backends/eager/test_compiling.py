@@ -11,7 +11,7 @@ from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.eager.compiling import Inductor
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.memory.savings import BLOCK, NORMS
-from tests.support.families import assert_same_pass, family_workload, one_pass
+from tests.support.families import assert_same_pass, family_phase_model, one_pass
 from tests.support.results import largest_difference, read_weights
 from tests.support.tasks import TASKS
 from tests.support.tiny import tiny_recipe
@@ -31,28 +31,28 @@ def graphs(monkeypatch):
 
 @pytest.mark.parametrize("family", ["efficientnet", "resnet", "convnext", "vit"])
 def test_compiled_blocks_give_the_same_pass_and_recomputing_them_compiles_nothing(graphs, family):
-    workload = family_workload(family, "train.freeze=3")
-    plain = one_pass(workload, BACKEND, None)
-    assert_same_pass(one_pass(workload, BACKEND, None, compiled=True), plain)
+    phase_model = family_phase_model(family, "train.freeze=3")
+    plain = one_pass(phase_model, BACKEND, None)
+    assert_same_pass(one_pass(phase_model, BACKEND, None, compiled=True), plain)
     first = len(graphs)
     for rung in (BLOCK, "nested"):
-        assert_same_pass(one_pass(workload, BACKEND, rung, compiled=True), plain)
+        assert_same_pass(one_pass(phase_model, BACKEND, rung, compiled=True), plain)
     assert len(graphs) == first > 3
     assert not counters["graph_break"]
 
 
 def test_more_blocks_of_one_kind_compile_nothing_more_whatever_their_stochastic_depth(graphs):
-    one_pass(family_workload("resnet", "model.args.layers=[3,1,1,1]"), BACKEND, None, compiled=True)
+    one_pass(family_phase_model("resnet", "model.args.layers=[3,1,1,1]"), BACKEND, None, compiled=True)
     first = len(graphs)
-    one_pass(family_workload("resnet", "model.args.layers=[6,1,1,1]"), BACKEND, None, compiled=True)
+    one_pass(family_phase_model("resnet", "model.args.layers=[6,1,1,1]"), BACKEND, None, compiled=True)
     assert len(graphs) == first == 8  # The input, the stem's two parts, two kinds of block in layer1, and three more.
 
 
 def test_recomputing_norms_draws_no_mask_anew(graphs, monkeypatch):
     partitioning = aot_autograd(fw_compiler=nop, partition_fn=min_cut_rematerialization_partition)
     monkeypatch.setattr(Inductor, "build", lambda _, graph, inputs, options: partitioning(graph, inputs))
-    workload = family_workload("vit")
-    assert_same_pass(one_pass(workload, BACKEND, NORMS, compiled=True), one_pass(workload, BACKEND, None))
+    phase_model = family_phase_model("vit")
+    assert_same_pass(one_pass(phase_model, BACKEND, NORMS, compiled=True), one_pass(phase_model, BACKEND, None))
 
 
 @pytest.mark.parametrize("name", ["soft", "inputs", "multilabel"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dualtrain
-from dualtrain.backends.eager.backend import EagerLauncher
+from dualtrain.backends.eager.launcher import EagerLauncher
 from dualtrain.backends.processes.launcher import ProcessLauncher
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.recipe.schema import Hardware

@@ -10,7 +10,7 @@ from dualtrain.loading.noise import with_noise
 from dualtrain.training.trial import attempt
 from dualtrain.training.trial.agreement import Reference
 from dualtrain.training.trial.attempt import Attempt
-from tests.support.families import family_workload
+from tests.support.families import family_phase_model
 
 
 @pytest.fixture(autouse=True)
@@ -20,9 +20,11 @@ def _untimed(monkeypatch):
 
 def measured(family, precision, *overrides, is_plain=False, **traits):
     backend = EagerBackend(torch.device("cpu"), replace(cpu_traits(precision), **traits), "cpu", bool)
-    workload = family_workload(family, *overrides)
-    batches = [with_noise(workload.blank_batch(4, backend.staging))]
-    return Attempt(workload, backend.target(), workload.build(backend.traits).state_dict(), batches, is_plain)(backend)
+    phase_model = family_phase_model(family, *overrides)
+    batches = [with_noise(phase_model.blank_batch(4, backend.staging))]
+    return Attempt(phase_model, backend.target(), phase_model.build(backend.traits).state_dict(), batches, is_plain)(
+        backend
+    )
 
 
 @pytest.mark.parametrize("family", ["efficientnet", "resnet", "convnext", "densenet"])

@@ -9,8 +9,8 @@ import pytest
 import dualtrain
 from dualtrain import plugins
 from dualtrain.backends.eager.backend import EagerBackend
-from dualtrain.training import phases as stages
-from dualtrain.training.trial import deciding as trial
+from dualtrain.training import phases
+from dualtrain.training.trial import deciding
 from dualtrain.training.trial.agreement import Reference
 from dualtrain.training.trial.attempt import Measurement
 from dualtrain.training.trial.deciding import Trial
@@ -57,7 +57,7 @@ def train_with_faults(recipe, monkeypatch):
 def test_ways_that_hang_crash_or_give_wrong_gradients_are_dropped(
     train_with_faults, plain_weights, monkeypatch, capsys
 ):
-    monkeypatch.setattr(trial, "COMPILING_SECONDS", 20)
+    monkeypatch.setattr(deciding, "COMPILING_SECONDS", 20)
     others = set(psutil.Process().children(recursive=True))
     run = train_with_faults(compile="hang", cuda_graph="crash", autotune="wrong")
     dropped = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Dropped")]
@@ -101,7 +101,7 @@ def attempts(monkeypatch):
         seconds = 1.0
 
     def measure(_, attempt, seconds):
-        plan = stages.choose_stages([attempt.workload], attempt.target)[0]
+        plan = phases.choose_phases([attempt.phase_model], attempt.target)[0]
         seen.append([field for field in FIELDS if getattr(plan, field)])
         return Measurement(plan, seen.seconds / 2 ** len(seen[-1]), {}, Reference({}, {}))
 
@@ -121,7 +121,7 @@ def test_the_verdict_is_kept_on_resume_and_serves_other_folds_and_rates(recipe, 
     shutil.rmtree(tmp_path / "cache")
     dualtrain.train(recipe, FORCED | {"run.stop_at_step": 2})
     assert stage_of(run) == verdict and len(attempts) == 4
-    monkeypatch.setattr(stages, "versions", lambda: {"torch": "another"})
+    monkeypatch.setattr(phases, "versions", lambda: {"torch": "another"})
     dualtrain.train(recipe, FORCED | {"run.stop_at_step": 3})
     assert len(attempts) == 8
 
@@ -144,9 +144,11 @@ def test_auto_tries_what_is_left_to_it_when_the_run_repays_that(
     recipe, attempts, monkeypatch, keys, seconds, tried, ways
 ):
     attempts.seconds = seconds
-    monkeypatch.setattr(trial, "REPAYS_A_TRIAL_SECONDS", 700 if "run.time_limit" in keys else 1.2)  # It has 16 passes.
+    monkeypatch.setattr(
+        deciding, "REPAYS_A_TRIAL_SECONDS", 700 if "run.time_limit" in keys else 1.2
+    )  # It has 16 passes.
     if "run.time_limit" in keys:
-        monkeypatch.setattr(trial, "_SLOWEST_LAUNCHES_SECONDS", 1000)
+        monkeypatch.setattr(deciding, "_SLOWEST_LAUNCHES_SECONDS", 1000)
     run = dualtrain.train(recipe, keys).dir
     assert (len(attempts), tuple(ways_of(run))) == (tried, ways)
 

@@ -1,0 +1,43 @@
+"""What is known of images without their pixels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+class UnreadableImage(Exception):
+    """These bytes are not a whole image. Reading them again would not help."""
+
+
+@dataclass(frozen=True)
+class ImageShapes:
+    """What is known of the images without reading them."""
+
+    sizes: np.ndarray
+    """int32 [images, 2]: height and width. Or [samples, views, 2], with 0 for a view that a sample lacks."""
+    channels: int
+    """1 if every image is grey, otherwise 3."""
+    bits: int
+    """16 if any image has 16 bits, otherwise 8."""
+
+    @property
+    def views(self) -> int:
+        return self.sizes.shape[1] if self.sizes.ndim == 3 else 1
+
+
+@dataclass(frozen=True)
+class Shape:
+    height: int
+    width: int
+    channels: int
+    bits: int
+
+
+UNREADABLE_SHAPE = Shape(1, 1, 1, 8)
+"""Grey and 8 bits, so that an image without a header never widens the others' canvas."""
+
+
+def joint_shapes(rows: np.ndarray) -> ImageShapes:
+    """From one row of height, width, channels and bits per image."""
+    sizes = np.ascontiguousarray(rows[:, :2], dtype=np.int32)
+    return ImageShapes(sizes, channels=int(rows[:, 2].max()), bits=int(rows[:, 3].max()))

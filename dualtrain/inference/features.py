@@ -1,0 +1,48 @@
+"""The file of features that `embed` writes and `probe` reads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dualtrain.errors import UserError
+from dualtrain.storage.atomic import replacing
+
+FORMAT, VERSION = b"dualtrain-features", 1
+
+
+@dataclass(frozen=True)
+class Features:
+    path: Path
+    ids: list[str]
+    values: np.ndarray
+    """float32 [ids, features]. An unreadable image's are zeros."""
+    readable: np.ndarray
+
+
+def write_features(path: Path, ids: pa.Array, values: np.ndarray, readable: np.ndarray) -> None:
+    features = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+    columns = {"id": ids, "readable": readable, "features": features}
+    with replacing(path) as partial_path:
+        pq.write_table(pa.table(columns, metadata={b"format": FORMAT, b"version": str(VERSION)}), partial_path)
+
+
+def read_features(file: str | Path) -> Features:
+    path = Path(file).expanduser()
+    if (version := features_version(path)) is None:
+        raise UserError(f"{path} is missing, or is not a file of `dualtrain embed`.")
+    if version > VERSION:
+        raise UserError(f"{path} was written by a newer dualtrain: upgrade to open it.")
+    table = pq.read_table(path)
+    values = table["features"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+    return Features(path, table["id"].to_pylist(), values, table["readable"].to_numpy())
+
+
+def features_version(path: Path) -> int | None:
+    try:
+        metadata = pq.read_schema(path).metadata or {}
+    except (OSError, pa.ArrowException):
+        return None
+    return int(metadata[b"version"]) if metadata.get(b"format") == FORMAT else None
