@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import cache
 
 
 def speaks_for_all() -> bool:
@@ -15,3 +16,9 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}")
+
+
+@cache
+def warn_of_change(library: str, cost: str) -> None:
+    """Once, where a private interface is not as it was. That may cost a saving or a nicety, and never the run."""
+    warn(f"This version of {library} differs from those that dualtrain knows, so {cost}.")

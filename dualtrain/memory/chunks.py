@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from timm.layers import Conv2dSame
-from timm.models._efficientnet_blocks import DepthwiseSeparableConv, InvertedResidual
 from torch import Tensor, nn
 
+from dualtrain.console import warn_of_change
 from dualtrain.models.blocks import pass_on
 from dualtrain.models.norm import GroupedNorm
 
@@ -22,11 +22,15 @@ _CHANNEL_MULTIPLE = 8  # Anything else leaves a GPU's fast kernels.
 
 def separable_front(block: nn.Module) -> list[Any]:
     """The block's first layers, which it calls in this order, if they separate by channel."""
-    if type(block) is InvertedResidual:
-        layers = [block.conv_pw, block.bn1, block.conv_dw, block.bn2]
-    elif type(block) is DepthwiseSeparableConv:
-        layers = [block.conv_dw, block.bn1]
-    else:
+    try:
+        from timm.models._efficientnet_blocks import DepthwiseSeparableConv, InvertedResidual
+
+        fronts = {InvertedResidual: ("conv_pw", "bn1", "conv_dw", "bn2"), DepthwiseSeparableConv: ("conv_dw", "bn1")}
+        layers = [getattr(block, name) for name in fronts.get(type(block), ())]
+    except (ImportError, AttributeError):
+        warn_of_change("timm", "no block is run in channel chunks, and the smallest plans are larger")
+        return []
+    if not layers:
         return []
     convolutions, norms = layers[::2], layers[1::2]
     separable = (

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.memory.chunks import chunked_forwards
+from dualtrain.memory.chunks import chunked_forwards, separable_front
 from dualtrain.models.blocks import Chain, layers_fused_with, pass_on
 from dualtrain.models.drop_path import forwards_with_rates_as_data
 
@@ -53,7 +53,7 @@ def apply_savings(
     for name in compiled | savings.blocks.keys():
         block, rung = model.get_submodule(name), savings.blocks.get(name, KEEP)
         forward = block.forward
-        if rung in CHUNKS:
+        if rung in CHUNKS and separable_front(block):  # A saved plan may be older than this timm.
             forwards |= chunked_forwards(block, CHUNKS[rung], partial(_recomputed, backend, False))
         if name in compiled:
             if following := layers_fused_with(model, name):

@@ -1,6 +1,8 @@
+import re
 from functools import partial
 
 import pytest
+import torch
 
 from dualtrain.backends.xla.launcher import XlaLauncher
 from tests.support.families import compare_rungs
@@ -12,3 +14,29 @@ pytestmark = pytest.mark.xla
 def test_recomputation_changes_no_gradient_and_no_buffer(family, monkeypatch):
     monkeypatch.setenv("CPU_NUM_DEVICES", "1")
     assert XlaLauncher("fp32").launch(partial(compare_rungs, family, ["block", "nested"])) == 4
+
+
+def _backward_graph(backend):
+    import torch_xla
+
+    x = backend.constant([1, 2, 3]).requires_grad_()
+    backend.recompute(lambda x: x.exp().sin(), x).sum().backward()
+    return torch_xla._XLAC._get_xla_tensors_hlo([x.grad]), x.grad.cpu()
+
+
+def test_a_recomputation_takes_its_input_from_behind_a_barrier(monkeypatch):
+    """Or the compiler would merge it with the first pass, and keep all that it was meant to free."""
+    monkeypatch.setenv("CPU_NUM_DEVICES", "1")
+    graph, gradient = XlaLauncher("fp32").launch(_backward_graph)
+    operations = dict(re.findall(r"(%[\w.-]+) = .*? ([\w-]+\(.*)", graph))
+
+    def origin(name):
+        """The first operation on the way back that is no mere selection or copy."""
+        operation = operations[name]
+        passes_on = operation.startswith(("get-tuple-element(", "copy(", "reshape(", "convert("))
+        return origin(re.search(r"%[\w.-]+", operation)[0]) if passes_on else operation.partition("(")[0]
+
+    inputs = [re.search(r"%[\w.-]+", each)[0] for each in operations.values() if each.startswith("exponential(")]
+    assert [origin(name) for name in inputs] == ["opt-barrier"]
+    x = torch.tensor([1.0, 2, 3])
+    assert torch.allclose(gradient, x.exp().cos() * x.exp(), rtol=1e-4)

@@ -143,9 +143,7 @@ def test_nothing_in_a_recipe_is_executed(load, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def test_the_shared_clothing_recipe_loads_unchanged():
-    path = ROOT.parent / "shared/recipes/clothing.yaml"
-    if not path.exists():
-        pytest.skip("../shared is absent")
-    recipe = load_recipe(path)
-    assert (recipe.train.lr, recipe.train.image_size, recipe.data.fit) == (0.004, (128, 128), "crop")
+def test_a_recipe_of_the_first_release_loads_with_its_values():
+    recipe = load_recipe(ROOT / "tests/fixtures/version-1/run/recipe.yaml")
+    assert (recipe.train.lr, recipe.train.image_size, recipe.data.fit) == (0.01, (16, 16), "pad")
+    assert (recipe.data.validation.value, recipe.run.stop_at_step, recipe.run.time_limit) == ("val", 3, None)

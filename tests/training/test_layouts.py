@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import dualtrain
+from dualtrain.runs.checkpoints import checksum
 from tests.support.layouts import REPLICAS
 from tests.support.reference import initial_model, train_plainly
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
@@ -102,9 +103,9 @@ def test_another_norm_batch_is_another_result(reference):
 
 
 @pytest.mark.parametrize(("layout", "name"), cases(*SCENARIOS))
-def test_all_replicas_end_with_equal_weights(runs, layout, name):
+def test_every_replica_ends_with_the_weights_that_were_saved(runs, layout, name):
     checksums = read_summary(runs(layout) / name)["replica_checksums"]
-    assert checksums == checksums[:1] * REPLICAS[layout]
+    assert checksums == [checksum(read_weights(runs(layout) / name))] * REPLICAS[layout]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from dualtrain.console import warn_of_change
+
 _FUSING = {
     # With torch's own random kernels, dropout draws the same masks as without compilation.
     "fallback_random": True,
@@ -67,8 +69,10 @@ def compile_block(function: Callable[..., Any], compiler: Inductor) -> Callable[
 
 def keep_compiled(folder: Path) -> None:
     """In place of torch's cache among the temporary files, unless the user has named one."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
+    try:
+        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+    except ImportError:
+        return warn_of_change("torch", "compiled code is kept in torch's own cache, not in hardware.cache_dir")
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):  # torch sets it as it is imported.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.protocol import Launcher, Target
 from dualtrain.backends.targets import cuda_target, cuda_traits
+from dualtrain.console import warn_of_change
 from dualtrain.errors import UserError
 from dualtrain.loading.batch import Batch
 from dualtrain.recipe.schema import Precision
@@ -42,10 +43,11 @@ def _grow_one_segment() -> None:
         "PYTORCH_ALLOC_CONF",
     } & os.environ.keys() or "microsoft" in platform.release().lower():
         return
-    configure = (
-        getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
-    )
-    configure("expandable_segments:True")
+    newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    if configure := newer or getattr(torch.cuda.memory, "_set_allocator_settings", None):
+        configure("expandable_segments:True")
+    else:
+        warn_of_change("torch", "memory may fragment: set PYTORCH_ALLOC_CONF=expandable_segments:True")
 
 
 class CudaBackend(EagerBackend):

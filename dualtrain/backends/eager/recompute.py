@@ -10,12 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from dualtrain.backends.eager.winograd import OPERATOR
+from dualtrain.console import warn_of_change
 
 _aten = torch.ops.aten
 PRODUCTS = {_aten.convolution.default, _aten.mm.default, _aten.addmm.default, _aten.bmm.default, OPERATOR}
 
 
 def recompute(function: Callable[..., Any], *args: Any, keep_products: bool) -> Any:
+    if keep_products and not hasattr(torch._C, "_SetExcludeDispatchKeyGuard"):
+        warn_of_change("torch", "whole blocks are recomputed where their norms would do")
+        keep_products = False
     if not keep_products:
         return checkpoint(function, *args, use_reentrant=False)
     kept: deque[tuple[Tensor, int]] = deque()

@@ -30,6 +30,7 @@ from dualtrain.backends.processes.supervising import supervise
 from dualtrain.backends.protocol import Backend, Result, Traits
 from dualtrain.backends.targets import xla_traits
 from dualtrain.backends.xla.rehearsal import Lockstep, is_rehearsal, rehearsal_environment
+from dualtrain.console import warn_of_change
 from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.schema import Hardware, Precision
 from dualtrain.storage.cache import cache_folder
@@ -235,13 +236,17 @@ def _report_failed_starts(mailbox: Path) -> None:
 
     torch_xla's initialiser is unpickled by its name, just after the summons.
     """
-    from torch_xla._internal import pjrt
+    try:
+        from torch_xla._internal import pjrt
 
-    initialize = pjrt.initialize_multiprocess
+        initialize = pjrt.initialize_multiprocess
+    except (ImportError, AttributeError):
+        warn_of_change("torch_xla", "a chip that can't be opened may leave the others waiting")
+        return
 
-    def reporting(local_rank: int, local_world_size: int) -> None:
+    def reporting(local_rank: int, *others: Any, **named: Any) -> None:
         try:
-            initialize(local_rank, local_world_size)
+            initialize(local_rank, *others, **named)
         except Exception as error:
             cause = RunError(f"XLA's process {local_rank} could not open its device: {error} Try `dualtrain doctor`.")
             _fail(mailbox, local_rank, cause)

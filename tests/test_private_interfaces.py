@@ -1,0 +1,53 @@
+"""A private interface that has gone costs one saving or nicety, and says so."""
+
+import sys
+
+import pytest
+import torch
+
+from dualtrain.backends.eager import compiling
+from dualtrain.backends.eager.backend import EagerBackend
+from dualtrain.backends.targets import cpu_traits
+from dualtrain.backends.xla import launcher
+from dualtrain.console import warn_of_change
+from dualtrain.memory.planner import choose_phase
+from dualtrain.memory.savings import CHUNKS, NORMS, Savings
+from tests.support import families
+from tests.support.families import assert_same_pass, family_phase_model, one_pass
+
+BACKEND = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    warn_of_change.cache_clear()
+
+
+def test_without_timms_blocks_a_plan_has_no_chunks_and_an_older_plan_still_runs(monkeypatch, capsys):
+    phase_model = family_phase_model("efficientnet", "train.image_size=256", "hardware.memory=min")
+    before = choose_phase(phase_model, BACKEND.target()).savings
+    monkeypatch.setitem(sys.modules, "timm.models._efficientnet_blocks", None)
+    after = choose_phase(phase_model, BACKEND.target()).savings
+    assert CHUNKS.keys() & before.blocks.values() and not CHUNKS.keys() & after.blocks.values()
+    monkeypatch.setattr(families, "savings_for", lambda _, rung: before if rung else Savings())
+    assert_same_pass(one_pass(phase_model, BACKEND, "saved"), one_pass(phase_model, BACKEND, None))
+    assert capsys.readouterr().err.count("This version of timm differs") == 1
+
+
+def test_without_torchs_dispatch_guard_whole_blocks_are_recomputed(monkeypatch, capsys):
+    monkeypatch.delattr(torch._C, "_SetExcludeDispatchKeyGuard")
+    phase_model = family_phase_model("resnet")
+    assert_same_pass(one_pass(phase_model, BACKEND, NORMS), one_pass(phase_model, BACKEND, None))
+    assert "whole blocks are recomputed" in capsys.readouterr().err
+
+
+def test_without_inductors_cache_function_its_own_folder_is_used(monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(sys.modules, "torch._inductor.runtime.cache_dir_utils", None)
+    compiling.keep_compiled(tmp_path)
+    assert "torch's own cache" in capsys.readouterr().err
+
+
+def test_without_torch_xlas_initialiser_replicas_still_start(monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(sys.modules, "torch_xla._internal", None)
+    launcher._report_failed_starts(tmp_path)
+    assert "This version of torch_xla differs" in capsys.readouterr().err
