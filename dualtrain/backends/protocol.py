@@ -148,6 +148,10 @@ class Backend(Protocol):
 
     def group(self, size: int) -> ReplicaGroup: ...
 
+    def silent_groups(self) -> AbstractContextManager[Any]:
+        """For a pass whose results are thrown away, so that no replica waits for one that fails in it."""
+        ...
+
     def sum(self, tensor: Tensor) -> Tensor: ...
 
     def gather(self, tensor: Tensor) -> Tensor:

@@ -15,11 +15,11 @@ def plan_text(result: PlanResult) -> str:
                 f"\n{outline['title']}: {size} px, batch {outline['batch_size']}, {outline['frozen']} tensors frozen"
             )
         lines += _stage_lines(stage, plan.budget_bytes)
-    hardware = plan.hardware
     if (
         plan.target.traits.gpu
-        and hardware.trial
-        and "auto" in (hardware.compile, hardware.cuda_graph, hardware.autotune)
+        and plan.target.traits.compiles
+        and plan.hardware.trial
+        and plan.hardware.compile == "auto"
     ):
         lines.append("A long run first tries faster ways on its card. hardware.compile=true shows the compiled plan.")
     lines.append(f"Host RAM: about {format_bytes(plan.host_bytes)}")

@@ -6,10 +6,10 @@ from functools import cache, partial
 from itertools import repeat
 from typing import Any
 
-from dualtrain.backends.protocol import Backend
+from dualtrain.backends.protocol import Backend, Target
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.backends.targets import named_target
-from dualtrain.console import say
+from dualtrain.console import say, speaks_for_all, warn
 from dualtrain.data.labels import Encoding
 from dualtrain.data.opening import exists
 from dualtrain.errors import UserError
@@ -17,8 +17,9 @@ from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.noise import with_noise
 from dualtrain.memory.phase_model import PhaseModel, examine_phases
-from dualtrain.memory.plan import Plan
+from dualtrain.memory.plan import PhasePlan, Plan
 from dualtrain.memory.planner import choose_phases, whole_plan
+from dualtrain.memory.ways import unmet_demands
 from dualtrain.models.network import place_model
 from dualtrain.plugins import Plugins, load_plugins, with_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
@@ -79,7 +80,7 @@ def plan(
             epochs = [len(phase.epochs) for phase in phases(checked)]
             return launcher.launch(partial(with_plugins, files, partial(_measure, phase_models, epochs, samples)))
         named = launcher.launch(agreed_target)
-    return PlanResult(whole_plan(phase_models, named, choose_phases(phase_models, named)))
+    return PlanResult(whole_plan(phase_models, named, _chosen(phase_models, named, speaks_for_all())))
 
 
 def _phase_models(recipe: Recipe, classes: int | None, samples: int | None) -> tuple[list[PhaseModel], int | None]:
@@ -96,9 +97,16 @@ def _phase_models(recipe: Recipe, classes: int | None, samples: int | None) -> t
     return examine_phases(recipe, encoding, lambda stage: Canvas(3, *stage.train.image_size, views=views)), samples
 
 
+def _chosen(phase_models: list[PhaseModel], target: Target, speaks: bool) -> list[PhasePlan]:
+    plans = choose_phases(phase_models, target)
+    for message in unmet_demands(phase_models, target, plans) if speaks else ():
+        warn(message)
+    return plans
+
+
 def _measure(phase_models: list[PhaseModel], epochs: list[int], samples: int | None, backend: Backend) -> PlanResult:
     target = agreed_target(backend)
-    plans = choose_phases(phase_models, target)
+    plans = _chosen(phase_models, target, backend.rank == 0)
     state = new_state(place_model(phase_models[0].build(backend.traits), backend), phase_models, backend)
     image_seconds = 0.0
     for index, phase_model in enumerate(phase_models):

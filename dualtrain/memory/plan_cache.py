@@ -36,6 +36,9 @@ _WITHOUT_EFFECT: Any = {
 }
 """On a pass's memory and time. What matters of the last two is added by itself."""
 
+_SAME_BUDGET = 1.1
+"""A card's free memory differs from run to run. With this much more, a better plan may fit."""
+
 
 @cache
 def versions() -> dict[str, str]:
@@ -86,22 +89,22 @@ class PlanCache:
             [phase_model.canvas, phase_model.sizes, phase_model.frozen, sorted(phase_model.stateless)],
             [encoding.input_width, [(each.kind, each.outputs, each.width) for each in encoding.targets]],
             [target.name, target.replicas, target.traits],
-            f"{budget_bytes:.2g}",  # A card's free memory differs a little from run to run.
         ]
         self._name = f"{hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32]}.json"
         self._cache_dir, self._kind, self._budget = recipe.hardware.cache_dir, kind, budget_bytes
 
     def read(self) -> PhasePlan | None:
         with suppress(OSError, UserError, ValueError, LookupError, TypeError):
-            plan = PhasePlan.from_json(json.loads((self._folder() / self._name).read_bytes()))
-            return plan if plan.predicted_bytes <= self._budget else None
+            content = json.loads((self.folder() / self._name).read_bytes())
+            plan = PhasePlan.from_json(content)
+            return plan if plan.predicted_bytes <= self._budget <= _SAME_BUDGET * content["budget_bytes"] else None
         return None
 
     def write(self, plan: PhasePlan) -> None:
         with suppress(OSError, UserError):
-            draft = self._folder() / f".{self._name}.{os.getpid()}"  # Other runs may write the same entry.
-            draft.write_text(json.dumps(asdict(plan)))
+            draft = self.folder() / f".{self._name}.{os.getpid()}"  # Other runs may write the same entry.
+            draft.write_text(json.dumps(asdict(plan) | {"budget_bytes": self._budget}))
             draft.replace(draft.with_name(self._name))
 
-    def _folder(self) -> Path:
+    def folder(self) -> Path:
         return cache_folder(self._cache_dir, self._kind)

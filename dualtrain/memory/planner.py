@@ -13,6 +13,7 @@ from dualtrain.memory.plan import PhasePlan, Plan
 from dualtrain.memory.plan_cache import PlanCache
 from dualtrain.memory.savings import Savings
 from dualtrain.memory.trace import Tracer
+from dualtrain.memory.ways import demanded
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Hardware, Stage
 from dualtrain.units import format_bytes, parse_bytes
@@ -123,7 +124,7 @@ def closest_phase(phase_model: PhaseModel, target: Target, budget: int) -> Phase
         extra_compute=round(cost.work / tracer.plain.work - 1, 3),
         savings=savings,
         pass_work=round(cost.work),
-        **tracer.ways,
+        **demanded(phase_model, target, tracer.micro_batch, recomputes=savings != Savings()),
     )
 
 

@@ -84,8 +84,8 @@ class Tracer:
         layout = phase_model.layout(target.replicas)
         self.accumulation = layout.batch_size // target.replicas // micro_batch
         self.model = fake_model(phase_model, self._backend, self._mode)
-        self.ways = demanded(phase_model, target, micro_batch)
-        self._compiled = compilable_blocks(self.model) if self.ways["compiled"] else []
+        self._ways = demanded(phase_model, target, micro_batch)
+        self._compiled = compilable_blocks(self.model) if self._ways["compiled"] else []
         with self._mode:
             self._statistics = RunningStatistics(self.model, layout.grouping(micro_batch, self._backend))
         self.calls: dict[str, Any] = {}
@@ -99,7 +99,7 @@ class Tracer:
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         gradient_bytes = sum(parameter.nbytes for parameter in trained)
         # Gradients outlast a pass when they accumulate, and DDP holds a second copy in its buckets.
-        lasting = self.accumulation > 1 or self.target.traits.lazy or self.ways["graphed"]
+        lasting = self.accumulation > 1 or self.target.traits.lazy or self._ways["graphed"]
         buckets = gradient_bytes if self.target.replicas > 1 else 0
         with self._tracing(savings) as meter:
             for parameter in trained:
@@ -118,11 +118,11 @@ class Tracer:
         state_bytes = round(state_share * optimized) + weight_bytes * bool(recipe.train.ema)
         # Random freezing keeps the old values and its masks during an update.
         update_bytes = round((update_share + 1.5 * bool(recipe.train.random_freeze)) * gradient_bytes)
-        own_batch = batch_bytes * self.ways["graphed"]
+        own_batch = batch_bytes * self._ways["graphed"]
         resident = Resident(weight_bytes, gradient_bytes + buckets, state_bytes, 2 * batch_bytes + own_batch)
         # The next batch has arrived. A graph also holds on to its memory during the update.
         in_pass = meter.peak + weight_bytes + buckets + state_bytes + batch_bytes + own_batch
-        in_update = (in_pass if self.ways["graphed"] else resident.total) + update_bytes
+        in_update = (in_pass if self._ways["graphed"] else resident.total) + update_bytes
         return StepCost(max(in_pass, in_update), resident, meter.work)
 
     def block(self, name: str, rung: str) -> BlockCost:

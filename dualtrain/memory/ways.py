@@ -3,9 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from dualtrain.backends.protocol import Target
 from dualtrain.errors import UserError
 from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.plan import PhasePlan
+from dualtrain.memory.savings import Savings
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,12 @@ COMPILE = Way("compile", "compiled", "compiling")
 GRAPH = Way("cuda_graph", "graphed", "a CUDA graph")
 SEARCH = Way("autotune", "autotuned", "cuDNN's search")
 WAYS = (COMPILE, GRAPH, SEARCH)
-"""In the order in which they are tried: quicker kernels show only once launches no longer limit the card."""
+"""In the order in which they are tried. cuDNN's quicker kernels show only once launches no longer limit the card."""
 
 
-def obstacle(way: Way, phase_model: PhaseModel, target: Target, micro_batch: int) -> str | None:
+def obstacle(
+    way: Way, phase_model: PhaseModel, target: Target, micro_batch: int, recomputes: bool = False
+) -> str | None:
     traits = target.traits
     if way is COMPILE:
         if not traits.compiles:
@@ -37,25 +43,30 @@ def obstacle(way: Way, phase_model: PhaseModel, target: Target, micro_batch: int
         return "it needs a GPU"
     if way is GRAPH and micro_batch < (phase_model.layout(target.replicas).norm_batch or 0):
         return "the replicas exchange BatchNorm statistics within a pass"
+    if way is GRAPH and recomputes and torch.__version__ < "2.10":  # It can't rewind random numbers in a graph.
+        return "the plan recomputes, which needs torch 2.10 in a graph"
     return None
 
 
-def demanded(phase_model: PhaseModel, target: Target, micro_batch: int) -> dict[str, Any]:
+def demanded(phase_model: PhaseModel, target: Target, micro_batch: int, recomputes: bool = False) -> dict[str, Any]:
     """For each way's field, whether the recipe turns it on and it can be had."""
     if COMPILE.setting(phase_model) is True and target.traits.gpu and not target.traits.compiles:
         raise UserError(f"hardware.compile is true, and {obstacle(COMPILE, phase_model, target, 0)}: set it to auto.")
     return {
-        way.field: way.setting(phase_model) is True and not obstacle(way, phase_model, target, micro_batch)
+        way.field: way.setting(phase_model) is True and not obstacle(way, phase_model, target, micro_batch, recomputes)
         for way in WAYS
     }
 
 
-def unmet_demands(phase_model: PhaseModel, target: Target, micro_batch: int) -> list[str]:
+def unmet_demands(phase_models: list[PhaseModel], target: Target, plans: list[PhasePlan]) -> list[str]:
     """They are no error, so that one recipe runs on all hardware."""
-    reasons = {
-        way.key: obstacle(way, phase_model, target, micro_batch) for way in WAYS if way.setting(phase_model) is True
-    }
-    return [f"hardware.{key} has no effect here, since {reason}." for key, reason in reasons.items() if reason]
+    reasons = [
+        (way.key, obstacle(way, phase_model, target, plan.micro_batch, plan.savings != Savings()))
+        for phase_model, plan in zip(phase_models, plans, strict=True)
+        for way in WAYS
+        if way.setting(phase_model) is True
+    ]
+    return [f"hardware.{key} has no effect here, since {reason}." for key, reason in dict.fromkeys(reasons) if reason]
 
 
 def with_hardware(phase_model: PhaseModel, **keys: Any) -> PhaseModel:

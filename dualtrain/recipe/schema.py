@@ -22,6 +22,7 @@ from dualtrain.recipe.values import (
     Share,
     ShareRange,
     Size,
+    Switch,
     Text,
     expecting,
     sources_or_text,
@@ -250,16 +251,14 @@ class Hardware(Section):
     memory: DeviceMemory = Field(
         "auto", description="Memory per device, such as `4.7GB`; `min` asks for the smallest plan."
     )
-    compile: Literal["auto"] | bool = Field(
+    compile: Switch = Field(
         "auto", description="`torch.compile` the blocks and the input handling. `auto` leaves it to the trial."
     )
-    cuda_graph: Literal["auto"] | bool = Field(
-        "auto", description="Replay each pass as one CUDA graph. `auto` leaves it to the trial."
-    )
-    autotune: Literal["auto"] | bool = Field(
+    cuda_graph: Switch = Field("auto", description="Replay each pass as one CUDA graph. `auto` leaves it to the trial.")
+    autotune: Switch = Field(
         "auto", description="Let cuDNN search for kernels within `memory`. `auto` leaves it to the trial."
     )
-    trial: Literal["auto"] | bool = Field(
+    trial: Switch = Field(
         "auto",
         description="[Try those three](speed.md) on the device before step 1. `auto` does on a GPU, from 20 minutes "
         "of steps.",

@@ -119,6 +119,7 @@ NameList = Annotated[
 Columns = Annotated[Name | Annotated[list[Name], Field(min_length=1)], expecting("a column or a list of columns")]
 Share = Annotated[float, Field(gt=0, le=1)]
 CountOrAuto = Annotated[Literal["auto"] | PositiveInt, expecting("a positive whole number or auto")]
+Switch = Annotated[Literal["auto"] | bool, expecting("auto, true or false")]
 ImageSize = Annotated[
     tuple[PositiveInt, PositiveInt],
     BeforeValidator(_sides),

@@ -101,9 +101,8 @@ class FittedStep:
         """A verdict may come from another machine with the same card, and this one may lack a C compiler."""
         fault = None
         try:
-            self._start(plan)
-        except RunError:
-            raise
+            with self._backend.silent_groups():
+                self._start(plan)
         except Exception as error:
             fault = one_line(error)
         if fault := next(filter(None, gather_json(self._backend, fault)), None):
@@ -133,6 +132,8 @@ class FittedStep:
         present = sum(tensor.nbytes for tensor in state.optimizer_tensors())
         batch = backend.place(self._phase_model.blank_batch(plan.micro_batch, backend.staging))
         missing = sum(tensor.nbytes for tensor in batch) + max(0, plan.optimizer_bytes - present)
+        if self._target.replicas > 1 and (plan.graphed or backend.replicas == 1):
+            missing += plan.gradient_bytes // 2  # The copy that is summed over the replicas, where DDP holds none yet.
         ballast = torch.empty(missing, dtype=torch.uint8, device=backend.device)
         if backend.peak_bytes() is not None or plan.compiled:
             self._step.accumulate([batch], reduce=False)

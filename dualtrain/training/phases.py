@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from dualtrain.backends.exchange import gather_json, on_writer, on_writer_at_length
@@ -142,10 +142,7 @@ class Phases:
             saved = None  # Other code would run than was tried.
         phase_models = self._job.phase_models
         plans = saved if saved and len(saved) == len(phase_models) else choose_phases(phase_models, self._target)
-        unmet = (
-            unmet_demands(each, self._target, plan.micro_batch) for each, plan in zip(phase_models, plans, strict=True)
-        )
-        for message in dict.fromkeys(chain.from_iterable(unmet)):
+        for message in unmet_demands(phase_models, self._target, plans):
             warn(message)
         return plans
 

@@ -31,6 +31,14 @@ def test_a_cuda_graph_learns_the_same(tiny_shards, tmp_path, memory):
     assert largest_difference(plain, replayed) < 1e-4
 
 
+def test_in_fp16_compiling_a_graph_and_recomputation_work_together(tiny_shards, tmp_path):
+    recipe = tiny_recipe(tiny_shards, tmp_path / "plain", SETTINGS | {"hardware.precision": "fp16"})
+    ways = {"hardware.compile": True, "hardware.cuda_graph": True, "hardware.memory": "min"}
+    plain, tuned = dualtrain.train(recipe), dualtrain.train(recipe, ways | {"run.dir": tmp_path / "tuned"})
+    assert json.loads((tuned.dir / "plan.json").read_text())["stages"][0]["savings"]["blocks"]
+    assert largest_difference(read_weights(plain.dir), read_weights(tuned.dir)) < 1e-2
+
+
 def test_in_the_trial_every_way_runs_and_agrees(tiny_shards, tmp_path):
     keys = SETTINGS | {"hardware.trial": True, "hardware.cache_dir": tmp_path / "cache"}
     result = dualtrain.train(tiny_recipe(tiny_shards, tmp_path / "run", keys))

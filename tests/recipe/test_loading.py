@@ -147,3 +147,11 @@ def test_a_recipe_of_the_first_release_loads_with_its_values():
     recipe = load_recipe(ROOT / "tests/fixtures/version-1/run/recipe.yaml")
     assert (recipe.train.lr, recipe.train.image_size, recipe.data.fit) == (0.01, (16, 16), "pad")
     assert (recipe.data.validation.value, recipe.run.stop_at_step, recipe.run.time_limit) == ("val", 3, None)
+
+
+@pytest.mark.parametrize("key", ["compile", "cuda_graph", "autotune", "trial"])
+def test_a_way_takes_auto_true_or_false(key):
+    least = {"data": {"path": "shards"}, "model": {"name": "resnet18"}}
+    assert getattr(load_recipe(least, [f"hardware.{key}=true"]).hardware, key) is True
+    with pytest.raises(UserError, match=rf": hardware.{key} is 'max': expected auto, true or false.$"):
+        load_recipe(least, [f"hardware.{key}=max"])

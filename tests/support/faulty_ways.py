@@ -11,7 +11,7 @@ from dualtrain.backends.processes.signals import SUPERVISED
 from dualtrain.training import step
 from dualtrain.training.trial import attempt
 
-_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS = 0.3
 
 
 def _commit(fault, parameters):
@@ -25,7 +25,6 @@ def _commit(fault, parameters):
         raise ValueError("no such kernel")
     elif fault == "wrong":
         parameters[3].grad.mul_(1.02)
-    time.sleep({"slower": 4, "faster": 0}.get(fault, 1) * _PAUSE_SECONDS)
 
 
 def _install():
@@ -34,7 +33,11 @@ def _install():
 
     def faulty(self, *args, **kwargs):
         total = accumulate(self, *args, **kwargs)
-        _commit(faults.get(max(on, key=list(faults).index, default=None)), self._parameters)
+        committed = {faults[way] for way in on}
+        for fault in committed:
+            _commit(fault, self._parameters)
+        if {"slower", "faster"} & {*faults.values()}:
+            time.sleep(_PAUSE_SECONDS * (1 + ("slower" in committed) - ("faster" in committed)))
         return total
 
     step.Step.accumulate, attempt._TIMED_SECONDS = faulty, 0

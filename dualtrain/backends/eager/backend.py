@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dualtrain.backends.eager.compiling import Inductor, compile_block, keep_compiled
 from dualtrain.backends.eager.cpu import adapt_to_cpu
-from dualtrain.backends.eager.groups import RankGroup, sum_over_ranks
+from dualtrain.backends.eager.groups import RankGroup, silence, sum_over_ranks
 from dualtrain.backends.eager.recompute import recompute
 from dualtrain.backends.eager.replicating import Alone, DataParallel, SummedAfterwards
 from dualtrain.backends.protocol import DTYPES, Launcher, Target, Traits
@@ -85,6 +85,9 @@ class EagerBackend:
 
     def group(self, size: int) -> RankGroup:
         return RankGroup.join(size, self.device)
+
+    def silent_groups(self) -> AbstractContextManager[Any]:
+        return silence()
 
     def sum(self, tensor: Tensor) -> Tensor:
         return sum_over_ranks(tensor, self.replicas) if self._distributed else tensor

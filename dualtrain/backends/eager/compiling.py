@@ -56,12 +56,13 @@ class Inductor:
 
 def compile_block(function: Callable[..., Any], compiler: Inductor) -> Callable[..., Any]:
     compiled = torch.compile(function, dynamic=False, backend=compiler)
-    settings = _known(torch._dynamo.config, _TRACING)
+    # Made once, since each patch leaves a context variable behind.
+    settings = torch._dynamo.config.patch(_known(torch._dynamo.config, _TRACING))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():  # Validation is too short to repay a compilation of its own.
             return function(*args, **kwargs)
-        with torch._dynamo.config.patch(settings):
+        with settings:
             return compiled(*args, **kwargs)
 
     return run

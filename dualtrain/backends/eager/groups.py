@@ -1,5 +1,8 @@
 """Ranks that share normalisation statistics."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +12,7 @@ from torch import Tensor
 
 # Like torch's own process groups, these are one for the process. Each of NCCL's holds memory outside the plan.
 _MEMBERS: dict[int, Any] = {}
+_SILENT = threading.Event()
 
 
 @dataclass
@@ -31,9 +35,19 @@ class RankGroup:
 
 def sum_over_ranks(tensor: Tensor, size: int) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    if dist.is_initialized():
+    if dist.is_initialized() and not _SILENT.is_set():
         dist.all_reduce(total, group=_MEMBERS.get(size))
     return total
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    """Meanwhile each sum is this rank's own part."""
+    _SILENT.set()
+    try:
+        yield
+    finally:
+        _SILENT.clear()
 
 
 def forget_groups() -> None:

@@ -8,7 +8,8 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal
+from datetime import timedelta
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,8 @@ from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.schema import Precision
 
 _FAREWELL_SECONDS = 20
+_PATIENCE = timedelta(minutes=20)
+"""In place of NCCL's 10: after a trial the first rank has its code compiled, and waits for the others to compile."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,10 @@ class EagerLauncher:
 
         if self.kind == "cuda":
             prepare_nccl()
-        state = PartialState(cpu=self.kind == "cpu", backend="gloo" if self.kind == "cpu" else "nccl")
+        options: dict[str, Any] = (
+            {"backend": "gloo"} if self.kind == "cpu" else {"backend": "nccl", "timeout": _PATIENCE}
+        )
+        state = PartialState(cpu=self.kind == "cpu", **options)
         atexit.register(_leave, state.destroy_process_group)
         return state.device if self.kind == "cuda" else torch.device("cpu")
 

@@ -70,6 +70,9 @@ class XlaBackend:
         slot = (torch.arange(size) == self.rank % size).to(self.device)
         return _Group(size, slot, torch.arange(self.replicas).view(-1, size).tolist())
 
+    def silent_groups(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # No pass is rehearsed here.
+
     def sum(self, tensor: Tensor) -> Tensor:
         return xm.all_reduce(xm.REDUCE_SUM, tensor) if self.replicas > 1 else tensor
 

@@ -3,7 +3,6 @@
 import statistics
 import time
 from dataclasses import dataclass, replace
-from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +59,15 @@ class Attempt:
         model.load_state_dict(self.weights)
         _wake_silent_branches(model)
         state = new_state(place_model(model, backend), [self.phase_model], backend)
-        step = FittedStep(self.phase_model, state, backend, target, plan, _refuse_smaller_plan)
+        plans = [plan]
+
+        def replanned(smaller: PhasePlan) -> None:
+            """Once, since a way may need a little more than the plan allows for. Its time then decides."""
+            if len(plans) > 1:
+                raise RunError("it ran out of memory")
+            plans.append(smaller)
+
+        step = FittedStep(self.phase_model, state, backend, target, plan, replanned)
         batches = [backend.place(batch) for batch in self.batches]
         seconds = _pass_seconds(step.current, batches)
         step.current.release_graph()
@@ -81,11 +88,7 @@ class Attempt:
             for seed in range(_NUDGED_PASSES * self.is_plain):
                 _nudge(model, NUDGES[precision], seed)
                 nudged.append(results())
-        return Measurement(plan, seconds, found, Reference.of(found, nudged, precision) if nudged else None)
-
-
-def _refuse_smaller_plan(_: PhasePlan) -> NoReturn:
-    raise RunError("it ran out of memory")
+        return Measurement(step.plan, seconds, found, Reference.of(found, nudged, precision) if nudged else None)
 
 
 @torch.no_grad()

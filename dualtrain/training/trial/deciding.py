@@ -13,6 +13,7 @@ from dualtrain.backends.processes.isolated import run_isolated
 from dualtrain.backends.protocol import Backend, Target
 from dualtrain.console import say, warn
 from dualtrain.errors import RunError, UserError, one_line
+from dualtrain.host.heap import release_memory
 from dualtrain.loading.batch import Batch
 from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.memory.plan import PhasePlan
@@ -27,7 +28,7 @@ REPAYS_A_VERDICT_SECONDS = 3 * 60
 """Of plain passes. Compiled code takes a while to load even when it is cached."""
 COMPILING_SECONDS, OTHER_SECONDS = 15 * 60, 5 * 60
 """After these an attempt counts as hung."""
-_FASTER = 0.97
+_FASTER, _NO_FASTER = 0.97, "it is no faster"
 _SLOWEST_BYTES_PER_SECOND, _SLOWEST_LAUNCHES_SECONDS = 100e9, 0.1
 
 
@@ -61,8 +62,13 @@ class Trial:
         cache = PlanCache("trials", phase_model, self.target, budget_bytes(phase_model.recipe.hardware, self.target))
         known = cache.read()
         if known and known.trial:
+            if known.trial["ways"] and not repays(known.trial["plain_seconds"], REPAYS_A_VERDICT_SECONDS):
+                return plan
             if known.trial["ways"]:
-                return known if repays(known.trial["plain_seconds"], REPAYS_A_VERDICT_SECONDS) else plan
+                dropped = [way.title for way in ways if not getattr(known, way.field)]
+                without = f", which dropped {' and '.join(dropped)}" if dropped else ""
+                say(f"Reusing an earlier trial's verdict{without}. Delete {cache.folder()} to try again.")
+                return known
             slowest = known.trial["plain_seconds"]
         else:
             slowest = _SLOWEST_LAUNCHES_SECONDS + plan.pass_work / _SLOWEST_BYTES_PER_SECOND
@@ -70,6 +76,8 @@ class Trial:
             return plan
         height, width = phase_model.recipe.train.image_size
         say(f"Trying faster ways at {height}x{width} px. That takes minutes, and later runs reuse the verdict.")
+        release_memory()
+        self.backend.limit_memory(self.target.capacity_bytes)  # Hands back what an earlier run has left cached.
         off = dict.fromkeys([way.key for way in WAYS], False)
         attempt = Attempt(
             with_hardware(phase_model, micro_batch=plan.micro_batch, **off),
@@ -85,7 +93,7 @@ class Trial:
         except _Stopped:
             return plan
         except (UserError, RunError) as error:
-            warn(f"Going on without a trial, since the plain pass failed in a process of its own: {one_line(error)}")
+            warn(f"Going on without a trial, since its plain pass failed: {one_line(error)}")
             return plan
         cache.write(decided)
         if not ways:
@@ -106,13 +114,14 @@ class Trial:
     ) -> PhasePlan:
         """Each way is tried on top of those taken before it."""
         verdicts: dict[str, Any] = {}
-        best_seconds = plain.seconds
-        for way in ways:
+        best_seconds, waiting = plain.seconds, list(ways)
+        while waiting:
+            way = waiting.pop(0)
             attempt = replace(best, phase_model=with_hardware(best.phase_model, **{way.key: True}))
             demanded, measured = way.setting(phase_model) is True, None
             try:
                 measured = self._run(attempt, COMPILING_SECONDS if way is COMPILE else OTHER_SECONDS)
-                fault = _fault(measured, plain, best_seconds, smallest=phase_model.recipe.hardware.memory == "min")
+                fault = self._fault(way, attempt.phase_model, measured, plain, best_seconds)
             except (UserError, RunError) as error:
                 fault = one_line(error)
             verdicts[way.key] = {
@@ -126,11 +135,28 @@ class Trial:
                 say(f"Dropped {way.title}: {fault}.")
                 continue
             best = attempt
+            compiling = verdicts.get(COMPILE.key)
+            if way is GRAPH and compiling and not compiling["taken"] and compiling["fault"].startswith(_NO_FASTER):
+                waiting.insert(0, COMPILE)  # Launches may have hidden its gain.
             if measured:
                 if not fault:
                     say(f"Took {way.title}: a pass takes {_milliseconds(measured.seconds, best_seconds)}.")
                 best_seconds, plan = measured.seconds, plan if demanded else measured.plan
         return replace(plan, trial={"versions": versions(), "plain_seconds": plain.seconds, "ways": verdicts})
+
+    def _fault(
+        self, way: Way, phase_model: PhaseModel, measured: Measurement, plain: Measurement, best_seconds: float
+    ) -> str | None:
+        assert plain.reference is not None
+        if not getattr(measured.plan, way.field):
+            return obstacle(way, phase_model, self.target, measured.plan.micro_batch, recomputes=True)
+        if difference := plain.reference.disagreement(measured.results):
+            return f"it differs from the plain pass: {difference}"
+        if phase_model.recipe.hardware.memory == "min" and measured.plan.predicted_bytes > plain.plan.predicted_bytes:
+            return "it takes more memory, and hardware.memory is min"
+        if measured.seconds > _FASTER * best_seconds:
+            return f"{_NO_FASTER}: a pass takes {_milliseconds(measured.seconds, best_seconds)}"
+        return None
 
     def _run(self, attempt: Attempt, seconds: float) -> Measurement:
         def meanwhile() -> None:
@@ -141,17 +167,6 @@ class Trial:
 
     def _seconds_left(self) -> float:
         return math.inf if self.deadline is None else self.deadline - time.time()
-
-
-def _fault(measured: Measurement, plain: Measurement, best_seconds: float, smallest: bool) -> str | None:
-    assert plain.reference is not None
-    if difference := plain.reference.disagreement(measured.results):
-        return f"it differs from the plain pass: {difference}"
-    if smallest and measured.plan.predicted_bytes > plain.plan.predicted_bytes:
-        return "it takes more memory, and hardware.memory is min"
-    if measured.seconds > _FASTER * best_seconds:
-        return f"it is no faster: a pass takes {_milliseconds(measured.seconds, best_seconds)}"
-    return None
 
 
 def _milliseconds(seconds: float, before: float) -> str:

@@ -1,5 +1,7 @@
 """What is compiled, and how often. torch's own operators run the graphs here; test_compiled_run.py has Inductor."""
 
+import contextvars
+
 import pytest
 import torch
 from functorch.compile import min_cut_rematerialization_partition, nop
@@ -64,6 +66,15 @@ def test_every_augmentation_compiles_into_one_graph_with_the_resampling(graphs, 
     )
     assert largest_difference(read_weights(plain), read_weights(compiled)) < 1e-4
     assert sum("pixels" in graph.code for graph in graphs) == 1 and not counters["graph_break"]
+
+
+def test_calling_a_compiled_block_leaves_nothing_behind(graphs):
+    block, x = BACKEND.compile(torch.nn.Linear(2, 2).forward), torch.ones(2)
+    block(x)
+    before = len(contextvars.copy_context())
+    for _ in range(20):
+        block(x)
+    assert len(contextvars.copy_context()) == before
 
 
 def test_a_card_too_old_to_compile_is_refused_and_int8_is_told(recipe, capsys):

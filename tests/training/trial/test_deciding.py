@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import psutil
 import pytest
+import torch
+from torch.torch_version import TorchVersion
 
 import dualtrain
 from dualtrain import plugins
@@ -14,10 +16,12 @@ from dualtrain.training.trial import deciding
 from dualtrain.training.trial.agreement import Reference
 from dualtrain.training.trial.attempt import Measurement
 from dualtrain.training.trial.deciding import Trial
+from tests.support import layouts
 from tests.support.layouts import ROOT
 from tests.support.pretended_gpu import pretend_gpu
+from tests.support.reference import train_plainly
 from tests.support.results import largest_difference, read_weights
-from tests.support.tiny import tiny_recipe
+from tests.support.tiny import tiny_recipe, write_recipe
 
 SETTINGS = {"model.name": "test_efficientnet", "train.image_size": 64, "train.lr": 0.01, "train.norm_batch": 8}
 FORCED = {"hardware.trial": True}
@@ -80,8 +84,8 @@ def test_ways_that_are_slower_too_large_or_broken_are_dropped(train_with_faults,
     assert ways_of(run) == [] and largest_difference(read_weights(run), plain_weights) == 0
 
 
-def test_a_faster_way_is_taken_and_later_ones_must_beat_it(train_with_faults, plain_weights, capsys):
-    run = train_with_faults(compile="slower", cuda_graph="faster", autotune="none")
+def test_a_faster_way_is_taken(train_with_faults, plain_weights, capsys):
+    run = train_with_faults(compile="error", cuda_graph="faster", autotune="error")
     assert "Took a CUDA graph" in capsys.readouterr().err
     assert ways_of(run) == ["graphed"]
     assert largest_difference(read_weights(run), plain_weights) < 1e-5
@@ -159,6 +163,44 @@ def test_a_demanded_way_is_kept_with_a_warning_though_it_loses(recipe, attempts,
     run = dualtrain.train(recipe, FORCED | {"hardware.compile": True}).dir
     assert "Keeping compiling, as hardware.compile demands, though it is no faster" in capsys.readouterr().err
     assert ways_of(run) == ["compiled"]
+
+
+def test_compiling_is_tried_again_where_launches_hid_its_gain(recipe, attempts, monkeypatch):
+    measure = Trial._run
+
+    def launch_bound(*arguments):
+        measured = measure(*arguments)
+        return measured if measured.plan.graphed else replace(measured, seconds=1.0)
+
+    monkeypatch.setattr(Trial, "_run", launch_bound)
+    run = dualtrain.train(recipe, FORCED).dir
+    assert attempts == [[], ["compiled"], ["graphed"], ["compiled", "graphed"], list(FIELDS)]
+    assert ways_of(run) == list(FIELDS)
+
+
+def test_a_later_run_says_what_the_verdict_dropped(recipe, attempts, monkeypatch, tmp_path, capsys):
+    measure = Trial._run
+    monkeypatch.setattr(Trial, "_run", lambda *arguments: replace(measure(*arguments), seconds=1.0))
+    for name in ("first", "second"):
+        dualtrain.train(recipe, FORCED | {"run.dir": tmp_path / name, "run.stop_at_step": 1})
+    assert capsys.readouterr().err.count("which dropped compiling and a CUDA graph and cuDNN's search. Delete") == 1
+    assert len(attempts) == 4
+
+
+def test_an_older_torch_gets_no_graph_around_recomputation(recipe, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1"))
+    keys = {"hardware.cuda_graph": True}
+    assert dualtrain.plan(recipe, keys).plan.stage.graphed
+    assert not dualtrain.plan(recipe, keys | {"hardware.memory": "min"}).plan.stage.graphed
+    assert capsys.readouterr().err.count("the plan recomputes, which needs torch 2.10") == 1
+
+
+def test_ranks_with_joined_norms_go_on_together_when_a_verdict_fails_on_one(tiny_shards, tmp_path):
+    recipe = tiny_recipe(tiny_shards, tmp_path / "run", {"train.norm_batch": 16})
+    path = write_recipe(tmp_path / "recipe.yaml", recipe)
+    result = layouts.run("torchrun", "train", path, entry="tests.support.one_compiler", timeout=180)
+    assert result.stderr.count("Dropped the faster ways") == 1
+    assert largest_difference(read_weights(tmp_path / "run"), train_plainly(recipe).weights) < 1e-4
 
 
 def test_each_stage_has_its_own_verdict(recipe, attempts):
