@@ -17,7 +17,7 @@ from dualtrain.recipe.schema import Hardware
 def test_a_plain_command_starts_a_rank_for_each_gpu_unless_a_launcher_has(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    alone = EagerLauncher("cuda", "auto")
+    alone = EagerLauncher("cuda", "auto", Hardware().cache_dir)
     assert choose_launcher(Hardware(backend="cuda")) == ProcessLauncher(alone, 4)
     assert choose_launcher(Hardware(backend="cuda", replicas=1)) == alone
     with pytest.raises(dualtrain.UserError, match="there are 4 GPUs"):
