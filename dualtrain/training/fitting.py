@@ -32,6 +32,10 @@ _RUNG_DOWN = 0.8
 """After running out of memory, the next plan's tensors take at most this share of the last one's."""
 
 
+class NothingFits(RunError):
+    pass
+
+
 class FittedStep:
     def __init__(
         self,
@@ -165,7 +169,7 @@ class FittedStep:
         kept = with_hardware(self._phase_model, compile=failed.compiled, autotune=failed.autotuned)
         smaller = replace(closest_phase(kept, self._target, self._smaller_budget()), trial=failed.trial)
         if smaller.tensor_bytes >= failed.tensor_bytes:
-            raise RunError(
+            raise NothingFits(
                 f"Out of memory under the smallest plan ({failed.describe()}). Free the device and run the same "
                 "command again, or lower train.norm_batch or train.image_size."
             )

@@ -34,7 +34,7 @@ def test_one_deadline_covers_all_folds(table_shards, tmp_path, monkeypatch):
 
     deadlines, run = [], folds.run_replica
     monkeypatch.setattr(
-        folds, "run_replica", lambda job, deadline, backend: deadlines.append(deadline) or run(job, deadline, backend)
+        folds, "run_replica", lambda job, deadline, *rest: deadlines.append(deadline) or run(job, deadline, *rest)
     )
     recipe = tiny_recipe(
         table_shards, tmp_path, {"data.validation": {"folds": 2, "fold": "all"}, "run.time_limit": "1h"}

@@ -92,18 +92,11 @@ def start_child(mailbox: Path, rank: int, variables: dict[str, str], **output: A
 
 def _first_killed(children: list[subprocess.Popen[str]], stop: threading.Event) -> int | None:
     """Wait until all have ended. Returns a rank that a signal ended, other than the supervisor's."""
-    ended_here = set()
 
-    def send(number: signal.Signals) -> None:
-        for child in children:
-            if number == signal.SIGKILL and child.poll() is None:
-                ended_here.add(child)
-            child.send_signal(number)
+    def running() -> set[subprocess.Popen[str]]:
+        return {child for child in children if child.poll() is None}
 
-    def statuses() -> list[int | None]:
-        return [child.poll() for child in children]
-
-    supervise(lambda: None not in statuses(), lambda: any(statuses()), send, stop)
+    ended_here = supervise(running, lambda: not running(), lambda: any(child.poll() for child in children), stop)
     return next((rank for rank, child in enumerate(children) if child.returncode < 0 and child not in ended_here), None)
 
 

@@ -124,7 +124,7 @@ def _wait_for(spawned: Future[None], stop: threading.Event, mailbox: Path, stran
             patience = min(patience, time.monotonic() + _STRAGGLER_SECONDS)
         return any(mailbox.glob("failure-*")) or time.monotonic() > patience
 
-    supervise(spawned.done, failed, lambda number: _send(number, processes | _replica_processes(strangers)), stop)
+    supervise(lambda: processes | _replica_processes(strangers), spawned.done, failed, stop)
 
 
 def _replica_processes(strangers: set[psutil.Process]) -> set[psutil.Process]:
@@ -134,12 +134,6 @@ def _replica_processes(strangers: set[psutil.Process]) -> set[psutil.Process]:
             if "--multiprocessing-fork" in child.cmdline():
                 found.add(child)
     return found
-
-
-def _send(number: signal.Signals, processes: set[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.send_signal(number)
 
 
 def _is_alive(process: psutil.Process) -> bool:

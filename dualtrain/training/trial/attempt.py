@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.backends.protocol import Backend, Target
-from dualtrain.errors import RunError, UserError, one_line
+from dualtrain.errors import RunError, one_line
 from dualtrain.loading.batch import Batch
 from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.memory.plan import PhasePlan
 from dualtrain.memory.planner import choose_phase
 from dualtrain.models.network import place_model
-from dualtrain.training.fitting import FittedStep
+from dualtrain.training.fitting import FittedStep, NothingFits
 from dualtrain.training.startup import new_state
 from dualtrain.training.step import Step
 from dualtrain.training.trial.agreement import NUDGES, Reference, Results
@@ -47,10 +47,9 @@ class Attempt:
     def __call__(self, backend: Backend) -> Measurement:
         try:
             return self._measure(backend)
-        except (UserError, RunError):
-            raise
         except Exception as error:
-            raise RunError("it ran out of memory" if backend.is_out_of_memory(error) else one_line(error)) from None
+            too_large = isinstance(error, NothingFits) or backend.is_out_of_memory(error)
+            raise RunError("it ran out of memory" if too_large else one_line(error)) from None
 
     def _measure(self, backend: Backend) -> Measurement:
         # The waiting process holds some of the device.
@@ -64,7 +63,7 @@ class Attempt:
         def replanned(smaller: PhasePlan) -> None:
             """Once, since a way may need a little more than the plan allows for. Its time then decides."""
             if len(plans) > 1:
-                raise RunError("it ran out of memory")
+                raise NothingFits
             plans.append(smaller)
 
         step = FittedStep(self.phase_model, state, backend, target, plan, replanned)

@@ -1,1 +1,0 @@
-from tests.support.stage import fork_server, stage  # noqa: F401
