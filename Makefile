@@ -13,12 +13,16 @@ ON_ONE_GPU = CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES%%,*}"; CUDA_VISIBLE_D
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}:$(CURDIR)/.peers" PYTHONUNBUFFERED=1
 CONDA_CREATE = micromamba create -q -y --override-channels -c conda-forge -p
 
-.PHONY: demo test test-eager test-xla lint docs bench peers bench-tpu-memory
+.PHONY: demo check test test-eager test-xla lint docs bench peers bench-tpu-memory
 .PHONY: gpu-present gpu-check gpu-race gpu-profile
 .PHONY: dist wheels docker-pins check-installs check-images check-versions
 
 demo: .venv/.installed
 	.venv/bin/dualtrain demo
+
+# For each change. A file's tests stay on one worker, since they share their set-up.
+check: lint
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n auto --dist loadfile -m 'not slow and not xla and not cuda'
 
 # The two suites run side by side.
 test: .venv/.installed .venv-xla/.installed .venv-s3/bin/minio

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import tests.support.network  # noqa: F401
-from tests.support.stage import fork_server, stage  # noqa: F401
 from tests.support.tables import pack_table
 from tests.support.tiny import pack_tiny, tiny_recipe
 

@@ -39,6 +39,7 @@ def save(folder, name, pixels):
     Image.fromarray(pixels).save(Path(folder) / name, quality=95)
 
 
+@pytest.mark.slow
 def test_mammography(run_commands):
     pydicom = pytest.importorskip("pydicom")
     for part, patients in (("train", range(24)), ("test", range(100, 104))):
@@ -68,6 +69,7 @@ def test_mammography(run_commands):
     ]
 
 
+@pytest.mark.slow
 def test_melanoma(run_commands):
     for part, numbers in (("train", range(96)), ("test", range(96, 108))):
         rows = []

@@ -10,6 +10,8 @@ from nbclient import NotebookClient
 from tests.support.layouts import ROOT
 from tests.support.results import read_summary, read_table
 
+pytestmark = pytest.mark.slow
+
 SMALL = """
 MODEL = {"name": "resnet18", "pretrained": False, "args": {"layers": [1, 1, 0, 0], "channels": [8] * 4}}
 SIZE, HARDWARE = 32, %r

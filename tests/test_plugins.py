@@ -28,6 +28,7 @@ def gamma(images, chances):
 NAMES = {"model.name": "colour_net", "task.loss": "brier", "task.metrics": "errors", "augment.custom": "gamma"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["single", pytest.param("xla", marks=pytest.mark.xla)])
 def test_a_recipe_names_what_a_plugin_registers_and_never_runs_it_alone(recipe, tmp_path, tiny_shards, layout):
     (plugin := tmp_path / "mine.py").write_text(PLUGIN)

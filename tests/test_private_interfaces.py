@@ -23,6 +23,7 @@ def _nothing_said_yet():
     warn_of_change.cache_clear()
 
 
+@pytest.mark.slow
 def test_without_timms_blocks_a_plan_has_no_chunks_and_an_older_plan_still_runs(monkeypatch, capsys):
     phase_model = family_phase_model("efficientnet", "train.image_size=256", "hardware.memory=min")
     before = choose_phase(phase_model, BACKEND.target()).savings

@@ -25,6 +25,7 @@ def at(**speeds):
     return {name.replace("_", "-"): [Result(speed, 1, 2)] for name, speed in speeds.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dualtrain", "eager"])
 def test_the_clock_sees_each_real_step_and_no_other(name, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
@@ -47,6 +48,7 @@ def test_each_peer_can_compile_and_dualtrain_is_left_to_choose(tmp_path):
     assert (hardware.compile, hardware.cache_dir) == ("auto", "kept")
 
 
+@pytest.mark.slow
 def test_a_run_past_its_deadline_is_ended_with_its_children(tmp_path, monkeypatch):
     (tmp_path / "slow.py").write_text(
         "import os, subprocess, time\n"

@@ -31,6 +31,7 @@ def test_input_handling_grows_with_the_pixels():
     assert cost(4096) / cost(1024) == pytest.approx(16, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_tuned_pass_moves_less_builds_for_a_t4_and_stays_within_its_plan(tmp_path):
     arguments = "test_efficientnet", "--chip", "sm_75", "--build", "--json"
     variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}

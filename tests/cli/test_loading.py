@@ -68,6 +68,7 @@ def test_only_the_first_rank_says_it(command):
     assert (result.returncode, result.stderr) == (7, "")
 
 
+@pytest.mark.slow
 def test_a_recipe_from_a_pipe_is_read_once_and_the_output_stays_json(command):
     recipe = "{data: {path: absent}, model: {name: test_resnet, pretrained: false}, train: {image_size: 32}}"
     result = command("", "plan /dev/stdin --json --target t4", recipe)

@@ -134,6 +134,7 @@ def test_no_command_overwrites_another_run_or_packing(command):
     assert contents(".") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["torchrun", pytest.param("xla", marks=pytest.mark.xla)])
 def test_a_batch_that_the_replicas_cannot_share_is_refused_once(recipe, tmp_path, layout):
     path = write_recipe(tmp_path / "recipe.yaml", recipe)

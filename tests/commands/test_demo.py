@@ -13,6 +13,7 @@ def share_correct(demo, predictions):
     return sum(predicted[image] == label for image, label in truth.items()) / len(truth)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_offline_and_is_safe_to_repeat(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     output = run("single", "demo", "--out", tmp_path, entry="dualtrain", env=offline)
@@ -24,6 +25,7 @@ def test_the_demo_learns_offline_and_is_safe_to_repeat(tmp_path):
     assert read_log(tmp_path / "run") == log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["accelerate", pytest.param("xla", marks=pytest.mark.xla)])
 def test_the_demos_recipe_learns_on_replicas(tmp_path, layout):
     run(layout, "train", prepare_demo(tmp_path), "hardware.backend=cpu", entry="dualtrain")

@@ -6,6 +6,7 @@ from tests.support import layouts
 from tests.support.tiny import write_recipe
 
 
+@pytest.mark.slow
 def test_the_suggested_rate_learns_and_2_ranks_suggest_the_same(recipe, tmp_path):
     result = dualtrain.find_lr(recipe, out=tmp_path / "alone.png", steps=60, low=1e-4, high=1000)
     assert len(result.losses) < 60 and Image.open(result.plot).width > 500 and not (tmp_path / "run").exists()

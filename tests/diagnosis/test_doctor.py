@@ -127,12 +127,14 @@ def in_each_rank(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_a_wrong_sum_that_is_right_without_peer_copies_names_that_remedy(in_each_rank):
     in_each_rank("if 'NCCL_P2P_DISABLE' not in os.environ: import torch; torch.distributed.all_reduce = id")
     finding = collective.check_collective(2, 600, "gloo")
     assert "the sum is wrong" in finding.text and finding.remedy == "export NCCL_P2P_DISABLE=1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mends", "remedy"), [(True, "export NCCL_P2P_DISABLE=1"), (False, "hardware.replicas=1")])
 def test_ranks_that_hang_are_ended_and_tried_without_peer_copies(in_each_rank, mends, remedy):
     in_each_rank(f"os._exit(0) if {mends} and 'NCCL_P2P_DISABLE' in os.environ else time.sleep(600)")
@@ -147,6 +149,7 @@ def test_a_rank_that_fails_is_quoted_without_waiting_for_the_other(in_each_rank)
     assert "between them: no shared memory." in collective.check_collective(2, 600, "gloo").text
 
 
+@pytest.mark.slow
 def test_two_ranks_add_up_a_tensor():
     assert collective.check_collective(2, 600, "gloo").level == "ok"
 

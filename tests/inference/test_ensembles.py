@@ -39,6 +39,7 @@ def positive(rows):
     return np.array([float(row["score_1"]) for row in rows])
 
 
+@pytest.mark.slow
 def test_an_ensemble_is_its_runs_mean_and_decodes_each_file_once(predict, runs, table_shards, monkeypatch):
     alone, calls, cut = [positive(predict([run])) for run in runs], [], Cutter.__call__
     monkeypatch.setattr(Cutter, "__call__", lambda self, file: calls.append(file) or cut(self, file))

@@ -58,6 +58,7 @@ def trained(table, folder, roi, size=None, **overrides):
     return dualtrain.train(tiny_recipe(shards, folder / "run", {"train.batch_size": 8} | overrides)).dir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["foreground", "boxes", "masks", "run", "patches", "views", "views of patches"])
 def test_raw_files_get_the_scores_of_validation_and_of_shards(table, finder, tmp_path, kind):
     tiles, masks = Roi(boxes="x0,y0,x1,y1", patches=3, patch_size=16), table.with_name("masks")
@@ -138,6 +139,7 @@ def test_predict_says_what_the_runs_packing_needs(table, finder, tmp_path):
     assert dualtrain.predict(by_run, images, out, roi_run=finder).samples == COUNT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["torchrun", pytest.param("xla", marks=pytest.mark.xla)])
 def test_pooled_patches_train_alike_on_replicas(table, tmp_path, layout):
     settings = {"model.view_pool": "attention", "augment.flip": "both", "train.epochs": 1}

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.layouts import ROOT, finish, free_port
 
 
@@ -17,16 +19,19 @@ def accelerate(config, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_the_one_gpu_config_starts_one_process(tmp_path):
     (tmp_path / "show.py").write_text("import os; print(os.environ.get('RANK'), os.environ['ACCELERATE_USE_CPU'])")
     assert finish(accelerate("one-gpu.yaml", tmp_path / "show.py")).stdout == "None False\n"
 
 
+@pytest.mark.slow
 def test_the_several_gpus_config_starts_a_rank_for_each():
     arguments = ["--num_processes", 3, "--main_process_port", free_port(), "--no_python", "printenv", "RANK"]
     assert sorted(finish(accelerate("several-gpus.yaml", *arguments)).stdout.split()) == ["0", "1", "2"]
 
 
+@pytest.mark.slow
 def test_the_several_machines_config_shares_the_ranks_out():
     arguments = ["--num_processes", 4, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     arguments += ["--no_python", "printenv", "RANK"]

@@ -26,6 +26,7 @@ def phase_model_of(model, size, *overrides):
     return PhaseModel.examine(dualtrain.load_recipe(content, overrides), 2, Canvas(3, size, size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "memory"), [(64, "auto"), (128, "min"), (224, "auto")])
 @pytest.mark.parametrize("family", ["efficientnet", "resnet", "convnext", "vit"])
 def test_tensor_bytes_are_within_5_percent_of_a_real_step(family, size, memory):
@@ -38,6 +39,7 @@ def test_tensor_bytes_are_within_5_percent_of_a_real_step(family, size, memory):
     )
 
 
+@pytest.mark.slow
 def test_b2_at_1024_px_fits_1_6_gb_with_exact_savings():
     phase_model, target = phase_model_of("efficientnet_b2", 1024, "hardware.memory=min"), named_target("t4", "auto")
     stage = choose_phase(phase_model, target)
@@ -46,6 +48,7 @@ def test_b2_at_1024_px_fits_1_6_gb_with_exact_savings():
     assert stage.tensor_bytes <= 1.6e9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "size", "name", "batch", "norm_batch"),
     [
@@ -64,6 +67,7 @@ def test_large_recipes_have_plans_that_their_real_step_keeps(model, size, name, 
     assert peak <= stage.predicted_bytes <= target.capacity_bytes
 
 
+@pytest.mark.slow
 def test_tighter_budgets_are_kept_at_a_rising_cost():
     def stage(memory):
         phase_model = family_phase_model("efficientnet", "train.image_size=512", f"hardware.memory={memory}")
@@ -87,6 +91,7 @@ def test_without_batch_statistics_a_smaller_micro_batch_comes_before_recomputing
     assert (plain.micro_batch, halved.micro_batch, halved.savings) == (16, 8, Savings())
 
 
+@pytest.mark.slow
 def test_a_frozen_prefix_keeps_nothing():
     def activations(freeze):
         phase_model = phase_model_of("efficientnet_b2", 1024, f"train.freeze={freeze}")
@@ -97,6 +102,7 @@ def test_a_frozen_prefix_keeps_nothing():
     assert activations(100) == pytest.approx(3.9e9, rel=0.03)
 
 
+@pytest.mark.slow
 def test_compiling_keeps_less_and_so_recomputes_hardly_a_block_within_4_7_gb():
     def stage(*keys):
         return choose_phase(
@@ -108,6 +114,7 @@ def test_compiling_keeps_less_and_so_recomputes_hardly_a_block_within_4_7_gb():
     assert len([rung for rung in stage("hardware.memory=4.7GB").savings.blocks.values() if rung != "norms"]) <= 1
 
 
+@pytest.mark.slow
 def test_a_refusal_lists_changes_that_do_fit():
     settings = "train.image_size=512", "train.batch_size=8", "hardware.memory=100MB"
     with pytest.raises(dualtrain.UserError, match=r"needs at least .* has 100\.0 MB") as refusal:

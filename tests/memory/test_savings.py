@@ -33,6 +33,7 @@ def test_the_comparison_notices_other_dropout_masks():
         assert_same_pass(one_pass(phase_model, BACKEND, BLOCK, seed=1), one_pass(phase_model, BACKEND, None))
 
 
+@pytest.mark.slow
 def test_each_rung_takes_less_memory_than_the_one_before():
     phase_model = family_phase_model("efficientnet", "model.name=efficientnet_b0", "train.image_size=192")
     peaks = [allocated_peak(lambda r=r: one_pass(phase_model, BACKEND, r)) for r in (None, NORMS, BLOCK, "chunks-6")]

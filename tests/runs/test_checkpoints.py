@@ -67,6 +67,7 @@ def test_a_checkpoint_of_a_later_version_is_refused(recipe, stopped):
         dualtrain.train(recipe)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [1, 3])
 def test_the_last_few_checkpoints_and_the_best_are_kept(recipe, keep):
     settings = {"train.epochs": 12, "train.lr": 0.3, "run.keep_checkpoints": keep}

@@ -42,6 +42,7 @@ def run(earlier, tmp_path):
     return writable_copy(earlier / "stopped", tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "difference"),
     [

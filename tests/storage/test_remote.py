@@ -64,6 +64,7 @@ def fates(tmp_path):
     return (tmp_path / "requests").read_text().split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["s3", "http"])
 def test_failed_and_cut_requests_leave_the_weights_as_the_local_runs(through, recipe, local_run, tmp_path, kind):
     with through(kind, faults=0.05) as root:
@@ -95,6 +96,7 @@ def client_reads(monkeypatch):
     kind.clear_instance_cache()
 
 
+@pytest.mark.slow
 def test_s3_is_read_through_a_signed_url_that_is_renewed(through, client_reads, tiny_shards, monkeypatch):
     monkeypatch.setattr(signed, "RENEW_SECONDS", 1)
     with through("s3") as root:
@@ -122,6 +124,7 @@ def test_the_users_http_headers_are_not_sent_to_a_bucket(through, client_reads, 
     assert len(client_reads) == 1
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_a_bucket_on_a_new_machine(through, recipe, local_run, tiny_shards, tmp_path):
     with through("s3", faults=0.05) as root:
         overrides = {"data.path": f"{root}/shards", "run.dir": f"{root}/resumed", "run.keep_checkpoints": 1}

@@ -1,9 +1,13 @@
 import json
 
+import pytest
+
 import dualtrain
 from tests.support.layouts import ROOT, run
 from tests.support.results import largest_difference, read_log, read_summary, read_weights
 from tests.support.tiny import write_recipe
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = {
     "model.name": "wide_net",

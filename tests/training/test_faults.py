@@ -48,6 +48,7 @@ def train_on(stage, layout, settings):
     return summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["single", "ranks", pytest.param("xla", marks=XLA)])
 def test_a_non_finite_step_is_dropped_whole_and_an_unreadable_sample_is_masked(stage, layout):
     shards, unreadable = pack_poisoned(stage.folder / "data"), int(ORDER.batch(0)[-1])
@@ -74,6 +75,7 @@ def test_on_xla_a_dropped_step_does_not_count_in_an_optimizer_that_counts_on_the
     assert {int(count) for name, count in read_checkpoint(stage.run, 4).items() if name.endswith("/step")} == {3}
 
 
+@pytest.mark.slow
 def test_a_streak_of_non_finite_steps_ends_the_run_and_keeps_the_checkpoints_before_it(recipe, monkeypatch, tmp_path):
     settings = {"model.name": "faulty_net", "train.epochs": 6, "run.checkpoint_every": "0s"}
     recipe = dualtrain.load_recipe(recipe, settings | {"data.validation": None})
@@ -100,6 +102,7 @@ def test_a_validation_that_is_not_finite_is_never_the_best_and_leaves_valid_json
     assert summary["metrics"]["loss"] is None and summary["best_step"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("samples", "count"), [([3, 9], "2 of 64"), ([70, 71], "2 of 16")])
 def test_too_many_unreadable_samples_end_the_run_until_the_shards_are_restored(tmp_path, samples, count):
     recipe = tiny_recipe(pack_tiny(tmp_path), tmp_path / "run")
@@ -173,6 +176,7 @@ LOG = r"Could not write \S+metrics.jsonl: No space left on device"
 CHECKPOINT = r"Could not write \S+safetensors: .*File too large"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "fault", "cause"),
     [
@@ -202,6 +206,7 @@ def test_a_fault_ends_every_process_within_a_minute_with_the_cause(stage, capsys
     assert_resumable(stage, capsys)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_finds_no_room_ends_all_ranks_and_leaves_the_ones_before(stage):
     settings = {"model.name": "test_resnet"}  # Its checkpoints dwarf the logs, which the limit binds too.
     stage.start("ranks", settings)
@@ -214,6 +219,7 @@ def test_a_checkpoint_that_finds_no_room_ends_all_ranks_and_leaves_the_ones_befo
     assert stage.train_here(settings | {"run.stop_at_step": newest + 1}).step == newest + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["torchrun", pytest.param("xla", marks=XLA)])
 def test_a_launcher_that_is_killed_while_its_replicas_start_leaves_none_waiting(stage, layout):
     stage.start(layout)

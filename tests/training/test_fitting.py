@@ -45,6 +45,7 @@ def run_out(monkeypatch):
     return arm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "at"), [("forward", 0), ("forward", 4), ("backward", 5), ("validation", 1)])
 def test_running_out_of_memory_leaves_the_result_as_it_was(recipe, undisturbed, run_out, capsys, where, at):
     run_out(where, {at})
@@ -57,12 +58,14 @@ def test_running_out_of_memory_leaves_the_result_as_it_was(recipe, undisturbed, 
     assert (stage_of(run)["tensor_bytes"] < stage_of(undisturbed)["tensor_bytes"]) == (where != "validation")
 
 
+@pytest.mark.slow
 def test_running_out_under_the_smallest_plan_ends_with_advice(recipe, run_out):
     run_out("forward", range(3, 1000))
     with pytest.raises(dualtrain.RunError, match="Out of memory under the smallest plan"):
         dualtrain.train(recipe, SETTINGS)
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_saved_plan_until_a_hardware_key_changes(recipe, run_out):
     run_out("forward", {2})
     run = dualtrain.train(recipe, SETTINGS | {"run.stop_at_step": 2}).dir
@@ -74,6 +77,7 @@ def test_a_resume_keeps_the_saved_plan_until_a_hardware_key_changes(recipe, run_
     assert not stage_of(run)["savings"]["blocks"]
 
 
+@pytest.mark.slow
 def test_the_smallest_plan_learns_the_same_in_the_memory_it_predicts(recipe, undisturbed):
     run = dualtrain.train(recipe, SETTINGS | {"hardware.memory": "min"}).dir
     assert largest_difference(read_weights(run), read_weights(undisturbed)) < 1e-4
@@ -88,6 +92,7 @@ def test_when_nothing_fits_no_step_is_taken(recipe, tmp_path):
     assert dualtrain.train(recipe, {"train.image_size": 12}).status == "finished"
 
 
+@pytest.mark.slow
 def test_one_rank_out_of_memory_stops_both_with_the_remedy(recipe, tmp_path):
     path = write_recipe(tmp_path / "recipe.yaml", recipe)
     result = layouts.run("torchrun", "train", path, entry="tests.support.short_of_memory", status=1)

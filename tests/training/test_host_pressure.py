@@ -9,6 +9,7 @@ BUDGET_BYTES = 2 * 10**9
 SHEDDING = "loading less far ahead"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["single", "ranks", pytest.param("xla", marks=pytest.mark.xla)])
 def test_as_ram_fills_a_run_sheds_its_prefetch_and_then_saves_and_stops(stage, capsys, layout):
     stage.start(layout, {"hardware.host_memory": f"{BUDGET_BYTES}B"}, pause=0.05)

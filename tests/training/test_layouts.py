@@ -15,6 +15,8 @@ from tests.support.results import largest_difference, read_log, read_summary, re
 from tests.support.scenarios import observations, train_all
 from tests.support.tiny import CLASSES, pack_tiny, tiny_pixels, tiny_recipe
 
+pytestmark = pytest.mark.slow
+
 STEPS = 6
 COMMON = {"train.batch_size": 64, "train.clip_grad": 0.5, "train.label_smoothing": 0.1, "hardware.micro_batch": 4}
 UNVALIDATED = {"data.validation": None}

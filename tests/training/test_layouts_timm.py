@@ -10,6 +10,8 @@ from tests.support.results import read_summary, read_weights
 from tests.support.scenarios import train_all
 from tests.support.tiny import pack_tiny, tiny_pixels, tiny_recipe
 
+pytestmark = pytest.mark.slow
+
 SIDE = 33  # The least that leaves the last feature map more than one pixel.
 SMALL_MULTIPLE = 4
 # Now and then rounding tips a ReLU or a max-pool, which is a jump in the gradient and not an error of the layout.

@@ -29,6 +29,7 @@ def launch_two_machines(stage, overrides):
     assert stage.wait_for_end() == [0, 0], stage.output
 
 
+@pytest.mark.slow
 def test_two_launchers_with_separate_disks_train_and_resume_to_the_one_machine_result(stage):
     launch_two_machines(stage, {"run.stop_at_step": 3})
     launch_two_machines(stage, {})
@@ -41,6 +42,7 @@ def test_two_launchers_with_separate_disks_train_and_resume_to_the_one_machine_r
     assert not (stage.folder / "machine-1" / "run").exists()
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_draws_random_numbers_draws_the_same_on_every_rank(stage):
     for layout in ("single", "ranks"):
         settings = SETTINGS | {"train.optimizer": "kron", "run.dir": stage.folder / layout}
@@ -79,6 +81,7 @@ def test_machines_that_swapped_ranks_do_not_train_the_saved_steps_again(stage):
     assert_both_refuse(stage, "holds this run up to step 3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=pytest.mark.xla)])
 def test_pretrained_weights_are_read_once_reach_all_replicas_and_are_not_read_on_resume(stage, layout):
     settings = {"model.name": "faulty_net.weights", "model.pretrained": True, "train.freeze": ["stem"]}

@@ -36,6 +36,7 @@ def moved(before, after):
     return {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
 
 
+@pytest.mark.slow
 def test_a_staged_run_on_2_ranks_killed_at_and_between_boundaries_ends_bit_identical(stage):
     settings = {"stages": STAGES, "train.optimizer": "adamw", "train.ema": 0.9, "model.args.drop_rate": 0.2}
     settings |= {"train.schedule": "one_cycle", "train.lr": 0.01, "train.epochs": 5}
@@ -87,6 +88,7 @@ def test_a_stages_remedies_name_it_and_hold_once_it_has_thawed(recipe):
         assert len(dualtrain.plan(recipe, settings | {key: value}).to_json()["stages"]) == 3
 
 
+@pytest.mark.slow
 def test_a_vit_changes_its_size_and_timm_loads_the_result(recipe):
     stages = [{"epochs": 1, "image_size": 32}, {"epochs": 1, "image_size": [48, 64]}]
     run = dualtrain.train(

@@ -60,6 +60,7 @@ def test_the_gpu_idles_when_no_stream_runs_a_kernel_within_the_steps():
     assert times["idle_share"] == pytest.approx(0.4) and times["kernels"][0]["launches_per_step"] == 2.5
 
 
+@pytest.mark.slow
 def test_on_a_cpu_compiled_code_is_no_work_of_the_host():
     compiled, x = torch.compile(lambda x: x.sin().cos()), torch.ones(1000)
     compiled(x)

@@ -66,6 +66,7 @@ def test_a_cpu_says_that_it_has_no_graph(recipe, capsys):
     assert not json.loads((result.dir / "plan.json").read_text())["stages"][0]["graphed"]
 
 
+@pytest.mark.slow
 def test_two_ranks_replay_join_norms_and_wait_for_a_trial_as_on_gpus(recipe, tmp_path):
     cases = {
         "replayed": GRAPH,

@@ -26,6 +26,7 @@ RANDOMISED = {
 IN_A_WRITE = ("os.utime", "os.chmod", "os.rename", "os.remove")
 
 
+@pytest.mark.slow
 def test_a_run_killed_20_times_ends_bit_identical_to_an_unbroken_one(stage):
     settings = RANDOMISED | {"train.epochs": 60, "hardware.micro_batch": 4, "run.log_every": 3}
     stage.start("single", settings | {"run.dir": stage.folder / "unbroken"})
@@ -69,6 +70,7 @@ def test_a_run_moves_from_one_process_to_8_xla_replicas_to_2_ranks_in_mid_epoch(
     assert [row["step"] for row in read_log(stage.run, "validation")] == [4, 8, 12]
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_bit_identically(stage):
     settings = RANDOMISED | {"train.epochs": 2}
     for part in ({"run.dir": stage.folder / "unbroken"}, {"run.stop_at_step": 3}, {}):
@@ -86,6 +88,7 @@ def one_optimizer_of_each_class():
     return [*names.values(), "adamuon", "lookahead_adamw"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", one_optimizer_of_each_class())
 def test_an_optimizer_resumes_bit_identically(tiny_shards, tmp_path, optimizer):
     settings = {"train.optimizer": optimizer, "train.lr": 0.01, "train.epochs": 4, "train.norm_batch": 16}

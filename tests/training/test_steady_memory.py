@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import dualtrain
 from dualtrain.data.shards import ShardSet
@@ -13,6 +14,7 @@ from tests.support.tiny import pack_tiny, tiny_pixels, tiny_recipe
 SIDE, EPOCHS, SAMPLES = 256, 12, 80
 
 
+@pytest.mark.slow
 def test_memory_and_open_files_stay_flat_and_validation_is_read_anew(tmp_path, monkeypatch):
     shards = pack_tiny(tmp_path, pixels=partial(tiny_pixels, side=SIDE))
     read, reads, usage = ShardSet.read, [], []

@@ -35,6 +35,7 @@ def test_the_same_command_after_stop_at_step_takes_no_step_and_says_how_to_go_on
     assert_identical(result.dir, dualtrain.train(recipe, {"run.dir": tmp_path / "unbroken"}).dir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "number", "target"),
     [
@@ -72,6 +73,7 @@ def test_a_signal_during_set_up_stops_the_run_before_step_1(stage, capsys, layou
     assert_resumable(stage, capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["single", pytest.param("xla", marks=XLA)])
 def test_ctrl_c_again_ends_a_run_that_hangs(stage, layout):
     (stage.folder / "hold").touch()
@@ -114,6 +116,7 @@ def test_the_time_limit_holds_in_training_and_in_validation(tmp_path, monkeypatc
     assert_identical(result.dir, unbroken.dir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=XLA)])
 def test_one_deadline_stops_all_replicas(stage, layout):
     stage.start(layout, {"run.time_limit": "12s"}, pause=0.01)

@@ -35,6 +35,7 @@ def test_it_learns_and_predicts_from_raw_files_as_it_validated(table_shards, tmp
         assert np.allclose([float(row[key]) for key in scores], [float(expected[key]) for key in scores], 1e-4, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["torchrun", pytest.param("xla", marks=pytest.mark.xla)])
 def test_replicas_learn_the_same_and_xla_neither_falls_back_nor_compiles_again(table_shards, tmp_path, layout):
     settings = {**TASKS, "staged": STAGED}

@@ -31,6 +31,7 @@ def graphs(monkeypatch):
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["efficientnet", "resnet", "convnext", "vit"])
 def test_compiled_blocks_give_the_same_pass_and_recomputing_them_compiles_nothing(graphs, family):
     phase_model = family_phase_model(family, "train.freeze=3")

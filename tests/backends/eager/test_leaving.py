@@ -8,6 +8,7 @@ from tests.support import layouts
 from tests.support.tiny import write_recipe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "replicas"), [("replicate", 2), ("train", 4)])
 def test_no_thread_of_a_process_group_outlives_the_program(recipe, tmp_path, command, replicas):
     arguments = command, write_recipe(tmp_path / "recipe.yaml", recipe), "train.norm_batch=8"  # In two subgroups.

@@ -34,6 +34,7 @@ def _fail(how, backend):
     raise dualtrain.UserError("a mistake")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "kind", "message"),
     [("kill", dualtrain.RunError, "Replica 1 was killed by SIGKILL"), ("raise", dualtrain.UserError, "a mistake")],

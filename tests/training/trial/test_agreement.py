@@ -27,6 +27,7 @@ def measured(family, precision, *overrides, is_plain=False, **traits):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["efficientnet", "resnet", "convnext", "densenet"])
 def test_in_16_bits_other_rounding_agrees_and_each_halved_gradient_does_not(family):
     plain = measured(family, "bf16", is_plain=True)

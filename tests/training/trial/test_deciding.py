@@ -58,6 +58,7 @@ def train_with_faults(recipe, monkeypatch):
     return train
 
 
+@pytest.mark.slow
 def test_ways_that_hang_crash_or_give_wrong_gradients_are_dropped(
     train_with_faults, plain_weights, monkeypatch, capsys
 ):
@@ -73,6 +74,7 @@ def test_ways_that_hang_crash_or_give_wrong_gradients_are_dropped(
     assert set(psutil.Process().children(recursive=True)) <= others
 
 
+@pytest.mark.slow
 def test_ways_that_are_slower_too_large_or_broken_are_dropped(train_with_faults, plain_weights):
     run = train_with_faults(compile="memory", cuda_graph="slower", autotune="error")
     faults = {key: verdict["fault"].split(": a pass")[0] for key, verdict in stage_of(run)["trial"]["ways"].items()}
@@ -84,6 +86,7 @@ def test_ways_that_are_slower_too_large_or_broken_are_dropped(train_with_faults,
     assert ways_of(run) == [] and largest_difference(read_weights(run), plain_weights) == 0
 
 
+@pytest.mark.slow
 def test_a_faster_way_is_taken(train_with_faults, plain_weights, capsys):
     run = train_with_faults(compile="error", cuda_graph="faster", autotune="error")
     assert "Took a CUDA graph" in capsys.readouterr().err
@@ -91,6 +94,7 @@ def test_a_faster_way_is_taken(train_with_faults, plain_weights, capsys):
     assert largest_difference(read_weights(run), plain_weights) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_model_that_another_process_cannot_build_trains_without_a_trial(recipe, capsys):
     result = dualtrain.train(recipe, FORCED | {"model.name": "tiny_norm_net"})
     assert "Going on without a trial" in capsys.readouterr().err
@@ -114,6 +118,7 @@ def attempts(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_the_verdict_is_kept_on_resume_and_serves_other_folds_and_rates(recipe, attempts, tmp_path, monkeypatch):
     run = dualtrain.train(recipe, FORCED | {"run.stop_at_step": 1}).dir
     assert attempts == [[], ["compiled"], ["compiled", "graphed"], list(FIELDS)]
@@ -130,6 +135,7 @@ def test_the_verdict_is_kept_on_resume_and_serves_other_folds_and_rates(recipe, 
     assert len(attempts) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "seconds", "tried", "ways"),
     [
@@ -195,6 +201,7 @@ def test_an_older_torch_gets_no_graph_around_recomputation(recipe, monkeypatch, 
     assert capsys.readouterr().err.count("the plan recomputes, which needs torch 2.10") == 1
 
 
+@pytest.mark.slow
 def test_ranks_with_joined_norms_go_on_together_when_a_verdict_fails_on_one(tiny_shards, tmp_path):
     recipe = tiny_recipe(tiny_shards, tmp_path / "run", {"train.norm_batch": 16})
     path = write_recipe(tmp_path / "recipe.yaml", recipe)
@@ -203,12 +210,14 @@ def test_ranks_with_joined_norms_go_on_together_when_a_verdict_fails_on_one(tiny
     assert largest_difference(read_weights(tmp_path / "run"), train_plainly(recipe).weights) < 1e-4
 
 
+@pytest.mark.slow
 def test_each_stage_has_its_own_verdict(recipe, attempts):
     staged = {"stages": [{"epochs": 1, "freeze": "backbone"}, {"epochs": 1, "image_size": 48}]}
     run = dualtrain.train(recipe, FORCED | staged).dir
     assert len(attempts) == 8 and ways_of(run, 0) == ways_of(run, 1) == list(FIELDS)
 
 
+@pytest.mark.slow
 def test_a_verdict_that_fails_on_this_machine_is_dropped(recipe, attempts, plain_weights, monkeypatch, capsys):
     def without_compiler(*_, **__):
         raise RuntimeError("Failed to find C compiler")

@@ -1,0 +1,1 @@
+from tests.support.stage import fork_server, stage  # noqa: F401
