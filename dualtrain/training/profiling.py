@@ -27,7 +27,7 @@ def profiled(folder: Path, say: Callable[[str], None]) -> Iterator[Callable[[], 
         trace.export_chrome_trace(str(folder / "trace.json"))
         times = step_times(trace.events(), _TRACED_STEPS)
         seconds = times["seconds_per_step"]
-        write_json(folder / "profile.json", {"version": 1, "steps": _TRACED_STEPS, **times})
+        write_json(folder / "profile.json", {"version": 2, "steps": _TRACED_STEPS, **times})
         parts = ", ".join(f"{kind} {1000 * time:.1f}" for kind, time in seconds.items() if kind != "all")
         idle = "" if times["idle_share"] is None else f" The GPU idles for {times['idle_share']:.0%} of it."
         say(f"A step takes {1000 * seconds['all']:.1f} ms: {parts}.{idle} The trace is {folder / 'trace.json'}.")
