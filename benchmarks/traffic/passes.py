@@ -41,7 +41,7 @@ def plain_kernels(phase_model: PhaseModel, target: Target) -> list[Kernel]:
     with torch.device("meta"):
         model = timm.create_model(recipe.model.name, num_classes=CLASSES, **sized, **recipe.model.args)
     with mode:
-        make_fake(model, memory_format(backend))
+        make_fake(model, memory_format(backend.traits))
         batch = phase_model.blank_batch(recipe.train.norm_group, backend.staging)
         network, labels = Network(model, recipe, backend).train(), batch.targets[:, 0].long()
         with Counter() as counter:

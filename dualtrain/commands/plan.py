@@ -37,7 +37,7 @@ _WARM_STEPS, _TIMED_STEPS = 2, 3
 
 @dataclass(frozen=True)
 class Speed:
-    """Of training alone: loading and validation are not in it. With plans, the means over all epochs."""
+    """Of training alone: loading and validation are not in it. With stages, the means over all epochs."""
 
     images_per_second: float
     hours_per_epoch: float | None

@@ -15,7 +15,7 @@ class Meter(LiveBytes):
 
     def __init__(self, flops_per_byte: float) -> None:
         super().__init__()
-        self.flops_per_byte, self.work = flops_per_byte, 0.0
+        self._flops_per_byte, self.work = flops_per_byte, 0.0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
@@ -24,7 +24,7 @@ class Meter(LiveBytes):
             flops = formula(*args, **(kwargs or {}), out_val=result) if formula else 0
             if func.overloadpacket is torch.ops.aten.convolution_backward:
                 flops = min(flops, 4 * args[0].numel() * args[2].shape[1:].numel())  # torch's overlooks groups.
-            self.work += max(total_bytes((args, result)), flops / self.flops_per_byte)
+            self.work += max(total_bytes((args, result)), flops / self._flops_per_byte)
         return result
 
 

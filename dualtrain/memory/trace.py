@@ -238,7 +238,7 @@ def fake_model(phase_model: PhaseModel, backend: TracingBackend, mode: FakeTenso
         model = phase_model.build(backend.traits)
     backend.adapt(model)
     with mode:
-        make_fake(model, memory_format(backend))
+        make_fake(model, memory_format(backend.traits))
     return model
 
 

@@ -8,16 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualtrain.backends.eager.norm_kernels import other_axes, per_channel, stand_in_off_the_gpu
+from dualtrain.backends.eager.norm_kernels import normalise, other_axes, per_channel, stand_in_off_the_gpu
 from dualtrain.backends.protocol import ReplicaGroup
-
-
-def normalise(x: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    output = x - per_channel(mean, x)
-    output *= per_channel(inverse_std if weight is None else inverse_std * weight, x)
-    if bias is not None:
-        output += per_channel(bias, x)
-    return output.to(x.dtype)
 
 
 def _of_each_replica(own: Tensor, group: ReplicaGroup) -> tuple[Tensor, ...]:

@@ -17,8 +17,8 @@ from dualtrain.models.int8 import int8_activations
 from dualtrain.recipe.schema import Recipe
 
 
-def memory_format(backend: Backend) -> torch.memory_format:
-    return torch.channels_last if backend.traits.channels_last else torch.contiguous_format
+def memory_format(traits: Traits) -> torch.memory_format:
+    return torch.channels_last if traits.channels_last else torch.contiguous_format
 
 
 def place_model(model: nn.Module, backend: Backend) -> nn.Module:
@@ -69,9 +69,8 @@ def _images(recipe: Recipe, traits: Traits, augmenting: bool, normalisation: Ten
     if augmenting:
         images = augmented(images, batch, recipe.augment, by_gathers=traits.lazy)
     images = (images - mean).div_(std)  # Grey widens to three channels here.
-    layout = torch.channels_last if traits.channels_last else torch.contiguous_format
     # Autocast would narrow them for the first layer anyway; doing it here frees the wide copy.
-    return images.to(DTYPES[traits.precision], memory_format=layout, copy=True)
+    return images.to(DTYPES[traits.precision], memory_format=memory_format(traits), copy=True)
 
 
 def run_model(

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dualtrain.backends.eager.norm_kernels import normalise
 from dualtrain.backends.protocol import ReplicaGroup, Traits
 from dualtrain.errors import UserError
-from dualtrain.models.joined_norm import JoinedByFormula, JoinedByKernels, normalise
+from dualtrain.models.joined_norm import JoinedByFormula, JoinedByKernels
 
 _KEEP_THEIR_INPUT = (nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid, nn.Hardtanh)
 """In place, each of these activations first clones its input for the backward pass."""

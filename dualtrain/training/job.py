@@ -54,7 +54,7 @@ class Job:
     def schedule(self) -> Schedule:
         return Schedule(self.recipe, len(self.labels.training))
 
-    @property
+    @cached_property
     def card(self) -> DataCard:
         return DataCard(
             encoding=self.labels.encoding,

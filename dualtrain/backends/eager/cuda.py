@@ -38,10 +38,8 @@ def tuned_for(precision: Precision) -> Iterator[None]:
 
 def _grow_one_segment() -> None:
     """So that freed blocks of any size can be reused and the prediction holds. WSL2's driver may refuse to map it."""
-    if {
-        "PYTORCH_CUDA_ALLOC_CONF",
-        "PYTORCH_ALLOC_CONF",
-    } & os.environ.keys() or "microsoft" in platform.release().lower():
+    is_users_choice = {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys()
+    if is_users_choice or "microsoft" in platform.release().lower():
         return
     newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
     if configure := newer or getattr(torch.cuda.memory, "_set_allocator_settings", None):

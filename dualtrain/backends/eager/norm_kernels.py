@@ -25,6 +25,14 @@ def other_axes(x: Tensor) -> list[int]:
     return [0, *range(2, x.dim())]
 
 
+def normalise(x: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    output = x - per_channel(mean, x)
+    output *= per_channel(inverse_std if weight is None else inverse_std * weight, x)
+    if bias is not None:
+        output += per_channel(bias, x)
+    return output.to(x.dtype)
+
+
 def _stats(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     variance, mean = torch.var_mean(x.to(torch.promote_types(x.dtype, torch.float32)), other_axes(x), correction=0)
     return mean, (variance + eps).rsqrt()
@@ -49,8 +57,7 @@ def _gather_stats_with_counts(
 
 
 def _elemt(x: Tensor, weight: Any, bias: Any, mean: Tensor, inverse_std: Tensor, _: float) -> Tensor:
-    output = (x - per_channel(mean, x)) * per_channel(inverse_std if weight is None else inverse_std * weight, x)
-    return (output if bias is None else output + per_channel(bias, x)).to(x.dtype)
+    return normalise(x, mean, inverse_std, weight, bias)
 
 
 def _backward_reduce(gradient: Tensor, x: Tensor, mean: Tensor, inverse_std: Tensor, *_: Any) -> tuple[Tensor, ...]:
