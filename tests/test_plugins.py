@@ -29,7 +29,7 @@ NAMES = {"model.name": "colour_net", "task.loss": "brier", "task.metrics": "erro
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["single", pytest.param("xla", marks=pytest.mark.xla)])
+@pytest.mark.parametrize("layout", ["single", pytest.param("tpu.sh", marks=pytest.mark.xla)])
 def test_a_recipe_names_what_a_plugin_registers_and_never_runs_it_alone(recipe, tmp_path, tiny_shards, layout):
     (plugin := tmp_path / "mine.py").write_text(PLUGIN)
     path = write_recipe(tmp_path / "recipe.yaml", dualtrain.load_recipe(recipe, NAMES | {"train.epochs": 10}))
@@ -39,7 +39,14 @@ def test_a_recipe_names_what_a_plugin_registers_and_never_runs_it_alone(recipe, 
     assert read_summary(tmp_path / "run")["metrics"]["errors"] <= 3
     with pytest.raises(dualtrain.UserError, match="--plugin"):
         dualtrain.predict(tmp_path / "run", tiny_shards, tmp_path / "out.csv")
-    options = ["--input", tiny_shards, "--out", tmp_path / "out.csv", "--backend", "xla" if layout == "xla" else "cpu"]
+    options = [
+        "--input",
+        tiny_shards,
+        "--out",
+        tmp_path / "out.csv",
+        "--backend",
+        "cpu" if layout == "single" else "xla",
+    ]
     layouts.run(layout, "predict", tmp_path / "run", *options, "--flips", "both", "--plugin", plugin, replicas=2)
     found, expected = read_table(tmp_path / "out.csv")[64:], read_table(tmp_path / "run/predictions.csv")
     assert [row["prediction"] for row in found] == [row["prediction"] for row in expected]

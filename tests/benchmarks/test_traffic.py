@@ -35,7 +35,7 @@ def test_input_handling_grows_with_the_pixels():
 def test_the_tuned_pass_moves_less_builds_for_a_t4_and_stays_within_its_plan(tmp_path):
     arguments = "test_efficientnet", "--chip", "sm_75", "--build", "--json"
     variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    figures = json.loads(run("single", *arguments, entry="benchmarks.traffic", env=variables, timeout=1200).stdout)
+    figures = json.loads(run("python", *arguments, entry="benchmarks.traffic", env=variables, timeout=1200).stdout)
     assert figures["tuned_model_bytes"] < 0.7 * figures["plain_model_bytes"]
     assert figures["tuned_input_bytes"] < 0.15e9
     assert figures["built_kernels"] == figures["triton_kernels"] > 20

@@ -16,7 +16,7 @@ def share_correct(demo, predictions):
 @pytest.mark.slow
 def test_the_demo_learns_offline_and_is_safe_to_repeat(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    output = run("single", "demo", "--out", tmp_path, entry="dualtrain", env=offline)
+    output = run("python", "demo", "--out", tmp_path, entry="dualtrain", env=offline)
     accuracy = share_correct(tmp_path, tmp_path / "predictions.csv")
     assert accuracy > 0.9
     assert f"Validation accuracy: {accuracy:.3f}" in output.stdout
@@ -26,7 +26,7 @@ def test_the_demo_learns_offline_and_is_safe_to_repeat(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["accelerate", pytest.param("xla", marks=pytest.mark.xla)])
+@pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=pytest.mark.xla)])
 def test_the_demos_recipe_learns_on_replicas(tmp_path, layout):
     run(layout, "train", prepare_demo(tmp_path), "hardware.backend=cpu", entry="dualtrain")
     assert share_correct(tmp_path, tmp_path / "run/predictions.csv") > 0.9

@@ -13,7 +13,7 @@ def test_the_suggested_rate_learns_and_2_ranks_suggest_the_same(recipe, tmp_path
     trained = dualtrain.train(recipe, {"train.lr": result.suggestion, "train.epochs": 8})
     assert trained.metrics["accuracy"] > 0.8
     options = ["--steps", 60, "--low", 1e-4, "--high", 1000, "--out", tmp_path / "ranks.png"]
-    output = layouts.run("torchrun", "find-lr", write_recipe(tmp_path / "recipe.yaml", recipe), *options).stdout
+    output = layouts.run("ranks", "find-lr", write_recipe(tmp_path / "recipe.yaml", recipe), *options).stdout
     assert output.count(f"train.lr={result.suggestion:g}\n") == 1
 
 

@@ -45,7 +45,7 @@ def test_shards_and_folders_get_the_scores_that_timm_gives(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["torchrun", pytest.param("xla", marks=pytest.mark.xla)])
+@pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=pytest.mark.xla)])
 def test_replicas_predict_each_image_once(trained, tiny_shards, expected, tmp_path, layout):
     options = ["--micro-batch", 3, "--backend", "xla" if layout == "xla" else "cpu", "--out", tmp_path / "out.csv"]
     output = run(layout, "predict", trained, "--input", tiny_shards.parent / "images", *options)

@@ -1,16 +1,22 @@
-"""A dualtrain command as a user starts it: alone, on ranks, or on XLA replicas."""
+"""A dualtrain command alone, on ranks, or on XLA replicas.
+
+`single`, `ranks` and `xla` are forked, which is quick. The ranks have no launcher, like those of two machines.
+`python`, `accelerate`, `torchrun` and `tpu.sh` start as a user's do.
+"""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.forks import ROOT, Fork
+
 ENTRY = "tests.support.entry"
-REPLICAS = {"single": 1, "accelerate": 2, "torchrun": 2, "xla": 8}
+REPLICAS = {"single": 1, "ranks": 2, "xla": 8, "python": 1, "accelerate": 2, "torchrun": 2, "tpu.sh": 8}
 
 
 def free_port():
@@ -19,30 +25,64 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(layout, *arguments, entry=ENTRY, replicas=None, env=None, **popen):
-    """Start `dualtrain *arguments` in a process group of its own. `entry` is the module to run as dualtrain."""
-    arguments, replicas = [str(argument) for argument in arguments], str(replicas or REPLICAS[layout])
+def rank_variables(ranks):
+    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [{**shared, "RANK": str(rank), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"} for rank in range(ranks)]
+
+
+def start(layout, *arguments, stdout, stderr, entry=ENTRY, replicas=None, env=(), cwd=None):
+    """The commands of `dualtrain *arguments`, each in a session of its own. `entry` is the module to run as dualtrain.
+
+    They add to the files `stdout` and `stderr`.
+    """
+    arguments, replicas = [str(argument) for argument in arguments], replicas or REPLICAS[layout]
     search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    variables = {**os.environ, "PYTHONPATH": search_path, "OMP_NUM_THREADS": "1", "PJRT_DEVICE": "CPU"}
-    command = [sys.executable, "-m", entry, *arguments]
+    variables = {"PYTHONPATH": search_path, "OMP_NUM_THREADS": "1", **dict(env)}
+    if layout in ("xla", "tpu.sh"):
+        variables |= {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(replicas)}
+    if layout == "xla" and arguments[0] == "train":
+        arguments.append("hardware.backend=xla")
+    if layout in ("single", "ranks", "xla"):
+        places = rank_variables(replicas) if layout == "ranks" else [{}]
+        return [Fork(entry, *arguments, stdout=stdout, stderr=stderr, cwd=cwd, env=variables | each) for each in places]
+    command = [sys.executable, *_launcher(layout, str(replicas)), "-m", entry, *arguments]
+    if layout == "tpu.sh":
+        variables |= {"PYTHON": str(ROOT / "tests/support/python.sh"), "REAL_PYTHON": sys.executable, "ENTRY": entry}
+        command = [str(ROOT / "launch/tpu.sh"), *arguments[1:]] if arguments[0] == "train" else command
+    with open(stdout, "a") as out, open(stderr, "a") as err:
+        options = {"env": os.environ | variables, "cwd": cwd, "stdout": out, "stderr": err}
+        return [subprocess.Popen(command, start_new_session=True, **options)]
+
+
+def _launcher(layout, replicas):
     if layout == "accelerate":
         options = ["--multi_gpu", "--num_processes", replicas, "--main_process_port", str(free_port())]
-        command[1:1] = ["-m", "accelerate.commands.launch", *options]
-    elif layout == "torchrun":
+        return ["-m", "accelerate.commands.launch", *options]
+    if layout == "torchrun":
         options = ["--nproc-per-node", replicas, "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-        command[1:1] = ["-m", "torch.distributed.run", *options]
-    elif layout == "xla":
-        variables["CPU_NUM_DEVICES"] = replicas
-        if arguments[0] == "train":
-            variables |= {"PYTHON": str(ROOT / "tests/support/python.sh"), "REAL_PYTHON": sys.executable}
-            variables["ENTRY"] = entry
-            command = [str(ROOT / "launch/tpu.sh"), *arguments[1:]]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **popen}
-    return subprocess.Popen(command, env=variables | (env or {}), start_new_session=True, **options)
+        return ["-m", "torch.distributed.run", *options]
+    return []
+
+
+def run(layout, *arguments, status=0, timeout=600, **options):
+    """Wait for the command and check its exit status, unless `status` is None. Of ranks, the worst one's counts."""
+    with tempfile.TemporaryDirectory() as folder:
+        stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
+        commands = start(layout, *arguments, stdout=stdout, stderr=stderr, **options)
+        try:
+            code = max((command.wait(timeout) for command in commands), key=abs)
+        except BaseException:
+            for command in commands:
+                with suppress(ProcessLookupError):
+                    os.killpg(command.pid, signal.SIGKILL)
+            raise
+        done = subprocess.CompletedProcess(arguments, code, stdout.read_text(), stderr.read_text())
+    assert status in (None, code), f"exit status {code}\n{done.stdout}\n{done.stderr}"
+    return done
 
 
 def finish(process, status=0, timeout=600):
-    """Wait for a started command and check its exit status, unless `status` is None."""
+    """Wait for a process whose output is piped, and check its exit status, unless `status` is None."""
     try:
         stdout, stderr = process.communicate(timeout=timeout)
     except BaseException:
@@ -51,7 +91,3 @@ def finish(process, status=0, timeout=600):
         raise
     assert status in (None, process.returncode), f"exit status {process.returncode}\n{stdout}\n{stderr}"
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
-
-
-def run(layout, *arguments, status=0, timeout=600, **options):
-    return finish(start(layout, *arguments, **options), status, timeout)

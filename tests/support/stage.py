@@ -13,7 +13,7 @@ import pytest
 
 import dualtrain
 from tests.support import faults, layouts
-from tests.support.forks import ForkServer
+from tests.support.forks import Fork
 from tests.support.results import read_log
 from tests.support.tiny import tiny_recipe, write_recipe
 
@@ -34,8 +34,8 @@ def checkpoint_steps(run):
 
 
 class Stage:
-    def __init__(self, folder, shards, server):
-        self.folder, self.run, self._server = folder, folder / "run", server
+    def __init__(self, folder, shards):
+        self.folder, self.run = folder, folder / "run"
         self.shards = shutil.copytree(shards, folder / "shards")
         self.commands, self._starts = [], 0
 
@@ -48,30 +48,20 @@ class Stage:
         self.log.touch()
 
     def start(self, layout, overrides=(), *, replicas=2, env=(), **injected):
-        """`single`, `ranks` and `xla` are forked; the ranks have no launcher, like those of two machines."""
         self.begin_output()
-        variables = {"FAULTS": json.dumps(injected), **dict(env)}
-        arguments = ["train", write_recipe(self.folder / "recipe.yaml", self.recipe(overrides))]
-        if layout == "xla":
-            arguments.append("hardware.backend=xla")
-            variables |= {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(replicas)}
-        if layout in ("single", "ranks", "xla"):
-            places = rank_variables(replicas) if layout == "ranks" else [{}]
-            self.commands = [self.fork(arguments, variables | place) for place in places]
-            return
-        with self.log.open("a") as output:
-            options = {"cwd": self.folder, "stdout": output, "stderr": output, "env": variables}
-            self.commands = [layouts.start(layout, *arguments, entry=faults.__name__, replicas=replicas, **options)]
+        path = write_recipe(self.folder / "recipe.yaml", self.recipe(overrides))
+        options = {"entry": faults.__name__, "replicas": replicas, "env": {"FAULTS": json.dumps(injected), **dict(env)}}
+        self.commands = layouts.start(layout, "train", path, **self._place(), **options)
 
     def start_machines(self, *overrides):
         """One forked rank for each set of overrides."""
         self.begin_output()
-        for rank, place in enumerate(rank_variables(len(overrides))):
+        for rank, place in enumerate(layouts.rank_variables(len(overrides))):
             path = write_recipe(self.folder / f"recipe-{rank}.yaml", self.recipe(overrides[rank]))
-            self.commands.append(self.fork(["train", path], place))
+            self.commands.append(Fork(faults.__name__, "train", path, env=place, **self._place()))
 
-    def fork(self, arguments, variables):
-        return self._server().start(*arguments, cwd=self.folder, env=variables, output=self.log)
+    def _place(self):
+        return {"cwd": self.folder, "stdout": self.log, "stderr": self.log}
 
     @property
     def output(self):
@@ -111,30 +101,10 @@ class Stage:
         return dualtrain.train(self.recipe(overrides))
 
 
-def rank_variables(ranks):
-    shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(layouts.free_port())}
-    return [{**shared, "RANK": str(rank), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"} for rank in range(ranks)]
-
-
-@pytest.fixture(scope="session")
-def fork_server():
-    """A function that gives the server, which starts when it is first needed."""
-    started = []
-
-    def server():
-        if not started:
-            started.append(ForkServer())
-        return started[0]
-
-    yield server
-    for each in started:
-        each.close()
-
-
 @pytest.fixture
-def stage(tmp_path, tiny_shards, fork_server):
+def stage(tmp_path, tiny_shards):
     (tmp_path / "stage").mkdir()
-    made = Stage(tmp_path / "stage", tiny_shards, fork_server)
+    made = Stage(tmp_path / "stage", tiny_shards)
     yield made
     for process in made.processes():
         with suppress(psutil.NoSuchProcess):

@@ -2,15 +2,24 @@
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
 
 from dualtrain.backends.tracing import TracingBackend
-from dualtrain.memory.live import LiveBytes
 from dualtrain.memory.savings import apply_savings
 from dualtrain.memory.trace import fake_model
 from dualtrain.models.network import place_model
 from dualtrain.training.schedule import Pace
 from dualtrain.training.startup import new_state
 from dualtrain.training.step import Step
+
+
+class _Tracker(MemTracker):
+    """Without its table of modules, which forbids calling one twice."""
+
+    def _pre_fw_hook(self, *_):
+        pass
+
+    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
 
 
 def _step(phase_model, stage, backend, model):
@@ -28,7 +37,7 @@ def real_steps(phase_model, stage, backend):
 
 
 def fake_step_peak(phase_model, stage, target):
-    """The live bytes of the real step's pass, beside gradients and AdamW's two moments."""
+    """The live bytes of the real step's pass, beside gradients and AdamW's two moments, by PyTorch's own count."""
     backend, mode = TracingBackend(target), FakeTensorMode(allow_non_fake_inputs=True)
     model = fake_model(phase_model, backend, mode)
     with mode:
@@ -37,6 +46,8 @@ def fake_step_peak(phase_model, stage, target):
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter)
         gradients_and_moments = [t for p in model.parameters() for t in (p.grad, p.clone(), p.clone())]
-        with LiveBytes([*model.state_dict().values(), *gradients_and_moments, *pair[0], *pair[1]]) as live:
+        tracker = _Tracker()
+        tracker.track_external(*model.state_dict().values(), *gradients_and_moments, *pair[0], *pair[1])
+        with tracker:
             step.accumulate(pair[:1])
-    return live.peak
+    return sum(device["Total"] for device in tracker.get_tracker_snapshot("peak").values())

@@ -1,1 +1,1 @@
-from tests.support.stage import fork_server, stage  # noqa: F401
+from tests.support.stage import stage  # noqa: F401

@@ -25,8 +25,8 @@ def test_with_inductor_recomputation_and_two_ranks_a_run_equals_the_eager_one(re
     path = write_recipe(tmp_path / "recipe.yaml", dualtrain.load_recipe(recipe, SETTINGS))
     eager, compiled = tmp_path / "eager", tmp_path / "compiled"
     common = "train", path, "--plugin", ROOT / "tests/support/wide_net.py", f"hardware.cache_dir={tmp_path / 'cache'}"
-    run("torchrun", *common, f"run.dir={eager}", "hardware.memory=auto")
-    run("torchrun", *common, f"run.dir={compiled}", "hardware.compile=true", timeout=1200)
+    run("ranks", *common, f"run.dir={eager}", "hardware.memory=auto")
+    run("ranks", *common, f"run.dir={compiled}", "hardware.compile=true", timeout=1200)
     for stage in json.loads((compiled / "plan.json").read_text())["stages"]:
         assert stage["compiled"] and "block" in stage["savings"]["blocks"].values()
     assert list((tmp_path / "cache/inductor").rglob("*.so"))

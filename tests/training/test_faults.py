@@ -13,6 +13,7 @@ import pytest
 
 import dualtrain
 from dualtrain.loading.order import SampleOrder
+from tests.support.forks import REPLICA_MARK
 from tests.support.reference import train_plainly
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
 from tests.support.resumption import assert_identical, assert_resumable, read_checkpoint
@@ -131,9 +132,11 @@ def test_a_read_that_fails_twice_is_tried_again_and_changes_nothing(recipe, tmp_
 
 def replica_processes(stage):
     """By rank. XLA's replicas on a CPU are threads of one process."""
-    found = [p for p in stage.processes() if "RANK" in p.environ() or "--multiprocessing-fork" in p.cmdline()]
-    forked = [psutil.Process(command.pid) for command in stage.commands]
-    return sorted(found, key=lambda process: process.environ().get("RANK")) or forked
+    commands = [psutil.Process(command.pid) for command in stage.commands]
+    found = [
+        p for p in stage.processes() if p not in commands and ("RANK" in p.environ() or REPLICA_MARK in p.cmdline())
+    ]
+    return sorted(found, key=lambda process: process.environ().get("RANK")) or commands
 
 
 def lose_the_shard(stage):
@@ -220,7 +223,7 @@ def test_a_checkpoint_that_finds_no_room_ends_all_ranks_and_leaves_the_ones_befo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["torchrun", pytest.param("xla", marks=XLA)])
+@pytest.mark.parametrize("layout", ["torchrun", pytest.param("tpu.sh", marks=XLA)])
 def test_a_launcher_that_is_killed_while_its_replicas_start_leaves_none_waiting(stage, layout):
     stage.start(layout)
     stage.wait_for(lambda: any("torch" in m.path for p in children(stage) for m in p.memory_maps()))

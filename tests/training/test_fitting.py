@@ -95,7 +95,7 @@ def test_when_nothing_fits_no_step_is_taken(recipe, tmp_path):
 @pytest.mark.slow
 def test_one_rank_out_of_memory_stops_both_with_the_remedy(recipe, tmp_path):
     path = write_recipe(tmp_path / "recipe.yaml", recipe)
-    result = layouts.run("torchrun", "train", path, entry="tests.support.short_of_memory", status=1)
+    result = layouts.run("ranks", "train", path, entry="tests.support.short_of_memory", status=1)
     assert "Replica 1 ran out of memory" in result.stderr
     assert "hardware.memory=" in result.stderr
 

@@ -13,26 +13,31 @@ from tests.support.tiny import pack_tiny, write_recipe
 SETTINGS = {"train.epochs": 2, "train.optimizer": "adamw", "train.norm_batch": 16}
 
 
-def launch_two_machines(stage, overrides):
-    """Each has its own launcher, shards and run.dir."""
+def on_its_disk(stage, rank):
+    disk = stage.folder / f"machine-{rank}"
+    shutil.copytree(stage.shards, disk / "shards", dirs_exist_ok=True)
+    return SETTINGS | {"data.path": disk / "shards", "run.dir": disk / "run"}
+
+
+def launch_two_machines(stage):
+    """Each has its own launcher."""
     port, variables = str(free_port()), {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     stage.begin_output()
     for rank in range(2):
-        disk = stage.folder / f"machine-{rank}"
-        shutil.copytree(stage.shards, disk / "shards", dirs_exist_ok=True)
-        recipe = stage.recipe(SETTINGS | overrides | {"data.path": disk / "shards", "run.dir": disk / "run"})
+        path = write_recipe(stage.folder / f"recipe-{rank}.yaml", stage.recipe(on_its_disk(stage, rank)))
         place = ["--nnodes", "2", "--node-rank", str(rank), "--master-addr", "127.0.0.1", "--master-port", port]
         command = [sys.executable, "-m", "torch.distributed.run", *place, "-m", faults.__name__, "train"]
         with stage.log.open("a") as output:
             options = {"cwd": stage.folder, "env": variables, "stdout": output, "stderr": output}
-            stage.commands.append(subprocess.Popen([*command, write_recipe(disk / "recipe.yaml", recipe)], **options))
+            stage.commands.append(subprocess.Popen([*command, path], **options))
     assert stage.wait_for_end() == [0, 0], stage.output
 
 
 @pytest.mark.slow
 def test_two_launchers_with_separate_disks_train_and_resume_to_the_one_machine_result(stage):
-    launch_two_machines(stage, {"run.stop_at_step": 3})
-    launch_two_machines(stage, {})
+    stage.start_machines(*(on_its_disk(stage, rank) | {"run.stop_at_step": 3} for rank in range(2)))
+    assert stage.wait_for_end() == [0, 0], stage.output
+    launch_two_machines(stage)
     assert stage.output.count("Resuming after step 3.") == 1
     run, alone = stage.folder / "machine-0" / "run", stage.train_here(SETTINGS).dir
     assert largest_difference(read_weights(run), read_weights(alone)) < 1e-4

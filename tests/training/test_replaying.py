@@ -76,7 +76,7 @@ def test_two_ranks_replay_join_norms_and_wait_for_a_trial_as_on_gpus(recipe, tmp
     }
     for name, keys in cases.items():
         write_recipe(tmp_path / f"{name}.yaml", dualtrain.load_recipe(recipe, keys | {"run.dir": tmp_path / name}))
-    said = run("torchrun", "train", tmp_path, entry="tests.support.pretended_gpu").stderr
+    said = run("ranks", "train", tmp_path, entry="tests.support.pretended_gpu").stderr
     stages = {name: json.loads((tmp_path / name / "plan.json").read_text())["stages"][0] for name in cases}
     assert (stages["replayed"]["graphed"], stages["joined"]["graphed"]) == (True, False)
     assert said.count("no effect here, since the replicas exchange BatchNorm statistics") == 1

@@ -44,7 +44,7 @@ def test_the_same_command_after_stop_at_step_takes_no_step_and_says_how_to_go_on
         ("ranks", signal.SIGTERM, "last rank"),
         ("accelerate", signal.SIGTERM, "command"),
         ("torchrun", signal.SIGINT, "group"),
-        pytest.param("xla", signal.SIGTERM, "command", marks=XLA),
+        pytest.param("tpu.sh", signal.SIGTERM, "command", marks=XLA),
         pytest.param("xla", signal.SIGINT, "group", marks=XLA),
     ],
 )

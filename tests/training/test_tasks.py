@@ -36,7 +36,7 @@ def test_it_learns_and_predicts_from_raw_files_as_it_validated(table_shards, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["torchrun", pytest.param("xla", marks=pytest.mark.xla)])
+@pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=pytest.mark.xla)])
 def test_replicas_learn_the_same_and_xla_neither_falls_back_nor_compiles_again(table_shards, tmp_path, layout):
     settings = {**TASKS, "staged": STAGED}
     recipes = {name: tiny_recipe(table_shards, tmp_path / f"alone-{name}", keys) for name, keys in settings.items()}

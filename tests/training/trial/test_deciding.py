@@ -11,12 +11,14 @@ from torch.torch_version import TorchVersion
 import dualtrain
 from dualtrain import plugins
 from dualtrain.backends.eager.backend import EagerBackend
+from dualtrain.backends.processes import isolated
 from dualtrain.training import phases
 from dualtrain.training.trial import deciding
 from dualtrain.training.trial.agreement import Reference
 from dualtrain.training.trial.attempt import Measurement
 from dualtrain.training.trial.deciding import Trial
 from tests.support import layouts
+from tests.support.child import fork_child
 from tests.support.layouts import ROOT
 from tests.support.pretended_gpu import pretend_gpu
 from tests.support.reference import train_plainly
@@ -52,6 +54,7 @@ def recipe(recipe, tmp_path, monkeypatch):
 @pytest.fixture
 def train_with_faults(recipe, monkeypatch):
     def train(**faults):
+        monkeypatch.setattr(isolated, "start_child", fork_child)
         monkeypatch.setenv("FAULTS", json.dumps(faults))
         return dualtrain.train(recipe, FORCED, plugins=ROOT / "tests/support/faulty_ways.py").dir
 
@@ -62,16 +65,15 @@ def train_with_faults(recipe, monkeypatch):
 def test_ways_that_hang_crash_or_give_wrong_gradients_are_dropped(
     train_with_faults, plain_weights, monkeypatch, capsys
 ):
-    monkeypatch.setattr(deciding, "COMPILING_SECONDS", 20)
-    others = set(psutil.Process().children(recursive=True))
+    monkeypatch.setattr(deciding, "COMPILING_SECONDS", 8)
     run = train_with_faults(compile="hang", cuda_graph="crash", autotune="wrong")
     dropped = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Dropped")]
-    assert dropped[0] == "Dropped compiling: it gave no result within 20 s."
+    assert dropped[0] == "Dropped compiling: it gave no result within 8 s."
     assert dropped[1].startswith("Dropped a CUDA graph: it crashed with SIGABRT")
     assert dropped[2].startswith("Dropped cuDNN's search: it differs from the plain pass: the gradient of blocks.0.0.")
     assert len(dropped) == 3 and ways_of(run) == []
     assert largest_difference(read_weights(run), plain_weights) == 0
-    assert set(psutil.Process().children(recursive=True)) <= others
+    assert not any(child.children() for child in psutil.Process().children()), "an attempt outlives its trial"
 
 
 @pytest.mark.slow
@@ -205,7 +207,7 @@ def test_an_older_torch_gets_no_graph_around_recomputation(recipe, monkeypatch, 
 def test_ranks_with_joined_norms_go_on_together_when_a_verdict_fails_on_one(tiny_shards, tmp_path):
     recipe = tiny_recipe(tiny_shards, tmp_path / "run", {"train.norm_batch": 16})
     path = write_recipe(tmp_path / "recipe.yaml", recipe)
-    result = layouts.run("torchrun", "train", path, entry="tests.support.one_compiler", timeout=180)
+    result = layouts.run("ranks", "train", path, entry="tests.support.one_compiler", timeout=180)
     assert result.stderr.count("Dropped the faster ways") == 1
     assert largest_difference(read_weights(tmp_path / "run"), train_plainly(recipe).weights) < 1e-4
 
