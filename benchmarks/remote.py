@@ -5,6 +5,7 @@
 DATA is a folder with photos of at least 1024 px a side, as for benchmarks/loader.py. The servers are those of the
 tests: `make .venv-s3/bin/minio` installs MinIO. The loader gets one core and the servers the others, since a real
 server takes none of the host's. Nothing is cached, and the loader has the settings that a run would choose.
+`S3, unsigned` reads through the S3 client alone, to show what signed URLs gain.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import numpy as np
@@ -93,16 +95,19 @@ def main() -> None:
         with served(shards) as addresses:
             pin_to([own_core])
             datasets = {kind: Dataset(Data(path=path)) for kind, path in ({"local": str(shards)} | addresses).items()}
+            datasets["S3, unsigned"] = Dataset(Data(path=addresses["S3"]))
+            with mock.patch("dualtrain.storage.transfer.SignedReader", return_value=None):
+                rates(datasets["S3, unsigned"])  # It keeps the readers that it makes now.
             turns = [{kind: rates(dataset) for kind, dataset in datasets.items()} for _ in range(arguments.turns)]
     missed = []
     for kind in datasets:
         per_second, per_cpu_second = np.median([turn[kind] for turn in turns], axis=0)
         shares = [turn[kind][0] / turn["local"][0] for turn in turns]
         print(
-            f"{kind:6}{per_second:6.1f} images/s, {per_cpu_second:6.1f} per CPU-second; "
+            f"{kind:14}{per_second:6.1f} images/s, {per_cpu_second:6.1f} per CPU-second; "
             f"{statistics.median(shares):.0%} of local ({min(shares):.0%} to {max(shares):.0%})"
         )
-        missed += [kind] * (statistics.median(shares) < MIN_SHARE_OF_LOCAL)
+        missed += [kind] * (statistics.median(shares) < MIN_SHARE_OF_LOCAL and "unsigned" not in kind)
     if missed:
         sys.exit(f"The target of {MIN_SHARE_OF_LOCAL:.0%} is missed for {' and '.join(missed)}.")
 

@@ -2,7 +2,10 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from functools import cache
+
+from dualtrain.errors import readable_length
 
 
 def speaks_for_all() -> bool:
@@ -11,11 +14,20 @@ def speaks_for_all() -> bool:
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(readable_length(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
     say(f"Warning: {message}")
+
+
+def tell(warnings: Iterable[str], notes: Iterable[str] = ()) -> None:
+    """Each once, from the first rank."""
+    if speaks_for_all():
+        for message in dict.fromkeys(notes):
+            say(message)
+        for message in dict.fromkeys(warnings):
+            warn(message)
 
 
 @cache

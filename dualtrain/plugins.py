@@ -2,10 +2,13 @@
 
 import importlib.machinery
 import importlib.util
+import inspect
+import linecache
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
@@ -14,7 +17,6 @@ from dualtrain.errors import UserError, suggest
 
 Kind = Literal["model", "loss", "metric", "augmentation"]
 Plugins = Sequence[str | Path] | str | Path
-Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -58,6 +60,8 @@ def require(kind: Kind, name: str, key: str, built_in: Iterable[str] = ()) -> En
 def load_plugins(files: Plugins) -> tuple[Path, ...]:
     """Run each file, unless it has run unchanged before. Returns the paths for replicas to load."""
     listed = [files] if isinstance(files, str | Path) else files
+    if not isinstance(listed, Sequence) or not all(isinstance(file, str | Path) for file in listed):
+        raise UserError("plugins takes the paths of Python files. Replicas are other processes, and load them too.")
     paths = tuple(Path(file).expanduser().absolute() for file in listed)
     with _LOCK:
         for path in paths:
@@ -76,16 +80,46 @@ def loaded_plugins() -> tuple[Path, ...]:
     return tuple(path for path in _LOADED if path.exists())
 
 
-def with_plugins(files: Plugins, work: Callable[[Any], Result], argument: Any) -> Result:
-    """For a replica in a process of its own, which has yet to load them."""
-    load_plugins(files)
-    return work(argument)
+def own_files() -> set[str]:
+    """Where the user's code lies: plugin files, and wherever else a function was registered."""
+    return {*map(str, _LOADED), *filter(None, (_file_of(entry.function) for entry in _ENTRIES.values()))}
+
+
+def code_of(names: Iterable[tuple[Kind, str]], files: Iterable[Path] = ()) -> dict[str, str]:
+    """The text of these files and of those that register the names. From a notebook, that of the function alone."""
+    paths, code = list(files), {}
+    for kind, name in names:
+        if entry := registered(kind, name):
+            if (path := Path(_file_of(entry.function) or "")) in _LOADED:
+                paths.append(path)
+            else:
+                with suppress(OSError, TypeError):
+                    code[f"{kind} {name}"] = inspect.getsource(entry.function)
+    for path in dict.fromkeys(paths):
+        code[str(path) if path.name in code else path.name] = importlib.util.decode_source(_LOADED[path])
+    return code
+
+
+def unused_entries(names: Iterable[tuple[Kind, str]], files: Iterable[Path]) -> list[Path]:
+    """The files that register something, but none of the names."""
+    used = {_file_of(entry.function) for kind, name in names if (entry := registered(kind, name))}
+    registering = {_file_of(entry.function) for entry in _ENTRIES.values()}
+    return [path for path in files if str(path) in registering - used]
+
+
+def _file_of(function: Callable[..., Any]) -> str | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code.co_filename if code else getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
 
 
 def _run(path: Path, source: bytes) -> None:
     name = f"dualtrain_plugin_{len(_LOADED)}"
     module = sys.modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
     module.__file__ = str(path)
+    linecache.checkcache(str(path))
+    others = {key: entry for key, entry in _ENTRIES.items() if _file_of(entry.function) != str(path)}
+    for key in _ENTRIES.keys() - others.keys():
+        del _ENTRIES[key]  # What an earlier version of the file registered.
     try:
         exec(compile(source, path, "exec"), vars(module))
     except Exception as error:

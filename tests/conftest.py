@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tests.support.network  # noqa: F401
+from dualtrain import plugins
 from tests.support.tables import pack_table
 from tests.support.tiny import pack_tiny, tiny_recipe
 
@@ -45,3 +46,10 @@ def _quick_collections(monkeypatch, request):
     if not request.node.get_closest_marker("cuda"):
         young = SimpleNamespace(collect=partial(gc.collect, 1), freeze=gc.freeze, unfreeze=gc.unfreeze)
         monkeypatch.setattr("dualtrain.host.heap.gc", young)
+
+
+@pytest.fixture(autouse=True)
+def _own_plugins(monkeypatch):
+    """What a test registers ends with it."""
+    for name in ("_ENTRIES", "_LOADED"):
+        monkeypatch.setattr(plugins, name, dict(getattr(plugins, name)))

@@ -1,6 +1,7 @@
 """The manual's commands, as they are written, on small files with the names that it uses."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -19,6 +20,7 @@ from tests.support.layouts import ROOT
 from tests.support.scans import mammogram, save_table
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 SET_UP = ("make demo", "make test", "source .venv/bin/activate")
 SMALL = {
     "model": {"name": "resnet18", "pretrained": False, "args": {"layers": [1, 1, 1, 1], "channels": [8] * 4}},
@@ -66,7 +68,9 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_each_command_works_or_says_what_it_needs(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     monkeypatch.setattr("dualtrain.commands.demo._SAMPLES", 240)
@@ -84,6 +88,25 @@ def test_each_command_works_or_says_what_it_needs(page, files, tmp_path, monkeyp
         program, *arguments = shlex.split(line, comments=True)
         assert program == "dualtrain", f"Mark with '# needs ...' what this test can't run: {line}"
         assert not app(arguments, standalone_mode=False), line
+
+
+@pytest.mark.slow
+def test_the_tutorial_works_from_start_to_end_with_a_small_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("vignette.py").write_text(blocks(TUTORIAL, "python")[0])
+    small = ["model.name=test_resnet", "model.pretrained=false", "train.image_size=32", "train.batch_size=4"]
+    for line in commands(TUTORIAL):
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "python":
+            runpy.run_path(str(ROOT / arguments[0]))["write_photos"](Path(arguments[1]), 10, 64)
+        else:
+            assert not app(arguments + small * (arguments[0] in ("train", "plan")), standalone_mode=False), line
+    assert Path("predictions.csv").read_text().startswith(blocks(TUTORIAL, "csv")[0].splitlines()[0])
+
+
+def test_the_python_page_names_all_that_is_public():
+    text = (ROOT / "docs/python.md").read_text()
+    assert [name for name in dualtrain.__all__ if f"`{name}" not in text and f"dualtrain.{name}" not in text] == []
 
 
 def test_no_command_hides_in_an_indented_block():

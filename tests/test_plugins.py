@@ -2,7 +2,7 @@ import pytest
 
 import dualtrain
 from tests.support import layouts
-from tests.support.results import read_summary, read_table
+from tests.support.results import read_summary, read_table, read_weights
 from tests.support.tiny import write_recipe
 
 PLUGIN = """
@@ -69,3 +69,74 @@ def test_a_faulty_plugin_is_refused_before_step_1(recipe, tmp_path, code, key, m
     with pytest.raises(dualtrain.UserError, match=message):
         dualtrain.train(recipe, {key: "bad"}, plugins=tmp_path / "bad.py")
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+OWN = """
+import dualtrain, torch
+from torch import nn
+
+@dualtrain.register("model")
+def own(num_classes, pretrained):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, num_classes))
+    nn.init.constant_(model[0].weight, 0.25).requires_grad_(False)
+    return model
+"""
+
+
+@pytest.fixture
+def own(recipe, tmp_path):
+    def train(code=OWN, **keys):
+        (tmp_path / "own.py").write_text(code)
+        keys = {key.replace("__", "."): value for key, value in keys.items()}
+        return dualtrain.train(
+            recipe, {"model.name": "own", "train.norm_batch": "auto"} | keys, plugins=tmp_path / "own.py"
+        )
+
+    return train
+
+
+def test_what_a_plugin_froze_stays_frozen_through_all_stages(own, tmp_path):
+    stages = [{"epochs": 1, "freeze": "backbone"}, {"epochs": 1}]
+    weights = read_weights(own(stages=stages).dir)
+    assert (weights["0.weight"] == 0.25).all()
+    assert (read_weights(own(run__rules=1, run__dir=tmp_path / "earlier").dir)["0.weight"] != 0.25).any()
+
+
+def test_a_resume_notices_an_edit_and_the_run_keeps_a_copy_that_is_never_run(own, tiny_shards, tmp_path, capsys):
+    run = own(run__stop_at_step=1).dir
+    assert OWN in (run / "plugins.txt").read_text() and not list(run.rglob("*.py"))
+    assert own(f"# A comment.\n{OWN}", run__stop_at_step=2).step == 2
+    edited = OWN.replace("AdaptiveAvg", "AdaptiveMax")
+    with pytest.raises(dualtrain.UserError, match=r"own\.py, which has changed.*run\.edited_plugins=accept"):
+        own(edited)
+    assert own(edited, run__edited_plugins="accept").status == "finished"
+    (tmp_path / "own.py").write_text(OWN)
+    dualtrain.predict(run, tiny_shards, tmp_path / "out.csv", plugins=tmp_path / "own.py")
+    assert "The plugin own.py differs from the copy" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "message"),
+    [
+        ("loss", "a[b > 0.5] * 1", r"own\.py, line 13, in bad .*torch\.where"),
+        ("loss", "a.sum(1) if a.sum() > 0 else -a.sum(1)", r"line 13, in bad .*reads a tensor's values"),
+        ("loss", "a.sum(1) * a.max().item()", r"line 13, in bad .*reads a tensor's values"),
+        ("loss", "torch.from_numpy(a.detach().numpy()).sum(1)", r"line 13, in bad .*reads a tensor's values"),
+        ("loss", "a.summ(1)", r"line 13, in bad \(`return a.summ\(1\)`\): AttributeError"),
+        ("loss", "a.detach().sum(1)", "gives no gradient"),
+        ("metric", "a[:, 99]", "line 13, in bad .*IndexError"),
+        ("metric", "b.mean(0)", "must return one number"),
+        ("augmentation", "a[a > 0]", r"line 13, in bad .*reads a tensor's values"),
+        ("augmentation", "None", "must return a tensor"),
+    ],
+)
+def test_an_error_in_a_plugin_names_its_line_and_the_rule_before_step_1(own, tmp_path, kind, body, message):
+    key = {"loss": "task__loss", "metric": "task__metrics", "augmentation": "augment__custom"}[kind]
+    with pytest.raises(dualtrain.UserError, match=message):
+        own(f"{OWN}\n@dualtrain.register({kind!r})\ndef bad(a, b):\n    return {body}\n", **{key: "bad"})
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_code_that_will_not_be_used_is_named(own, capsys):
+    own(f"{OWN}\ndualtrain.register('loss', 'focal')(lambda a, b: a.sum(1))", task__loss="focal", run__stop_at_step=1)
+    assert "The loss focal is built in, so your own is not used" in capsys.readouterr().err

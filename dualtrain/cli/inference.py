@@ -8,6 +8,7 @@ import typer
 import dualtrain
 from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
+from dualtrain.units import format_metrics
 
 Images = Annotated[Path | None, typer.Option(help="The table's image folder.")]
 ImageColumn = Annotated[str | None, typer.Option(help="The column that names the files.")]
@@ -92,5 +93,5 @@ def probe(
     options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
     options["recipe"] = load_with_recipe("probe", recipe, options.pop("overrides", None))
     result = dualtrain.probe(**options)
-    print("Out of fold: " + ", ".join(f"{name} {value:.4f}" for name, value in result.metrics.items()))
+    print(f"Out of fold: {format_metrics(result.metrics)}")
     print(f"Wrote {result.path}" + (f" and {result.test_path}." if result.test_path else "."))

@@ -14,7 +14,7 @@ _FAULTS_TO_SHOW = 20
 
 
 def pack(
-    source: Annotated[Path, typer.Argument(help="A CSV, TSV or Parquet table, or a folder of class folders.")],
+    source: Annotated[Path, typer.Argument(help="A table of images, or a folder, zip or tar of class folders.")],
     out: Annotated[str, typer.Argument(help="A new folder for the shards, or an address such as gs://bucket/name.")],
     images: Annotated[Path | None, typer.Option(help="The table's image folder.")] = None,
     image_column: Annotated[
@@ -29,6 +29,7 @@ def pack(
     max_unreadable: Annotated[float, typer.Option(help="The share of images that may be left out.")] = 0.01,
     workers: Annotated[int | None, typer.Option(help="Images in work at once. Default: one per core.")] = None,
     roi_foreground: Annotated[bool, typer.Option("--roi-foreground", help="Cut out the largest shape.")] = False,
+    roi_pieces: Annotated[str | None, typer.Option(metavar="all|largest", help="Default: all for patches.")] = None,
     roi_boxes: Annotated[str | None, typer.Option(metavar="A,B,C,D", help="Cut out these columns' box.")] = None,
     box_format: Annotated[str | None, typer.Option(metavar="xyxy|xywh", help="Default: xyxy.")] = None,
     roi_masks: Annotated[Path | None, typer.Option(help="Cut out what this folder's masks mark.")] = None,
@@ -41,6 +42,7 @@ def pack(
     """Turn images and their labels into WebDataset shards. The same command again resumes."""
     region: dict[str, Any] = {
         "foreground": roi_foreground or None,
+        "pieces": roi_pieces,
         "boxes": roi_boxes,
         "box_format": box_format,
         "masks": roi_masks,

@@ -14,12 +14,15 @@ from dualtrain.inference.ensemble import Ensemble, scoring_hardware
 from dualtrain.inference.features import Features, features_version, read_features, write_features
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.trained import Backbone, Member, TrainedRun
-from dualtrain.plugins import Plugins, load_plugins, with_plugins
+from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
+from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, is_recipe, load_recipe
 from dualtrain.recipe.schema import Hardware
+from dualtrain.storage.addresses import check_paths
 from dualtrain.storage.outputs import check_output
 
 
+@naming_plugin_lines()
 def embed(
     model: RecipeLike,
     out: str | Path,
@@ -41,6 +44,7 @@ def embed(
 
     `input` is as in `predict`. By default it is the data of the run or recipe.
     """
+    check_paths(model=None if is_recipe(model) else model, out=out, input=input, images=images, table=table)
     hardware, files = scoring_hardware(backend, precision, micro_batch, "embed"), load_plugins(plugins)
     path = check_output(out, "features", lambda _: features_version(Path(out).expanduser()) is not None)
     member: Member
@@ -52,7 +56,9 @@ def embed(
         raise UserError("Overrides apply to a recipe, not to a finished run.")
     else:
         member = TrainedRun(str(model))
-    source = str(input) if input else own if is_recipe(model) else Dataset(member.recipe.data)
+    source = (
+        str(input) if input else own if is_recipe(model) else Dataset(member.recipe.data, rules=member.recipe.run.rules)
+    )
     launcher = choose_launcher(hardware)
     ensemble = Ensemble.on([member], source, RawOptions(images, image_column, roi_masks, roi_run, table), flips)
     launcher.launch(partial(with_plugins, files, partial(_embed_on, ensemble, hardware, path)))

@@ -11,12 +11,15 @@ import numpy as np
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
+from dualtrain.console import tell
 from dualtrain.errors import RunError, UserError
-from dualtrain.plugins import Plugins, load_plugins, with_plugins
+from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
+from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.reporting.charts import COLOURS, Line, line_chart
 from dualtrain.reporting.display import Display
-from dualtrain.runs.reading import each_run
+from dualtrain.runs.reading import begun_runs
+from dualtrain.storage.addresses import check_paths
 from dualtrain.storage.atomic import replacing
 from dualtrain.storage.outputs import check_output
 from dualtrain.training.job import Job
@@ -26,6 +29,7 @@ from dualtrain.training.schedule import Pace
 from dualtrain.training.startup import initial_state
 
 _MARK = "dualtrain find-lr"
+_MOST_STEPS = 10_000
 _DIVERGED = 3
 _BELOW_MINIMUM = 3
 
@@ -39,6 +43,7 @@ class RateResult:
     plot: Path
 
 
+@naming_plugin_lines()
 def find_lr(
     recipe: RecipeLike,
     overrides: Overrides = (),
@@ -50,16 +55,19 @@ def find_lr(
     plugins: Plugins = (),
 ) -> RateResult:
     """Try rates from `low` to `high` on the recipe's first stage. Nothing is written but the plot."""
-    if steps < 10 or not 0 < low < high < math.inf:
-        raise UserError("--steps must be at least 10, and --low above 0 and below --high.")
+    check_paths(out=out)
+    if not 10 <= steps <= _MOST_STEPS or not 0 < low < high < math.inf:
+        raise UserError(f"--steps must be from 10 to {_MOST_STEPS:,}, and --low above 0 and below --high.")
     checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
     path = check_output(out, "a plot of find-lr", lambda start: _MARK.encode() in start)
     launcher = choose_launcher(checked.hardware)
     first = load_recipe(checked.stage_recipes()[0].model_dump(mode="json"), _one_long_stage(steps))
     if first.model.init_from:
-        first = load_recipe(first, {"model.init_from": each_run(first.model.init_from)[0]})
+        first = load_recipe(first, {"model.init_from": begun_runs(first.model.init_from)[0]})
     rates = np.geomspace(low, high, steps).tolist()
-    return launcher.launch(partial(with_plugins, files, partial(_sweep, Job.prepare(first), rates, path)))
+    job = Job.prepare(first)
+    tell(job.doubts)
+    return launcher.launch(partial(with_plugins, files, partial(_sweep, job, rates, path)))
 
 
 def _one_long_stage(steps: int) -> dict[str, object]:
@@ -81,7 +89,7 @@ def _sweep(job: Job, rates: list[float], path: Path, backend: Backend) -> RateRe
             if not outcome.applied:
                 break
             losses.append(outcome.loss)
-            display.update(step + 1, outcome.loss, None, 0, None)
+            display.update(step + 1, [f"loss {outcome.loss:.3f}", f"lr {rate:.2g}"])
             if step >= 10 and np.mean(losses[-3:]) > _DIVERGED * np.mean(losses[:10]):
                 break
     if len(losses) < 2:

@@ -3,23 +3,28 @@
 import json
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.held_out import fold_column, stated_splits
 from dualtrain.data.indexed import find_column
+from dualtrain.data.label_lists import joining_mark
+from dualtrain.data.leaks import likely_groups
 from dualtrain.data.opening import exists
-from dualtrain.data.tables.cells import categories, number
+from dualtrain.data.presence import read_presence
+from dualtrain.data.tables.cells import categories
+from dualtrain.data.tables.numbers import read_numbers
 from dualtrain.errors import UserError
-from dualtrain.inspection.leaks import likely_groups
 from dualtrain.recipe.json_schema import schema_text
 from dualtrain.recipe.schema import Data
-from dualtrain.storage.addresses import base_name
+from dualtrain.storage.addresses import base_name, check_paths
 from dualtrain.storage.atomic import write_text
 from dualtrain.storage.outputs import check_output
 
 SCHEMA = "recipe.schema.json"
-_LABELS, _HELD_OUT = ("label", "target", "class", "category"), ("val", "valid", "validation", "dev")
+_LABELS = ("label", "target", "class", "category", "labels", "tags")
 _MOST_CLASSES_OF_NUMBERS, _LARGEST_SIDE = 50, 1024
 
 
@@ -28,6 +33,7 @@ def init(source: str | Path, out: str | Path = "recipe.yaml", *, label: str | No
 
     `source` is packed data, or the name of a shipped recipe such as `mammography`.
     """
+    check_paths(source=source, out=out)
     shipped = {
         each.name.removesuffix(".yaml"): each
         for each in (files("dualtrain") / "configs").iterdir()
@@ -54,26 +60,29 @@ def _from_data(address: str, label: str | None) -> str:
     if label is None:
         raise UserError(f"Name the column to learn with --label. {address} has {', '.join(dataset.columns) or 'none'}.")
     label = find_column(label, dataset.columns, address)
+    validation, where = _held_out(dataset, label)
+    if where:
+        dataset = Dataset(Data(path=address, where=where))
     values, codes = categories(dataset.column(label))
-    numeric = all(number(value) is not None for value in values)
-    continuous = numeric and (
-        len(values) > _MOST_CLASSES_OF_NUMBERS or any((number(value) or 0) % 1 for value in values)
-    )
-    kind = "regression" if continuous else "binary" if len(values) == 2 else "multiclass"
+    if not values:
+        raise UserError(f"Column {label} of {address} is empty. Name another with --label.")
+    kind = _kind(values)
+    continuous = kind in ("regression", "multilabel")
     counts = np.bincount(codes[codes >= 0], minlength=1)
     sizes = dataset.shapes.sizes.reshape(-1, 2)
     side = int(np.clip(np.median(sizes[sizes[:, 0] > 0].max(1)) // 32 * 32, 32, _LARGEST_SIDE))
     balance = 0.5 if not continuous and counts.max() > 10 * counts.min() else 0
     positive = ""
-    if kind == "binary" and not (numeric and {number(value) for value in values} == {0, 1}):
+    if kind == "binary" and not read_presence(values):
         positive = f"\n  positive: {_quoted(values[int(counts.argmin())])}  # The class to detect: a guess, the rarer."
+    chosen = f"\n  where: {json.dumps(where, ensure_ascii=False)}  # Neither trained nor validated on." * bool(where)
     return f"""# {len(dataset):,} samples. Any key can also be set on the command line, as in train.epochs=3.
 
 data:
   path: {_quoted(address)}
   label: {_quoted(label)}  # {len(values):,} distinct values.
   fit: pad  # Keeps the whole image. Or crop, stretch.
-  validation: {_validation(dataset, folded, label)}
+  validation: {validation}{chosen}
 
 task:
   kind: {kind}  # Or multiclass, binary, multilabel, regression, retrieval.{positive}
@@ -101,13 +110,41 @@ run:
 """
 
 
-def _validation(dataset: Dataset, folded: dict[str, str], label: str) -> str:
-    if "split" in folded:
-        for value in categories(dataset.column(folded["split"]))[0]:
-            if value.casefold() in _HELD_OUT:
-                return (
-                    f"{{column: {_quoted(folded['split'])}, value: {_quoted(value)}}}  # All other rows are trained on."
-                )
+def _kind(values: list[str]) -> str:
+    parsed = [value for value in read_numbers(values) if value is not None]
+    if len(parsed) == len(values) and (len(values) > _MOST_CLASSES_OF_NUMBERS or any(value % 1 for value in parsed)):
+        return "regression"
+    if (
+        all(value.startswith("[") for value in values)
+        or joining_mark(values)
+        or joining_mark(values, ("|",), evident=False)
+    ):
+        return "multilabel"
+    return "binary" if len(values) == 2 or read_presence(values) else "multiclass"
+
+
+def _held_out(dataset: Dataset, label: str) -> tuple[str, dict[str, Any]]:
+    """The recipe's `validation` and `where`, as the data's own columns and names ask."""
+    unlabelled = categories(dataset.image_column(label))[1] < 0
+    validation, where = None, {}
+    for split in stated_splits(dataset, [label]):
+        values, codes = categories(dataset.image_column(split.column))
+        held = [value for value in split.values("validation") if not unlabelled[codes == values.index(value)].all()]
+        if held and validation is None:
+            most = max(held, key=lambda value: (codes == values.index(value)).sum())
+            validation = f"{{column: {_quoted(split.column)}, value: {_quoted(most)}}}  # As the data say."
+        else:
+            most = ""
+        others = [value for value in split.values("validation") + split.values("test") if value != most]
+        if others and (len(others) < len(values) or codes.min() < 0):
+            where[split.column] = {"without": others}
+    if validation is None and (column := fold_column(dataset, [label])):
+        first = next(value for value in categories(dataset.image_column(column))[0] if not value.startswith("-"))
+        validation = f"{{column: {_quoted(column)}, value: {_quoted(first)}}}  # Or `fold: all` in place of the value."
+    return validation or _folds(Dataset(Data(path=dataset.name, where=where)) if where else dataset, label), where
+
+
+def _folds(dataset: Dataset, label: str) -> str:
     for column in likely_groups(dataset.columns):
         values, codes = categories(dataset.column(column))
         if column != label and codes.min() >= 0 and 5 <= len(values) < len(codes):

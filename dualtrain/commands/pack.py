@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from dualtrain.console import warn
 from dualtrain.data.parts import Part, parse_part, part_positions
 from dualtrain.data.shards import Manifest
 from dualtrain.errors import RunError, UserError
@@ -22,7 +23,7 @@ from dualtrain.packing.listing import list_samples
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
 from dualtrain.packing.samples import Samples
 from dualtrain.packing.writer import ShardSetWriter
-from dualtrain.storage.addresses import checked, is_remote
+from dualtrain.storage.addresses import check_paths, checked, is_remote
 
 
 @dataclass(frozen=True)
@@ -64,22 +65,25 @@ def pack(
     workers: int | None = None,
     roi: Roi | None = None,
 ) -> PackResult:
-    """Pack a table with its images, or a folder of class folders, into the new folder or fsspec address `out`.
+    """Pack a table of images, or a folder, zip or tar of class folders, into the new folder or fsspec address `out`.
 
     `size` is the box that images are fitted into: N, "HxW" or (H, W). `shard_size` counts samples;
     without it a shard holds about 1 GB. `part` is "I/N" or (I, N). Unreadable images are left out, up to
     the share `max_unreadable`. `workers` defaults to all cores. The same call resumes an unfinished pack.
     """
+    check_paths(source=source, out=out, images=images)
     packing, part = Packing(_parse_size(size), format, quality, roi, bits), parse_part(part)
     unreadable.check_share(max_unreadable)
-    for option, value in (("--shard-size", shard_size), ("--workers", workers)):
-        if value is not None and (type(value) is not int or value < 1):
-            raise UserError(f"{option} {value} is not a count: use 1 or more.")
+    for option, value, most in (("--shard-size", shard_size, 10**12), ("--workers", workers, 4096)):
+        if value is not None and (type(value) is not int or not 1 <= value <= most):
+            raise UserError(f"{option} {value} is not a count: use 1 to {most:,}.")
     bucket = Bucket(str(out)) if is_remote(out) else None
     folder = bucket.staging if bucket else Path(checked(out))
     check_free(folder)
     source = Path(source).expanduser()
     samples = list_samples(source, Path(images).expanduser() if images else None, image_column)
+    for note in samples.notes:
+        warn(note)
     cutter = Cutter(samples, packing, _activation_maps)
     order = _Order(source, samples, cutter, part, shard_size, max_unreadable, workers or usable_cores())
     try:
@@ -155,7 +159,7 @@ def _parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | N
     if size is None:
         return None
     text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
-    sides = re.fullmatch(r"\s*([1-9][0-9]*)\s*(?:[xX]\s*([1-9][0-9]*)\s*)?", text)
+    sides = re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*(?:[xX]\s*([1-9][0-9]{0,8})\s*)?", text)
     if not sides:
         raise UserError(f"--size {text} is not a size: give N or HxW in pixels, as in 1024 or 768x512.")
     return int(sides[1]), int(sides[2] or sides[1])

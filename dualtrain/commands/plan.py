@@ -9,7 +9,7 @@ from typing import Any
 from dualtrain.backends.protocol import Backend, Target
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.backends.targets import named_target
-from dualtrain.console import say, speaks_for_all, warn
+from dualtrain.console import say, speaks_for_all, tell, warn
 from dualtrain.data.labels import Encoding
 from dualtrain.data.opening import exists
 from dualtrain.errors import UserError
@@ -21,10 +21,12 @@ from dualtrain.memory.plan import PhasePlan, Plan
 from dualtrain.memory.planner import choose_phases, whole_plan
 from dualtrain.memory.ways import unmet_demands
 from dualtrain.models.network import place_model
-from dualtrain.plugins import Plugins, load_plugins, with_plugins
+from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
+from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.recipe.phases import phases
 from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.values import MAX_COUNT, MAX_STEP
 from dualtrain.training.fitting import FittedStep
 from dualtrain.training.job import Job
 from dualtrain.training.machines import agreed_target
@@ -53,6 +55,7 @@ class PlanResult:
         return self.plan.to_json() | ({"measured": vars(self.speed)} if self.speed else {})
 
 
+@naming_plugin_lines()
 def plan(
     recipe: RecipeLike,
     overrides: Overrides = (),
@@ -70,8 +73,13 @@ def plan(
     checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
     if measure and target is not None:
         raise UserError("--measure times steps on this machine, so it can't be used with --target.")
-    if (classes is not None and classes < 2) or (samples is not None and samples < checked.train.batch_size):
-        raise UserError("--classes must be at least 2, and --samples at least train.batch_size.")
+    if not (
+        2 <= (2 if classes is None else classes) <= MAX_COUNT
+        and (samples is None or checked.train.batch_size <= samples <= MAX_STEP)
+    ):
+        raise UserError(
+            f"--classes must be from 2 to {MAX_COUNT:,}, and --samples from train.batch_size to {MAX_STEP:,}."
+        )
     named = None if target is None else named_target(target, checked.hardware.precision)
     phase_models, samples = _phase_models(checked, classes, samples)
     if named is None:
@@ -90,6 +98,7 @@ def _phase_models(recipe: Recipe, classes: int | None, samples: int | None) -> t
         if classes is not None or samples is not None:
             say("Taking the classes and samples of data.path instead of the given ones.")
         job = Job.prepare(recipe)
+        tell(job.doubts)
         return job.phase_models, len(job.labels.training)
     encoding = Encoding.assumed(recipe, classes or _ASSUMED_CLASSES)
     count, views = len(encoding.main.names), recipe.data.views.count if recipe.data.views else 1

@@ -1,6 +1,5 @@
 """`dualtrain.predict`."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,22 +10,26 @@ import numpy as np
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
-from dualtrain.data.tables.cells import categories, number, refuse_blanks
+from dualtrain.console import tell
+from dualtrain.data.tables.cells import categories, refuse_blanks
 from dualtrain.errors import UserError
 from dualtrain.evaluation.retrieval import RANKS, Gallery, match
-from dualtrain.evaluation.scores import decide, pooled_scores
+from dualtrain.evaluation.scores import decide, in_units, pooled_scores
 from dualtrain.inference.destination import predictions_file
 from dualtrain.inference.ensemble import Ensemble, scoring_hardware
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.rows import Rows, choose_rows
 from dualtrain.inference.submission import Submission
+from dualtrain.inference.thresholds import choose_threshold
 from dualtrain.inference.trained import TrainedRun
-from dualtrain.plugins import Plugins, load_plugins, with_plugins
+from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
+from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.schema import Hardware
 from dualtrain.recipe.values import listed
 from dualtrain.runs.gallery import read_gallery
 from dualtrain.runs.predictions import Predictions, write_predictions
-from dualtrain.runs.reading import each_run
+from dualtrain.runs.reading import begun_runs
+from dualtrain.storage.addresses import check_paths
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class PredictResult:
     """The ids whose scores are the training set's means in place of the model's."""
 
 
+@naming_plugin_lines()
 def predict(
     run: str | Path | Sequence[str | Path],
     input: str | Path,
@@ -64,8 +68,20 @@ def predict(
     Raw images go through each run's own packing steps, so its model sees them as it did in training. The keywords
     are the options of `dualtrain predict`.
     """
+    check_paths(
+        input=input,
+        out=out,
+        images=images,
+        roi_masks=roi_masks,
+        roi_run=roi_run,
+        table=table,
+        like=like,
+        gallery=gallery,
+    )
+    for each in listed(run):
+        check_paths(run=each)
     hardware, files = scoring_hardware(backend, precision, micro_batch, "predict"), load_plugins(plugins)
-    runs = _alike([TrainedRun(address) for each in listed(run) for address in each_run(str(each))])
+    runs = _alike([TrainedRun(address) for each in listed(run) for address in begun_runs(str(each))])
     task, columns = runs[0].recipe.task, pool_by.split(",") if isinstance(pool_by, str) else list(pool_by)
     retrieves, submission = task.kind == "retrieval", None if like is None else Submission.read(like)
     if (pool or task.pool) not in ("mean", "max"):
@@ -82,11 +98,20 @@ def predict(
             ensemble.source, [name.strip() for name in columns], submission, None if retrieves else task.pool_by
         ),
         pool=pool or task.pool,
-        threshold=_threshold(runs, threshold),
+        threshold=choose_threshold(runs, threshold),
         like=submission,
         sources=submission.sources(runs[0].encoding.main, threshold is not None) if submission else [],
         out=destination,
     )
+    if threshold == "saved" and task.pool_by and work.rows.pools is None:
+        tell(
+            [
+                "The saved threshold was tuned on groups, and these rows are single samples. Add --pool-by "
+                f"{','.join(task.pool_by)}."
+            ]
+        )
+    if pool and work.rows.pools is None:
+        tell(["--pool has no effect, since no samples are pooled. Add --pool-by."])
     return launcher.launch(partial(with_plugins, files, partial(work.run, hardware)))
 
 
@@ -97,18 +122,6 @@ def _alike(runs: list[TrainedRun]) -> list[TrainedRun]:
         if (run.encoding.main.kind, run.card.classes) != (runs[0].encoding.main.kind, runs[0].card.classes):
             raise UserError(f"{run.address} has another task or other classes than {runs[0].address}: leave one out.")
     return runs
-
-
-def _threshold(runs: list[TrainedRun], given: float | str | None) -> float:
-    kind = runs[0].recipe.task.kind
-    if given is not None and kind in ("multiclass", "regression"):
-        raise UserError(f"--threshold does not apply to a {kind} run.")
-    if given == "saved" or (given is None and kind == "retrieval"):
-        return float(np.mean([run.threshold() for run in runs]))
-    value, lowest = 0.5 if given is None else number(str(given)), -1 if kind == "retrieval" else 0
-    if value is None or math.isnan(value) or not lowest <= value <= 1:
-        raise UserError(f"--threshold is {given!r}: expected saved, or a number from {lowest} to 1.")
-    return value
 
 
 def _labelled(runs: list[TrainedRun], address: str, flips: str) -> tuple[Ensemble, list[str], np.ndarray]:
@@ -153,7 +166,7 @@ class _Work:
 
     def _galleries(self, hardware: Hardware, backend: Backend) -> tuple[list[str], list[Gallery]]:
         if self.gallery is None:
-            return self.runs[0].card.classes, [read_gallery(run.folder.gallery_file) for run in self.runs]
+            return self.runs[0].card.classes, [read_gallery(run.folder) for run in self.runs]
         ensemble, names, identities = self.gallery
         known = ensemble.outputs(hardware, backend, features=True)
         return names, [Gallery(values[known.readable], identities[known.readable]) for values in known.values]
@@ -165,9 +178,10 @@ class _Work:
         )
 
     def _decided(self, scores: np.ndarray, readable: np.ndarray) -> Predictions:
-        target, separator = self.runs[0].encoding.main, self.runs[0].recipe.task.separator
+        target = self.runs[0].encoding.main
+        scores = in_units(target, scores)
         scores[~readable] = np.mean([run.encoding.main.means for run in self.runs], 0)
         if (pools := self.rows.pools) is not None:
             counted = readable | ~np.isin(pools, pools[readable])  # A fallback counts only where nothing else does.
             scores = pooled_scores(target, scores[counted], pools[counted], self.pool)
-        return Predictions(self.rows.ids, decide(target, scores, self.threshold, separator), target.names, scores)
+        return Predictions(self.rows.ids, decide(target, scores, self.threshold), target.names, scores)

@@ -6,20 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from dualtrain.console import tell
 from dualtrain.data.dataset import open_dataset
+from dualtrain.data.label_doubts import label_doubts
 from dualtrain.data.labels import Labels, read_labels
+from dualtrain.data.split_doubts import split_doubts
 from dualtrain.data.splits import each_fold
 from dualtrain.data.tables.cells import groups
 from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
 from dualtrain.evaluation.metrics import check_metrics, measure
-from dualtrain.evaluation.scores import decide
+from dualtrain.evaluation.scores import decide, in_units
 from dualtrain.inference.destination import predictions_file
 from dualtrain.inference.features import Features, read_features
+from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
-from dualtrain.recipe.task import Task
 from dualtrain.runs.predictions import Predictions, write_predictions
+from dualtrain.storage.addresses import check_paths
 
 MAX_SVM_SAMPLES = 30_000
 
@@ -32,6 +36,7 @@ class ProbeResult:
     test_path: Path | None
 
 
+@naming_plugin_lines()
 def probe(
     recipe: RecipeLike,
     features: str | Path,
@@ -48,6 +53,7 @@ def probe(
 
     A smaller `c` regularises more. The features in `test` get the folds' mean, written to `test_out`.
     """
+    check_paths(features=features, out=out, test=test, test_out=test_out)
     checked, _ = load_recipe(recipe, overrides), load_plugins(plugins)
     task, data, split = checked.task, checked.data, checked.data.validation
     if model not in ("svm", "linear") or not 0 < c < np.inf or (test is None) != (test_out is None):
@@ -64,6 +70,7 @@ def probe(
         raise UserError(f"{new.path} and {known.path} hold the features of different models.")
     splits = [split] if split.value is not None else each_fold(dataset, split)
     folds = [read_labels(dataset, data.model_copy(update={"validation": each}), task) for each in splits]
+    tell([*folds[0].notes, *label_doubts(dataset, data, task, folds[0]), *split_doubts(dataset, data, task, folds[0])])
     if model == "svm" and len(folds[0].training) > MAX_SVM_SAMPLES:
         raise UserError(f"An SVM takes up to {MAX_SVM_SAMPLES:,} samples: use --model linear, or data.fraction.")
     target, held, tested = folds[0].encoding.main, [], []
@@ -75,9 +82,9 @@ def probe(
         tested.append(scores[len(labels.validation) :])
     samples = np.concatenate([labels.validation for labels in folds])
     samples, scores = np.sort(samples), np.vstack(held)[np.argsort(samples)]
-    _write(path, _rows(known, samples).ids, scores, target, task)
+    _write(path, _rows(known, samples).ids, scores, target)
     if new and test_path:
-        _write(test_path, new.ids, np.mean(tested, 0), target, task)
+        _write(test_path, new.ids, np.mean(tested, 0), target)
     pools = groups(dataset, task.pool_by, "task.pool_by", samples)[1] if task.pool_by else None
     return ProbeResult(measure(task, target, folds[0].truth[samples], scores, pools), path, test_path)
 
@@ -106,7 +113,7 @@ def _fitted_scores(model: str, c: float, labels: Labels, known: Features, querie
 
         regressor = SVR(C=c) if model == "svm" else Ridge(given.shape[1] / c / 10)
         values = [regressor.fit(given, column).predict(queries) for column in labels.targets[samples, : target.width].T]
-        return np.stack(values, 1) * target.spreads + target.means
+        return in_units(target, np.stack(values, 1))
     if target.kind == "multilabel":
         columns = labels.truth[samples].T >= 0.5
         return np.stack([_chances(model, c, given, column.astype(int), 2, queries)[:, 1] for column in columns], 1)
@@ -130,5 +137,5 @@ def _chances(
     return chances
 
 
-def _write(path: Path, ids: list[str], scores: np.ndarray, target: LabelSpace, task: Task) -> None:
-    write_predictions(path, Predictions(ids, decide(target, scores, separator=task.separator), target.names, scores))
+def _write(path: Path, ids: list[str], scores: np.ndarray, target: LabelSpace) -> None:
+    write_predictions(path, Predictions(ids, decide(target, scores), target.names, scores))

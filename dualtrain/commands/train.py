@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from dualtrain.backends.selection import choose_launcher
+from dualtrain.console import tell
 from dualtrain.diagnosis.checkup import warn_of_faults
 from dualtrain.host.clock import call_start
 from dualtrain.host.heap import release_memory
-from dualtrain.plugins import Plugins, load_plugins, with_plugins
+from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
+from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.reporting.trackers import check_trackers
+from dualtrain.runs.continuing import as_begun
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.mirror import WRITTEN, Mirror
 from dualtrain.storage.addresses import is_remote
@@ -34,6 +37,7 @@ class RunResult:
     """All of summary.json."""
 
 
+@naming_plugin_lines()
 def train(
     recipe: RecipeLike, overrides: Overrides = (), *, started: float | None = None, plugins: Plugins = ()
 ) -> RunResult:
@@ -47,11 +51,16 @@ def train(
     checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
     launcher = choose_launcher(checked.hardware)
     check_trackers(checked)
+    checked = as_begun(checked)
     deadline = None if checked.run.time_limit is None else started + parse_seconds(checked.run.time_limit)
     if checked.data.validation is not None and checked.data.validation.fold == "all":
-        work = partial(Folds.prepare(checked).run, deadline)
+        folds = Folds.prepare(checked, files)
+        tell(folds.doubts, folds.jobs[0].notes())
+        work = partial(folds.run, deadline)
     else:
-        work = partial(run_replica, Job.prepare(checked), deadline)
+        job = Job.prepare(checked, plugins=files)
+        tell(job.doubts, job.notes())
+        work = partial(run_replica, job, deadline)
     release_memory()  # This process may only wait for its replicas from here on.
     summary = launcher.launch(partial(with_plugins, files, work))
     address = checked.run.dir

@@ -1,15 +1,19 @@
 """A recipe's `data` section as one list of samples: its sources in order, its table joined, its views grouped."""
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dualtrain.console import speaks_for_all, warn
+from dualtrain.data.choosing import chosen_rows
+from dualtrain.data.containers.foreign import ForeignSet
 from dualtrain.data.indexed import find_column
 from dualtrain.data.opening import open_source
 from dualtrain.data.parts import part_notes
+from dualtrain.data.roles import role_in, role_of
 from dualtrain.data.source import IndexedSource
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
@@ -17,46 +21,68 @@ from dualtrain.data.views import ViewTable, group_patches, group_views
 from dualtrain.errors import UserError
 from dualtrain.host.heap import returnable_tables
 from dualtrain.images.shapes import ImageShapes
-from dualtrain.recipe.schema import Data, Hardware, Recipe
-from dualtrain.storage.addresses import absolute, is_distant
+from dualtrain.recipe.schema import RULES, Data, Hardware, Recipe
+from dualtrain.storage.addresses import absolute, base_name, is_distant
 
 
 class Dataset:
     """An ImageSource with columns. `notes` tells the user what was left out or kept along the way."""
 
-    def __init__(self, data: Data, hardware: Hardware | None = None) -> None:
-        self.name = " and ".join(source.path for source in data.sources)
-        self.sources = [open_source(source, hardware or Hardware()) for source in data.sources]
+    def __init__(
+        self, data: Data, hardware: Hardware | None = None, rules: int = RULES, labelled: bool = False
+    ) -> None:
+        """`labelled` says that its samples are to have labels."""
+        self.name, self.rules = " and ".join(source.path for source in data.sources), rules
+        self.sources = [open_source(source, hardware or Hardware(), rules) for source in data.sources]
         marks = [source.training_only for source in data.sources]
         if all(marks) and data.validation is not None:
             raise UserError("Every source in data.path is training_only: unmark one, or set data.validation=null.")
         self.packing = self.sources[int(np.argmin(marks))].packing
         """Of the first source that is validated on. `predict` repeats it."""
-        self.notes = part_notes(self.sources)
+        self.notes = [*part_notes(self.sources), *(note for source in self.sources for note in source.notes)]
         self.is_distant = any(is_distant(source.path) for source in data.sources)
         self._starts = np.cumsum([0, *map(len, self.sources)])
         self.image_ids = _chained([source.ids for source in self.sources])
         self._joined: dict[str, pa.Array] = {}
+        self._kept: np.ndarray | None = None
+        self._named_split = _split_by_names(self.sources) if rules > 1 else None
         if data.table is not None:
             table = read_table(data.table)
             self._joined = join_table(table, data.table_key, self.image_ids, self._packed_columns(), self.notes)
+        kept = self._sound(data, labelled and rules > 1 and data.table is None)
+        kept &= chosen_rows(data.where, self.image_ids, self.image_column, self.notes)
+        if not kept.all():
+            self._kept, self.image_ids = np.flatnonzero(kept), self.image_ids.filter(kept)
         self.views = self._group(data)
         """None if each image is a sample."""
         self.ids = self.image_ids if self.views is None else self.views.ids
-        self.training_only = np.repeat(marks, np.diff(self._starts))
-        sizes = _chained([source.shapes.sizes for source in self.sources])
+        self.training_only = self._of_kept(np.repeat(marks, np.diff(self._starts)))
+        sizes = self.image_sizes
         if self.views is not None:
             self.training_only, sizes = self.training_only[self.views.images[:, 0]], self.views.sizes(sizes)
         channels, bits = (max(getattr(each.shapes, name) for each in self.sources) for name in ("channels", "bits"))
         self.shapes = ImageShapes(sizes, channels, bits)
         self.fingerprint = self._fingerprint(marks)
 
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Dataset":
+        return cls(recipe.data, recipe.hardware, recipe.run.rules, labelled=True)
+
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys([*(name for source in self.sources for name in source.columns), *self._joined]))
+        packed = [name for source in self.sources for name in source.columns]
+        return list(dict.fromkeys([*packed, *["split"] * (self._named_split is not None), *self._joined]))
+
+    @property
+    def image_sizes(self) -> np.ndarray:
+        return self._of_kept(_chained([source.shapes.sizes for source in self.sources]))
+
+    @property
+    def content_keys(self) -> np.ndarray:
+        return self._of_kept(_chained([source.content_keys for source in self.sources]))
 
     def column(self, name: str) -> pa.Array:
         """Each sample's cell, as text. The name's letter case matters only between two columns."""
@@ -65,7 +91,7 @@ class Dataset:
 
     def image_column(self, name: str) -> pa.Array:
         name = find_column(name, self.columns, self.name)
-        return self._joined[name] if name in self._joined else self._packed_column(name)
+        return self._of_kept(self._joined[name] if name in self._joined else self._packed_column(name))
 
     def read(self, index: int) -> bytes:
         return self.read_image(index if self.views is None else int(self.views.images.flat[index]))
@@ -75,14 +101,51 @@ class Dataset:
         return source.read(position)
 
     def locate(self, image: int) -> tuple[IndexedSource, int]:
+        image = image if self._kept is None else int(self._kept[image])
         number = int(self._starts.searchsorted(image, "right")) - 1
         return self.sources[number], image - int(self._starts[number])
+
+    def _of_kept(self, values: Any) -> Any:
+        return (
+            values
+            if self._kept is None
+            else values[self._kept]
+            if isinstance(values, np.ndarray)
+            else values.take(self._kept)
+        )
+
+    def _sound(self, data: Data, labelled: bool) -> np.ndarray:
+        """A mask without the few images whose label files are missing. Too many bad samples are refused."""
+        faults, images = [fault for source in self.sources for fault in source.faults], len(self.image_ids)
+        allowed = math.ceil(round(data.max_unreadable * (images + len(faults)), 6))
+        bare = _chained(
+            [
+                each.bare & labelled if isinstance(each, ForeignSet) else np.zeros(len(each), bool)
+                for each in self.sources
+            ]
+        )
+        if bare.sum() + len(faults) > allowed or 2 * bare.sum() > images:
+            bare = np.zeros(images, bool)  # They may have labels from elsewhere, or be left out by data.where.
+        faults += [
+            f"{self.name} has no label file in sample {name}." for name in self.image_ids.filter(bare).to_pylist()
+        ]
+        listed = "".join(f"\n  {fault}" for fault in faults[:5])
+        if len(faults) > allowed:
+            raise UserError(
+                f"{len(faults):,} samples are unreadable beside {images:,} sound ones, more than data.max_unreadable "
+                f"allows:{listed}"
+            )
+        if faults:
+            self.notes.append(f"{len(faults):,} unreadable sample(s) are left out:{listed}")
+        return ~bare
 
     def _packed_columns(self) -> dict[str, pa.Array]:
         return {name: self._packed_column(name) for name in self.columns}
 
     def _packed_column(self, name: str) -> pa.Array:
         """Empty for the images of a source that lacks it."""
+        if name == "split" and self._named_split is not None:
+            return self._named_split
         parts = []
         for source in self.sources:
             has = name.casefold() in map(str.casefold, source.columns)
@@ -91,13 +154,14 @@ class Dataset:
 
     def _group(self, data: Data) -> ViewTable | None:
         patches = max((each.packing.roi and each.packing.roi.patches) or 0 for each in self.sources)
+        edges = self._starts if self._kept is None else self._kept.searchsorted(self._starts)
         if data.views is not None:
             keys = {name: self.image_column(name) for name in data.views.by}
             # A later part continues the source before it, so a sample may straddle the two.
             begins = [(getattr(each, "part", None) or (1, 1))[0] == 1 for each in self.sources[1:]]
-            starts = self._starts[[True, *begins, True]]
+            starts = np.unique(edges[[True, *begins, True]])
             return group_views(keys, self.image_ids, starts, data.views.count, patches or 1, self.notes)
-        return group_patches(self.image_ids, self._starts, patches) if patches > 1 else None
+        return group_patches(self.image_ids, np.unique(edges), patches) if patches > 1 else None
 
     def _fingerprint(self, marks: list[bool]) -> str:
         if marks == [False] and not self._joined:
@@ -106,6 +170,24 @@ class Dataset:
         for name, cells in sorted(self._joined.items()):
             content.update(repr([name, cells.to_pylist()]).encode())
         return content.hexdigest()
+
+
+def _split_by_names(sources: list[IndexedSource]) -> pa.Array | None:
+    """A column `split` for files or folders named as train-003.tar and validation-000.tar are, if none is packed."""
+    if any("split" in map(str.casefold, source.columns) for source in sources):
+        return None
+    places = [
+        (file if isinstance(source, ForeignSet) else file.rpartition("/")[0])
+        for source in sources
+        for file in source.files
+    ]
+    roles = [role_in(base_name(place)) or role_of(base_name(place.rpartition("/")[0])) or "" for place in places]
+    if len(set(roles)) < 2 or not {"validation", "test"} & set(roles):
+        return None
+    firsts = np.cumsum([0, *(len(source.files) for source in sources)])
+    return pa.array(roles).take(
+        np.concatenate([source.file_numbers + first for source, first in zip(sources, firsts, strict=False)])
+    )
 
 
 def _chained(parts: list[Any]) -> Any:
@@ -126,7 +208,7 @@ def absolute_addresses(data: Data) -> dict[str, Any]:
 
 @returnable_tables()
 def open_dataset(recipe: Recipe) -> Dataset:
-    dataset = Dataset(recipe.data, recipe.hardware)
+    dataset = Dataset.of(recipe)
     if speaks_for_all():
         for note in dataset.notes:
             warn(note)

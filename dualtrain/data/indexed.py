@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,11 +35,14 @@ _EQUAL_READS = 4
 
 
 class IndexedImages:
+    faults: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
     def __init__(
         self, path: str | Path, files: list[str], index: pa.Table, fingerprint: str, hardware: Hardware | None
     ) -> None:
         self.path, self.files, self.fingerprint = path, files, fingerprint
-        self._shard, self._offset, self._length, self._crc32 = (
+        self.file_numbers, self._offset, self._length, self._crc32 = (
             index[name].to_numpy() for name in ("shard", "offset", "length", "crc32")
         )
         self._shapes = joint_shapes(
@@ -96,7 +99,7 @@ class IndexedImages:
         return data
 
     def _fetch(self, index: int) -> bytes:
-        file, offset, length = self.files[self._shard[index]], int(self._offset[index]), int(self._length[index])
+        file, offset, length = self.files[self.file_numbers[index]], int(self._offset[index]), int(self._length[index])
         wrong: list[int] = []
 
         def attempt() -> bytes | None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dualtrain.data.tables.cells import Columns, categories, number, numbers, positions
+from dualtrain.data.tables.cells import Columns, categories, positions
+from dualtrain.data.tables.numbers import is_numeric, number, numbers
 from dualtrain.errors import UserError
 
 MAX_CATEGORIES = 256
@@ -32,12 +33,13 @@ class Input:
         return np.stack([np.nan_to_num(values), np.isnan(values)], 1)
 
 
-def fit_input(table: Columns, name: str, categorical: bool, training: np.ndarray) -> Input:
+def fit_input(table: Columns, name: str, categorical: bool, training: np.ndarray, rules: int) -> Input:
     texts, _ = categories(table.column(name).take(training))
     if not texts:
         raise UserError(f"data.inputs: {name} is empty for every training sample. Remove it.")
     # A few words among many numbers are a mistake, which `numbers` names.
-    if not categorical and 2 * sum(number(text) is not None for text in texts) > len(texts):
+    numeric = sum(number(text) is not None if rules == 1 else is_numeric(text) for text in texts)
+    if not categorical and 2 * numeric > len(texts):
         values = numbers(table, name, "data.inputs", "Mend it, or name the column in data.categorical.")[training]
         known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
         return Input(name, None, float(known.mean()), float(known.std()) or 1.0)

@@ -75,6 +75,8 @@ class Labels:
     validation: np.ndarray
     pools: np.ndarray | None
     """Each validation sample's group by `task.pool_by`."""
+    notes: list[str]
+    """What the split left out."""
 
     @property
     def classes(self) -> list[str]:
@@ -86,8 +88,8 @@ class Labels:
 
 
 def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Labels:
-    task, columns = task or Task(), listed(data.label)
-    main, truth = read_target(dataset, columns, task.kind, "data.label", task)
+    task, columns, rules = task or Task(), listed(data.label), dataset.rules
+    main, truth = read_target(dataset, columns, task.kind, "data.label", task, rules)
     for name, values in zip(columns, truth.T, strict=False):
         refuse_blanks(dataset, np.isnan(values), name, "data.label")
     if task.kind == "retrieval" and task.new_label in main.names:
@@ -95,14 +97,17 @@ def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Label
     if leaked := {name.casefold() for name in columns} & {name.casefold() for name in data.inputs}:
         raise UserError(f"data.inputs holds {leaked.pop()}, which is the label. Remove it.")
     classes = strata(main, truth)
-    training, validation = split(dataset, data, task, classes)
+    notes: list[str] = []
+    training, validation = split(dataset, data, task, classes, notes)
     read = [(main, truth)]
-    read += [read_target(dataset, listed(each.label), each.kind, "task.auxiliary", task) for each in task.auxiliary]
-    fitted = [target.fitted(values[training]) for target, values in read]
+    read += [
+        read_target(dataset, listed(each.label), each.kind, "task.auxiliary", task, rules) for each in task.auxiliary
+    ]
+    fitted = [target.fitted(values[training], rules) for target, values in read]
     learned = np.hstack([target.learned(values) for target, (_, values) in zip(fitted, read, strict=True)])
     if len(read) == 1 and main.indexed:
         learned = truth  # One array, not two.
-    inputs = [fit_input(dataset, name, name in data.categorical, training) for name in data.inputs]
+    inputs = [fit_input(dataset, name, name in data.categorical, training, rules) for name in data.inputs]
     pools = groups(dataset, task.pool_by, "task.pool_by", validation)[1] if task.pool_by else None
     encoded = encode_inputs(dataset, inputs)
     return Labels(
@@ -114,4 +119,5 @@ def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Label
         training,
         validation,
         pools,
+        notes,
     )

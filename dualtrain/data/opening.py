@@ -1,7 +1,11 @@
 """Opening one entry of `data.path`, whatever kind of container it is and wherever it lies."""
 
+import os
+from contextlib import suppress
+
 from dualtrain.data.containers.finding import container_files, names_containers
 from dualtrain.data.containers.foreign import ForeignSet
+from dualtrain.data.containers.kinds import START_BYTES, kind_of
 from dualtrain.data.shards import ShardSet, is_shard_set
 from dualtrain.data.source import IndexedSource
 from dualtrain.errors import UserError
@@ -11,14 +15,22 @@ from dualtrain.storage.retries import reason
 from dualtrain.storage.transfer import describe
 
 
-def open_source(source: Source, hardware: Hardware) -> IndexedSource:
-    files = _foreign_files(source.path)
-    # With neither, ShardSet says what is missing.
-    return ForeignSet(source, files, hardware) if files else ShardSet(source.path, hardware)
+def open_source(source: Source, hardware: Hardware, rules: int) -> IndexedSource:
+    if files := _foreign_files(source.path):
+        return ForeignSet(source, files, hardware, rules)
+    if not is_remote(source.path) and os.path.isfile(checked(source.path)):
+        raise UserError(
+            f"{source.path} is not a tar or a TFRecord file. Pack it with `dualtrain pack`, and name the shards."
+        )
+    return ShardSet(source.path, hardware)  # Which says what is missing.
 
 
 def is_container(address: str) -> bool:
     """Whether `open_source` is the way to read this, rather than as raw images. It may yet be damaged."""
+    if not is_remote(address) and os.path.isfile(path := checked(address)):
+        with suppress(OSError), open(path, "rb") as file:
+            if kind_of(file.read(START_BYTES)) in ("zip", "parquet", "compressed") and ".tfrec" not in path.lower():
+                return False
     return is_remote(address) or is_shard_set(address) or bool(_foreign_files(address))
 
 

@@ -17,7 +17,7 @@ def parse_part(part: str | Part | None) -> Part | None:
     if part is None:
         return None
     text = "/".join(map(str, part)) if isinstance(part, tuple | list) else str(part)
-    numbers = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", text)
+    numbers = re.fullmatch(r"\s*([0-9]{1,12})\s*/\s*([0-9]{1,12})\s*", text)
     if not numbers or not 1 <= int(numbers[1]) <= int(numbers[2]):
         raise UserError(f"--part {text} is not a part: give I/N with I from 1 to N, as in 2/4.")
     return int(numbers[1]), int(numbers[2])

@@ -19,7 +19,8 @@ from dualtrain.storage.retries import reason
 from dualtrain.storage.transfer import Entry, describe, describe_all, read_file
 
 FORMAT = "dualtrain-shards"
-VERSION = 1
+VERSION = 2
+"""The newest. Shards get the oldest that holds their packing: 2 adds `roi.pieces`."""
 MANIFEST = "manifest.json"
 UNFINISHED_MANIFEST = "manifest.json.unfinished"
 INDEX = "index.parquet"

@@ -1,5 +1,6 @@
 """What the loader needs from a collection of images."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -34,6 +35,11 @@ class IndexedSource(ImageSource, Protocol):
     fingerprint: str
     """Of the content, whatever its address."""
     files: list[str]
+    file_numbers: np.ndarray
+    """Each image's place in `files`."""
+    faults: Sequence[str]
+    """Why each sample that it lacks was left out."""
+    notes: Sequence[str]
 
     def __len__(self) -> int: ...
 

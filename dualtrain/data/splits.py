@@ -7,7 +7,7 @@ import numpy as np
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.randomness import Stream, random_bits
 from dualtrain.data.tables.cells import categories, groups
-from dualtrain.errors import UserError
+from dualtrain.errors import UserError, quoted
 from dualtrain.recipe.schema import Data, Validation
 from dualtrain.recipe.task import Task
 
@@ -24,7 +24,9 @@ def each_fold(dataset: Dataset, validation: Validation) -> list[Validation]:
     return [validation.model_copy(update={"fold": 0, "value": value}) for value in values]
 
 
-def split(dataset: Dataset, data: Data, task: Task, strata: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def split(
+    dataset: Dataset, data: Data, task: Task, strata: np.ndarray, notes: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
     """The training and the validation samples. Of all folds, the first is taken."""
     validation = data.validation
     if validation is not None and validation.fold == "all":
@@ -54,6 +56,15 @@ def split(dataset: Dataset, data: Data, task: Task, strata: np.ndarray) -> tuple
     kept = np.ones(len(strata), bool)
     if data.fraction < 1:
         kept = _subset(data.fraction, folds, strata, members, every_stratum=task.kind != "retrieval")
+    if validation is not None and validation.group is not None and dataset.rules > 1:
+        cells = categories(dataset.column(validation.group))[1]
+        if (related := kept & dataset.training_only & np.isin(cells, cells[held_out])).any():
+            kept &= ~related
+            notes.append(
+                f"{related.sum():,} training_only samples, such as {dataset.ids[related.argmax()]}, are left out, "
+                "since "
+                f"their {validation.group} is validated on."
+            )
     return np.flatnonzero(kept & ~held_out).astype(np.int32), np.flatnonzero(kept & held_out).astype(np.int32)
 
 
@@ -62,9 +73,8 @@ def _by_column(dataset: Dataset, validation: Validation, eligible: np.ndarray) -
     if validation.value == "" and (codes < 0).any():
         return np.where(codes < 0, len(values), codes), len(values)
     if validation.value not in values:
-        present = ", ".join(map(repr, values[:10]))
         raise UserError(
-            f"data.validation: no sample's {validation.column} is {validation.value!r}. It holds {present}."
+            f"data.validation: no sample's {validation.column} is {validation.value!r}. It holds {quoted(values, 10)}."
         )
     return codes, values.index(validation.value)
 

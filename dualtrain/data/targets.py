@@ -4,8 +4,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dualtrain.data.tables.cells import Columns, categories, number, numbers, refuse_blanks
-from dualtrain.errors import UserError
+from dualtrain.data.label_lists import read_lists, split_cells
+from dualtrain.data.presence import read_presence
+from dualtrain.data.tables.cells import Columns, categories, refuse_blanks
+from dualtrain.data.tables.numbers import numbers, read_numbers
+from dualtrain.errors import UserError, quoted
 from dualtrain.recipe.task import Task
 
 MAX_DENSE_CELLS = 200_000_000
@@ -23,6 +26,8 @@ class LabelSpace:
     samples: int = 1
     spreads: list[float] = field(default_factory=list)
     """Of regression columns, which the model learns standardised."""
+    separator: str = " "
+    """Between the labels or values of one prediction."""
 
     @property
     def outputs(self) -> int:
@@ -37,7 +42,7 @@ class LabelSpace:
         """The scores of a sample of which nothing is known."""
         return np.array(self.counts) / self.samples
 
-    def fitted(self, values: np.ndarray) -> "LabelSpace":
+    def fitted(self, values: np.ndarray, rules: int) -> "LabelSpace":
         """With the statistics of the training samples' `values`."""
         known = np.maximum(1, (~np.isnan(values)).sum(0))
         if self.indexed:
@@ -46,44 +51,64 @@ class LabelSpace:
         means = np.nansum(values, 0, np.float64) / known
         spreads = np.sqrt(np.nansum((values - means) ** 2, 0) / known) if self.kind == "regression" else np.empty(0)
         means = np.array([1 - means[0], means[0]]) if self.kind == "binary" else means
-        counts = (means * len(values)).round(6).tolist()
+        sums = means * len(values)
+        counts = (sums if self.kind == "regression" and rules > 1 else sums.round(6)).tolist()
         return replace(self, counts=counts, samples=len(values), spreads=np.where(spreads > 0, spreads, 1).tolist())
 
     def learned(self, values: np.ndarray) -> np.ndarray:
         return (values - self.means) / self.spreads if self.kind == "regression" else values
 
 
-def read_target(table: Columns, columns: list[str], kind: str, key: str, task: Task) -> tuple[LabelSpace, np.ndarray]:
+def read_target(
+    table: Columns, columns: list[str], kind: str, key: str, task: Task, rules: int
+) -> tuple[LabelSpace, np.ndarray]:
     """The values are [samples, width], with NaN for a blank cell."""
     if len(columns) > 1 and kind in ("binary", "retrieval"):
         raise UserError(f"{key}: a {kind} task takes one column, not {', '.join(columns)}.")
+    if len(set(columns)) < len(columns):
+        raise UserError(f"{key} names a column twice. Remove one.")
+    by_columns = LabelSpace(kind, columns, separator=task.separator or " ")
     if kind == "regression":
-        return LabelSpace(kind, columns), np.stack([numbers(table, name, key) for name in columns], 1)
+        return by_columns, np.stack([numbers(table, name, key) for name in columns], 1)
     if len(columns) > 1:
-        values = np.stack([_shares(table, name, key) for name in columns], 1)
-        return LabelSpace(kind, columns), _normalised(table, values, columns, key) if kind == "multiclass" else values
+        values = np.stack([_shares(table, name, key, rules) for name in columns], 1)
+        return by_columns, _normalised(table, values, columns, key) if kind == "multiclass" else values
     names, codes = categories(table.column(columns[0]))
     if kind == "multilabel":
-        return _listed(names, codes, task.separator, key)
+        return _listed(names, codes, task.separator or (" " if rules == 1 else None), key)
+    positive = task.positive if key == "data.label" else None
+    if kind == "binary" and rules > 1 and (found := _yes_or_no(names, codes, positive)):
+        return found
     if len(names) < 2:
         refuse_blanks(table, codes < 0, columns[0], key)
-        raise UserError(f"{key}: every sample's {columns[0]} is {names[0]!r}; training needs two classes.")
+        raise UserError(f"{key}: every sample's {columns[0]} is {quoted(names)}; training needs two classes.")
     if kind == "binary":
-        return _binary(table, columns[0], key, task.positive if key == "data.label" else None)
+        return _binary(table, columns[0], key, positive)
     return LabelSpace(kind, names, indexed=True), np.where(codes < 0, np.nan, codes).astype(np.float32)[:, None]
 
 
-def look_alikes(names: list[str]) -> list[list[str]]:
-    """Classes that differ only by letter case, spaces or a number's form."""
-    forms: dict[object, list[str]] = {}
-    for name in names:
-        value = number(name) if "." in name else float(name) if name.isdecimal() and str(int(name)) == name else None
-        forms.setdefault(" ".join(name.casefold().split()) if value is None else value, []).append(name)
-    return [group for group in forms.values() if len(group) > 1]
+def _presence(names: list[str], codes: np.ndarray) -> np.ndarray | None:
+    """In a column that holds only ticks, a blank means no."""
+    values = read_presence(names)
+    return None if values is None else np.array([*values, 0 if all(values) else np.nan])[codes]
 
 
-def _shares(table: Columns, name: str, key: str) -> np.ndarray:
-    values = numbers(table, name, key)
+def _yes_or_no(names: list[str], codes: np.ndarray, positive: str | None) -> tuple[LabelSpace, np.ndarray] | None:
+    """Each class is called as its first spelling."""
+    meanings, values = read_presence(names), _presence(names, codes)
+    if meanings is None or values is None or not {0, 1} <= set(values.tolist()):
+        return None
+    classes = [names[meanings.index(0)] if 0 in meanings else "0" if names == ["1"] else "no", names[meanings.index(1)]]
+    if positive is not None and positive not in names:
+        return None
+    flipped = positive is not None and not meanings[names.index(positive)]
+    return LabelSpace("binary", classes[::-1] if flipped else classes), (1 - values if flipped else values)[:, None]
+
+
+def _shares(table: Columns, name: str, key: str, rules: int = 1) -> np.ndarray:
+    if rules > 1 and (present := _presence(*categories(table.column(name)))) is not None:
+        return present
+    values = numbers(table, name, key, "Write 1 and 0, or yes and no.")
     if len(wrong := np.flatnonzero((values < 0) | (values > 1))):
         raise UserError(
             f"{key}: {name} is {values[wrong[0]]:g} for {table.ids[wrong[0]]}, and must lie from 0 to 1. "
@@ -104,21 +129,21 @@ def _normalised(table: Columns, values: np.ndarray, columns: list[str], key: str
 
 def _binary(table: Columns, name: str, key: str, positive: str | None) -> tuple[LabelSpace, np.ndarray]:
     names, codes = categories(table.column(name))
-    parsed = [number(text) for text in names]
+    parsed = read_numbers(names)
     numeric = positive is None and all(value is not None and not (value < 0 or value > 1) for value in parsed)
     if numeric and len(set(filter(lambda value: value == value, parsed))) > 1:
         return LabelSpace("binary", names if parsed == [0, 1] else ["0", "1"]), _shares(table, name, key)[:, None]
     if len(names) != 2 or positive not in (None, *names):
         need = "two classes, or numbers from 0 to 1" if len(names) != 2 else f"task.positive {positive!r} among them"
-        raise UserError(f"{key}: {name} holds {', '.join(map(repr, names[:6]))}, and a binary task needs {need}.")
+        raise UserError(f"{key}: {name} holds {quoted(names)}, and a binary task needs {need}.")
     flipped = positive == names[0]
     values = np.where(codes < 0, np.nan, 1 - codes if flipped else codes)
     return LabelSpace("binary", names[::-1] if flipped else names), values[:, None]
 
 
-def _listed(cells: list[str], codes: np.ndarray, separator: str, key: str) -> tuple[LabelSpace, np.ndarray]:
+def _listed(cells: list[str], codes: np.ndarray, separator: str | None, key: str) -> tuple[LabelSpace, np.ndarray]:
     """Cells such as `rust scab`. A blank one has no label."""
-    lists = [[part.strip() for part in cell.split(separator) if part.strip()] for cell in cells]
+    lists, separator = read_lists(cells) if separator is None else (split_cells(cells, separator), separator)
     names = sorted({name for labels in lists for name in labels})
     if not names or len(names) * len(codes) > MAX_DENSE_CELLS:
         raise UserError(
@@ -128,7 +153,7 @@ def _listed(cells: list[str], codes: np.ndarray, separator: str, key: str) -> tu
     places, rows = {name: place for place, name in enumerate(names)}, np.zeros((len(cells) + 1, len(names)), np.float32)
     for row, labels in zip(rows, lists, strict=False):
         row[[places[name] for name in labels]] = 1
-    return LabelSpace("multilabel", names), rows[codes]
+    return LabelSpace("multilabel", names, separator=separator), rows[codes]
 
 
 def strata(target: LabelSpace, values: np.ndarray) -> np.ndarray:

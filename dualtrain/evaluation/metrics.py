@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dualtrain.data.targets import LabelSpace
-from dualtrain.errors import UserError
+from dualtrain.errors import UserError, shortened
 from dualtrain.evaluation.scores import as_scores, pooled, pooled_scores
 from dualtrain.plugins import require
 from dualtrain.recipe.task import Task
@@ -26,7 +26,7 @@ def check_metrics(task: Task) -> None:
 
 
 def lower_is_better(name: str) -> bool:
-    if name in _METRICS or name == "loss":
+    if is_built_in(name):
         return name in ("rmse", "loss")
     return require("metric", name, "task.metrics").lower_is_better
 
@@ -34,23 +34,51 @@ def lower_is_better(name: str) -> bool:
 def measure(
     task: Task, target: LabelSpace, truth: np.ndarray, scores: np.ndarray, pools: np.ndarray | None
 ) -> dict[str, float]:
-    """A metric that the samples leave undefined is NaN. A group of a yes-or-no task is positive if any sample is."""
-    perfect, yes_or_no = as_scores(target, truth), target.kind in ("binary", "multilabel")
-    if pools is not None:
-        perfect = as_scores(target, pooled(truth, pools, "max")) if yes_or_no else pooled(perfect, pools, "mean")
-        scores = pooled_scores(target, scores, pools, task.pool)
+    """A metric that the samples leave undefined is NaN."""
+    perfect, scores = compared(task, target, truth, scores, pools)
     names = [name for name in task.metric_names if name != "loss"]
     if not np.isfinite(scores).all():
         return dict.fromkeys(names, math.nan)
     values = {
-        name: _METRICS[name][0](target, perfect, scores)
-        if name in _METRICS
-        else require("metric", name, "task.metrics").function(perfect, scores)
+        name: _METRICS[name][0](target, perfect, scores) if name in _METRICS else _by_plugin(name, perfect, scores)
         for name in names
     }
-    if yes_or_no:
+    if target.kind in _YES_OR_NO:
         values["threshold"] = best_f1(*map(np.ravel, _yes_or_no(target, perfect, scores)))[1]
     return {name: float(value) for name, value in values.items()}
+
+
+def compared(
+    task: Task, target: LabelSpace, truth: np.ndarray, scores: np.ndarray, pools: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """A perfect model's scores and this one's, pooled. A group of a yes-or-no task is positive if any sample is."""
+    perfect = as_scores(target, truth)
+    if pools is None:
+        return perfect, scores
+    perfect = (
+        as_scores(target, pooled(truth, pools, "max")) if target.kind in _YES_OR_NO else pooled(perfect, pools, "mean")
+    )
+    return perfect, pooled_scores(target, scores, pools, task.pool)
+
+
+def try_own_metrics(task: Task, target: LabelSpace, truth: np.ndarray) -> None:
+    """On made-up scores, so that a mistake shows before step 1 and not after the first epoch."""
+    perfect = as_scores(target, truth)
+    for name in task.metric_names if len(truth) else ():
+        if not is_built_in(name):
+            _by_plugin(name, perfect, (0.8 * perfect + 0.2 * perfect.mean(0)).astype(perfect.dtype))
+
+
+def is_built_in(name: str) -> bool:
+    return name in _METRICS or name == "loss"
+
+
+def _by_plugin(name: str, perfect: np.ndarray, scores: np.ndarray) -> float:
+    value = require("metric", name, "task.metrics").function(perfect.copy(), scores.copy())
+    try:
+        return float(np.asarray(value, float).item() if value is not None else "")
+    except (TypeError, ValueError):
+        raise UserError(f"task.metrics: {name} must return one number, and returns {shortened(repr(value))}.") from None
 
 
 def best_f1(truth: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
@@ -125,6 +153,7 @@ def _map5(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     return np.mean(hits @ (1 / np.arange(1, hits.shape[1] + 1)))
 
 
+_YES_OR_NO = ("binary", "multilabel")
 _CLASSIFYING = ("multiclass", "binary", "multilabel")
 _METRICS: dict[str, tuple[Metric, tuple[str, ...]]] = {
     "accuracy": (_accuracy, _CLASSIFYING),

@@ -4,21 +4,36 @@ import numpy as np
 import torch
 
 from dualtrain.data.targets import LabelSpace
+from dualtrain.units import format_number
+
+_DIGITS_OF_A_SPREAD = 7
 
 
-def to_scores(target: LabelSpace, logits: torch.Tensor) -> torch.Tensor:
-    """[N, names]: probabilities, or values in the table's units. It also runs on a device."""
+def to_scores(target: LabelSpace, logits: torch.Tensor, scale: LabelSpace | None = None) -> torch.Tensor:
+    """[N, names]: probabilities, or values standardised as those of `scale` are. It also runs on a device."""
     own = logits[:, : target.outputs]
     if target.kind == "regression":
-        return own * own.new_tensor(target.spreads) + own.new_tensor(target.means.tolist())
+        scale = scale or target
+        ratios, offsets = np.divide(target.spreads, scale.spreads), (target.means - scale.means) / scale.spreads
+        return own * own.new_tensor(ratios.tolist()) + own.new_tensor(offsets.tolist())
     if target.kind == "binary":
         return torch.cat([-own, own], 1).sigmoid()
     return own.sigmoid() if target.kind == "multilabel" else own.softmax(1)
 
 
-def decide(target: LabelSpace, scores: np.ndarray, threshold: float = 0.5, separator: str = " ") -> list[str]:
+def in_units(target: LabelSpace, scores: np.ndarray) -> np.ndarray:
+    """Of `to_scores`. Values become float64, since float32 can't hold a small spread round a large mean."""
+    if target.kind != "regression":
+        return scores
+    values = scores.astype(np.float64) * target.spreads + target.means
+    places = _DIGITS_OF_A_SPREAD - np.floor(np.log10(target.spreads)).astype(int)
+    return np.stack([column.round(digits) for column, digits in zip(values.T, places, strict=True)], 1)
+
+
+def decide(target: LabelSpace, scores: np.ndarray, threshold: float = 0.5) -> list[str]:
+    separator = target.separator
     if target.kind == "regression":
-        return [separator.join(f"{value:.7g}" for value in row) for row in scores.tolist()]
+        return [separator.join(map(format_number, row)) for row in scores]
     if target.kind == "multilabel":
         return [separator.join(target.names[label] for label in np.flatnonzero(row >= threshold)) for row in scores]
     chosen = scores[:, 1] >= threshold if target.kind == "binary" else scores.argmax(1)
@@ -32,10 +47,10 @@ def as_scores(target: LabelSpace, truth: np.ndarray) -> np.ndarray:
     return np.hstack([1 - truth, truth]) if target.kind == "binary" else truth
 
 
-def describe(target: LabelSpace, truth: np.ndarray, separator: str = " ") -> list[str]:
+def describe(target: LabelSpace, truth: np.ndarray) -> list[str]:
     if target.indexed:
         return [target.names[int(position)] for position in truth[:, 0]]
-    return decide(target, as_scores(target, truth), separator=separator)
+    return decide(target, as_scores(target, truth))
 
 
 def pooled(values: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:

@@ -6,43 +6,25 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import BinaryIO, Literal
+from typing import IO, Literal
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from dualtrain.errors import UserError
+from dualtrain.images import formats
+from dualtrain.images.files import File
+from dualtrain.images.formats import MAX_PIXELS, PILLOW_FORMATS, check_pixel_limit, is_dicom, is_tiff
+from dualtrain.images.orientation import SIDEWAYS, TAG, TO_UPRIGHT, upright
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import Shape, UnreadableImage
 
-MAX_PIXELS = 250_000_000
-_DICOM_EXTENSIONS = (".dcm", ".dicom", ".ima")
-EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", *_DICOM_EXTENSIONS)
-
-# Pillow's own limit exists only as a global, and would turn away a 200-megapixel phone photo.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-
-# Named, because some of Pillow's other readers hand the file to an outside program.
-_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")
-_TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_SIDEWAYS = (5, 6, 7, 8)
 # libjpeg's warnings that mean lost pixels. Its others, such as stray padding, are common and harmless.
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _PNG_DEPTH_OFFSET = 24
-_DICOM_PREAMBLE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -52,48 +34,41 @@ class PackedImage:
     shape: Shape
 
 
-def is_dicom(file: BinaryIO) -> bool:
-    """By its content, since scanners often give no extension. It leaves the file at its start."""
-    start = file.read(_DICOM_PREAMBLE_BYTES + 4)
-    file.seek(0)
-    # Without the preamble, a file begins with a tag of group 2 or 8.
-    return start[_DICOM_PREAMBLE_BYTES:] == b"DICM" or start.startswith((b"\2\0\0\0UL", b"\2\0\1\0OB", b"\x08\0"))
-
-
-def packed_shape(path: Path, packing: Packing) -> Shape:
+def packed_shape(path: File, packing: Packing) -> Shape:
     """The shape that `pack_image` gives, from the file's header alone."""
     with path.open("rb") as file, _as_unreadable():
-        return _fitted_shape(_dicom_shape(file), packing) if is_dicom(file) else _shape(_open(file), packing)
+        shape = _shape_without_pillow(file)
+        return _fitted_shape(shape, packing) if shape else _shape(_open(file), packing)
 
 
 def describe_bytes(data: bytes) -> tuple[Shape, bool]:
     """From the header alone: the upright image's shape, and whether the loader can take these bytes as they are."""
     with _as_unreadable():
-        if is_dicom(io.BytesIO(data)):
-            return _dicom_shape(io.BytesIO(data)), False
+        if shape := _shape_without_pillow(io.BytesIO(data)):
+            return shape, False
         image = _open(io.BytesIO(data))
         shape = _shape(image, Packing())
         return shape, _kept_extension(image, data, shape, Packing()) is not None
 
 
-def pack_image(path: Path, packing: Packing) -> PackedImage:
+def pack_image(path: File, packing: Packing) -> PackedImage:
     """Raises UnreadableImage for a file that does not decode whole, and OSError for a failed read."""
     return pack_bytes(path.read_bytes(), packing)
 
 
 def pack_bytes(data: bytes, packing: Packing) -> PackedImage:
     with _as_unreadable():
-        if is_dicom(io.BytesIO(data)):
-            return pack_pixels(_dicom_pixels(data), packing)
-        image = _open(io.BytesIO(data))
+        image = _any_image(data)
         shape = _shape(image, packing)
         kept = _kept_extension(image, data, shape, packing)
         if kept and _training_decodes(image, data):
-            return PackedImage(data, kept, shape)
+            if kept == "jpg" or not _has_large_chunk(image):
+                return PackedImage(data, kept, shape)
+            packing = replace(packing, format="png")
         return _encoded(_upright_pixels(image, data, shape), shape, packing)
 
 
-def read_pixels(path: Path, backdrop: str = "white") -> np.ndarray:
+def read_pixels(path: File, backdrop: str = "white") -> np.ndarray:
     """The whole upright image: [height, width] as uint8 or uint16, or [height, width, 3] as uint8.
 
     `backdrop` is the colour that shows through its transparent parts.
@@ -102,7 +77,7 @@ def read_pixels(path: Path, backdrop: str = "white") -> np.ndarray:
     with _as_unreadable():
         if is_dicom(io.BytesIO(data)):
             return _dicom_pixels(data)
-        image = _open(io.BytesIO(data))
+        image = _any_image(data, backdrop)
         return _upright_pixels(image, data, _shape(image, Packing()), backdrop)
 
 
@@ -126,7 +101,7 @@ def _as_unreadable() -> Iterator[None]:
     except (UnreadableImage, UserError, MemoryError):
         raise
     except UnidentifiedImageError:
-        raise UnreadableImage("not a JPEG, PNG, TIFF, WebP, BMP, GIF or DICOM image") from None
+        raise UnreadableImage(f"not a {formats.FORMAT_NAMES} image") from None
     except Image.DecompressionBombError:
         raise UnreadableImage(f"above the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except Exception as error:  # Pillow's readers raise nearly every built-in type on damaged files.
@@ -137,50 +112,66 @@ def _dicom_reader() -> ModuleType:
     try:
         return importlib.import_module("dualtrain.images.dicom")
     except ImportError as error:
-        raise UserError(
-            f"Reading DICOM needs pydicom 3 and imagecodecs ({error}). Run: pip install 'dualtrain[dicom]'"
-        ) from error
+        raise UserError(f"Reading DICOM needs pydicom 3 ({error}). Run: pip install 'dualtrain[dicom]'") from error
 
 
-def _dicom_shape(file: BinaryIO) -> Shape:
-    shape = Shape(*_dicom_reader().read_header(file))
-    _check_pixel_limit(shape.height, shape.width)
-    return shape
+def _shape_without_pillow(file: IO[bytes]) -> Shape | None:
+    """Of a DICOM or a TIFF. A DICOM's preamble may be a TIFF's header."""
+    if is_dicom(file):
+        shape = Shape(*_dicom_reader().read_header(file))
+        check_pixel_limit(shape.height, shape.width)
+        return shape
+    if is_tiff(file):
+        from dualtrain.images.tiff import read_shape
+
+        return read_shape(file)
+    return None
 
 
 def _dicom_pixels(data: bytes) -> np.ndarray:
-    _dicom_shape(io.BytesIO(data))
+    _shape_without_pillow(io.BytesIO(data))
     return _dicom_reader().read_frame(data)
 
 
-def _check_pixel_limit(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise UnreadableImage(f"{height}x{width} px is above the limit of {MAX_PIXELS // 10**6} megapixels")
+def _any_image(data: bytes, backdrop: str = "white") -> Image.Image:
+    """A DICOM or a TIFF is decoded here, and another file only opened."""
+    if is_dicom(file := io.BytesIO(data)):
+        return Image.fromarray(np.ascontiguousarray(_dicom_pixels(data)))
+    if is_tiff(file):
+        from dualtrain.images.tiff import read_image
+
+        return read_image(data, backdrop)
+    return _open(file)
 
 
-def _open(file: BinaryIO) -> Image.Image:
-    image = Image.open(file, formats=_FORMATS)
-    _check_pixel_limit(image.height, image.width)
+def _open(file: IO[bytes]) -> Image.Image:
+    image = Image.open(file, formats=PILLOW_FORMATS)
+    check_pixel_limit(image.height, image.width)
     if image.mode == "F":
         raise UnreadableImage("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     return image
 
 
+def _has_large_chunk(image: Image.Image) -> bool:
+    """Such as a colour profile, which each read would unpack, and which Pillow refuses in other programs."""
+    return any(
+        isinstance(value, bytes | str) and len(value) >= formats.PILLOWS_USUAL_CHUNK_BYTES
+        for value in image.info.values()
+    )
+
+
 def _orientation(image: Image.Image) -> int:
     try:
         # The base method reads the header only; PNG's override would decode every pixel first.
-        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        value = Image.Image.getexif(image).get(TAG)
     except Exception:  # Viewers show an image with damaged EXIF as it is stored.
         return 1
-    return value if value in _TO_UPRIGHT else 1
+    return value if value in TO_UPRIGHT else 1
 
 
 def _shape(image: Image.Image, packing: Packing) -> Shape:
     width, height = image.size
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        # Whether a TIFF's `size` is already turned depends on Pillow's version.
-        width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
-    if _orientation(image) in _SIDEWAYS:
+    if _orientation(image) in SIDEWAYS:
         height, width = width, height
     grey = _is_deep(image) or image.mode in ("1", "L", "LA")
     return _fitted_shape(Shape(height, width, 1 if grey else 3, 16 if _is_deep(image) else 8), packing)
@@ -225,7 +216,7 @@ def _training_decodes(image: Image.Image, data: bytes) -> bool:
     if _decode_jpeg(image, data, eighths=1) is not None:
         return True
     # libjpeg reports only its first warning, which may hide a missing end.
-    Image.open(io.BytesIO(data), formats=_FORMATS).load()
+    Image.open(io.BytesIO(data), formats=PILLOW_FORMATS).load()
     try:
         simplejpeg.decode_jpeg(data, strict=False)
     except ValueError:
@@ -249,12 +240,9 @@ def _decode_jpeg(image: Image.Image, data: bytes, eighths: int) -> Image.Image |
 
 def _upright_pixels(image: Image.Image, data: bytes, shape: Shape, backdrop: str = "white") -> np.ndarray:
     """[height, width] or [height, width, 3], as uint8 or uint16."""
-    # Pillow turns a TIFF itself as it loads.
-    orientation = 1 if image.format == "TIFF" else _orientation(image)
-    size = (shape.height, shape.width) if orientation in _SIDEWAYS else (shape.width, shape.height)
-    fitted = _fitted(image, data, size, backdrop)
-    if orientation != 1:
-        fitted = fitted.transpose(_TO_UPRIGHT[orientation])
+    orientation = _orientation(image)
+    size = (shape.height, shape.width) if orientation in SIDEWAYS else (shape.width, shape.height)
+    fitted = upright(_fitted(image, data, size, backdrop), orientation)
     if fitted.mode == "F":
         levels = np.asarray(fitted).clip(0, 65535)
         return levels.round().astype(np.uint16) if shape.bits == 16 else (levels / 257).round().astype(np.uint8)

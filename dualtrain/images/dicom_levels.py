@@ -64,7 +64,8 @@ def _levels(stored: np.ndarray, dataset: Dataset, bits: int) -> np.ndarray:
         values, (black, white) = apply_windowing(values, dataset), apply_windowing(np.array([-np.inf, np.inf]), dataset)
     else:
         black, white = _range_without_window(values, dataset)
-    if dataset.PhotometricInterpretation == "MONOCHROME1":
+    # Where a file has both, they name the same inversion.
+    if dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
         black, white = white, black
     shares = (values.astype(np.float64) - black) / (white - black or 1)
     return (shares.clip(0, 1) * (2**bits - 1)).round().astype(f"u{bits // 8}")

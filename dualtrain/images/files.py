@@ -1,45 +1,94 @@
-"""Listing the images below a folder."""
+"""Listing the images below a folder, and counting what else is there."""
 
 import os
-from collections.abc import Iterator
+import posixpath
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO, Any, Protocol
 
-from dualtrain.errors import UserError
-from dualtrain.images.codecs import EXTENSIONS, is_dicom
+from dualtrain.errors import UserError, shortened
+from dualtrain.images.formats import EXTENSIONS, looks_like_image
 
 # Listed although nothing here reads them: they are then reported by name instead of going missing.
-_OTHER_IMAGES = (".avif", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm")
+_OTHER_IMAGES = (".heic", ".heif", ".jxl")
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir")
+
+
+class File(Protocol):
+    """A path, or a member of an archive."""
+
+    @property
+    def name(self) -> str: ...
+
+    def read_bytes(self) -> bytes: ...
+
+    def open(self, mode: Any) -> IO[Any]: ...
+
+    def stat(self) -> os.stat_result: ...
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name.casefold() in _SYSTEM_FILES
 
 
-def is_image(path: Path) -> bool:
-    """By its extension. A file without one, or named by a UID such as 1.2.840.7, counts if it is a DICOM."""
-    if path.name.lower().endswith(EXTENSIONS + _OTHER_IMAGES):
+def is_image(file: File) -> bool:
+    """By its extension. A file without one, or named by a UID such as 1.2.840.7, is judged by its content."""
+    if file.name.lower().endswith(EXTENSIONS + _OTHER_IMAGES):
         return True
-    if (path.suffix and not path.suffix[1:].isdigit()) or path.name.upper() == "DICOMDIR" or not path.is_file():
+    if _extension(file.name) or (isinstance(file, Path) and not file.is_file()):
         return False
     try:
-        with path.open("rb") as file:
-            return is_dicom(file)
+        with file.open("rb") as opened:
+            return looks_like_image(opened)
     except OSError:
         # It is then reported as unreadable instead of going missing.
         return True
 
 
-def list_images(folder: Path) -> list[str]:
-    """The sorted POSIX paths of the images below a folder. There is at least one."""
+def list_files(folder: Path) -> list[str]:
+    """The sorted POSIX paths of all that is not hidden below a folder."""
     try:
-        names = sorted(_walk(folder, "", frozenset()))
+        return sorted(_walk(folder, "", frozenset()))
     except OSError as error:
         raise UserError(f"Can't list {error.filename}: {error.strerror}.") from error
-    if not names:
-        raise UserError(f"{folder} holds no images. Give a folder with {', '.join(EXTENSIONS)} files.")
-    for name in names:
-        _check_name(folder, name)
-    return names
+
+
+def split_images(source: Path, files: dict[str, File]) -> tuple[list[str], list[str]]:
+    """The names of the images, of which there is at least one, and those of the other files."""
+    images = {name: None for name, file in files.items() if is_image(file)}
+    others = [name for name in files if name not in images]
+    if not images:
+        found = f", only {by_extension(count_extensions(others))}" if others else ""
+        raise UserError(f"{source} holds no images{found}. Give a folder with {', '.join(EXTENSIONS)} files.")
+    for name in images:
+        try:
+            name.encode()
+        except UnicodeEncodeError:
+            raise UserError(f"The name of {os.fsencode(source / name)!r} is not UTF-8. Rename it.") from None
+    return list(images), others
+
+
+def count_extensions(names: Iterable[str]) -> Counter[str]:
+    return Counter(_extension(name) or "without an extension" for name in names)
+
+
+def by_extension(counts: Counter[str]) -> str:
+    listed = ", ".join(f"{count:,} {shortened(extension, 30)}" for extension, count in counts.most_common(10))
+    return listed + ", and others" * (len(counts) > 10)
+
+
+def skipped_notes(source: str | Path, counts: Counter[str]) -> list[str]:
+    return (
+        [f"Skipped {counts.total():,} file(s) of {source} that are not images: {by_extension(counts)}."]
+        if counts
+        else []
+    )
+
+
+def _extension(name: str) -> str:
+    extension = posixpath.splitext(name)[1].lower()
+    return "" if extension[1:].isdigit() else extension
 
 
 def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
@@ -52,12 +101,5 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
     for entry in entries:
         if entry.is_dir():
             yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", above | {real})
-        elif is_image(folder / entry.name):
+        else:
             yield prefix + entry.name
-
-
-def _check_name(folder: Path, name: str) -> None:
-    try:
-        name.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"The name of {os.fsencode(folder / name)!r} is not UTF-8. Rename it.") from None

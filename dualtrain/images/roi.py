@@ -30,6 +30,8 @@ class Roi:
     patch_size: int = MAX_PATCH_SIZE
     mirror: Literal["left", "right"] | None = None
     """Mirror images so that the foreground lies on this side."""
+    pieces: Literal["all", "largest"] | None = None
+    """Of the foreground. By default, patches come from all, and a crop holds the largest."""
 
     def __post_init__(self) -> None:
         for name in ("masks", "run"):
@@ -38,7 +40,11 @@ class Roi:
         if self.boxes is not None:
             names = self.boxes.split(",") if isinstance(self.boxes, str) else self.boxes
             object.__setattr__(self, "boxes", tuple(name.strip() for name in names))
+        if self.pieces is None:
+            object.__setattr__(self, "pieces", "all" if self.foreground and self.patches else "largest")
         for valid, fault in (
+            (self.pieces in ("all", "largest"), f"--roi-pieces {self.pieces} is not all or largest"),
+            (self.pieces == "largest" or self.foreground, "--roi-pieces needs --roi-foreground"),
             (len(self._named) <= 1, f"{' and '.join(self._named)} each choose the region: give one"),
             (self.boxes is None or len(self.boxes) == 4, "--roi-boxes takes four columns, as in x0,y0,x1,y1"),
             (self.box_format in ("xyxy", "xywh"), f"--box-format {self.box_format} is not xyxy or xywh"),

@@ -36,10 +36,13 @@ class Packing:
 
     def to_json(self) -> dict[str, Any]:
         plain = {"size": self.size and list(self.size), "format": self.format, "quality": self.quality}
-        return plain | ({"roi": asdict(self.roi)} if self.roi else {}) | ({"bits": self.bits} if self.bits else {})
+        roi = self.roi and {
+            name: value for name, value in asdict(self.roi).items() if (name, value) != ("pieces", "largest")
+        }
+        return plain | ({"roi": roi} if roi else {}) | ({"bits": self.bits} if self.bits else {})
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Packing":
         size = None if saved["size"] is None else tuple(saved["size"])
-        roi = Roi(**saved["roi"]) if "roi" in saved else None
+        roi = Roi(**{"pieces": "largest"} | saved["roi"]) if "roi" in saved else None
         return cls(size, saved["format"], saved["quality"], roi, saved.get("bits"))

@@ -62,7 +62,7 @@ class ActivationMaps:
             "Validate on the same samples as this run did."
         )
         try:
-            dataset = Dataset(data)
+            dataset = Dataset.of(self._run.recipe)
             trained = set(dataset.ids.take(read_labels(dataset, data, self._run.recipe.task).training).to_pylist())
         except UserError:
             warn(f"{self.address}'s data is gone, so it may have been trained on these images' labels. {consequence}")

@@ -48,7 +48,7 @@ def scoring_hardware(backend: str, precision: str, micro_batch: int | None, comm
 @dataclass(frozen=True)
 class Outputs:
     values: list[np.ndarray]
-    """Each member's features, or one table of the members' mean scores."""
+    """Each member's features, or one table of the members' mean scores, as `to_scores` gives them for the first."""
     readable: np.ndarray
 
 
@@ -123,6 +123,7 @@ class Ensemble:
     def _of_group(self, group: _Group, hardware: Hardware, backend: Backend, features: bool) -> Outputs:
         members = [self.members[place] for place in group.places]
         widths: list[int] = []
+        scale = self.members[0].encoding.main
         networks = [member.network(backend) for member in members]
         backend.end_step()
 
@@ -133,7 +134,7 @@ class Ensemble:
                 windows = centred(batch.sizes, member.recipe.train.image_size, member.recipe.data.fit)
                 own, start = batch._replace(windows=windows, inputs=batch.inputs[:, start:stop]), stop
                 outputs = [network(own, features=features, flip=axes) for axes in FLIPS[self.flips]]
-                scored = outputs if features else [to_scores(member.encoding.main, logits) for logits in outputs]
+                scored = outputs if features else [to_scores(member.encoding.main, logits, scale) for logits in outputs]
                 results.append(torch.stack(scored).mean(0))
             widths[:] = [result.shape[1] for result in results]
             return torch.cat(results, 1) if features else torch.stack(results).sum(0)

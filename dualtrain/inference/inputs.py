@@ -7,8 +7,7 @@ from dualtrain.console import warn
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.opening import is_container
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import EXTENSIONS
-from dualtrain.images.files import is_image, list_images
+from dualtrain.images.files import File, count_extensions, is_image, list_files, skipped_notes, split_images
 from dualtrain.images.roi import Roi
 from dualtrain.images.settings import Packing
 from dualtrain.inference.raw import RawSamples
@@ -16,8 +15,6 @@ from dualtrain.inference.trained import Member
 from dualtrain.packing.listing import list_samples
 from dualtrain.packing.samples import Samples
 from dualtrain.recipe.schema import Data, Source
-
-_TABLES = (".csv", ".tsv", ".txt", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,7 @@ def open_input(run: Member, address: str, options: RawOptions) -> Dataset | RawS
         raise UserError("--table adds columns to shards. For raw images, give the table itself as --input.")
     else:
         samples = raw_files(Path(address).expanduser(), options)
+        notes += samples.notes
         source = RawSamples(samples, _packing(run, options), run.recipe.data.views, notes)
     for note in notes:
         warn(note)
@@ -50,7 +48,7 @@ def open_input(run: Member, address: str, options: RawOptions) -> Dataset | RawS
 def _packed(run: Member, address: str, table: str | None) -> Dataset:
     first = run.recipe.data.sources[0]
     entry = Source(path=address, image_feature=first.image_feature, id_feature=first.id_feature)
-    dataset = Dataset(Data(path=[entry], table=table, views=run.recipe.data.views))
+    dataset = Dataset(Data(path=[entry], table=table, views=run.recipe.data.views, validation=None))
     # Where the masks and the finding run lie does not matter.
     theirs, ours = (
         replace(roi, masks=roi.masks and "given", run=roi.run and "given") if roi else None
@@ -67,14 +65,15 @@ def _packed(run: Member, address: str, table: str | None) -> Dataset:
 def raw_files(path: Path, options: RawOptions) -> Samples:
     if not path.exists():
         raise UserError(f"{path} does not exist. Give shards, a folder of images, one image, or a table.")
-    if path.is_file() and path.suffix.lower() in _TABLES:
+    if path.is_file() and not is_image(path):
         return list_samples(path, Path(options.images).expanduser() if options.images else None, options.image_column)
     if options.images or options.image_column:
         raise UserError(f"--images and --image-column go with a table, and {path} is none.")
-    if path.is_file() and not is_image(path):
-        raise UserError(f"{path} is not an image. Give a folder, a table, or a {', '.join(EXTENSIONS)} file.")
-    folder, names = (path, list_images(path)) if path.is_dir() else (path.parent, [path.name])
-    return Samples(folder.absolute(), names, names, {})
+    if path.is_file():
+        return Samples(path.parent.absolute(), [path.name], [path.name], {})
+    files: dict[str, File] = {name: path / name for name in list_files(path)}
+    names, others = split_images(path, files)
+    return Samples(path.absolute(), names, names, {}, notes=skipped_notes(path, count_extensions(others)))
 
 
 def _packing(run: Member, options: RawOptions) -> Packing:

@@ -37,7 +37,7 @@ class RawSamples:
         self.ids, self._files = pa.array(samples.ids, pa.string()), np.arange(len(samples))[:, None]
         self._views: ViewTable | None = None
         if views is not None:
-            if not samples.rows:
+            if not (samples.rows or samples.columns):
                 raise UserError(f"This run groups images by {', '.join(views.by)}: give --input a table with those.")
             names = (find_column(name, list(samples.columns), "--input") for name in views.by)
             keys = {name: pa.array(samples.columns[name]) for name in names}
@@ -57,7 +57,7 @@ class RawSamples:
         vars(self).update(state, _cutter=Cutter(state["_samples"], state["_packing"], ActivationMaps))
 
     def column(self, name: str) -> pa.Array:
-        if not self._samples.rows:
+        if not (self._samples.rows or self._samples.columns):
             raise UserError(f"Column {name} is needed: give a table that names the images and holds it.")
         cells = pa.array(
             self._samples.columns[find_column(name, list(self._samples.columns), "The table")], pa.string()

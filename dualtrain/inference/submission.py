@@ -66,7 +66,7 @@ class Submission:
         if left := len(table.ids) - len(set(rows)):
             warn(f"{left} of the {len(table.ids)} predictions have no row in {self.address}, and were left out.")
         lines = (
-            [name, *(table.predictions[row] if at is None else float(table.scores[row, at]) for at in sources)]
+            [name, *(table.predictions[row] if at is None else table.scores[row, at] for at in sources)]
             for name, row in zip(self.ids, rows, strict=True)
         )
         write_rows(path, self.header, lines)

@@ -2,41 +2,39 @@
 
 from dataclasses import dataclass
 
-from safetensors import SafetensorError
-
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
+from dualtrain.console import tell
 from dualtrain.data.labels import Encoding
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.network import Network, place_model
+from dualtrain.plugins import code_of
 from dualtrain.recipe.schema import Recipe
+from dualtrain.runs.continuing import edited_plugins
 from dualtrain.runs.initial_weights import load_initial_weights
-from dualtrain.runs.reading import read_weights, trained_run
+from dualtrain.runs.reading import trained_run
 
 
 class TrainedRun:
     def __init__(self, address: str) -> None:
-        self.folder, self.weights_file = trained_run(address)
+        self._weights = trained_run(address)
+        self.folder, self.weights_file = self._weights.folder, self._weights.path
         self.address, self.card = address, self.folder.card()
         self.recipe, self.encoding = self.folder.recipe().stage_recipes()[-1], self.card.encoding
         # A run folder may be someone else's, and its recipe must not make timm open other files.
         check_model(self.recipe.model.model_copy(update={"pretrained": False}))
         self.packing = Packing.from_json(self.card.packing)
-
-    def threshold(self) -> float:
-        """As tuned on its validation."""
-        summary = self.folder.finished_summary() or {}
-        if (threshold := summary.get("metrics", {}).get("threshold")) is None:
-            raise UserError(f"{self.address} has no validation that tuned a threshold: give a number in --threshold.")
-        return float(threshold)
+        code = code_of(self.recipe.plugin_names)
+        if self.folder.code() and (edited := edited_plugins(code, self.folder.code())):
+            tell([f"The plugin {' and '.join(edited)} differs from the copy in {address}, with which it was trained."])
 
     def network(self, backend: Backend) -> Network:
         model = build_model(self.recipe.model, self.encoding, [self.recipe.train.image_size], views=self.card.views)
         try:
-            model.load_state_dict(read_weights(self.weights_file))
-        except (SafetensorError, RuntimeError) as error:
+            model.load_state_dict(self._weights.read())
+        except RuntimeError as error:
             raise UserError(f"{self.weights_file} is damaged or not this run's: {error}") from None
         return Network(place_model(model, backend), self.recipe, backend).eval()
 

@@ -6,19 +6,22 @@ from pathlib import Path
 
 import numpy as np
 
+from dualtrain.data import leaks
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.indexed import find_column
+from dualtrain.data.label_doubts import label_doubts
 from dualtrain.data.labels import Labels, read_labels
 from dualtrain.errors import RunError, UserError
 from dualtrain.evaluation.scores import describe
-from dualtrain.inspection import integrity, leaks, sheets
+from dualtrain.inspection import integrity, sheets
 from dualtrain.inspection.subject import inspected_recipe
+from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe import loading
 from dualtrain.recipe.loading import Overrides, RecipeLike
 from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.values import listed
-from dualtrain.storage.addresses import is_remote
+from dualtrain.storage.addresses import check_paths, is_remote
 from dualtrain.storage.retries import reason
 
 
@@ -49,6 +52,7 @@ class InspectResult:
     sheet: Path | None
 
 
+@naming_plugin_lines()
 def inspect(
     source: RecipeLike,
     overrides: Overrides = (),
@@ -64,6 +68,7 @@ def inspect(
     names suggest a group. `sheet` is a picture to write. `quick` skips reading every image.
     """
     is_recipe = loading.is_recipe(source)
+    check_paths(source=None if is_recipe else source, sheet=sheet)
     load_plugins(plugins)
     recipe = inspected_recipe(source, overrides)
     if sheet is not None and is_remote(sheet):
@@ -79,7 +84,7 @@ def inspect(
 
 def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | None, quick: bool) -> InspectResult:
     data = recipe.data
-    dataset = Dataset(data, recipe.hardware)
+    dataset = Dataset.of(recipe)
     labels = read_labels(dataset, data, recipe.task) if is_recipe or data.validation else None
     named = [
         find_column(name, dataset.columns, dataset.name)
@@ -91,12 +96,12 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
     has_label = data.label != "label" or "label" in map(str.casefold, dataset.columns)
     cells = None
     if (labels and labels.encoding.main.kind != "multiclass") or isinstance(data.label, list):
-        cells = describe(labels.encoding.main, labels.truth, recipe.task.separator) if labels else None
+        cells = describe(labels.encoding.main, labels.truth) if labels else None
     elif has_label:
         cells = dataset.column(data.label).to_pylist()
 
     duplicates = integrity.duplicate_images(dataset)
-    sides = leaks.image_sides(dataset, labels.validation if labels else np.empty(0, int))
+    sides = leaks.image_sides(dataset, *((labels.training, labels.validation) if labels else [np.empty(0, int)] * 2))
     groups = dict.fromkeys([*named, *leaks.likely_groups(dataset.columns)]) if data.validation else {}
     if sheet is not None:
         tiles = (
@@ -105,7 +110,7 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
             else sheets.stored_tiles(dataset, cells)
         )
         sheets.write_sheet(sheet, tiles)
-    sizes = np.concatenate([source.shapes.sizes for source in dataset.sources])
+    sizes = dataset.image_sizes
     heights, widths = ((int(side.min()), int(np.median(side)), int(side.max())) for side in sizes.T)
     return InspectResult(
         samples=len(dataset),
@@ -126,7 +131,7 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
             dataset.image_ids.take(images).to_pylist() for images in duplicates if {0, 1} <= set(sides[images].tolist())
         ],
         leaks={name: leaks.leaking_values(dataset, name, sides) for name in groups},
-        notes=dataset.notes,
+        notes=[*dataset.notes, *([*labels.notes, *label_doubts(dataset, data, recipe.task, labels)] if labels else [])],
         sheet=sheet,
     )
 

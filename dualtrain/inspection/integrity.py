@@ -60,8 +60,7 @@ def changed_shards(dataset: Dataset) -> list[str]:
 
 def duplicate_images(dataset: Dataset) -> list[list[int]]:
     """Sets of images with equal bytes. The index names the candidates, so only those are read."""
-    keys = np.concatenate([source.content_keys for source in dataset.sources])
-    _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    _, inverse, counts = np.unique(dataset.content_keys, return_inverse=True, return_counts=True)
     alike = defaultdict(list)
     for image in np.flatnonzero(counts[inverse] > 1).tolist():
         with suppress(UnreadableImage):

@@ -1,7 +1,8 @@
 """One phase's model as shapes alone: checked, and ready to be built for real or for a trace."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from dualtrain.models.freezing import frozen_names, set_frozen
 from dualtrain.models.network import run_model
 from dualtrain.models.norm import live_norms, regroup_norms
 from dualtrain.models.optimizers import check_optimizer
+from dualtrain.models.survey import Survey, modules_in_eval_mode, survey
 from dualtrain.plugins import require
 from dualtrain.recipe.phases import phases
 from dualtrain.recipe.schema import Recipe
@@ -33,13 +35,14 @@ class PhaseModel:
     sizes: tuple[tuple[int, int], ...]
     """The image sizes of all phases. The model is built for the last."""
     frozen: tuple[str, ...] = ()
-    """What `train.freeze` names, and the parameters that the loss never reaches."""
+    """What `train.freeze` names, what the model's maker froze, and the parameters that the loss never reaches."""
     stateless: tuple[str, ...] = ()
     """Those of them that no earlier phase has trained, so that the optimizer holds nothing for them."""
     uses_batch_statistics: bool = False
     stage: int | None = None
     title: str = ""
     """These two are its phase's."""
+    survey: Survey = field(default_factory=Survey)
 
     @classmethod
     def examine(cls, recipe: Recipe, encoding: Encoding | int, canvas: Canvas) -> "PhaseModel":
@@ -57,7 +60,8 @@ class PhaseModel:
             views=self.canvas.views,
         )
         regroup_norms(model, traits)
-        set_frozen(model, self.frozen)
+        fixed = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+        set_frozen(model, [*self.frozen, *(fixed if self.recipe.run.rules > 1 else ())])
         return model
 
     def layout(self, replicas: int) -> Layout:
@@ -80,12 +84,18 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
     ]
     with torch.device("meta"):
         model = drafts[0].build(Traits("fp32"))
+    in_eval_mode = modules_in_eval_mode(model)
     reached = _reached(_logits(model.eval(), drafts[0], 2))
     unused = [name for name, parameter in model.named_parameters() if id(parameter) not in reached]
     phase_models: list[PhaseModel] = []
     for draft, phase in zip(drafts, phases(recipe), strict=True):
         named = frozen_names(model, draft.recipe.train.freeze)
         frozen = tuple(dict.fromkeys(named[: round(phase.frozen_share * len(named))] + unused))
+        if len(frozen) == len(list(model.parameters())):
+            raise UserError(
+                f"{recipe.model.name} has nothing left to train: its own code and train.freeze freeze all that the "
+                "loss reaches."
+            )
         set_frozen(model, frozen)
         if draft.recipe.train.norm_group == 1:
             _logits(model.train(), draft, 1)
@@ -94,7 +104,10 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
         _check_augmentations(draft)
         stateless = tuple(set(frozen).intersection(phase_models[-1].stateless if phase_models else frozen))
         live = bool(live_norms(model))
-        phase_models.append(replace(draft, frozen=frozen, stateless=stateless, uses_batch_statistics=live))
+        found = survey(model, draft.recipe, partial(_logits, model, draft, 2), len(frozen) > len(unused), in_eval_mode)
+        phase_models.append(
+            replace(draft, frozen=frozen, stateless=stateless, uses_batch_statistics=live, survey=found)
+        )
     return phase_models
 
 
@@ -107,6 +120,8 @@ def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:
             logits = run_model(
                 model, images, present, torch.empty(count, phase_model.encoding.input_width, device="meta")
             )
+    except UserError:
+        raise
     except Exception as error:
         staged = " Some models take only one size, in all stages." if len(set(phase_model.sizes)) > 1 else ""
         raise UserError(
@@ -125,12 +140,8 @@ def _check_augmentations(phase_model: PhaseModel) -> None:
     chances = torch.empty(2, draws.WIDTH, device="meta")[:, draws.CUSTOM]
     for name in phase_model.recipe.augment.custom:
         function = require("augmentation", name, "augment.custom").function
-        try:
-            fault = None if function(images, chances).shape == images.shape else "it changes their shape"
-        except Exception as error:
-            fault = f"{type(error).__name__}: {error}"
-        if fault:
-            raise UserError(f"augment.custom: {name} must work on images without reading their values: {fault}.")
+        if getattr(function(images, chances), "shape", None) != images.shape:
+            raise UserError(f"augment.custom: {name} must return a tensor of the images' shape, {list(images.shape)}.")
 
 
 def _reached(output: Tensor) -> set[int]:

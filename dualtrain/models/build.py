@@ -14,7 +14,7 @@ from dualtrain.data.labels import Encoding
 from dualtrain.errors import RunError, UserError, suggest
 from dualtrain.models.heads import TASK_HEAD, TaskHead, needs_task_head
 from dualtrain.plugins import registered
-from dualtrain.recipe.schema import Model
+from dualtrain.recipe.schema import Model, Recipe
 
 # These would contradict the recipe, or make timm open a file that the recipe names.
 _RESERVED_ARGUMENTS = (
@@ -55,6 +55,30 @@ def check_model(settings: Model) -> None:
             raise UserError(f"model.args can't set {name}: remove it.")
 
 
+def model_arguments(
+    settings: Model, encoding: Encoding, sizes: Sequence[tuple[int, int]], views: int
+) -> dict[str, Any]:
+    """What timm's or the plugin's function is called with."""
+    headed = needs_task_head(settings, encoding, views)
+    rates = {"drop_rate": 0 if headed else settings.dropout, "drop_path_rate": settings.drop_path}
+    arguments: dict[str, Any] = {name: rate for name, rate in rates.items() if rate}
+    arguments |= {"num_classes": 0 if headed else encoding.outputs, **settings.args}
+    config = None if registered("model", settings.name) else get_pretrained_cfg(settings.name)
+    if config is not None and config.fixed_input_size:
+        arguments["img_size"] = sizes[-1]
+        if len(set(sizes)) > 1:
+            arguments["dynamic_img_size"] = True
+    return arguments
+
+
+def timm_arguments(recipe: Recipe, encoding: Encoding, views: int) -> dict[str, Any] | None:
+    """For `timm.create_model`, if that gives the whole of the trained model."""
+    if registered("model", recipe.model.name) or needs_task_head(recipe.model, encoding, views):
+        return None
+    sizes = [recipe.stage_recipes()[-1].train.image_size]
+    return {"model_name": recipe.model.name, **model_arguments(recipe.model, encoding, sizes, views)}
+
+
 def build_model(
     settings: Model,
     encoding: Encoding,
@@ -69,22 +93,17 @@ def build_model(
     It is made for the last of the image `sizes`, and takes the others too if it can.
     """
     headed, own = needs_task_head(settings, encoding, views), registered("model", settings.name)
-    rates = {"drop_rate": 0 if headed else settings.dropout, "drop_path_rate": settings.drop_path}
-    arguments: dict[str, Any] = {name: rate for name, rate in rates.items() if rate}
-    arguments |= {"num_classes": 0 if headed else encoding.outputs, **settings.args}
-    config = None if own else get_pretrained_cfg(settings.name)
-    if config is not None and config.fixed_input_size:
-        arguments["img_size"] = sizes[-1]
-        if len(set(sizes)) > 1:
-            arguments["dynamic_img_size"] = True
+    arguments = model_arguments(settings, encoding, sizes, views)
     create = own.function if own else partial(timm.create_model, settings.name)
     with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
             model: Any = create(pretrained=pretrained, **arguments)
+            if not isinstance(model, nn.Module):
+                raise TypeError(f"it returns a {type(model).__name__}, not an nn.Module")
             if headed:
                 hidden = getattr(model, "head_hidden_size", model.num_features)
-                features = model.num_features if settings.pool == "gem" else hidden
+                features: Any = model.num_features if settings.pool == "gem" else hidden
                 model.add_module(TASK_HEAD, TaskHead(features, settings, encoding))
         except Exception as error:
             # The same model has been built without weights by now, so with them only the download can fail.

@@ -1,6 +1,7 @@
 """`train.int8_activations`: what the backward pass needs is kept in 8 bits. Gradients become approximate."""
 
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -34,6 +35,16 @@ def int8_activations() -> AbstractContextManager[Any]:
             super().__exit__(*details)
 
     return Hooks(pack, lambda saved: saved.values * saved.scales if isinstance(saved, _Packed) else saved)
+
+
+def finds_activations(forward: Callable[[], object]) -> bool:
+    """Whether this pass saves any that is large enough to be packed."""
+    found: list[bool] = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: found.append(_is_activation(tensor)), lambda saved: saved
+    ):
+        forward()
+    return any(found)
 
 
 def _is_activation(tensor: Tensor) -> bool:

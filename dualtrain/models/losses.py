@@ -18,6 +18,7 @@ from dualtrain.recipe.schema import ArcFace, Recipe
 from dualtrain.recipe.task import Task
 
 _FOR_CLASSES, _FOR_NUMBERS = ("auto", "cross_entropy", "focal"), ("auto", "mse", "l1", "huber")
+BUILT_IN_LOSSES = _FOR_CLASSES + _FOR_NUMBERS
 
 
 class Objective:
@@ -26,7 +27,7 @@ class Objective:
         self._smoothing, self._arcface = recipe.train.label_smoothing, recipe.model.arcface
         known = _FOR_NUMBERS if self._task.kind == "regression" else _FOR_CLASSES
         self._own = None
-        if self._task.loss in _FOR_CLASSES + _FOR_NUMBERS and self._task.loss not in known:
+        if self._task.loss in BUILT_IN_LOSSES and self._task.loss not in known:
             raise UserError(f"task.loss {self._task.loss} does not suit {self._task.kind}: use {', '.join(known)}.")
         if self._task.loss not in known:
             self._own = require("loss", self._task.loss, "task.loss", known).function
@@ -93,6 +94,10 @@ class Objective:
         losses = self._own(logits, truth)
         if not isinstance(losses, Tensor) or losses.shape != logits.shape[:1]:
             raise UserError(f"task.loss {self._task.loss} must return one loss per sample, not their mean or sum.")
+        if logits.requires_grad and not losses.requires_grad:
+            raise UserError(
+                f"task.loss {self._task.loss} gives no gradient. Don't detach the logits, or take their argmax."
+            )
         return losses
 
 

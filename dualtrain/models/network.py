@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.backends.protocol import DTYPES, Backend, Traits
+from dualtrain.errors import UserError
 from dualtrain.loading.augmenting import augmented, partner_shares, partners
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.resample import resample
@@ -85,10 +86,15 @@ def run_model(
     head = task_head(model)
     with narrow():
         if head is None:
-            return (
-                model.forward_head(model.forward_features(images), pre_logits=True) if features else model(images)
-            ).float()
-        output = feature_cells(model, images) if head.gem else model(images)
+            output = model.forward_head(model.forward_features(images), pre_logits=True) if features else model(images)
+        else:
+            output = feature_cells(model, images) if head.gem else model(images)
+    if not isinstance(output, Tensor):
+        raise UserError(
+            f"model.name must return one tensor, and returns a {type(output).__name__}. Wrap it in a plugin."
+        )
+    if head is None:
+        return output.float()
     # An unreadable sample has no view. Its blank first one keeps the pooling finite.
     output = head.features(output, present | (torch.arange(present.shape[1], device=present.device) == 0), inputs)
     return output if features else head(output)

@@ -27,7 +27,7 @@ def check_optimizer(train: Train) -> None:
     for option in DEVICE_OPTIONS:
         if option in train.optimizer_args:
             raise UserError(f"train.optimizer_args can't set {option}: the backend chooses it.")
-    toy = nn.ParameterDict({"weight": torch.ones(4, 4), "bias": torch.ones(4)})
+    toy = _toy()
     for parameter in toy.parameters():
         parameter.grad = torch.ones_like(parameter)
     try:
@@ -36,6 +36,16 @@ def check_optimizer(train: Train) -> None:
         raise UserError(
             f"train.optimizer {train.optimizer} can't run with train.optimizer_args {train.optimizer_args}: {error}"
         ) from error
+
+
+def _toy() -> nn.Module:
+    return nn.ParameterDict({"weight": torch.ones(4, 4), "bias": torch.ones(4)})
+
+
+def ignored_options(train: Train) -> set[str]:
+    """Those that timm takes for any optimizer, and passes on only to some."""
+    defaults = build_optimizer(_toy(), train.model_copy(update={"layer_decay": None}), Traits("fp32")).defaults
+    return {"momentum", "betas", "eps"} - defaults.keys()
 
 
 def build_optimizer(model: nn.Module, train: Train, traits: Traits) -> torch.optim.Optimizer:
@@ -47,7 +57,20 @@ def build_optimizer(model: nn.Module, train: Train, traits: Traits) -> torch.opt
     }
     if train.layer_decay:
         options["layer_decay"] = train.layer_decay
-    return create_optimizer_v2(model, train.optimizer, train.lr, train.weight_decay, **options, **train.optimizer_args)
+    optimizer = create_optimizer_v2(
+        model, train.optimizer, train.lr, train.weight_decay, **options, **train.optimizer_args
+    )
+    _uncompile(optimizer)
+    return optimizer
+
+
+def _uncompile(optimizer: torch.optim.Optimizer) -> None:
+    """Kron compiles its parts for each tensor's shape. That takes minutes, and works neither on XLA nor in a trace."""
+    for name, part in list(vars(optimizer).items()):
+        if isinstance(part, torch.optim.Optimizer):
+            _uncompile(part)
+        elif inspect.isfunction(part):
+            setattr(optimizer, name, inspect.unwrap(part))
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float | torch.Tensor) -> None:

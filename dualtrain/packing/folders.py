@@ -1,40 +1,106 @@
-"""Samples from a folder, whose subfolders name the classes and perhaps the splits."""
+"""Samples from a folder or an archive. Subfolders name the classes and splits, unless a metadata file does."""
 
+import posixpath
 from pathlib import Path
 
-from dualtrain.errors import UserError
-from dualtrain.images.files import is_hidden, list_images
+from dualtrain.data.containers.sidecars import ENDINGS, named_sidecar_columns, sidecar_columns
+from dualtrain.data.folder_names import folder_columns
+from dualtrain.data.tables.table import parse_table
+from dualtrain.errors import UserError, quoted
+from dualtrain.images.files import File, count_extensions, skipped_notes, split_images
+from dualtrain.packing.archives import Archive
 from dualtrain.packing.samples import Samples
 
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
-_TABLES = (".csv", ".tsv", ".parquet", ".pq")
+TABLES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl")
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
-def folder_samples(folder: Path) -> Samples:
-    files = list_images(folder)
-    parents = [file.split("/")[:-1] for file in files]
-    levels = ["split", "label"] if _are_splits({names[0] for names in parents if names}) else ["label"]
-    columns = {
-        column: [names[depth] if depth < len(names) else "" for names in parents]
-        for depth, column in enumerate(levels)
-        if any(depth < len(names) for names in parents)
+def tree_samples(source: Path, files: dict[str, File], archive: Archive | None = None) -> Samples:
+    """`files` are by their POSIX paths from the source."""
+    images, others = split_images(source, files)
+    notes: list[str] = []
+    rows, used = _metadata_rows(source, files, images, others, notes)
+    if archive and not rows:
+        rows, used = _sidecar_rows(source, files, images)
+    columns = folder_columns(images, [] if rows else notes, archived=archive is not None)
+    unread = [name for name in others if name not in used]
+    if rows:
+        columns = _merged(columns, [rows.get(name, {}) for name in images])
+    elif len(set(columns.get("label", [])) - {""}) < 2:
+        _mention_tables(source, unread, next((name.split("/")[0] for name in images if "/" in name), None), notes)
+    notes += skipped_notes(source, count_extensions(unread))
+    return Samples(source, images, ids=images, columns=columns, archive=archive, notes=notes)
+
+
+def _merged(by_folders: dict[str, list[str]], rows: list[dict[str, str]]) -> dict[str, list[str]]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    given = {name.casefold() for name in names}
+    kept = {
+        name: cells
+        for name, cells in by_folders.items()
+        if name not in given and (name == "split" or len(set(cells)) > 1)
     }
-    if columns and len(set(columns.get("label", [])) - {""}) < 2:
-        _refuse_if_beside_a_table(folder, next(names[0] for names in parents if names))
-    return Samples(folder, files, ids=files, columns=columns)
+    return kept | {name: [row.get(name, "") for row in rows] for name in names}
 
 
-def _are_splits(names: set[str]) -> bool:
-    # One such name among others is a class: `train` beside `car` and `bus`.
-    splits = [name for name in names if name.casefold() in _SPLITS]
-    return len(splits) >= 2 or len(splits) == len(names)
-
-
-def _refuse_if_beside_a_table(folder: Path, subfolder: str) -> None:
-    """Without this, a folder of labels.csv and images/ would pack with every label `images`."""
-    tables = sorted(path for path in folder.iterdir() if path.suffix.lower() in _TABLES and not is_hidden(path.name))
-    if tables:
-        raise UserError(
-            f"{folder} has no class folders, but it has a table. To pack with labels, give "
-            f"{' or '.join(map(str, tables))} as SOURCE; for images alone, give {folder / subfolder}."
+def _metadata_rows(
+    source: Path, files: dict[str, File], images: list[str], others: list[str], notes: list[str]
+) -> tuple[dict[str, dict[str, str]], set[str]]:
+    """Hugging Face's layout: each metadata file names images from its own folder, in `file_name`."""
+    rows: dict[str, dict[str, str]] = {}
+    used, known = set(), set(images)
+    for name in (name for name in others if posixpath.basename(name).lower() in _METADATA):
+        try:
+            data = files[name].read_bytes()
+        except OSError as error:
+            raise UserError(f"Can't read {source / name}: {error.strerror}.") from None
+        if b"file_name" not in data:
+            continue
+        table = parse_table(source / name, data)
+        for place, cell in enumerate(table.columns.get("file_name", [])):
+            image = posixpath.normpath(posixpath.join(posixpath.dirname(name), cell.replace("\\", "/")))
+            if image not in known or image in rows:
+                fault = "again" if image in rows else "but there is no such image"
+                raise UserError(
+                    f"{table.path}, row {table.rows[place]}, names {cell!r} {fault}. Mend or remove that row."
+                )
+            rows[image] = {column: cells[place] for column, cells in table.columns.items()}
+            used.add(name)
+    if rows and (missing := [name for name in images if name not in rows]):
+        notes.append(
+            f"{len(missing):,} images have no row in a metadata file, so their cells are empty: {quoted(missing, 3)}."
         )
+    return rows, used
+
+
+def _sidecar_rows(
+    source: Path, files: dict[str, File], images: list[str]
+) -> tuple[dict[str, dict[str, str]], set[str]]:
+    """A WebDataset's: KEY.json or KEY.cls beside KEY.jpg."""
+    rows, used = {}, set()
+    for image in images:
+        names = {ending: name for ending in ENDINGS if (name := f"{posixpath.splitext(image)[0]}.{ending}") in files}
+        if names.keys() - {"txt"}:
+            parts = {ending: files[name].read_bytes() for ending, name in names.items()}
+            try:
+                rows[image] = named_sidecar_columns(parts) | sidecar_columns(parts)
+            except (ValueError, RecursionError) as error:
+                raise UserError(f"The label of {image} in {source} is not UTF-8 text or JSON ({error}).") from None
+            used |= set(names.values())
+    return rows, used
+
+
+def _mention_tables(source: Path, unread: list[str], subfolder: str | None, notes: list[str]) -> None:
+    """Without this, a folder of labels.csv and images/ would pack with every label `images`."""
+    tables = [name for name in unread if name.lower().endswith(TABLES) and ("/" not in name or source.is_file())]
+    if not tables:
+        return
+    give = (
+        f"{'unpack it, and ' * source.is_file()}give "
+        f"{' or '.join(str(source / name) if source.is_dir() else name for name in tables[:5])} as SOURCE"
+    )
+    found = f"{source} has no class folders, but it has a table. To pack with labels, {give}"
+    if subfolder is None or source.is_file():
+        notes.append(f"{found}.")
+    else:
+        raise UserError(f"{found}; for images alone, give {source / subfolder}.")

@@ -17,13 +17,14 @@ from typing import Any
 
 from dualtrain.errors import UserError
 from dualtrain.images.codecs import PackedImage
+from dualtrain.images.files import File
 from dualtrain.images.shapes import Shape
 from dualtrain.packing.destination import JOURNAL, shard_name
 from dualtrain.packing.regions.cutting import PackedSample
 from dualtrain.packing.samples import Samples
 from dualtrain.packing.writer import Place
 
-_LIBRARIES = ("dualtrain", "imagecodecs", "numpy", "pillow", "pydicom", "simplejpeg")
+_LIBRARIES = ("dualtrain", "imagecodecs", "numpy", "pillow", "pydicom", "simplejpeg", "tifffile")
 
 
 class Journal:
@@ -110,7 +111,7 @@ def _version(library: str) -> str | None:
     return None
 
 
-def _file_state(path: Path) -> tuple[int, int] | None:
+def _file_state(path: File) -> tuple[int, int] | None:
     try:
         status = path.stat()
     except OSError:

@@ -31,9 +31,15 @@ def table_samples(table: Table, images: Path | None, image_column: str | None) -
         columns = [find_column(image_column, columns, table.path)]
     if images is not None and not images.is_dir():
         raise UserError(f"--images {images} is not a folder. Give the folder that holds the images.")
-    lookup, column = _locate(table, columns, images)
-    cells = table.columns[column]
-    files = _files(table, column, lookup)
+    try:
+        lookup, column = _locate(table, columns, images)
+        files = _files(table, column, lookup)
+    except UserError:
+        if not (spread := _spread(table, columns, images or table.path.parent)):
+            raise
+        lookup, column = spread
+        files = _files(table, column, lookup)
+    cells = files if "*" in column and column not in source_columns else table.columns[column]
     if lookup.find(column) and column not in cells and not _sounds_like_images(column):
         raise UserError(
             f"{table.path} has no header that fits its rows: row {table.header_row} names the image "
@@ -61,6 +67,23 @@ def _locate(table: Table, columns: list[str], images: Path | None) -> tuple[File
         f"{first_row}. Give the images' folder with --images and the column with --image-column, "
         "or a path built from columns, as in --image-column '{patient_id}/{image_id}'."
     )
+
+
+def _spread(table: Table, columns: list[str], root: Path) -> tuple[FileLookup, str] | None:
+    """The column whose images lie in several folders, nearly each in one place. Masks named alike rule that out."""
+    lookup, pairs = FileLookup(root, below=True), []
+    for name in columns:
+        cells = table.columns[name]
+        if len(set(cells)) > len(cells) / 2 and _share_found(cells, lookup) > 0.9:
+            found = [lookup.find(cell) for cell in cells]
+            starts = {
+                each[0].rsplit("/", cell.replace("\\", "/").count("/") + 1)[0]
+                for cell, each in zip(cells, found, strict=True)
+                if each and "/" in each[0]
+            }
+            if starts and sum(len(each) > 1 for each in found) < len(cells) / 10:
+                pairs.append((lookup, name))
+    return _only(table, pairs) if pairs else None
 
 
 def _folders_beside(table: Path) -> list[list[Path]]:
@@ -97,7 +120,10 @@ def _only(table: Table, pairs: list[tuple[FileLookup, str]]) -> tuple[FileLookup
         )
     if len(pairs) > 1:
         folders = " and in ".join(str(lookup.folder) for lookup, _ in pairs)
-        raise UserError(f"The images of {table.path} are found in {folders}. Choose with --images.")
+        raise UserError(
+            f"The images of {table.path} are found in {folders}. Choose with --images, or name several with a *, as "
+            f"in --image-column 'part_*/{{{columns[0]}}}'."
+        )
     return pairs[0]
 
 

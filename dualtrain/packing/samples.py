@@ -1,7 +1,10 @@
 """What every kind of source is reduced to before packing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from dualtrain.images.files import File
+from dualtrain.packing.archives import Archive, ArchivedFile
 
 
 @dataclass(frozen=True)
@@ -16,12 +19,16 @@ class Samples:
     image_column: str | None = None
     rows: list[int] | None = None
     """Each sample's row in its table, if it has one."""
+    archive: Archive | None = None
+    """What holds the files, if `folder` is not a folder."""
+    notes: list[str] = field(default_factory=list)
+    """What was left out of the source, for the user."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def path(self, index: int) -> Path:
-        return self.folder / self.files[index]
+    def path(self, index: int) -> File:
+        return ArchivedFile(self.archive, self.files[index]) if self.archive else self.folder / self.files[index]
 
     def describe(self, index: int) -> str:
         return f"row {self.rows[index]}, {self.path(index)}" if self.rows else str(self.path(index))

@@ -78,6 +78,7 @@ class ShardSetWriter:
         file = _HashedFile(self._folder / INDEX)
         file.write(encoded)
         return Manifest(
+            version=2 if packing.roi and packing.roi.pieces == "all" else 1,
             fingerprint=self._content.hexdigest(),
             packing=packing.to_json(),
             part=part,

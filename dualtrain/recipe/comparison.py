@@ -9,7 +9,7 @@ from dualtrain.recipe.schema import Recipe
 _FREE_TO_CHANGE: Any = {
     "hardware": True,
     "data": {"path", "table", "max_unreadable"},
-    "run": set(Recipe.model_fields["run"].default.model_dump()) - {"seed"},
+    "run": set(Recipe.model_fields["run"].default.model_dump()) - {"seed", "rules"},
 }
 
 

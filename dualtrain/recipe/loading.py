@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, get_args
 
@@ -9,12 +10,13 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from dualtrain.errors import UserError, suggest
+from dualtrain.errors import UserError, shortened
+from dualtrain.recipe.other_names import meant_key
 from dualtrain.recipe.schema import Data, Recipe
 
 RecipeLike = str | Path | Recipe | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
-MAX_RECIPE_BYTES = 1_000_000
+MAX_RECIPE_BYTES, MAX_RECIPE_VALUES = 1_000_000, 500_000
 
 Checked = TypeVar("Checked", bound=BaseModel)
 
@@ -26,6 +28,10 @@ class _TextLoader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_size(node)
+        return super().construct_document(node)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
@@ -44,6 +50,33 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _check_size(content: Any) -> None:
+    """A few hundred bytes of aliases can stand for billions of values, so they are counted before any is copied."""
+    sizes: dict[int, int] = {}
+
+    def size(part: Any) -> int:
+        if id(part) not in sizes:
+            sizes[id(part)] = 1
+            inside = (
+                part.value
+                if isinstance(part, yaml.Node)
+                else list(part.values())
+                if isinstance(part, Mapping)
+                else part
+            )
+            sizes[id(part)] += (
+                sum(map(size, inside))
+                if isinstance(inside, list | tuple)
+                else len(inside) // 20
+                if isinstance(inside, str)
+                else 0
+            )
+        return sizes[id(part)]
+
+    if size(content) > MAX_RECIPE_VALUES:
+        raise UserError(f"A recipe may hold {MAX_RECIPE_VALUES:,} values, with its aliases written out. This has more.")
+
+
 def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     """Read a recipe and apply overrides, given as `["train.lr=1e-3"]` or `{"train.lr": 1e-3}`."""
     where = "The recipe"
@@ -51,12 +84,16 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
         content = recipe.model_dump(mode="json")
     elif isinstance(recipe, Mapping):
         content = dict(recipe)
+        _check_size(content)
+    elif not isinstance(recipe, str | PathLike):
+        raise UserError(f"A recipe is a YAML file's path, a dictionary or a Recipe, not a {type(recipe).__name__}.")
     else:
         content, where = _read(Path(recipe).expanduser()), str(recipe)
     content = {section: _plain(keys) for section, keys in content.items() if keys is not None}
     if isinstance(overrides, str):
         overrides = [overrides]
     assignments = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides))
+    _check_size(assignments)
     if any(key.split(".")[0] == "stages" and value for key, value in assignments):
         with suppress(KeyError, TypeError):
             del content["train"]["epochs"]  # It was the sum of other stages.
@@ -158,7 +195,7 @@ def _assign(content: Any, key: str, value: Any) -> None:
     """A number in the key is a position in a list, as in stages.0.epochs."""
     parts = key.split(".")
     for depth, part in enumerate(parts):
-        if isinstance(content, list) and not (part.isdecimal() and int(part) < len(content)):
+        if isinstance(content, list) and not (part.isdecimal() and len(part) < 10 and int(part) < len(content)):
             raise UserError(f"Can't override {key}: {parts[depth - 1]} is a list of {len(content)}, counted from 0.")
         if not isinstance(content, dict | list):
             raise UserError(f"Can't override {key}: {parts[depth - 1]} is a value, not a section.")
@@ -181,18 +218,23 @@ def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
     key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("literal["))
     if problem["type"] == "extra_forbidden":
         known = list(_keys(schema))
-        if key in known:
+        if key in known and "." in key:
             section, rest = key.split(".", 1)
             return f"{key} is written like an override, but a file nests its keys: put {rest} under `{section}:`."
-        misplaced = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
-        return f"unknown key {key}." + (f" Did you mean {misplaced[0]}?" if misplaced else suggest(key, known))
+        meant = meant_key(key, known)
+        return f"unknown key {shortened(key)}." + (f" Did you mean {meant}?" if meant else "")
     if problem["type"] == "missing":
         return f"{key} is missing."
     if problem["input"] is None:
         return f"{key} is empty: give it a value, or remove it."
     if problem["type"] == "model_type":
-        return f"{key} is {problem['input']!r}: expected a section of keys."
+        return f"{key} is {_shown(problem['input'])}: expected a section of keys."
     message = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     if isinstance(problem["input"], dict):
         return f"{message}." if not key or message.startswith(f"{key}.") else f"{key}: {message}."
-    return f"{key} is {problem['input']!r}: {message}."
+    return f"{key} is {_shown(problem['input'])}: {message}."
+
+
+def _shown(value: Any) -> str:
+    """Python refuses to print a number of thousands of digits."""
+    return "too large" if isinstance(value, int) and abs(value) > 10**100 else shortened(repr(value), 100)

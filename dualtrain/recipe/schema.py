@@ -4,9 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, ValidationError, WrapValidator, model_validator
 
+from dualtrain.plugins import Kind
 from dualtrain.recipe.section import Section
 from dualtrain.recipe.task import Task
 from dualtrain.recipe.values import (
+    MAX_COUNT,
+    MAX_SIDE,
+    MAX_STEP,
     Arguments,
     Columns,
     CountOrAuto,
@@ -24,10 +28,14 @@ from dualtrain.recipe.values import (
     Size,
     Switch,
     Text,
+    WorkersOrAuto,
     expecting,
     sources_or_text,
 )
+from dualtrain.recipe.where import Where
 
+RULES = 2
+"""The newest of `run.rules`."""
 Fit = Literal["pad", "stretch", "crop"]
 Precision = Literal["bf16", "fp16", "fp32"]
 
@@ -35,7 +43,7 @@ Precision = Literal["bf16", "fp16", "fp32"]
 class Validation(Section):
     column: Name | None = Field(None, description="Validate on the rows whose cell in this column is `value`.")
     value: Text | None = Field(None, description="The cell's text, exactly as in the table.")
-    folds: int | None = Field(None, ge=2, description="Or split into this many folds, stratified by label.")
+    folds: int | None = Field(None, ge=2, le=10_000, description="Or split into this many folds, stratified by label.")
     fold: Annotated[Literal["all"] | NonNegativeInt, expecting("a fold's number or all")] = Field(
         0, description="The fold to validate on, from 0. `all` trains each fold, or each value of `column`, in turn."
     )
@@ -75,6 +83,9 @@ class Data(Section):
     table: Name | None = Field(None, description="A table whose columns are added to the packed ones, or replace them.")
     table_key: Name | None = Field(
         None, description="The column by which `table` is joined. By default, the one that holds the samples' ids."
+    )
+    where: Where = Field(
+        {}, description="[Keep only the rows](tasks.md#choosing-rows) with these cells, as in `{split: [train, val]}`."
     )
     views: Views | None = Field(None, description="Several images as one sample.")
     label: Columns = Field("label", description="The column that holds the class or value, or [several](tasks.md).")
@@ -122,7 +133,9 @@ class Model(Section):
     dropout: float = Field(0, ge=0, lt=1, description="The share of features dropped before the classifier.")
     drop_path: float = Field(0, ge=0, lt=1, description="Stochastic depth: the last block's chance to be skipped.")
     pool: Literal["default", "gem"] = Field("default", description="`gem` pools the feature map by a learned power.")
-    embedding: int | None = Field(None, ge=1, description="Project the features to this many, with BatchNorm.")
+    embedding: int | None = Field(
+        None, ge=1, le=MAX_SIDE, description="Project the features to this many, with BatchNorm."
+    )
     arcface: ArcFace | None = Field(None, description="Classify by angle, with a margin. `{}` takes the defaults.")
 
 
@@ -162,13 +175,13 @@ class RandomFreeze(Section):
 
 class Train(Section):
     image_size: ImageSize = Field((224, 224), description="The model's input: `N` or `[height, width]`.")
-    batch_size: int = Field(32, ge=1, description="Images per optimizer step, over all replicas.")
+    batch_size: int = Field(32, ge=1, le=MAX_COUNT, description="Images per optimizer step, over all replicas.")
     norm_batch: CountOrAuto = Field(
         "auto",
         description="Images that share BatchNorm statistics. `auto` is the largest divisor of the batch up "
         "to 32 at 512 px, falling with the area to 8 at 1024 px.",
     )
-    epochs: int = Field(10, ge=1, description="Passes over the training samples.")
+    epochs: int = Field(10, ge=1, le=MAX_COUNT, description="Passes over the training samples.")
     optimizer: Name = Field("adamw", description="A timm optimizer.")
     optimizer_args: Arguments = Field({}, description="Passed to the optimizer, such as `{eps: 1e-6}`.")
     lr: float = Field(1e-3, gt=0, description="The learning rate after warm-up.")
@@ -189,11 +202,15 @@ class Train(Section):
         description="Parameters that stay fixed: a count or a fraction of the leading tensors, module "
         "names, or `backbone`. Frozen BatchNorm layers use and keep their running statistics.",
     )
-    unfreeze_epochs: int = Field(0, ge=0, description="`freeze` thaws from its end over this many epochs.")
+    unfreeze_epochs: int = Field(
+        0, ge=0, le=MAX_COUNT, description="`freeze` thaws from its end over this many epochs."
+    )
     random_freeze: RandomFreeze | None = Field(None, description="Hold a random part of the backbone still.")
     balance: float = Field(0, ge=0, le=1, description="Sample rare classes more often: 1 makes all equally frequent.")
     ema: float | None = Field(None, gt=0, lt=1, description="Validate and save a moving average with this decay.")
-    patience: int | None = Field(None, ge=1, description="Finish after this many epochs without a better first metric.")
+    patience: int | None = Field(
+        None, ge=1, le=MAX_COUNT, description="Finish after this many epochs without a better first metric."
+    )
     final_weights: Literal["last", "best"] = Field("last", description="Which become model.safetensors.")
     int8_activations: bool = Field(
         False,
@@ -226,9 +243,11 @@ class Train(Section):
 
 
 class Stage(Section):
-    epochs: int = Field(ge=1, description="Its length. Any other key that a stage leaves out comes from `train`.")
+    epochs: int = Field(
+        ge=1, le=MAX_COUNT, description="Its length. Any other key that a stage leaves out comes from `train`."
+    )
     image_size: ImageSize | None = Field(None, description="As in `train`.")
-    batch_size: int | None = Field(None, ge=1, description="As in `train`.")
+    batch_size: int | None = Field(None, ge=1, le=MAX_COUNT, description="As in `train`.")
     norm_batch: CountOrAuto | None = Field(None, description="As in `train`.")
     freeze: Freeze | None = Field(None, description="As in `train`.")
     lr: float | None = Field(None, gt=0, description="The rate that the schedule scales during this stage.")
@@ -243,11 +262,11 @@ class Hardware(Section):
         "auto",
         description="`auto` is bf16 on a TPU and from compute capability 8, fp16 below, and fp32 on the CPU.",
     )
-    replicas: CountOrAuto = Field(
+    replicas: WorkersOrAuto = Field(
         "auto", description="GPU or CPU processes to start. `auto` is all GPUs. Launchers and XLA set their own."
     )
     micro_batch: CountOrAuto = Field("auto", description="Images per forward pass on one replica.")
-    workers: CountOrAuto = Field("auto", description="Decoding threads per replica.")
+    workers: WorkersOrAuto = Field("auto", description="Decoding threads per replica.")
     memory: DeviceMemory = Field(
         "auto", description="Memory per device, such as `4.7GB`; `min` asks for the smallest plan."
     )
@@ -267,7 +286,9 @@ class Hardware(Section):
     host_memory: HostMemory = Field(
         "auto", description="RAM for all replicas of a machine. `auto` is the cgroup's or machine's limit."
     )
-    reads: CountOrAuto = Field("auto", description="Reads under way at once, per replica. `auto` is 32 over a network.")
+    reads: WorkersOrAuto = Field(
+        "auto", description="Reads under way at once, per replica. `auto` is 32 over a network."
+    )
     cache: Size | None = Field(None, description="Keep up to this much of the data on a local disk, such as `20GB`.")
     cache_dir: Name = Field("~/.cache/dualtrain", description="For that cache, indexes, compiled code and remote runs.")
 
@@ -279,11 +300,21 @@ class Run(Section):
     )
     seed: int = Field(0, ge=0, lt=2**63, description="Sets initial weights, order, augmentation and dropout.")
     time_limit: Duration | None = Field(None, description="Save and exit within this time, such as `8h30m`.")
-    stop_at_step: int | None = Field(None, ge=1, description="Stop here, with the schedule unchanged.")
+    stop_at_step: int | None = Field(None, ge=1, le=MAX_STEP, description="Stop here, with the schedule unchanged.")
     resume_from: Name | None = Field(None, description="An earlier run folder to continue. It is only read.")
     checkpoint_every: Duration = Field("10m", description="Time between checkpoints.")
-    keep_checkpoints: int = Field(2, ge=1, description="Recent checkpoints kept, beside the best one.")
-    log_every: int = Field(10, ge=1, description="Steps between rows of metrics.jsonl.")
+    keep_checkpoints: int = Field(2, ge=1, le=MAX_STEP, description="Recent checkpoints kept, beside the best one.")
+    drop_checkpoints: bool = Field(False, description="Delete the checkpoints once the run has finished.")
+    edited_plugins: Literal["refuse", "accept"] = Field(
+        "refuse", description="What a resume does if a [plugin](plugins.md#resuming) has been edited since."
+    )
+    rules: int = Field(
+        RULES,
+        ge=1,
+        le=RULES,
+        description="The [rules](formats.md#older-runs) for reading data and plugins. A resume keeps those of its run.",
+    )
+    log_every: int = Field(10, ge=1, le=MAX_STEP, description="Steps between rows of metrics.jsonl.")
     trackers: NameList = Field(["tensorboard"], description="Where else the rows go, such as `wandb` or `mlflow`.")
     report: bool = Field(True, description="Write report.html when the run ends or stops.")
 
@@ -294,9 +325,16 @@ class Recipe(Section):
     model: Model
     augment: Augment = Augment()
     train: Train = Train()
-    stages: list[Stage] = Field([])
+    stages: list[Stage] = Field([], max_length=1000)
     hardware: Hardware = Hardware()
     run: Run = Run()
+
+    @property
+    def plugin_names(self) -> list[tuple[Kind, str]]:
+        """All that it names which a plugin may have registered."""
+        names: list[tuple[Kind, str]] = [("model", self.model.name), ("loss", self.task.loss)]
+        names += [("metric", name) for name in self.task.metric_names]
+        return names + [("augmentation", name) for stage in self.stage_recipes() for name in stage.augment.custom]
 
     def stage_recipes(self) -> list["Recipe"]:
         """Each stage as a recipe without stages. The last describes the finished model."""

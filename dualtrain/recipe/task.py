@@ -29,7 +29,11 @@ class Auxiliary(Section):
 class Task(Section):
     kind: TaskKind = Field("multiclass", description="What `data.label` [holds](tasks.md).")
     positive: Text | None = Field(None, description="The positive class of a binary task. By default, the later one.")
-    separator: Name = Field(" ", description="Between the labels of a multi-label task that has one column.")
+    separator: Name | None = Field(
+        None,
+        description="Between the labels in a multi-label task's one column. By default, [found in its "
+        "cells](tasks.md#several-labels).",
+    )
     new_label: Name = Field("new", description="What retrieval calls an identity that the gallery lacks.")
     loss: Name = Field(
         "auto", description="`cross_entropy` or `focal`; for regression `mse`, `l1` or `huber`; or a plugin's."

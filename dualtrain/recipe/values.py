@@ -9,7 +9,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    PositiveInt,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WithJsonSchema,
@@ -17,6 +16,9 @@ from pydantic import (
 )
 
 from dualtrain.units import parse_bytes, parse_seconds
+
+MAX_COUNT, MAX_STEP, MAX_SIDE = 1_000_000, 10**12, 65_536
+TRUTH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def expecting(description: str) -> WrapValidator:
@@ -40,10 +42,12 @@ def _typed(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if re.fullmatch(r"[+-]?\d+", value):
+        if len(value) > 20:
+            raise ValueError("a number has at most 20 digits")
         return int(value)
     if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", value):
         return float(value)
-    return {"true": True, "false": False}.get(value.lower(), value)
+    return None if value == "None" else TRUTH_WORDS.get(value.lower(), value)  # Some of timm's options take "none".
 
 
 def _sides(value: Any) -> Any:
@@ -118,12 +122,19 @@ NameList = Annotated[
 ]
 Columns = Annotated[Name | Annotated[list[Name], Field(min_length=1)], expecting("a column or a list of columns")]
 Share = Annotated[float, Field(gt=0, le=1)]
-CountOrAuto = Annotated[Literal["auto"] | PositiveInt, expecting("a positive whole number or auto")]
+CountOrAuto = Annotated[
+    Literal["auto"] | Annotated[int, Field(ge=1, le=MAX_COUNT)],
+    expecting(f"auto, or a positive whole number up to {MAX_COUNT:,}"),
+]
+WorkersOrAuto = Annotated[
+    Literal["auto"] | Annotated[int, Field(ge=1, le=4096)], expecting("auto, or a positive whole number up to 4,096")
+]
+_Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Switch = Annotated[Literal["auto"] | bool, expecting("auto, true or false")]
 ImageSize = Annotated[
-    tuple[PositiveInt, PositiveInt],
+    tuple[_Side, _Side],
     BeforeValidator(_sides),
-    expecting("pixels: N or [height, width]"),
+    expecting(f"pixels: N or [height, width], up to {MAX_SIDE:,}"),
     _written_as("integer", "string", "array"),
 ]
 ShareRange = Annotated[

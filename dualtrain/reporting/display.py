@@ -8,9 +8,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from dualtrain.console import say
-from dualtrain.units import format_bytes, format_seconds
+from dualtrain.units import format_bytes
 
 _LINE_SECONDS = 30
+_FIRST_LINES = 2
+"""The speed is known only after these."""
 
 
 class Display:
@@ -25,7 +27,7 @@ class Display:
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("starting", total=total_steps)
-        self._next_line = 0.0
+        self._next_line, self._lines = 0.0, 0
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -35,19 +37,15 @@ class Display:
         with self._bar:
             yield
 
-    def update(
-        self, step: int, loss: float, images_per_second: float | None, images_left: int, memory_bytes: int | None
-    ) -> None:
-        parts = [f"step {step}/{self._total_steps}", f"loss {loss:.3f}"]
-        if images_per_second:
-            left = images_left / images_per_second
-            parts += [f"{images_per_second:.1f} img/s", f"{format_seconds(left)} left"]
+    def update(self, step: int, facts: list[str], memory_bytes: int | None = None) -> None:
+        parts = [f"step {step}/{self._total_steps}", *facts]
         if memory_bytes:
             parts.append(format_bytes(memory_bytes))
         if self._live:
             self._bar.update(self._task, completed=step, description=", ".join(parts))
         elif time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + _LINE_SECONDS * bool(images_per_second)
+            self._next_line = time.monotonic() + _LINE_SECONDS * (self._lines >= _FIRST_LINES)
+            self._lines += 1
             self.say(", ".join(parts))
 
     def say(self, message: str) -> None:

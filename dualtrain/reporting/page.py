@@ -2,6 +2,8 @@
 
 import base64
 import io
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import cycle
@@ -9,7 +11,7 @@ from typing import Any
 
 from dualtrain.reporting.advice import advice
 from dualtrain.reporting.charts import COLOURS, Line, line_chart
-from dualtrain.units import format_bytes, format_seconds
+from dualtrain.units import format_bytes, format_figure, format_seconds
 
 START = "<!doctype html>\n<!-- dualtrain report -->"
 _MOST_POINTS = 1000
@@ -25,11 +27,37 @@ class RunRecord:
     review: dict[str, Any]
 
 
-def render(runs: list[RunRecord]) -> str:
+@dataclass(frozen=True)
+class AllFolds:
+    name: str
+    out_of_fold: dict[str, float | None]
+    """Empty until all have finished."""
+    folds: dict[str, dict[str, Any] | None]
+    """The summaries of those that have, by name."""
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [name for name, summary in self.folds.items() if summary is None]
+
+    @property
+    def rows(self) -> Iterator[tuple[str, float | None, list[float]]]:
+        """Each metric, out of fold, with the folds' mean, standard deviation, least and greatest."""
+        metrics = [summary["metrics"] for summary in self.folds.values() if summary]
+        for name in dict.fromkeys(name for each in metrics for name in each):
+            values = [each[name] for each in metrics if each.get(name) is not None]
+            spread = (
+                [statistics.fmean(values), statistics.stdev(values), min(values), max(values)]
+                if len(values) > 1
+                else []
+            )
+            yield name, self.out_of_fold.get(name), spread
+
+
+def render(runs: list[RunRecord], wholes: Sequence[AllFolds] = ()) -> str:
     from jinja2 import Environment
 
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"bytes": format_bytes, "seconds": format_seconds}
+    environment.filters |= {"bytes": format_bytes, "seconds": format_seconds, "figure": format_figure}
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
     colours = [colour for colour, _ in zip(cycle(COLOURS), runs)]
     keys = dict.fromkeys(key for run in runs for key in run.settings)
@@ -40,6 +68,7 @@ def render(runs: list[RunRecord]) -> str:
         metrics=list(dict.fromkeys(name for run in runs for name in run.summary.get("metrics", {}))),
         differing=[key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)],
         charts=_charts(runs, colours),
+        wholes=wholes,
         palette=COLOURS,
     )
 

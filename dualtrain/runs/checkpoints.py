@@ -21,7 +21,7 @@ from dualtrain.errors import UserError
 from dualtrain.storage.atomic import replacing, writing
 from dualtrain.units import format_bytes
 
-FORMAT, VERSION = "dualtrain-checkpoint", 1
+FORMAT, VERSION = "dualtrain-checkpoint", 2
 _ASSUMED_BYTES_PER_SECOND = 100e6
 
 
@@ -58,29 +58,38 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
         partial.chmod(mode)  # safetensors makes its files private, whatever the umask.
 
 
-def read_checkpoint(path: Path) -> Snapshot:
-    """Raises ValueError if the file is damaged."""
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A safetensors file with its metadata. Raises ValueError if it is not whole."""
     try:
         with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") == FORMAT and int(metadata["version"]) > VERSION:
-                raise UserError(f"{path} was written by a newer dualtrain: upgrade to resume it.")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if int(metadata["checksum"]) != checksum(tensors, metadata["outline"]):
-            raise ValueError("its checksum does not match")
-    except (SafetensorError, KeyError) as error:
+            return {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
         raise ValueError(str(error)) from error
     except OSError as error:
-        # Not damage: the file may be whole, and a damaged one is deleted by the next save.
+        # Not damage: the file may be whole, and a damaged checkpoint is deleted by the next save.
         raise UserError(f"Can't read {path} ({error}). Mend that, or remove it to use the one before.") from None
+
+
+def read_checkpoint(path: Path, run_id: str | None = None) -> Snapshot:
+    """Raises ValueError if the file is damaged, or says that it is of another run than `run_id`."""
+    tensors, metadata = read_tensors(path)
+    try:
+        if metadata.get("format") == FORMAT and int(metadata["version"]) > VERSION:
+            raise UserError(f"{path} was written by a newer dualtrain: upgrade to resume it.")
+        if int(metadata["checksum"]) != checksum(tensors, metadata["outline"]):
+            raise ValueError("its checksum does not match")
+    except KeyError as error:
+        raise ValueError(f"it has no {error}") from error
+    if run_id and metadata.get("run", run_id) != run_id:
+        raise UserError(f"{path} is another run's checkpoint. Move it away.")
     return Snapshot(tensors, json.loads(metadata["outline"]))
 
 
-def read_newest(folder: Path) -> Snapshot | None:
+def read_newest(folder: Path, run_id: str | None = None) -> Snapshot | None:
     paths = list(list_checkpoints(folder).values())
     for path in reversed(paths):
         try:
-            return read_checkpoint(path)
+            return read_checkpoint(path, run_id)
         except ValueError as error:
             warn(f"{path} is damaged ({error}); trying the one before it.")
     if paths:
@@ -96,8 +105,9 @@ class CheckpointWriter:
         interval_seconds: float,
         state_bytes: int,
         publish: Callable[[], None] = lambda: None,
+        run_id: str = "",
     ) -> None:
-        self._publish = publish
+        self._publish, self._run_id = publish, run_id
         self._folder, self._keep, self._interval_seconds = folder, keep, interval_seconds
         self._state_bytes = state_bytes
         self.save_seconds = state_bytes / _ASSUMED_BYTES_PER_SECOND
@@ -145,7 +155,7 @@ class CheckpointWriter:
         started = time.monotonic()
         step, best_step = (snapshot.outline["progress"][key] for key in ("step", "best_step"))
         outline = json.dumps(snapshot.outline)
-        metadata = {"format": FORMAT, "version": str(VERSION), "outline": outline}
+        metadata = {"format": FORMAT, "version": str(VERSION), "outline": outline, "run": self._run_id}
         metadata["checksum"] = str(checksum(snapshot.tensors, outline))
         save_tensors(self._folder / f"step-{step:08d}.safetensors", snapshot.tensors, metadata)
         # Files of later steps are damaged ones that the resume passed over; they count for nothing.

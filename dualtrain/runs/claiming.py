@@ -7,57 +7,71 @@ from typing import Any
 
 from dualtrain.console import say, warn
 from dualtrain.errors import UserError
-from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.checkpoints import list_checkpoints
-from dualtrain.runs.folder import DataCard, RunFolder
+from dualtrain.runs.continuing import Intent, check_continues
+from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.mirror import WRITTEN, Mirror
+from dualtrain.runs.repairing import damaged_results, marked_run_ids
 from dualtrain.storage.addresses import absolute, is_remote
-from dualtrain.storage.atomic import replacing
+from dualtrain.storage.atomic import replacing, writing
 
 
 class Claim:
-    def __init__(self, recipe: Recipe, card: DataCard, resources: ExitStack) -> None:
-        self._recipe, self._card, self._resources = recipe, card, resources
+    def __init__(self, intent: Intent, resources: ExitStack) -> None:
+        self._intent, self._recipe, self._resources = intent, intent.recipe, resources
         self.folder: RunFolder | None = None
         """Set by `take`."""
 
     def take(self) -> dict[str, Any] | None:
-        """Claim the folder until the resources close. Returns the summary if the run is finished."""
-        recipe = self._recipe
-        if is_remote(recipe.run.dir):
-            self.folder = self._open_bucket(Mirror(recipe.run.dir, recipe.hardware.cache_dir, WRITTEN))
-        else:
-            self.folder = self._open_local(RunFolder(recipe.run.dir))
-        if summary := self.folder.finished_summary():
-            say(f"{self.folder.address} is already finished, at step {summary['step']}. Nothing to do.")
+        """Claim the folder until the resources close. Returns the summary if the run is finished, and whole."""
+        run = self._recipe.run
+        mirror = Mirror(run.dir, self._recipe.hardware.cache_dir, WRITTEN) if is_remote(run.dir) else None
+        self.folder = folder = mirror.folder if mirror else RunFolder(run.dir)
+        if mirror:
+            self._resources.enter_context(folder.claimed())
+            mirror.fetch_all()
+        self._check(folder)
+        summary = _whole_summary(folder)
+        if not summary or (run.drop_checkpoints and folder.newest_step() >= 0):
+            earlier = None if summary else self._earlier_folder(folder)
+            if mirror:
+                mirror.take_over()
+                folder.publish = mirror.send
+            else:
+                self._resources.enter_context(folder.claimed())
+                check_continues(folder, self._intent)  # Again, now that nobody else can change it.
+            if self._go_on_from(earlier, folder):
+                summary = _whole_summary(folder)
+        if summary:
+            dropped = run.drop_checkpoints and drop_checkpoints(folder)
+            say(
+                f"{folder.address} is already finished, at step {summary['step']}. "
+                f"{'Its checkpoints are deleted' if dropped else 'Nothing to do'}."
+            )
         return summary
 
-    def _open_local(self, folder: RunFolder) -> RunFolder:
-        folder.check_continues(self._recipe, self._card)
-        if not folder.finished_summary():
-            earlier = self._earlier_folder(folder)
-            self._resources.enter_context(folder.claimed())
-            folder.check_continues(self._recipe, self._card)  # Again, now that nobody else can change it.
-            self._go_on_from(earlier, folder)
-        return folder
+    def _check(self, folder: RunFolder) -> None:
+        try:
+            if folder.is_run():
+                folder.read_json(folder.card_file)
+        except UserError:
+            if marked_run_ids(folder) != {self._intent.digest}:
+                raise
+            warn(
+                f"{folder.address}/{folder.card_file.name} is damaged. The weights show that it is this run's, so it "
+                "is written again."
+            )
+            with folder.claimed():
+                self._intent.begin(folder, self._intent.digest)
+        check_continues(folder, self._intent)
 
-    def _open_bucket(self, mirror: Mirror) -> RunFolder:
-        folder = mirror.folder
-        self._resources.enter_context(folder.claimed())
-        mirror.fetch_all()
-        folder.check_continues(self._recipe, self._card)
-        if not folder.finished_summary():
-            earlier = self._earlier_folder(folder)
-            mirror.take_over()
-            folder.publish = mirror.send
-            self._go_on_from(earlier, folder)
-        return folder
-
-    def _go_on_from(self, earlier: RunFolder | None, folder: RunFolder) -> None:
-        if earlier is not None and (earlier.finished_summary() or earlier.newest_step() > folder.newest_step()):
-            folder.begin(self._recipe, self._card)
-            _carry(earlier, folder)
-            folder.publish()
+    def _go_on_from(self, earlier: RunFolder | None, folder: RunFolder) -> bool:
+        if earlier is None or not (earlier.finished_summary() or earlier.newest_step() > folder.newest_step()):
+            return False
+        self._intent.begin(folder, earlier.run_id())
+        _carry(earlier, folder)
+        folder.publish()
+        return True
 
     def _earlier_folder(self, folder: RunFolder) -> RunFolder | None:
         recipe, address = self._recipe, self._recipe.run.resume_from
@@ -76,12 +90,47 @@ class Claim:
             warn(f"{fault}; going on from the checkpoints in {folder.address}.")
             return None
         try:
-            earlier.check_continues(recipe, self._card)
+            check_continues(earlier, self._intent)
         except UserError as error:
             raise UserError(f"run.resume_from: {error}".replace("set a new run.dir", "unset run.resume_from")) from None
         if max(earlier.newest_step(), folder.newest_step()) < 0 and not earlier.finished_summary():
             raise UserError(f"run.resume_from: {earlier.address} holds no checkpoint. Unset it to train afresh.")
         return earlier
+
+
+def drop_checkpoints(folder: RunFolder) -> bool:
+    """Of a finished run. False if it had none."""
+    paths = list_checkpoints(folder.checkpoints).values()
+    for path in paths:
+        with writing(path):
+            path.unlink()
+    if paths:
+        folder.publish()
+    return bool(paths)
+
+
+def _whole_summary(folder: RunFolder) -> dict[str, Any] | None:
+    """None also for a finished run whose results are to be written again."""
+    if (summary := folder.finished_summary()) is None:
+        if folder.weights_file.exists() and folder.newest_step() < 0 and folder.weights_file in damaged_results(folder):
+            raise _beyond_repair(folder)
+        return None
+    if not (damaged := damaged_results(folder)):
+        return summary
+    if folder.weights_file in damaged and folder.newest_step() < 0:
+        raise _beyond_repair(folder)
+    warn(
+        f"{' and '.join(path.name for path in damaged)} of {folder.address}: missing or damaged, and now written again."
+    )
+    return None
+
+
+def _beyond_repair(folder: RunFolder) -> UserError:
+    return UserError(
+        f"{folder.address}/{folder.weights_file.name} is missing or damaged, and no checkpoint is left to rebuild it "
+        "from. "
+        "Restore it, or set a new run.dir."
+    )
 
 
 def _carry(earlier: RunFolder, folder: RunFolder) -> None:

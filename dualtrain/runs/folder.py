@@ -1,4 +1,4 @@
-"""The run folder: its files, who may write to it, and whether a recipe may continue it."""
+"""The run folder: its files, and who may write to it."""
 
 import errno
 import fcntl
@@ -6,52 +6,26 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 from typing import IO, Any
 
 from dualtrain.console import warn
 from dualtrain.data.dataset import absolute_addresses
-from dualtrain.data.labels import Encoding
-from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
-from dualtrain.recipe.comparison import differences, learning_settings
+from dualtrain.models.build import timm_arguments
 from dualtrain.recipe.loading import check, dump_recipe, load_recipe
 from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.values import TRUTH_WORDS
+from dualtrain.runs.card import DataCard
 from dualtrain.runs.checkpoints import list_checkpoints
 from dualtrain.storage.addresses import checked
 from dualtrain.storage.atomic import write_json, write_text, writing
 
-FORMAT, VERSION = "dualtrain-run", 1
+FORMAT, VERSION = "dualtrain-run", 2
 FOLDS_FORMAT, FOLDS_VERSION = "dualtrain-folds", 1
 _LOCK_SECONDS = 3
-
-
-@dataclass(frozen=True)
-class DataCard:
-    """What a run learned of its data: enough to recognise it on resume, and to predict without it."""
-
-    encoding: Encoding
-    views: int
-    packing: dict[str, Any]
-    samples: int
-    fingerprint: str
-    split_fingerprint: str
-
-    @property
-    def classes(self) -> list[str]:
-        return self.encoding.main.names
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], recipe: Recipe) -> "DataCard":
-        fields = {name: content[name] for name in ("packing", "samples", "fingerprint", "split_fingerprint")}
-        if "encoding" in content:
-            return cls(Encoding.from_json(content["encoding"]), content["views"], **fields)
-        # Some folders of version 1 list only the classes of a multi-class task.
-        counts, patches = content["class_counts"], (content["packing"].get("roi") or {}).get("patches") or 1
-        target = LabelSpace("multiclass", content["classes"], True, counts, sum(counts))
-        return cls(Encoding([target]), patches * (recipe.data.views.count if recipe.data.views else 1), **fields)
 
 
 class RunFolder:
@@ -71,6 +45,7 @@ class RunFolder:
         self.gallery_file = self.path / "gallery.safetensors"
         self.review_file = self.path / "review.json"
         self.report_file = self.path / "report.html"
+        self.plugins_file = self.path / "plugins.txt"
         self.folds_file = self.path / "folds.json"
         self.checkpoints = self.path / "checkpoints"
 
@@ -78,6 +53,7 @@ class RunFolder:
     def results(self) -> list[Path]:
         return [
             self.plan_file,
+            self.plugins_file,
             self.metrics_file,
             self.weights_file,
             self.predictions_file,
@@ -111,7 +87,17 @@ class RunFolder:
 
     def recipe(self) -> Recipe:
         """From run.json, because a user may have edited recipe.yaml to train from it."""
-        return check(Recipe, self._record().get("recipe", {}), str(self.card_file))
+        record = self._record()
+        content = record.get("recipe", {})
+        return check(Recipe, _as_version_1_read_it(content) if record["version"] == 1 else content, str(self.card_file))
+
+    def run_id(self) -> str | None:
+        """What its weights and checkpoints are marked with. None for a run that version 1 wrote."""
+        return self._record().get("id")
+
+    def code(self) -> dict[str, str]:
+        """The text of its plugins. Nothing runs it."""
+        return dict(self._record().get("plugins", {}))
 
     def _record(self) -> dict[str, Any]:
         content = self.read_json(self.card_file) if self.is_run() else {}
@@ -122,34 +108,15 @@ class RunFolder:
         return content
 
     def finished_summary(self) -> dict[str, Any] | None:
-        """None also if the weights are gone, and a checkpoint can bring them back."""
-        summary = self.read_json(self.summary_file) if self.is_run() and self.summary_file.exists() else {}
-        restorable = not self.weights_file.exists() and self.newest_step() >= 0
-        return summary if summary.get("status") == "finished" and not restorable else None
+        """None also if it can't be read."""
+        with suppress(UserError):
+            summary = self.read_json(self.summary_file) if self.is_run() or self.folds_file.exists() else {}
+            return summary if summary.get("status") == "finished" else None
+        return None
 
     def newest_step(self) -> int:
         """-1 without a checkpoint."""
         return max(list_checkpoints(self.checkpoints), default=-1)
-
-    def check_continues(self, recipe: Recipe, card: DataCard) -> None:
-        """Refuse a folder that holds anything but an earlier part of this same run."""
-        if self.folds():
-            raise UserError(f"{self.address} holds a run of all folds. Set data.validation.fold=all, or a new run.dir.")
-        if not self.is_run():
-            for path in (self.recipe_file, self.checkpoints, *self.results):
-                if path.exists():
-                    raise UserError(
-                        f"{self.address}/{path.name} exists, and dualtrain did not write it. Set a new run.dir."
-                    )
-            return
-        saved = self.card()
-        changes = list(differences(learning_settings(self.recipe()), learning_settings(recipe)))
-        if saved.fingerprint != card.fingerprint:
-            changes.append(f"data.path holds other images or labels ({saved.samples} samples then, {card.samples} now)")
-        elif not changes and saved.split_fingerprint != card.split_fingerprint:
-            changes.append("this version of scikit-learn draws other folds")
-        if changes:
-            raise UserError(f"{self.address} holds another run: {'; '.join(changes)}. Undo that, or set a new run.dir.")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -177,16 +144,32 @@ class RunFolder:
                     leftover.unlink()
             yield
 
-    def begin(self, recipe: Recipe, card: DataCard) -> None:
+    def begin(self, recipe: Recipe, card: DataCard, code: dict[str, str], run_id: str | None) -> None:
         norm_batch = {} if recipe.stages else {"train.norm_batch": recipe.train.norm_group}
         resolved = load_recipe(recipe, absolute_addresses(recipe.data) | norm_batch)
-        record = {"data": asdict(card), "recipe": resolved.model_dump(mode="json")}
+        record = {"id": run_id, "timm": timm_arguments(recipe, card.encoding, card.views), "plugins": code}
+        record |= {"data": asdict(card), "recipe": resolved.model_dump(mode="json")}
         write_json(self.card_file, {"format": FORMAT, "version": VERSION, **record})
         write_text(self.recipe_file, dump_recipe(resolved))
+        if code:
+            write_text(self.plugins_file, "\n".join(f"# ----- {name} -----\n{text}" for name, text in code.items()))
         with writing(self.checkpoints):
             self.checkpoints.mkdir(exist_ok=True)
             self.summary_file.unlink(missing_ok=True)  # It told how the part before this one ended.
         self.publish()
+
+
+def _as_version_1_read_it(recipe: Any) -> Any:
+    """There, words such as `no` and `off` among arguments stayed text, and so acted as true."""
+    with suppress(KeyError, TypeError, AttributeError):
+        recipe["run"]["rules"] = 1
+        recipe.setdefault("task", {}).setdefault("separator", " ")
+        for arguments in (recipe["model"]["args"], recipe["train"]["optimizer_args"]):
+            words = [name for name, value in arguments.items() if isinstance(value, str)]
+            arguments |= {
+                name: True for name in words if arguments[name].lower() in TRUTH_WORDS or arguments[name] == "None"
+            }
+    return recipe
 
 
 def _lock(file: IO[str]) -> None:

@@ -1,27 +1,31 @@
 """A retrieval run's gallery file: the training samples' features, so that `predict` needs no training data."""
 
-from pathlib import Path
-
 import torch
-from safetensors import SafetensorError, safe_open
 
 from dualtrain.errors import UserError
 from dualtrain.evaluation.retrieval import Gallery
-from dualtrain.runs.checkpoints import save_tensors
+from dualtrain.runs.checkpoints import checksum, read_tensors, save_tensors
+from dualtrain.runs.folder import RunFolder
 
-FORMAT, VERSION = "dualtrain-gallery", 1
+FORMAT, VERSION = "dualtrain-gallery", 2
 
 
-def save_gallery(path: Path, gallery: Gallery) -> None:
+def save_gallery(folder: RunFolder, gallery: Gallery) -> None:
     tensors = {name: torch.from_numpy(values).contiguous() for name, values in vars(gallery).items()}
-    save_tensors(path, tensors, {"format": FORMAT, "version": str(VERSION)})
+    metadata = {"format": FORMAT, "version": VERSION, "run": folder.run_id(), "checksum": checksum(tensors)}
+    save_tensors(folder.gallery_file, tensors, {name: str(value) for name, value in metadata.items()})
 
 
-def read_gallery(path: Path) -> Gallery:
+def read_gallery(folder: RunFolder) -> Gallery:
+    path = folder.gallery_file
     try:
-        with safe_open(path, "np") as file:
-            if int(file.metadata()["version"]) > VERSION:
-                raise UserError(f"{path} was written by a newer dualtrain: upgrade to open it.")
-            return Gallery(file.get_tensor("features"), file.get_tensor("identities"))
-    except (SafetensorError, OSError, KeyError, TypeError) as error:
-        raise UserError(f"Can't read {path} ({error}). Restore it, or give --gallery.") from None
+        tensors, metadata = read_tensors(path)
+        if (version := int(metadata["version"])) > VERSION:
+            raise UserError(f"{path} was written by a newer dualtrain: upgrade to open it.")
+        if metadata.get("run") != folder.run_id() or (version > 1 and metadata["checksum"] != str(checksum(tensors))):
+            raise ValueError("it is damaged, or another run's")
+        return Gallery(tensors["features"].numpy(), tensors["identities"].numpy())
+    except (ValueError, KeyError) as error:
+        raise UserError(
+            f"Can't read {path} ({error}). Run train again, which rebuilds it, or give --gallery."
+        ) from None

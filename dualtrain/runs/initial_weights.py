@@ -6,26 +6,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
 from dualtrain.console import say
 from dualtrain.errors import UserError
 from dualtrain.models.heads import TASK_HEAD, head_names
-from dualtrain.runs.reading import read_weights, trained_run
+from dualtrain.runs.checkpoints import FORMAT, read_checkpoint
+from dualtrain.runs.reading import trained_run, validated_weights
+from dualtrain.runs.weights import read_weights_file
 
 
 def load_initial_weights(model: Any, address: str, classes: list[str]) -> None:
     """The backbone must match whole. The head is kept where it fits and, as far as is known, means the same."""
     path, same_classes = Path(address).expanduser(), True
-    if not path.is_file():
+    if path.is_file():
+        given = _read(path)
+    else:
         try:
-            folder, path = trained_run(address)
+            weights = trained_run(address)
+            path, given = weights.path, weights.read()
         except UserError as error:
             raise UserError(f"model.init_from names neither a weights file nor a trained run. {error}") from None
-        same_classes = folder.card().classes == classes
-    given, own, head = _read(path), model.state_dict(), head_names(model)
+        same_classes = weights.folder.card().classes == classes
+    own, head = model.state_dict(), head_names(model)
     if "pos_embed" in given.keys() & own.keys() and given["pos_embed"].shape != own["pos_embed"].shape:
         given["pos_embed"] = _regridded(given["pos_embed"], model)
     fitting = {name: given[name] for name in own if name in given and given[name].shape == own[name].shape}
@@ -44,14 +48,22 @@ def load_initial_weights(model: Any, address: str, classes: list[str]) -> None:
 def _read(path: Path) -> dict[str, Tensor]:
     try:
         content: Any = (
-            read_weights(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+            _safetensors(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         )
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError):
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError):
         content = None
     if not isinstance(content, dict):
         raise UserError(f"model.init_from: {path} is not a safetensors file, or a torch file of tensors alone.")
     content = content.get("state_dict", content)
     return {str(name).removeprefix("module."): value for name, value in content.items() if isinstance(value, Tensor)}
+
+
+def _safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        tensors, metadata = read_weights_file(path)
+        return validated_weights(read_checkpoint(path)) if metadata.get("format") == FORMAT else tensors
+    except ValueError as error:
+        raise UserError(f"model.init_from: {path} is damaged, or is not a safetensors file: {error}.") from None
 
 
 def _regridded(table: Tensor, model: Any) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 
 from dualtrain.console import warn
 from dualtrain.storage.atomic import replacing
+from dualtrain.units import format_number
 
 LEADING_COLUMNS = ("id", "prediction")
 # A leading sign alone is left as it is, since -1 is a common label and -x7Q a common id.
@@ -28,7 +29,7 @@ class Predictions:
 def write_predictions(path: Path, table: Predictions) -> None:
     header = [*LEADING_COLUMNS, *(f"score_{name}" for name in table.names)]
     rows = zip(table.ids, table.predictions, table.scores, strict=True)
-    write_rows(path, header, ([name, prediction, *row.tolist()] for name, prediction, row in rows))
+    write_rows(path, header, ([name, prediction, *row] for name, prediction, row in rows))
 
 
 def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
@@ -36,7 +37,7 @@ def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | 
 
     def cell(value: str | float) -> str:
         if not isinstance(value, str):
-            return f"{value:.6g}"
+            return format_number(value)
         if _FORMULA.match(value):
             formulas.add(value)
             return f"'{value}"
@@ -51,7 +52,11 @@ def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | 
 
 
 def read_predictions(path: Path) -> Predictions:
-    """A table that `write_predictions` wrote. Texts keep any leading '."""
+    """A table that `write_predictions` wrote. Texts keep any leading '. Raises ValueError if it is damaged."""
+    data = path.read_bytes()
+    if not data.endswith(b"\n") or b"\0" in data:
+        raise ValueError("it is cut short")
+    csv.field_size_limit(max(csv.field_size_limit(), len(data)))
     with path.open(encoding="utf-8", newline="") as file:
         header, *rows = csv.reader(file)
     names = [name.removeprefix("score_") for name in header[2:]]

@@ -1,16 +1,19 @@
 """report.html, from the files of one run or of several."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dualtrain.console import warn
+from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import learning_settings
-from dualtrain.reporting.page import RunRecord, render
+from dualtrain.reporting.page import AllFolds, RunRecord, render
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.metrics_log import MetricsLog
 from dualtrain.storage.atomic import write_text
 
 
-def write_report(path: Path, runs: list[tuple[RunFolder, dict[str, Any]]]) -> None:
+def write_report(path: Path, runs: list[tuple[RunFolder, dict[str, Any]]], wholes: Sequence[AllFolds] = ()) -> None:
     """Each run comes with its summary, which is empty while it is under way."""
     records = [
         RunRecord(
@@ -23,8 +26,12 @@ def write_report(path: Path, runs: list[tuple[RunFolder, dict[str, Any]]]) -> No
         )
         for folder, summary in runs
     ]
-    write_text(path, render(records))
+    write_text(path, render(records, wholes))
 
 
 def read_if_there(folder: RunFolder, path: Path) -> dict[str, Any]:
-    return folder.read_json(path) if path.exists() else {}
+    try:
+        return folder.read_json(path) if path.exists() else {}
+    except UserError:
+        warn(f"{folder.address}/{path.name} is damaged, and left out. Run train again, which rebuilds it.")
+        return {}

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import psutil
 
-from dualtrain.errors import UserError
+from dualtrain.errors import UserError, shortened
 
 # These run a command, fill in templates, unpickle their own records, or wrap a protocol that may.
 _UNSAFE = "pipe|blockcache|cached|filecache|simplecache|reference|dask|generic|dir|asyncwrapper|async_wrapper"
+_LONGEST_PATH, _LONGEST_NAME = 4000, 255
 _NETWORK_MOUNTS = ("fuse", "nfs", "cifs", "smb", "9p", "lustre", "ceph", "gpfs", "beegfs", "virtiofs", "drvfs")
 
 
@@ -26,6 +27,25 @@ def checked(address: str | Path) -> str:
             "address, such as s3://bucket/shards, and set hardware.cache to keep a local copy."
         )
     return text.rstrip("/") if is_remote(text) else str(Path(text.removeprefix("file://")).expanduser())
+
+
+def check_paths(**arguments: object) -> None:
+    """For the public functions, whose callers may hand over an array or a frame. None stands for one left out."""
+    for name, value in arguments.items():
+        if value is None:
+            continue
+        if not isinstance(value, str | os.PathLike):
+            raise UserError(
+                f"{name} must be a path or an address, not a {type(value).__name__}. Save it to a file or a folder, "
+                "and give that."
+            )
+        text = str(value)
+        if "\0" in text or len(text) > _LONGEST_PATH or (not is_remote(text) and _has_long_name(text)):
+            raise UserError(f"{name} is not a path: {shortened(text)!r} is too long, or holds a zero byte.")
+
+
+def _has_long_name(path: str) -> bool:
+    return "{" not in path and any(len(os.fsencode(name)) > _LONGEST_NAME for name in path.split("/"))
 
 
 def absolute(address: str | Path) -> str:

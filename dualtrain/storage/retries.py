@@ -35,7 +35,7 @@ def retrying(work: Callable[[], Result], address: str, *, known_to_exist: bool =
             raise
         except Exception as raised:  # Each client has its own types, and few of them are OSErrors.
             error = _as_os_error(raised)
-            is_answer = isinstance(error, _ANSWERS)
+            is_answer = isinstance(error, _ANSWERS) or error.errno in (errno.ENAMETOOLONG, errno.ELOOP)
             if is_answer and not known_to_exist:
                 raise error from None
             if attempt >= min(len(PAUSES), _ANSWER_RETRIES if is_answer else len(PAUSES)):

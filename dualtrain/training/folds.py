@@ -1,6 +1,7 @@
 """`fold: all`: each fold is a run in a folder of its own, and their validations join into out-of-fold predictions."""
 
 import math
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,10 +22,12 @@ from dualtrain.evaluation.metrics import measure
 from dualtrain.host.heap import release_memory
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
+from dualtrain.reporting.page import AllFolds
+from dualtrain.runs.checkpoints import list_checkpoints
 from dualtrain.runs.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder
 from dualtrain.runs.metrics_log import nulled
 from dualtrain.runs.predictions import Predictions, read_predictions, write_predictions
-from dualtrain.runs.reading import each_run, readable
+from dualtrain.runs.reading import begun_runs, each_run, readable
 from dualtrain.runs.report import write_report
 from dualtrain.storage import transfer
 from dualtrain.storage.addresses import is_remote, join
@@ -32,6 +35,7 @@ from dualtrain.storage.atomic import write_json
 from dualtrain.storage.retries import reason
 from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica
+from dualtrain.units import format_bytes, format_metrics
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,24 @@ class Folds:
     jobs: list[Job]
 
     @classmethod
-    def prepare(cls, recipe: Recipe) -> "Folds":
+    def prepare(cls, recipe: Recipe, plugins: tuple[Path, ...] = ()) -> "Folds":
         dataset = open_dataset(recipe)
-        return cls(recipe, [Job.prepare(each, dataset) for each in fold_recipes(recipe, dataset)])
+        return cls(recipe, [Job.prepare(each, dataset, plugins) for each in fold_recipes(recipe, dataset)])
+
+    @property
+    def doubts(self) -> list[str]:
+        """One of each kind, since folds differ in little but the counts and the examples."""
+        kinds = {
+            re.sub(r"[\d,]+|such as [^ ]+", "", doubt): doubt for job in reversed(self.jobs) for doubt in job.doubts
+        }
+        return list(kinds.values())
 
     def run(self, deadline: float | None, backend: Backend) -> dict[str, Any]:
         on_writer(backend, self._begin)
         summaries: list[dict[str, Any]] = []
         for job in self.jobs:
+            if backend.rank == 0:
+                say(f"{_name(len(summaries))}, {len(summaries) + 1} of {len(self.jobs)}:")
             summaries.append(run_replica(job, deadline, backend, len(self.jobs) - len(summaries)))
             release_memory()
             if summaries[-1]["status"] != "finished":
@@ -57,11 +71,12 @@ class Folds:
     def _begin(self) -> None:
         folder = readable(self.recipe.run.dir, lambda each: [each.folds_file, *each.results])
         names = [_name(number) for number in range(len(self.jobs))]
-        if folder.is_run() or folder.folds() not in ([], names):
+        earlier = None if _is_damaged(folder) else folder.folds()  # Each fold still checks that it is this run's.
+        if folder.is_run() or earlier not in (None, [], names):
             raise UserError(f"{folder.address} holds another run, with other folds. Set a new run.dir.")
-        if not folder.folds() and (stray := [path.name for path in folder.results if path.exists()]):
+        if earlier == [] and (stray := [path.name for path in folder.results if path.exists()]):
             raise UserError(f"{folder.address}/{stray[0]} exists, and dualtrain did not write it. Set a new run.dir.")
-        if not folder.folds():
+        if not earlier:
             self._put(
                 folder.folds_file,
                 partial(write_json, content={"format": FOLDS_FORMAT, "version": FOLDS_VERSION, "folds": names}),
@@ -76,11 +91,26 @@ class Folds:
             table, metrics = self._out_of_fold(folders, summaries)
             self._put(whole.predictions_file, partial(write_predictions, table=table))
             if self.recipe.run.report:
-                self._put(whole.report_file, partial(write_report, runs=list(zip(folders, summaries, strict=True))))
+                folds = AllFolds(
+                    self.recipe.run.dir, nulled(metrics), {_name(at): each for at, each in enumerate(summaries)}
+                )
+                self._put(
+                    whole.report_file,
+                    partial(write_report, runs=list(zip(folders, summaries, strict=True)), wholes=[folds]),
+                )
             summary["metrics"] = nulled(metrics)
-            say("Out of fold: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+            say(f"Out of fold: {format_metrics(metrics)}")
+            self._offer_to_drop_checkpoints()
         self._put(whole.summary_file, partial(write_json, content=summary))
         return summary
+
+    def _offer_to_drop_checkpoints(self) -> None:
+        folders = [] if is_remote(self.recipe.run.dir) else [RunFolder(job.recipe.run.dir) for job in self.jobs]
+        if size := sum(path.stat().st_size for each in folders for path in list_checkpoints(each.checkpoints).values()):
+            say(
+                f"The folds' checkpoints take {format_bytes(size)}, and predicting needs none of them. "
+                "The same command with run.drop_checkpoints=true deletes them."
+            )
 
     def _out_of_fold(
         self, folders: list[RunFolder], summaries: list[dict[str, Any]]
@@ -131,7 +161,7 @@ def fold_recipes(recipe: Recipe, dataset: Dataset) -> list[Recipe]:
     """A `run.resume_from` or `model.init_from` of all folds gives each fold its own."""
     assert recipe.data.validation is not None
     splits, earlier, start = each_fold(dataset, recipe.data.validation), recipe.run.resume_from, recipe.model.init_from
-    starts = each_run(start) if start else [None]
+    starts = begun_runs(start) if start else [None]
     if len(starts) not in (1, len(splits)):
         raise UserError(f"model.init_from has {len(starts)} folds, and this run {len(splits)}: name one of them.")
     if (
@@ -152,6 +182,13 @@ def fold_recipes(recipe: Recipe, dataset: Dataset) -> list[Recipe]:
         }
         recipes.append(load_recipe(recipe, changes))
     return recipes
+
+
+def _is_damaged(folder: RunFolder) -> bool:
+    try:
+        return folder.folds_file.exists() and not folder.read_json(folder.folds_file)
+    except UserError:
+        return True
 
 
 def _name(number: int) -> str:

@@ -1,21 +1,28 @@
 """A recipe checked against its data and its model, before any device is touched."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
-from dualtrain.console import say, speaks_for_all, warn
 from dualtrain.data.dataset import Dataset, open_dataset
+from dualtrain.data.label_doubts import label_doubts
 from dualtrain.data.labels import Labels, read_labels
-from dualtrain.data.tables.cells import number
-from dualtrain.data.targets import look_alikes
+from dualtrain.data.presence import read_presence
+from dualtrain.data.split_doubts import split_doubts
 from dualtrain.errors import UserError
-from dualtrain.evaluation.metrics import check_metrics
+from dualtrain.evaluation.metrics import check_metrics, is_built_in, try_own_metrics
 from dualtrain.host.heap import returnable_tables
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
 from dualtrain.memory.phase_model import PhaseModel, examine_phases
+from dualtrain.models.losses import BUILT_IN_LOSSES
+from dualtrain.plugins import code_of, registered, unused_entries
+from dualtrain.recipe.effects import idle_keys
 from dualtrain.recipe.schema import Recipe
-from dualtrain.runs.folder import DataCard
+from dualtrain.runs.card import DataCard
+from dualtrain.runs.continuing import Intent
+from dualtrain.training.idle_keys import idle_for_data, idle_for_model, idle_for_schedule
 from dualtrain.training.schedule import Schedule
 
 
@@ -26,19 +33,18 @@ class Job:
     labels: Labels
     phase_models: list[PhaseModel]
     """One for each phase."""
+    code: dict[str, str]
+    """The text of its plugins."""
+    doubts: list[str]
+    """What may make its result wrong."""
 
     @classmethod
     @returnable_tables()
-    def prepare(cls, recipe: Recipe, dataset: Dataset | None = None) -> "Job":
+    def prepare(cls, recipe: Recipe, dataset: Dataset | None = None, plugins: tuple[Path, ...] = ()) -> "Job":
         check_metrics(recipe.task)
         data = open_dataset(recipe) if dataset is None else dataset
         labels = read_labels(data, recipe.data, recipe.task)
-        speaks = speaks_for_all()
-        if (alike := look_alikes(labels.classes)) and speaks:
-            names = " and ".join(map(repr, alike[0]))
-            warn(f"data.label: {names} count as different classes. Mend the table if they are one.")
-        if recipe.task.kind == "binary" and recipe.task.positive is None and number(labels.classes[1]) != 1 and speaks:
-            say(f"The positive class is {labels.classes[1]!r}. task.positive chooses the other.")
+        try_own_metrics(recipe.task, labels.encoding.main, labels.truth[labels.validation])
         samples, largest = len(labels.training), max(stage.train.batch_size for stage in recipe.stage_recipes())
         if samples < largest:
             raise UserError(
@@ -48,7 +54,25 @@ class Job:
         phase_models = examine_phases(
             recipe, labels.encoding, lambda stage: Canvas.holding(data.shapes, Framing.of(stage))
         )
-        return cls(recipe, data, labels, phase_models)
+        doubts = [*labels.notes, *label_doubts(data, recipe.data, recipe.task, labels)]
+        doubts += [
+            *split_doubts(data, recipe.data, recipe.task, labels),
+            *_plugin_doubts(recipe, plugins, phase_models[0]),
+        ]
+        return cls(recipe, data, labels, phase_models, code_of(recipe.plugin_names, plugins), doubts)
+
+    def notes(self) -> Iterator[str]:
+        """What was assumed, and the keys that will have no effect."""
+        recipe, classes = self.recipe, self.labels.classes
+        if recipe.task.kind == "binary" and recipe.task.positive is None and read_presence(classes) != [0, 1]:
+            yield f"The positive class is {classes[1]!r}. task.positive chooses the other."
+        idle = [*idle_keys(recipe), *idle_for_data(recipe, self.dataset, self.labels)]
+        idle += [*idle_for_model(recipe, self.phase_models), *idle_for_schedule(recipe, self.schedule)]
+        yield from (f"Note: {note}" for note in idle)
+
+    @cached_property
+    def intent(self) -> Intent:
+        return Intent(self.recipe, self.card, self.code)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -63,4 +87,20 @@ class Job:
             samples=len(self.dataset),
             fingerprint=self.dataset.fingerprint,
             split_fingerprint=self.labels.split_fingerprint,
+        )
+
+
+def _plugin_doubts(recipe: Recipe, files: tuple[Path, ...], first: PhaseModel) -> Iterator[str]:
+    for kind, name in recipe.plugin_names:
+        if registered(kind, name) and {"loss": name in BUILT_IN_LOSSES, "metric": is_built_in(name)}.get(kind):
+            yield f"The {kind} {name} is built in, so your own is not used. Register yours under another name."
+    for path in unused_entries(recipe.plugin_names, files):
+        yield (
+            f"The recipe names nothing that {path.name} registers. Name it in model.name, task.loss, task.metrics or "
+            "augment.custom."
+        )
+    if names := first.survey.in_eval_mode:
+        yield (
+            f"{recipe.model.name} leaves {names[0]} in eval mode, and training turns that off. Freeze its weights, or "
+            "override its train()."
         )

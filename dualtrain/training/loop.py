@@ -14,6 +14,7 @@ from dualtrain.console import warn
 from dualtrain.evaluation.scoring import Scores, score
 from dualtrain.host.heap import release_memory
 from dualtrain.runs.checkpoints import CheckpointWriter
+from dualtrain.training.divergence import Divergence
 from dualtrain.training.early_stopping import EarlyStopping
 from dualtrain.training.monitor import Monitor
 from dualtrain.training.phases import Phases
@@ -33,6 +34,7 @@ class Loop:
     validator: Validator
     monitor: Monitor
     early_stopping: EarlyStopping
+    divergence: Divergence
     flags: StopFlags
     stop_at_step: int | None
     checkpoints: CheckpointWriter | None
@@ -56,6 +58,8 @@ class Loop:
             is_best = self._validate_if_due()
             if is_best or self._checkpoint_is_due():
                 self._save()
+        if self._is_finished():
+            self.divergence.check_last_steps()
         self._save()
         return None if self._is_finished() else self._stop_reason()
 
@@ -102,6 +106,7 @@ class Loop:
             return False
         assert self.validation is not None
         self.monitor.log_validation(self.validation.metrics)
+        self.divergence.count_validation(self.validation.finite)
         return self.early_stopping.rank(self.validation.metrics) and not self._is_finished()
 
     def _score(self, samples: np.ndarray) -> Scores | None:
@@ -130,11 +135,14 @@ class Loop:
         return self.flags.reason is not None
 
     def _checkpoint_is_due(self) -> bool:
-        # Checkpoints from within a streak of dropped steps would push out those from before it.
-        return self.checkpoints is not None and self.checkpoints.due() and not self.state.progress.dropped_in_a_row
+        return self.checkpoints is not None and self.checkpoints.due() and not self.divergence.is_suspected
 
     def _save(self) -> None:
         if self.checkpoints is not None:
             with self.monitor.timing("checkpoints"):
                 self.checkpoints.wait()  # So that the host never holds two copies.
-                self.checkpoints.save(self.state.snapshot())
+                snapshot = self.state.snapshot()
+                if self.divergence.is_sound(
+                    {name.removeprefix("model/"): each for name, each in snapshot.tensors.items()}
+                ):
+                    self.checkpoints.save(snapshot)

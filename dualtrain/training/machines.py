@@ -13,7 +13,9 @@ from dualtrain.backends.protocol import Backend, Target
 from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import differences, learning_settings
 from dualtrain.recipe.schema import Recipe
-from dualtrain.runs.folder import DataCard, RunFolder
+from dualtrain.runs.card import DataCard
+from dualtrain.runs.continuing import Intent, check_continues
+from dualtrain.runs.folder import RunFolder
 from dualtrain.storage.addresses import is_remote
 
 
@@ -64,13 +66,14 @@ def _host() -> str:
     return name
 
 
-def check_writer_is_ahead(backend: Backend, recipe: Recipe, card: DataCard) -> None:
+def check_writer_is_ahead(backend: Backend, intent: Intent) -> None:
     """Without a shared disk, machines that swap their ranks would silently train the saved steps again."""
+    recipe = intent.recipe
     if backend.replicas == 1 or is_remote(recipe.run.dir):
         return
     folder, step = RunFolder(recipe.run.dir), -1
     with suppress(UserError):  # Whatever else lies at this path on another machine is not this run's concern.
-        folder.check_continues(recipe, card)
+        check_continues(folder, intent)
         step = folder.newest_step()
     places = gather_json(backend, [step, f"{folder.path} on {socket.gethostname()}"])
     step, place = max(places)

@@ -5,18 +5,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from dualtrain.console import warn
 from dualtrain.errors import RunError
 from dualtrain.memory.plan import PhasePlan
-from dualtrain.recipe.schema import Precision, Recipe, Train
-from dualtrain.reporting.advice import remedy_for_overflow
+from dualtrain.recipe.schema import Recipe, Train
 from dualtrain.reporting.display import Display
 from dualtrain.runs.metrics_log import MetricsLog, nulled
+from dualtrain.training.divergence import Divergence
 from dualtrain.training.schedule import Schedule
 from dualtrain.training.state import Progress
 from dualtrain.training.step import Outcome, StepResult
+from dualtrain.units import format_metrics, format_seconds
 
-MAX_DROPPED_IN_A_ROW = 10
 _UNTIMED_STEPS = 2  # They compile, tune kernels and fill the pipeline.
 
 
@@ -40,10 +39,13 @@ class Monitor:
         display: Display,
         memory_bytes: Callable[[], int | None],
         energy_joules: Callable[[], float | None],
-        precision: Precision,
+        divergence: Divergence,
+        later_runs: int = 0,
     ) -> None:
+        """`later_runs` are like this one and follow it, as folds do."""
+        self._later_runs = later_runs
         self._recipe, self._schedule, self._samples = recipe, schedule, schedule.samples
-        self._progress, self._log, self._display, self._precision = progress, log, display, precision
+        self._progress, self._log, self._display, self._divergence = progress, log, display, divergence
         self._memory_bytes, self._energy_joules, self._meter = memory_bytes, energy_joules, energy_joules()
         self._unread: list[StepResult] = []
         self._first_step, self._waited = progress.step, 0.0
@@ -80,8 +82,7 @@ class Monitor:
         progress = self._progress
         progress.metrics, progress.validated_step = nulled(metrics), progress.step
         self._append("validation", metrics)
-        figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        self._display.say(f"Epoch {self._schedule.epochs(progress.step)}: validation {figures}")
+        self._display.say(f"Epoch {self._schedule.epochs(progress.step)}: validation {format_metrics(metrics)}")
 
     @contextmanager
     def timing(self, purpose: str) -> Iterator[None]:
@@ -104,13 +105,24 @@ class Monitor:
     def _show(self, loss: float) -> None:
         """The time left assumes this phase's speed for all that remain."""
         progress, schedule, (images, seconds) = self._progress, self._schedule, self._timed_before
-        speed = (
-            (progress.timed_images - images) / (progress.timed_seconds - seconds)
-            if progress.timed_seconds > seconds
-            else None
-        )
-        left = round((self._recipe.train.epochs - schedule.epochs(progress.step)) * self._samples)
-        self._display.update(progress.step, loss, speed, left, self._memory_bytes())
+        epochs, done = self._recipe.train.epochs, schedule.epochs(progress.step)
+        facts = [
+            f"epoch {math.ceil(done)}/{epochs}",
+            f"loss {loss:.3f}",
+            f"lr {schedule.pace(progress.step - 1).rate:.2g}",
+        ]
+        if progress.timed_seconds > seconds:
+            speed = (progress.timed_images - images) / (progress.timed_seconds - seconds)
+            validation = progress.seconds.get("validation", 0) / max(
+                1, math.floor(schedule.epochs(progress.validated_step))
+            )
+            epoch_seconds = self._samples / speed + validation
+            facts += [f"{speed:.1f} img/s", f"{format_seconds(float(epochs - done) * epoch_seconds)} left"]
+            if self._later_runs:
+                facts.append(
+                    f"{format_seconds(float(epochs * (1 + self._later_runs) - done) * epoch_seconds)} for all folds"
+                )
+        self._display.update(progress.step, facts, self._memory_bytes())
 
     def _count(self, outcome: Outcome, step: int) -> None:
         progress = self._progress
@@ -120,18 +132,9 @@ class Monitor:
         if outcome.applied:
             progress.unlogged_loss += outcome.loss
             progress.unlogged_steps += 1
-            progress.dropped_in_a_row = 0
-            return
-        progress.dropped_steps += 1
-        progress.dropped_in_a_row += 1
-        if self._log is not None and progress.dropped_in_a_row == 1:
-            warn(f"Step {step} was not finite and was dropped.")
-        if progress.dropped_in_a_row >= min(MAX_DROPPED_IN_A_ROW, self._schedule.total_steps):
-            raise RunError(
-                f"{progress.dropped_in_a_row} steps in a row, up to step {step}, were not finite. None of them was "
-                "applied, and the checkpoints from before them are kept. The same command would repeat this: "
-                + remedy_for_overflow(self._precision, self._recipe.hardware.precision)
-            )
+            if progress.largest_grad_norm is not None:
+                progress.largest_grad_norm = max(progress.largest_grad_norm, outcome.grad_norm)
+        self._divergence.count(outcome, step)
 
     def _time(self, steps: int) -> None:
         now, progress = time.perf_counter(), self._progress

@@ -6,16 +6,20 @@ from typing import Any
 
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
-from dualtrain.console import warn
+from dualtrain.console import say, warn
+from dualtrain.data.label_doubts import describe_labels
 from dualtrain.host.budget import host_budget_bytes
 from dualtrain.host.heap import settled_heap
 from dualtrain.host.watch import HostWatch
+from dualtrain.reporting.advice import remedy_for_overflow
 from dualtrain.reporting.display import Display
 from dualtrain.reporting.trackers import open_trackers
-from dualtrain.runs.checkpoints import CheckpointWriter, read_newest
+from dualtrain.runs.checkpoints import CheckpointWriter
 from dualtrain.runs.claiming import Claim
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.metrics_log import MetricsLog
+from dualtrain.runs.repairing import state_to_go_on_from
+from dualtrain.training.divergence import Divergence
 from dualtrain.training.early_stopping import EarlyStopping
 from dualtrain.training.job import Job
 from dualtrain.training.loop import Loop
@@ -40,11 +44,13 @@ def run_replica(job: Job, deadline: float | None, backend: Backend, runs: int = 
         phase_model.layout(backend.replicas).micro_batches(job.recipe.hardware.micro_batch)
     machine = meet(backend, job.recipe, job.card)
     with ExitStack() as resources:
-        claim = Claim(job.recipe, job.card, resources)
+        claim = Claim(job.intent, resources)
         if finished := on_writer(backend, claim.take):
             return finished
         folder = claim.folder
-        check_writer_is_ahead(backend, job.recipe, job.card)
+        check_writer_is_ahead(backend, job.intent)
+        if folder:
+            say(describe_labels(job.labels))
         watch = HostWatch(machine.pids if machine.is_first_replica else [], host_budget_bytes(job.recipe.hardware))
         loop = _set_up(job, deadline, runs, backend, machine, folder, watch, resources)
         with watch.watching(), settled_heap():
@@ -63,7 +69,7 @@ def _set_up(
     resources: ExitStack,
 ) -> Loop:
     recipe, schedule, started = job.recipe, job.schedule, time.perf_counter()
-    state = initial_state(backend, job.phase_models, read_newest(folder.checkpoints) if folder else None)
+    state = initial_state(backend, job.phase_models, state_to_go_on_from(folder) if folder else None)
     progress = state.progress
     phases = resources.enter_context(closing(Phases(job, state, backend, machine, folder)))
     phases.try_faster_ways(deadline, runs)
@@ -80,6 +86,10 @@ def _set_up(
     resources.enter_context(display.shown())
     progress.spend("set-up", time.perf_counter() - started)
     metric, speak = recipe.task.metric_names[0], warn if folder else lambda _: None
+    remedy = remedy_for_overflow(backend.traits.precision, recipe.hardware.precision)
+    never_trained = set(job.phase_models[-1].stateless)
+    trained = {name for name, _ in state.model.named_parameters()} - never_trained
+    divergence = Divergence(progress, schedule.total_steps, trained, remedy, speak)
     loop = Loop(
         backend,
         state,
@@ -87,9 +97,10 @@ def _set_up(
         phases,
         Validator(recipe.task, job.labels, job.dataset.ids, recipe.data.max_unreadable),
         Monitor(
-            recipe, schedule, progress, log, display, phases.peak_bytes, backend.energy_joules, backend.traits.precision
+            recipe, schedule, progress, log, display, phases.peak_bytes, backend.energy_joules, divergence, runs - 1
         ),
         EarlyStopping(metric, recipe.train.patience, schedule, progress, speak),
+        divergence,
         StopFlags(deadline, backend.interrupted, watch, lambda: checkpoints.save_seconds if checkpoints else 0),
         recipe.run.stop_at_step,
         checkpoints,
@@ -102,16 +113,17 @@ def _set_up(
 def _start_writing(
     folder: RunFolder, job: Job, state: State, phases: Phases, resources: ExitStack
 ) -> tuple[CheckpointWriter, MetricsLog]:
-    run = job.recipe.run
+    run, run_id = job.recipe.run, (folder.is_run() and folder.run_id()) or job.intent.digest
     checkpoints = CheckpointWriter(
         folder.checkpoints,
         run.keep_checkpoints,
         parse_seconds(run.checkpoint_every),
         phases.state_bytes,
         folder.publish,
+        run_id,
     )
     checkpoints.check_space()
-    folder.begin(job.recipe, job.card)
+    job.intent.begin(folder, run_id)
     phases.record_plan()
     log = MetricsLog(folder.metrics_file)
     rows = log.rewind(state.progress.step, state.progress.validated_step)

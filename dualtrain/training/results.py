@@ -1,18 +1,22 @@
 """The end of a run: the summary on every replica, and the result files on the one that writes."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from dualtrain.backends.exchange import gather_json, on_writer
-from dualtrain.console import say, warn
+from dualtrain.console import say, tell, warn
 from dualtrain.host.watch import HostWatch
-from dualtrain.runs.checkpoints import Snapshot, checksum, list_checkpoints, read_checkpoint, save_tensors
+from dualtrain.runs.checkpoints import Snapshot, checksum, list_checkpoints, read_checkpoint
+from dualtrain.runs.claiming import drop_checkpoints
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.gallery import save_gallery
 from dualtrain.runs.metrics_log import nulled
 from dualtrain.runs.mistakes import review
 from dualtrain.runs.predictions import write_predictions
 from dualtrain.runs.report import write_report
+from dualtrain.runs.weights import save_weights
 from dualtrain.storage.atomic import write_json
+from dualtrain.training.idle_keys import idle_in_the_end
 from dualtrain.training.job import Job
 from dualtrain.training.loop import Loop
 from dualtrain.training.startup import share
@@ -36,7 +40,7 @@ def settle(loop: Loop, final_weights: str, folder: RunFolder | None) -> str | No
 def _best_weights(loop: Loop, folder: RunFolder) -> Snapshot | None:
     step = loop.state.progress.best_step or 0
     try:
-        tensors = read_checkpoint(list_checkpoints(folder.checkpoints)[step]).tensors
+        tensors = read_checkpoint(list_checkpoints(folder.checkpoints)[step], folder.run_id()).tensors
     except (KeyError, ValueError):
         warn(f"The best checkpoint, of step {step}, is gone or damaged: the last weights are kept instead.")
         return None
@@ -46,7 +50,11 @@ def _best_weights(loop: Loop, folder: RunFolder) -> Snapshot | None:
 def conclude(job: Job, loop: Loop, reason: str | None, folder: RunFolder | None, watch: HostWatch) -> dict[str, Any]:
     progress = loop.state.progress
     watch.sample()
-    mine = [checksum(loop.state.weights()), loop.phases.peak_bytes() or 0, watch.peak_bytes]
+    loop.divergence.check_weights(weights := loop.state.weights())
+    if reason is None and loop.validation is not None:
+        loop.divergence.check_final_validation(loop.validation.finite)
+    mine = [checksum(weights), loop.phases.peak_bytes() or 0, watch.peak_bytes]
+    del weights
     checksums, device_peaks, host_peaks = zip(*gather_json(loop.backend, mine), strict=True)
     summary = {
         "status": "stopped" if reason else "finished",
@@ -76,13 +84,19 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
     if loop.checkpoints is not None:
         loop.checkpoints.wait()
     if reason is None:
-        save_tensors(folder.weights_file, loop.state.weights(averaged=True), {"format": "pt"})
+        save_weights(folder, loop.state.weights(averaged=True), step)
         _write_validation(folder, job, loop.validation)
     if job.recipe.run.report:
         write_report(folder.report_file, [(folder, summary)])
     write_json(folder.summary_file, summary)  # Last, so that `finished` vouches for the other files.
     folder.publish()
     if reason is None:
+        if job.recipe.run.drop_checkpoints:
+            drop_checkpoints(folder)
+        tell(
+            _doubts(loop),
+            (f"Note: {note}" for note in idle_in_the_end(job.recipe, loop.state.progress, summary["total_steps"])),
+        )
         early = ", since validation no longer improved" if step < summary["total_steps"] else ""
         say(f"Finished {job.recipe.run.dir} at step {step}{early}.")
     else:
@@ -93,10 +107,25 @@ def _write_validation(folder: RunFolder, job: Job, validation: ValidationResult 
     if validation is None:
         return
     if validation.gallery is not None:
-        save_gallery(folder.gallery_file, validation.gallery)
+        save_gallery(folder, validation.gallery)
     if validation.predictions is not None:
         write_predictions(folder.predictions_file, validation.predictions)
-        assert validation.truth is not None and validation.errors is not None
-        rows = validation.predictions, validation.truth, validation.errors
-        confuses = job.recipe.task.kind in ("multiclass", "binary")
-        write_json(folder.review_file, review(*rows, job.dataset, job.labels.validation, confuses))
+        assert validation.judged is not None
+        write_json(
+            folder.review_file,
+            review(validation.judged, validation.predictions.ids, job.dataset, job.labels.validation),
+        )
+
+
+def _doubts(loop: Loop) -> Iterator[str]:
+    progress, table = loop.state.progress, loop.validation and loop.validation.predictions
+    if progress.dropped_steps > progress.step / 10:
+        yield (
+            f"{progress.dropped_steps:,} of the {progress.step:,} steps were not finite and were dropped. Lower "
+            "train.lr, or set train.clip_grad."
+        )
+    if table and len(table.scores) > 1 and (table.scores == table.scores[0]).all():
+        yield (
+            "The model gives every validation sample the same scores, so it has learned nothing. Lower train.lr, and "
+            "check the images."
+        )

@@ -21,6 +21,13 @@ class Progress:
     steps_at_scale: int = 0
     dropped_steps: int = 0
     dropped_in_a_row: int = 0
+    first_loss: float | None = None
+    high_in_a_row: int = 0
+    """Steps whose loss was far above the first's."""
+    failed_validations: int = 0
+    """In a row, with predictions that were not finite."""
+    largest_grad_norm: float | None = 0.0
+    """None if some steps' is not known."""
     unreadable_in_epoch: int = 0
     unreadable_reads: int = 0
     unlogged_loss: float = 0.0
@@ -88,10 +95,13 @@ class State:
 
     def restore(self, snapshot: Snapshot) -> None:
         saved = dict(snapshot.outline["progress"])
+        saved.setdefault("largest_grad_norm", None)
         if "best_accuracy" in saved:  # Some checkpoints of version 1 call it so.
             saved["best_score"] = saved.pop("best_accuracy")
         self.progress = Progress(**saved)
         self.restore_weights(snapshot)
+        if snapshot.outline["optimizer"] is None:  # A finished run's weights, which take no further step.
+            return
         content = _rebuild(snapshot.outline["optimizer"], snapshot.tensors)
         groups = self.optimizer.state_dict()["param_groups"]
         content["param_groups"] = [now | saved for now, saved in zip(groups, content["param_groups"], strict=True)]

@@ -9,9 +9,10 @@ import pyarrow as pa
 import torch
 
 from dualtrain.data.labels import Labels
+from dualtrain.evaluation.judging import Judged, judge
 from dualtrain.evaluation.metrics import measure
 from dualtrain.evaluation.retrieval import NEW, RANKS, Gallery, best_threshold, match
-from dualtrain.evaluation.scores import as_scores, decide, describe, to_scores
+from dualtrain.evaluation.scores import decide, in_units, to_scores
 from dualtrain.evaluation.scoring import Scores
 from dualtrain.models.losses import plain_loss
 from dualtrain.recipe.task import Task
@@ -26,10 +27,9 @@ Score = Callable[[np.ndarray], Scores | None]
 class ValidationResult:
     metrics: dict[str, float]
     predictions: Predictions | None = None
-    truth: list[str] | None = None
-    errors: np.ndarray | None = None
-    """How wrong each prediction is, from 0."""
+    judged: Judged | None = None
     gallery: Gallery | None = None
+    finite: bool = True
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,18 @@ class Validator:
         if (outputs := self._checked(score, samples)) is None:
             return None
         labels, task, target, readable = self.labels, self.task, self.labels.encoding.main, outputs.readable
-        scores, truth = to_scores(target, torch.from_numpy(outputs.values)).numpy(), labels.truth[samples]
+        scores, truth = (
+            in_units(target, to_scores(target, torch.from_numpy(outputs.values)).numpy()),
+            labels.truth[samples],
+        )
         scores[~readable] = target.means  # So that no row is missing.
         pools = None if labels.pools is None else labels.pools[readable]
         metrics = measure(task, target, truth[readable], scores[readable], pools)
         logits, learned = outputs.values[readable, : target.outputs], labels.targets[samples[readable], : target.width]
         metrics["loss"] = plain_loss(target, torch.from_numpy(logits), torch.from_numpy(learned))
-        decided, actual = decide(target, scores, separator=task.separator), describe(target, truth, task.separator)
-        errors = np.abs(scores - as_scores(target, truth)).sum(1) * np.not_equal(decided, actual) * readable
-        ids = self.ids.take(samples).to_pylist()
-        return ValidationResult(metrics, Predictions(ids, decided, target.names, scores), actual, errors)
+        table = Predictions(self.ids.take(samples).to_pylist(), decide(target, scores), target.names, scores)
+        judged = judge(task, target, truth, scores, readable, pools, metrics.get("threshold", 0.5))
+        return ValidationResult(metrics, table, judged, finite=bool(np.isfinite(logits).all()))
 
     def _retrieve(self, score: Score) -> ValidationResult | None:
         """The training samples are the gallery."""
@@ -64,7 +66,7 @@ class Validator:
             return None
         gallery = Gallery(known.values[known.readable], labels.strata[labels.training][known.readable])
         if not len(labels.validation):
-            return ValidationResult({}, gallery=gallery)
+            return ValidationResult({}, gallery=gallery, finite=bool(np.isfinite(gallery.features).all()))
         if (queries := self._checked(score, labels.validation)) is None:
             return None
         finite, readable = np.isfinite(queries.values).all() and np.isfinite(gallery.features).all(), queries.readable
@@ -79,9 +81,8 @@ class Validator:
         ids = self.ids.take(labels.validation).to_pylist()
         table = Predictions(ids, matches.texts(labels.classes, task.new_label), RANKS, matches.similarities)
         actual = [task.new_label if each == NEW else labels.classes[each] for each in truth.tolist()]
-        return ValidationResult(
-            metrics, table, actual, (1 - precisions) * (2 + matches.similarities[:, 0]) * readable, gallery
-        )
+        judged = Judged(actual, list(table.predictions), (1 - precisions) * (2 + matches.similarities[:, 0]) * readable)
+        return ValidationResult(metrics, table, judged, gallery, bool(finite))
 
     def _checked(self, score: Score, samples: np.ndarray) -> Scores | None:
         if (outputs := score(samples)) is not None:

@@ -6,9 +6,10 @@ import pytest
 import timm
 import torch
 from PIL import ExifTags, Image
-from safetensors.torch import save_file
 
 import dualtrain
+from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.weights import save_weights
 from tests.support.layouts import run
 from tests.support.reference import read_image
 from tests.support.results import read_table, read_weights
@@ -117,7 +118,8 @@ def test_an_unreadable_image_is_named_and_gets_the_class_shares(trained, tiny_sh
 
 def test_scores_that_overflow_are_not_written(trained, tiny_shards, tmp_path):
     folder, weights = shutil.copytree(trained, tmp_path / "run"), read_weights(trained)
-    save_file(weights | {"head.weight": weights["head.weight"] * 1e7}, folder / "model.safetensors")
+    (folder / "summary.json").unlink()
+    save_weights(RunFolder(folder), weights | {"head.weight": weights["head.weight"] * 1e7}, 8)
     with pytest.raises(dualtrain.RunError, match="not finite in fp16"):
         dualtrain.predict(folder, tiny_shards, tmp_path / "out.csv", precision="fp16")
     assert not (tmp_path / "out.csv").exists()

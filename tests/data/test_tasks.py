@@ -5,8 +5,8 @@ import pytest
 
 import dualtrain
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.label_doubts import look_alikes
 from dualtrain.data.labels import read_labels
-from dualtrain.data.targets import look_alikes
 from dualtrain.loading.order import SampleOrder, balanced_frequencies
 from tests.support.tables import table_row, write_table
 from tests.support.tiny import tiny_recipe

@@ -231,3 +231,22 @@ def test_higher_quality_takes_more_bytes(tmp_path):
 @pytest.mark.parametrize("packing", [Packing(), Packing((768, 512), "png", 70)])
 def test_a_packing_survives_json(packing):
     assert Packing.from_json(json.loads(json.dumps(packing.to_json()))) == packing
+
+
+@pytest.mark.parametrize("name", ["a.ppm", "a.pgm", "a.avif", "a.jp2"])
+def test_rarer_formats(tmp_path, name):
+    if name == "a.avif" and ".avif" not in Image.registered_extensions():
+        pytest.skip("needs Pillow 11.3")
+    pixels = gradient()[..., 0] if name == "a.pgm" else gradient()
+    assert np.abs(packed_pixels(save(tmp_path / name, pixels), Packing(format="png")) - pixels).mean() < 2
+
+
+def test_a_pgm_spans_its_stated_range(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 3 1 1023\n" + struct.pack(">3H", 0, 341, 1023))
+    assert packed_pixels(tmp_path / "a.pgm", Packing()).tolist() == [[0, 21845, 65535]]
+
+
+def test_a_large_colour_profile_is_dropped_and_no_pixel_changes(tmp_path):
+    path = save(tmp_path / "a.png", noise(), icc_profile=bytes(3_000_000))
+    assert np.array_equal(packed_pixels(path, Packing()), noise())
+    assert b"iCCP" not in pack_image(path, Packing()).data

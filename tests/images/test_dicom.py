@@ -137,3 +137,26 @@ def test_without_the_extra_the_remedy_is_given(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "dualtrain.images.dicom", None)
     with pytest.raises(dualtrain.UserError, match=r"dualtrain\[dicom\]"):
         dualtrain.pack(tmp_path / "raw", tmp_path / "out")
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("MONOCHROME2", "INVERSE"), ("MONOCHROME1", "INVERSE")])
+def test_an_inverse_presentation_is_inverted_once(tmp_path, kind, shape):
+    inverse = write(tmp_path / "a.dcm", 4095 - RAMP, kind, PresentationLUTShape=shape)
+    assert np.abs(packed(inverse) - packed(write(tmp_path / "b.dcm"))).max() <= 1
+
+
+@pytest.mark.parametrize("form", ["implicit", "explicit", "big-endian", "syntax alone", "from the mark"])
+def test_a_file_without_a_preamble_reads_as_its_whole_twin(tmp_path, form):
+    whole = write(tmp_path / "whole.dcm")
+    dataset, bare = pydicom.dcmread(whole), tmp_path / "in/IM1"
+    dataset.preamble, dataset.file_meta = None, pydicom.dataset.FileMetaDataset()
+    bare.parent.mkdir()
+    if form == "syntax alone":
+        dataset.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+    if form == "big-endian":
+        dataset.PixelData = RAMP.astype(">u2").tobytes()
+    encoding = {"implicit_vr": form == "implicit", "little_endian": form != "big-endian"}
+    pydicom.dcmwrite(bare, dataset, force_encoding=True, **encoding)
+    if form == "from the mark":
+        bare.write_bytes(whole.read_bytes()[128:])
+    assert np.array_equal(stored(dualtrain.pack(bare.parent, tmp_path / "out").path)[0], packed(whole))

@@ -88,7 +88,7 @@ def test_a_file_that_changes_size_after_listing_is_unreadable(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [(".", "holds no images"), ("absent", "does not exist"), ("a.xlsx", "not an image")]
+    ("name", "message"), [(".", "holds no images"), ("absent", "does not exist"), ("a.xlsx", "Give a CSV")]
 )
 def test_a_path_without_images_is_refused(tmp_path, name, message):
     (tmp_path / "a.xlsx").write_text("image\n")

@@ -105,7 +105,7 @@ def test_pooling_and_the_saved_threshold(predict, runs):
 def test_like_gives_the_samples_rows_and_columns_or_says_what_is_missing(predict, tmp_path):
     single = positive(predict())
     like = write_table(tmp_path / "sample.csv", [{"name": name, "target": 0} for name in ("0005", "0002")])
-    assert predict(like=like) == [{"name": f"{n:04d}", "target": f"{single[n]:.6g}"} for n in (5, 2)]
+    assert predict(like=like) == [{"name": f"{n:04d}", "target": str(single[n])} for n in (5, 2)]
     write_table(like, [{"name": "0005", "target": 0}, {"name": "9999", "target": 0}])
     with pytest.raises(dualtrain.UserError, match="such as 9999"):
         predict(like=like)

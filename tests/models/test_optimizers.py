@@ -34,7 +34,7 @@ def test_an_optimizer_that_cannot_run_is_refused(recipe, override, message):
 def test_every_optimizer_takes_a_parameter_that_is_unfrozen_later():
     names = [
         name
-        for name in list_optimizers(exclude_filters=["bnb*", "fused*", "kron*"])
+        for name in list_optimizers(exclude_filters=["bnb*", "fused*"])
         if not get_optimizer_info(name).second_order
     ]
     assert len(names) > 30

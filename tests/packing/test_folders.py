@@ -1,14 +1,14 @@
 import pytest
 
 from dualtrain.errors import UserError
-from dualtrain.packing.folders import folder_samples
+from dualtrain.packing.listing import list_samples
 
 
 def samples_of(folder, files):
     for name in files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
-    return folder_samples(folder)
+    return list_samples(folder, None, None)
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,14 @@ def samples_of(folder, files):
         (["cat/1.jpg", "dog/old/1.jpg"], {"label": ["cat", "dog"]}),
         (["car/1.jpg", "train/red/1.jpg"], {"label": ["car", "train"]}),
         (["1.jpg", "2.jpg"], {}),
+        (["images/cat/1.jpg", "images/dog/1.jpg"], {"label": ["cat", "dog"]}),
+        (["all/test/a/1.jpg", "all/train/a/1.jpg"], {"split": ["test", "train"], "label": ["a", "a"]}),
+        (["seg_test/a/1.jpg", "seg_train/a/1.jpg"], {"split": ["seg_test", "seg_train"], "label": ["a", "a"]}),
+        (["test tube/1.jpg", "train/1.jpg", "van/1.jpg"], {"label": ["test tube", "train", "van"]}),
+        (
+            ["test/unknown/1.jpg", "train/a/images/1.jpg", "train/b/images/1.jpg", "val/images/1.jpg"],
+            {"split": ["test", "train", "train", "val"], "label": ["", "a", "b", ""]},
+        ),
         (["1.jpg", "cat/1.jpg"], {"label": ["", "cat"]}),
         (["test/1.jpg", "train/1.jpg"], {"split": ["test", "train"]}),
         (

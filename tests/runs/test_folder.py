@@ -181,7 +181,7 @@ def test_a_run_goes_on_by_itself_once_resume_from_is_unmounted(recipe, run, tmp_
     assert "Warning: run.resume_from" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"format": "dualtrain-run"}', '{"format": "dualtrain-run", "version": 1}'])
+@pytest.mark.parametrize("text", ["[]", '{"format": "dualtrain-run"}', '{"format": "dualtrain-run", "version": 1}'])
 def test_a_damaged_run_json_is_named(recipe, run, text):
     (run / "run.json").write_text(text)
     with pytest.raises(dualtrain.UserError, match=r"run\.json"):

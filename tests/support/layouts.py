@@ -1,6 +1,6 @@
 """A dualtrain command alone, on ranks, or on XLA replicas.
 
-`single`, `ranks` and `xla` are forked, which is quick. The ranks have no launcher, like those of two machines.
+`single`, `ranks` and `xla` are forked, which is quick. The ranks have no launcher.
 `python`, `accelerate`, `torchrun` and `tpu.sh` start as a user's do.
 """
 
@@ -25,12 +25,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def rank_variables(ranks):
+def rank_variables(ranks, apart=True):
+    """`apart` puts each on a machine of its own."""
     shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    return [{**shared, "RANK": str(rank), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"} for rank in range(ranks)]
+    shared["LOCAL_WORLD_SIZE"] = str(1 if apart else ranks)
+    return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(0 if apart else rank)} for rank in range(ranks)]
 
 
-def start(layout, *arguments, stdout, stderr, entry=ENTRY, replicas=None, env=(), cwd=None):
+def start(layout, *arguments, stdout, stderr, entry=ENTRY, replicas=None, env=(), cwd=None, apart=False):
     """The commands of `dualtrain *arguments`, each in a session of its own. `entry` is the module to run as dualtrain.
 
     They add to the files `stdout` and `stderr`.
@@ -43,7 +45,7 @@ def start(layout, *arguments, stdout, stderr, entry=ENTRY, replicas=None, env=()
     if layout == "xla" and arguments[0] == "train":
         arguments.append("hardware.backend=xla")
     if layout in ("single", "ranks", "xla"):
-        places = rank_variables(replicas) if layout == "ranks" else [{}]
+        places = rank_variables(replicas, apart) if layout == "ranks" else [{}]
         return [Fork(entry, *arguments, stdout=stdout, stderr=stderr, cwd=cwd, env=variables | each) for each in places]
     command = [sys.executable, *_launcher(layout, str(replicas)), "-m", entry, *arguments]
     if layout == "tpu.sh":

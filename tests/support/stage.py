@@ -51,7 +51,7 @@ class Stage:
         self.begin_output()
         path = write_recipe(self.folder / "recipe.yaml", self.recipe(overrides))
         options = {"entry": faults.__name__, "replicas": replicas, "env": {"FAULTS": json.dumps(injected), **dict(env)}}
-        self.commands = layouts.start(layout, "train", path, **self._place(), **options)
+        self.commands = layouts.start(layout, "train", path, apart=True, **self._place(), **options)
 
     def start_machines(self, *overrides):
         """One forked rank for each set of overrides."""

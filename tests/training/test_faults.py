@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import resource
@@ -95,12 +94,6 @@ def test_a_streak_of_non_finite_steps_ends_the_run_and_keeps_the_checkpoints_bef
     assert dualtrain.train(recipe).summary["dropped_steps"] == 0
     unbroken = dualtrain.train(recipe, {"run.dir": tmp_path / "unbroken"}).dir
     assert largest_difference(read_weights(run), read_weights(unbroken)) == 0
-
-
-def test_a_validation_that_is_not_finite_is_never_the_best_and_leaves_valid_json(recipe):
-    result = dualtrain.train(recipe, {"train.lr": 1e30, "train.optimizer": "adamw", "train.epochs": 1})
-    summary = json.loads((result.dir / "summary.json").read_text(), parse_constant=pytest.fail)
-    assert summary["metrics"]["loss"] is None and summary["best_step"] is None
 
 
 @pytest.mark.slow

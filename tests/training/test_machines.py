@@ -51,7 +51,7 @@ def test_two_launchers_with_separate_disks_train_and_resume_to_the_one_machine_r
 def test_an_optimizer_that_draws_random_numbers_draws_the_same_on_every_rank(stage):
     for layout in ("single", "ranks"):
         settings = SETTINGS | {"train.optimizer": "kron", "run.dir": stage.folder / layout}
-        stage.start(layout, settings, env={"TORCHDYNAMO_DISABLE": "1"})
+        stage.start(layout, settings)
         assert set(stage.wait_for_end()) == {0}, stage.output
     first, second = read_summary(stage.folder / "ranks")["replica_checksums"]
     assert first == second

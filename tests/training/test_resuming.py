@@ -4,7 +4,6 @@ import re
 import signal
 
 import pytest
-import torch
 from safetensors import safe_open
 from timm.optim import get_optimizer_class, get_optimizer_info, list_optimizers
 
@@ -92,11 +91,10 @@ def one_optimizer_of_each_class():
 @pytest.mark.parametrize("optimizer", one_optimizer_of_each_class())
 def test_an_optimizer_resumes_bit_identically(tiny_shards, tmp_path, optimizer):
     settings = {"train.optimizer": optimizer, "train.lr": 0.01, "train.epochs": 4, "train.norm_batch": 16}
-    recipe = tiny_recipe(tiny_shards, tmp_path / "run", settings | {"data.validation": None})
-    with torch.compiler.set_stance("force_eager"):  # Kron would compile for a minute.
-        unbroken = dualtrain.train(recipe, {"run.dir": tmp_path / "unbroken"})
-        dualtrain.train(recipe, ["run.stop_at_step=7"])  # Lookahead has slow weights from step 6.
-        resumed = dualtrain.train(recipe)
+    recipe = tiny_recipe(tiny_shards, tmp_path / "run", settings | {"data.validation": None, "run.trackers": []})
+    unbroken = dualtrain.train(recipe, {"run.dir": tmp_path / "unbroken"})
+    dualtrain.train(recipe, ["run.stop_at_step=7"])  # Lookahead has slow weights from step 6.
+    resumed = dualtrain.train(recipe)
     assert resumed.summary["dropped_steps"] == 0
     assert largest_difference(read_weights(resumed.dir), read_weights(unbroken.dir)) == 0
     assert read_log(resumed.dir) == read_log(unbroken.dir)

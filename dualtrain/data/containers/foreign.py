@@ -2,18 +2,21 @@
 
 import hashlib
 import os
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from rich.console import Console
 from rich.progress import track
 
-from dualtrain.data.containers.indexes import PLAIN, index_path, load_index
+from dualtrain.data.containers.indexes import BARE, LATER_PREFIX, LINKED, PLAIN, index_path, load_index, remarks
 from dualtrain.data.indexed import COLUMN_PREFIX, IndexedImages
 from dualtrain.errors import UserError
 from dualtrain.images.codecs import pack_bytes
+from dualtrain.images.files import skipped_notes
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Hardware, Source
 from dualtrain.storage.addresses import absolute
@@ -27,20 +30,30 @@ _FILES_AT_ONCE = 8
 class ForeignSet(IndexedImages):
     """An image that is not an upright grey or RGB JPEG or PNG is converted at each read, as `pack` would."""
 
-    def __init__(self, source: Source, files: list[str], hardware: Hardware) -> None:
-        self._source, self._hardware, self.packing = source, hardware, Packing()
+    def __init__(self, source: Source, files: list[str], hardware: Hardware, rules: int) -> None:
+        self._source, self._hardware, self._rules, self.packing = source, hardware, rules, Packing()
         files = [absolute(file) for file in files]
         try:
-            index = _joined(_indexes(source, files, hardware))
+            indexes = _indexes(source, files, hardware)
         except OSError as error:
             raise UserError(f"Can't read {source.path}: {reason(error)}.") from error
+        scans = list(map(remarks, indexes))
+        self.faults = [f"{file} {fault}" for file, scan in zip(files, scans, strict=True) for fault in scan.faults]
+        index = _joined([_under_rules(index, rules) for index in indexes])
         if not len(index):
-            raise UserError(f"{source.path} holds no samples.")
-        self._plain = index[PLAIN].to_numpy()
+            raise UserError(self.faults[0] if self.faults else f"{source.path} holds no samples.")
+        self.notes = list(dict.fromkeys(note for scan in scans for note in scan.notes))
+        self.notes += skipped_notes(source.path, sum((scan.skipped for scan in scans), Counter[str]()))
+        if repeats := len(index) - pc.count_distinct(index["id"]).as_py():
+            self.notes.append(
+                f"{repeats:,} samples of {source.path} have the id of another, so rows can't be told apart by it. Set "
+                "id_feature."
+            )
+        self._plain, self.bare = index[PLAIN].to_numpy(), index[BARE].to_numpy()
         super().__init__(source.path, files, index, _fingerprint(index), hardware)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ForeignSet, (self._source, self.files, self._hardware)
+        return ForeignSet, (self._source, self.files, self._hardware, self._rules)
 
     def read(self, index: int) -> bytes:
         data = super().read(index)
@@ -60,6 +73,17 @@ def _indexes(source: Source, files: list[str], hardware: Hardware) -> list[pa.Ta
         return list(track(indexes, "Indexing, once", len(jobs), console=Console(stderr=True), disable=quiet))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _under_rules(index: pa.Table, rules: int) -> pa.Table:
+    columns = {name: index[name] for name in index.column_names if not name.startswith(LATER_PREFIX)}
+    if rules == 1:
+        return pa.table(columns).filter(pc.invert(index[LINKED]))
+    for later in (name for name in index.column_names if name not in columns):
+        name = COLUMN_PREFIX + later.removeprefix(LATER_PREFIX)
+        own = columns.get(name, index[later])
+        columns[name] = pc.if_else(pc.equal(own, ""), index[later], own)
+    return pa.table(columns)
 
 
 def _joined(indexes: list[pa.Table]) -> pa.Table:

@@ -1,15 +1,53 @@
-"""What a container's reader reports of each sample."""
+"""What a container's reader reports of its samples."""
 
+import zlib
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dualtrain.images.codecs import describe_bytes
+from dualtrain.images.shapes import UNREADABLE_SHAPE, Shape, UnreadableImage
 
-class Found(NamedTuple):
-    id: str
+
+class StoredImage(NamedTuple):
     offset: int
-    """Of the image's bytes in the file."""
-    image: bytes
+    length: int
+    crc32: int
+    shape: Shape
+    plain: bool
+    """The loader can decode it as it is stored."""
+
+    @classmethod
+    def of(cls, offset: int, data: bytes) -> "StoredImage":
+        try:
+            shape, plain = describe_bytes(data)
+        except UnreadableImage:
+            shape, plain = UNREADABLE_SHAPE, False
+        return cls(offset, len(data), zlib.crc32(data), shape, plain)
+
+
+@dataclass
+class Found:
+    id: str
+    image: StoredImage
     columns: dict[str, str]
+    later_columns: dict[str, str] = field(default_factory=dict)
+    """Those that `run.rules=1` does not read."""
+    linked: bool = False
+    """Nor does it follow a tar's links."""
+    bare: bool = False
+    """No file with labels lies beside its image."""
+
+
+@dataclass
+class Scan:
+    samples: list[Found] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    """For each sample that is left out, the rest of a sentence that begins with the container's name."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """The files that nothing reads, by extension."""
+    notes: list[str] = field(default_factory=list)
 
 
 class Malformed(Exception):
-    """What is wrong with a container, as the rest of a sentence that begins with its name."""
+    """What is wrong with a container or a sample, as the rest of a sentence that begins with the container's name."""

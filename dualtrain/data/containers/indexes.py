@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-import zlib
-from collections.abc import Iterator
+from collections import Counter
 from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
@@ -13,24 +12,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dualtrain.data.containers.found import Found, Malformed
+from dualtrain.data.containers.found import Malformed, Scan
+from dualtrain.data.containers.kinds import START_BYTES, kind_of
 from dualtrain.data.containers.tars import scan_tar
-from dualtrain.data.containers.tfrecords import is_tfrecord, scan_tfrecords
+from dualtrain.data.containers.tfrecords import scan_tfrecords
 from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import describe_bytes
-from dualtrain.images.shapes import UNREADABLE_SHAPE, UnreadableImage
 from dualtrain.recipe.schema import Source
 from dualtrain.storage.addresses import base_name
 from dualtrain.storage.atomic import replacing
 from dualtrain.storage.cache import locked
 from dualtrain.storage.transfer import Entry, open_stream
 
-VERSION = 1
+VERSION = 2
 """Part of each index's name, so an index of another version is made again."""
 PLAIN = "plain"
 """The column that says whether the loader can decode an image as it is stored."""
-_COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x78\x9c")
+LINKED, LATER_PREFIX = "linked", "later:"
+"""The samples and the columns that `run.rules=1` leaves out."""
+BARE = "bare"
+_PACK_IT = "Pack it with `dualtrain pack`, and name the shards."
 
 
 def index_path(folder: Path, address: str, entry: Entry, source: Source) -> Path:
@@ -53,34 +54,48 @@ def load_index(path: Path, address: str, entry: Entry, source: Source) -> pa.Tab
         return index
 
 
-def _scan(file: BinaryIO, name: str, source: Source) -> Iterator[Found]:
-    start = file.read(12)
+def remarks(index: pa.Table) -> Scan:
+    """What the scan found beside its samples."""
+    faults, skipped, notes = json.loads(index.schema.metadata[b"remarks"])
+    return Scan([], faults, Counter(skipped), notes)
+
+
+def _scan(file: BinaryIO, name: str, source: Source) -> Scan:
+    kind = kind_of(file.read(START_BYTES))
     file.seek(0)
-    if is_tfrecord(start):
+    if kind == "tfrecord":
         return scan_tfrecords(file, name, source)
-    if start.startswith(_COMPRESSED):
-        raise Malformed("is compressed, and images are read by their offset. Decompress it, as with gunzip.")
-    if ".tfrec" in name.lower():
+    if kind == "compressed":
+        raise Malformed(
+            f"is compressed, and images are read by their offset. Decompress it, as with gunzip. Or: {_PACK_IT}"
+        )
+    if kind in ("zip", "parquet"):
+        raise Malformed(f"is a {kind} file, which training does not read. {_PACK_IT}")
+    if kind is None and ".tfrec" in name.lower():
         raise Malformed("is empty, damaged or not a TFRecord file. Copy it again.")
     return scan_tar(file, source)
 
 
-def _table(samples: Iterator[Found]) -> pa.Table:
-    numbers, ids, plains, rows = [], [], [], []
-    for sample in samples:
-        try:
-            shape, plain = describe_bytes(sample.image)
-        except UnreadableImage:
-            shape, plain = UNREADABLE_SHAPE, False
-        numbers.append((0, sample.offset, len(sample.image), zlib.crc32(sample.image), *astuple(shape)))
-        ids.append(sample.id)
-        plains.append(plain)
-        rows.append(sample.columns)
+def _table(scan: Scan) -> pa.Table:
+    samples = scan.samples
+    numbers = [(0, *each.image[:3], *astuple(each.image.shape)) for each in samples]
     records = np.array(numbers, list(INDEX_NUMBERS.items()))
-    names = dict.fromkeys(name for row in rows for name in row)
-    texts = {"id": ids} | {COLUMN_PREFIX + name: [row.get(name, "") for row in rows] for name in names}
+    texts = {"id": [each.id for each in samples]}
+    for prefix, rows in (
+        (COLUMN_PREFIX, [each.columns for each in samples]),
+        (LATER_PREFIX, [each.later_columns for each in samples]),
+    ):
+        names = dict.fromkeys(name for row in rows for name in row)
+        texts |= {prefix + name: [row.get(name, "") for row in rows] for name in names}
     try:
         columns = {name: pa.array(cells, pa.string()) for name, cells in texts.items()}
     except UnicodeError as error:
         raise Malformed(f"has a name or a label that is not UTF-8 ({error}). Mend it.") from error
-    return pa.table({name: records[name] for name in INDEX_NUMBERS} | columns | {PLAIN: np.array(plains, bool)})
+    marks = {
+        PLAIN: [each.image.plain for each in samples],
+        LINKED: [each.linked for each in samples],
+        BARE: [each.bare for each in samples],
+    }
+    columns |= {name: pa.array(values, pa.bool_()) for name, values in marks.items()}
+    metadata = {"remarks": json.dumps([scan.faults, scan.skipped, scan.notes])}
+    return pa.table({name: records[name] for name in INDEX_NUMBERS} | columns, metadata=metadata)

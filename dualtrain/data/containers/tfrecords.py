@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from dualtrain.data.containers.found import Found, Malformed
+from dualtrain.data.containers.found import Found, Malformed, Scan, StoredImage
 from dualtrain.errors import suggest
 from dualtrain.images.codecs import describe_bytes
 from dualtrain.images.shapes import UnreadableImage
@@ -33,27 +33,46 @@ def is_tfrecord(start: bytes) -> bool:
     return len(start) >= _HEADER.size and _checksum(start[:8]) == _HEADER.unpack_from(start)[1]
 
 
-def scan_tfrecords(file: BinaryIO, name: str, source: Source) -> Iterator[Found]:
-    image_feature, id_feature = source.image_feature, source.id_feature
+def scan_tfrecords(file: BinaryIO, name: str, source: Source) -> Scan:
+    """The first sound record settles which features hold the image and the id."""
+    scan, image_feature, id_feature = Scan(), source.image_feature, source.id_feature
     for number, (offset, record) in enumerate(_records(file), 1):
         try:
-            features = dict(_features(record))
-            cells = {key: cell for key, feature in features.items() if (cell := _cell(record, feature)) is not None}
-        except (ValueError, IndexError) as error:
-            raise Malformed(f"holds something other than a tf.train.Example in record {number}.") from error
-        if number == 1:
-            image_feature = image_feature or _only_image(record, features)
-            id_feature = id_feature or next((key for key in _ID_NAMES if key in cells), None)
-        singles = [key for key, feature in features.items() if feature.kind == _BYTES and len(feature.spans) == 1]
-        for key, wanted, known in (("image_feature", image_feature, singles), ("id_feature", id_feature, list(cells))):
-            if wanted is not None and wanted not in known:
-                raise Malformed(
-                    f"has no {wanted} in record {number} that could be its {key}.{suggest(wanted, known)} "
-                    f"That record has {', '.join(features)}."
-                )
+            features, cells = _example(record, number)
+            if not scan.samples:
+                image_feature = source.image_feature or _only_image(record, features)
+                id_feature = source.id_feature or next((key for key in _ID_NAMES if key in cells), None)
+            _check_has(features, cells, image_feature, id_feature, number)
+        except Malformed as fault:
+            scan.faults.append(str(fault))
+            continue
         span = features[str(image_feature)].spans[0]
         columns = {key: cell for key, cell in cells.items() if key != image_feature}
-        yield Found(cells[id_feature] if id_feature else f"{name}/{number}", offset + span.start, record[span], columns)
+        image = StoredImage.of(offset + span.start, record[span])
+        scan.samples.append(Found(cells[id_feature] if id_feature else f"{name}/{number}", image, columns))
+    return scan
+
+
+def _example(record: bytes, number: int) -> tuple[dict[str, _Feature], dict[str, str]]:
+    try:
+        features = dict(_features(record))
+        return features, {
+            key: cell for key, feature in features.items() if (cell := _cell(record, feature)) is not None
+        }
+    except (ValueError, IndexError) as error:
+        raise Malformed(f"holds something other than a tf.train.Example in record {number}.") from error
+
+
+def _check_has(
+    features: dict[str, _Feature], cells: dict[str, str], image_feature: str | None, id_feature: str | None, number: int
+) -> None:
+    singles = [key for key, feature in features.items() if feature.kind == _BYTES and len(feature.spans) == 1]
+    for key, wanted, known in (("image_feature", image_feature, singles), ("id_feature", id_feature, list(cells))):
+        if wanted is not None and wanted not in known:
+            raise Malformed(
+                f"has no {wanted} in record {number} that could be its {key}.{suggest(wanted, known)} "
+                f"That record has {', '.join(features)}."
+            )
 
 
 def _records(file: BinaryIO) -> Iterator[tuple[int, bytes]]:

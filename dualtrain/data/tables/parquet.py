@@ -13,10 +13,28 @@ _PANDAS_ROW_NUMBERS = "__index_level_0__"
 
 
 def read_parquet(path: Path, data: bytes) -> dict[str, list[str]]:
+    """Without the columns that hold files."""
     try:
-        table = pq.ParquetFile(pa.BufferReader(data)).read()
+        file = pq.ParquetFile(pa.BufferReader(data))
+        has_files = any(holds_bytes(field.type) and pa.types.is_struct(field.type) for field in file.schema_arrow)
+        return as_columns(
+            path,
+            file.read(
+                [field.name for field in file.schema_arrow if not holds_bytes(field.type)] if has_files else None
+            ),
+        )
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file ({error}). Save or copy it again.") from error
+
+
+def holds_bytes(kind: pa.DataType) -> bool:
+    """By itself, or as Hugging Face's `{bytes, path}`."""
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def as_columns(path: Path, table: pa.Table) -> dict[str, list[str]]:
     columns: dict[str, list[str]] = {}
     for position, (name, values) in enumerate(zip(table.column_names, table.columns, strict=True)):
         if name == _PANDAS_ROW_NUMBERS and pa.types.is_integer(values.type):
@@ -28,8 +46,7 @@ def read_parquet(path: Path, data: bytes) -> dict[str, list[str]]:
             columns[name] = _as_text(values)
         except (pa.ArrowException, TypeError) as error:
             raise UserError(
-                f"Column {name} of {path} holds {values.type}, which is not text or numbers. "
-                "Drop it; if it holds the images, save them as files and name those."
+                f"Column {name} of {path} holds {values.type}, which is not text or numbers. Drop it."
             ) from error
     return columns
 

@@ -1,4 +1,4 @@
-"""Reading a CSV, TSV or Parquet file as people save them. Every cell stays text."""
+"""Reading a CSV, TSV, JSON Lines or Parquet file as people save them. Every cell stays text."""
 
 import csv
 import io
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
+from dualtrain.data.tables.json_lines import is_json, read_json_lines
 from dualtrain.data.tables.parquet import read_parquet
 from dualtrain.errors import UserError
 from dualtrain.storage.addresses import checked
@@ -35,9 +36,16 @@ def read_table(address: str | Path) -> Table:
         data = read_file(checked(address))
     except OSError as error:
         raise UserError(f"Can't read {address}: {reason(error)}.") from error
+    return parse_table(path, data)
+
+
+def parse_table(path: Path, data: bytes) -> Table:
     if path.suffix.lower() in (".parquet", ".pq") or data[:4] == data[-4:] == b"PAR1":
         return _parquet_table(path, data)
-    return _text_table(path, _lines(path, data))
+    lines = _lines(path, data)
+    if is_json("".join(lines[:50])):
+        return Table(path, *read_json_lines(path, lines), 0)
+    return _text_table(path, lines)
 
 
 def _parquet_table(path: Path, data: bytes) -> Table:

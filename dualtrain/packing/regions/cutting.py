@@ -43,7 +43,8 @@ class Cutter:
     def __init__(self, samples: Samples, packing: Packing, finder_of: Callable[[str, str | None], RunFinder]) -> None:
         """`finder_of` takes a run's address, and the digest of the weights that it must hold."""
         self._samples, roi = samples, packing.roi
-        self._find: Callable[[int, np.ndarray], Region | None] = lambda _, pixels: find_foreground(pixels)
+        all_pieces = bool(roi and roi.pieces == "all")
+        self._find: Callable[[int, np.ndarray], Region | None] = lambda _, pixels: find_foreground(pixels, all_pieces)
         if roi and roi.patches and packing.size:
             raise UserError("--patches keeps the original resolution, so it takes --patch-size and no --size.")
         if roi and roi.boxes:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import EXTENSIONS, read_pixels
+from dualtrain.images.codecs import read_pixels
+from dualtrain.images.formats import EXTENSIONS
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.packing.lookup import FileLookup
 from dualtrain.packing.regions.maps import Region, bounds

@@ -20,7 +20,8 @@ from dualtrain.memory.plan import PhasePlan
 from dualtrain.memory.plan_cache import PlanCache, own_functions, versions
 from dualtrain.memory.planner import budget_bytes
 from dualtrain.memory.ways import COMPILE, GRAPH, WAYS, Way, obstacle, with_hardware
-from dualtrain.plugins import loaded_plugins, with_plugins
+from dualtrain.plugin_guard import with_plugins
+from dualtrain.plugins import loaded_plugins
 from dualtrain.training.trial.attempt import Attempt, Measurement
 
 REPAYS_A_TRIAL_SECONDS = 20 * 60

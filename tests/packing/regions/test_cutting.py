@@ -7,6 +7,7 @@ from PIL import Image
 
 import dualtrain
 from dualtrain import Roi, UserError
+from dualtrain.data.shards import ShardSet
 from dualtrain.packing.regions.foreground import find_foreground
 from tests.support.scans import mammogram, save_set, save_table, spotted, stored
 
@@ -183,3 +184,16 @@ def test_foreground_patches_lie_on_the_tissue(packed):
 def test_options_that_make_no_sense_are_refused(packed, options, message):
     with pytest.raises(UserError, match=message):
         packed([spotted(0, [])], **options)
+
+
+def test_patches_come_from_every_piece_of_tissue_unless_asked(tmp_path):
+    slide, pieces = np.full((300, 400, 3), 245, np.uint8), [(20, 20, 120), (200, 60, 60), (180, 300, 40)]
+    for number, (top, left, side) in enumerate(pieces):
+        slide[top : top + side, left : left + side] = (150 + number, 80, 160)
+    table = save_set(tmp_path, [slide])
+    for which, seen, version in ((None, {150, 151, 152}, 2), ("largest", {150}, 1)):
+        roi = dualtrain.Roi(foreground=True, patches=30, patch_size=40, pieces=which)
+        out = dualtrain.pack(table, tmp_path / str(which), roi=roi, format="png").path
+        assert set(np.unique(np.stack(stored(out))[..., 0])) - {245} == seen
+        assert json.loads((out / "manifest.json").read_text())["version"] == version
+        assert ShardSet(out).packing.roi == roi

@@ -14,10 +14,10 @@ def likely_groups(columns: list[str]) -> list[str]:
     return [name for name in columns if re.fullmatch(rf"({_GROUP_WORDS})[\W_]?(u?id)?", name, re.IGNORECASE)]
 
 
-def image_sides(dataset: Dataset, validation: np.ndarray) -> np.ndarray:
-    """For each image: 0 in training, 1 in validation, and -1 if no sample keeps it."""
-    sides = np.zeros(len(dataset), np.int8)
-    sides[validation] = 1
+def image_sides(dataset: Dataset, training: np.ndarray, validation: np.ndarray) -> np.ndarray:
+    """For each image: 0 in training, 1 in validation, and -1 if it is in neither."""
+    sides = np.full(len(dataset), -1, np.int8)
+    sides[training], sides[validation] = 0, 1
     if dataset.views is None:
         return sides
     present, of_images = dataset.views.images >= 0, np.full(len(dataset.image_ids), -1, np.int8)

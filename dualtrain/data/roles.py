@@ -1,0 +1,30 @@
+"""Names that say what samples are for: of a cell, a folder or a file."""
+
+import re
+from typing import Literal
+
+Role = Literal["training", "validation", "test"]
+_WORDS: dict[str, Role] = {
+    **dict.fromkeys(["train", "training", "trn", "trainval", "trainset"], "training"),
+    **dict.fromkeys(["val", "valid", "validation", "validate", "dev", "eval", "evaluation", "valset"], "validation"),
+    **dict.fromkeys(["test", "testing", "holdout", "heldout", "testset"], "test"),
+}
+_FILLERS = {"set", "data", "dataset", "split", "image", "images", "img", "imgs", "seg", "public", "private", "v"}
+IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpeg", "jpg", "png", "jpegimages", "data", "photos", "pictures"}
+"""Such a folder's name is no class."""
+
+
+def role_in(name: str) -> Role | None:
+    """Of a name that has such a word among others, as `birds-train-0003.tar` has."""
+    roles = {_WORDS[word] for word in _words(name) if word in _WORDS}
+    return "training" if roles == {"training", "validation"} else roles.pop() if len(roles) == 1 else None
+
+
+def role_of(name: str) -> Role | None:
+    """Of a name that says nothing else: `val2017` and `test_images` have one, and `test tube` has none."""
+    return role_in(name) if set(_words(name)) <= _WORDS.keys() | _FILLERS else None
+
+
+def _words(name: str) -> list[str]:
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name[:300]).casefold()
+    return re.findall(r"[^\W\d_]+", re.sub(r"(hold|held)[ _-]out", "holdout", parted))

@@ -1,0 +1,76 @@
+"""A column's text as numbers, whichever marks its writer's country uses."""
+
+import re
+
+import numpy as np
+
+from dualtrain.data.tables.cells import Columns, categories
+from dualtrain.errors import UserError, shortened
+
+BLANK_WORDS = ("", "na", "n/a", "nan", "null", "none")
+_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(BLANK_WORDS, np.nan)
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
+_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # Thousands or three decimals: alone, it can't be told.
+_GROUPED = re.compile(
+    r"[+-]?[1-9]\d{0,2}(?P<group>[.,'\u2019\u00a0\u202f])\d{3}(?:(?P=group)\d{3})*(?:(?!(?P=group))[.,]\d+)?"
+)
+_OTHER_MARK = {".": ",", ",": "."}
+
+
+def number(text: str) -> float | None:
+    """Of a cell by itself. NaN for a blank or a word for one, and None for other text, as for `1,500`."""
+    text = text.strip().lower()
+    if not _NUMBER.fullmatch(text) or ("," in text and _EITHER.fullmatch(text)):
+        return _WORDS.get(text)
+    value = float(text.replace(",", "."))
+    return value if abs(value) < 1e30 else None
+
+
+def is_numeric(text: str) -> bool:
+    """Even if its value is in doubt."""
+    return number(_plain(text)) is not None or bool(_GROUPED.fullmatch(_plain(text)))
+
+
+def read_numbers(texts: list[str]) -> list[float | None]:
+    """A column's cells, of which the clear ones settle the others: beside `0,500`, `1,500` is one and a half."""
+    texts = list(map(_plain, texts))
+    clear = [text for text in texts if not _EITHER.fullmatch(text)]
+    groups = {match["group"] for text in clear if (match := _GROUPED.fullmatch(text))}
+    decimals = {mark for text in clear if _NUMBER.fullmatch(text) for mark in ".," if mark in text}
+    decimals |= {_OTHER_MARK[mark] for mark in groups & _OTHER_MARK.keys()}
+
+    def read(text: str) -> float | None:
+        if either := _EITHER.fullmatch(text):
+            if len(decimals) != 1 or (either[1] == "." and "." not in groups):
+                return number(text)
+            return float(text.replace(either[1], "." if either[1] in decimals else ""))
+        grouped = _GROUPED.fullmatch(text)
+        return number(text.replace(grouped["group"], "") if grouped else text)
+
+    return list(map(read, texts))
+
+
+def doubtful_point(texts: list[str]) -> str | None:
+    """A cell such as `1.001` whose point is read as a decimal one, in a column that suggests thousands."""
+    pointed = [text for text in texts if "." in text]
+    if not pointed or not all(_EITHER.fullmatch(text.strip()) for text in pointed):
+        return None
+    return pointed[0] if any(re.fullmatch(r"[+-]?\d{1,3}(,\d+)?", text.strip()) for text in texts) else None
+
+
+def numbers(table: Columns, name: str, key: str, remedy: str = "Mend it.") -> np.ndarray:
+    """float64, with NaN for blank cells."""
+    values, codes = categories(table.column(name))
+    parsed = read_numbers(values)
+    if None in parsed:
+        wrong = parsed.index(None)
+        text, sample = values[wrong], table.ids[int(np.argmax(codes == wrong))]
+        fault = "is not a plain number"
+        if _EITHER.fullmatch(text.strip()):
+            fault = f"is ambiguous: it may be {text.replace(',', '')} or {text.replace(',', '.')}. Write one of those"
+        raise UserError(f"{key}: {name} is {shortened(text)!r} for {sample}, which {fault}. {remedy}")
+    return np.array([*parsed, np.nan], np.float64)[codes]
+
+
+def _plain(text: str) -> str:
+    return text.strip().replace("\u2212", "-")

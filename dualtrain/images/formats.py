@@ -1,0 +1,60 @@
+"""Which files are images, by name and by content, and how large one may be."""
+
+from importlib.util import find_spec
+from typing import IO
+
+from PIL import Image, PngImagePlugin
+
+from dualtrain.images.shapes import UnreadableImage
+
+MAX_PIXELS = 250_000_000
+_OF_DICOM = (".dcm", ".dicom", ".ima")
+USUAL_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", *_OF_DICOM)
+EXTENSIONS = (*USUAL_EXTENSIONS, ".avif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm")
+"""Where a name could mean several files, one of the usual extensions goes first."""
+FORMAT_NAMES = "JPEG, PNG, TIFF, WebP, AVIF, JPEG 2000, BMP, GIF, PPM, PGM or DICOM"
+# Named, because some of Pillow's other readers hand the file to an outside program.
+PILLOW_FORMATS = (
+    "JPEG",
+    "PNG",
+    "WEBP",
+    "BMP",
+    "GIF",
+    "PPM",
+    "JPEG2000",
+    *["AVIF"] * bool(find_spec("PIL.AvifImagePlugin")),
+)
+PILLOWS_USUAL_CHUNK_BYTES = 2**20
+DICOM_PREAMBLE_BYTES = 128
+
+# Pillow's own limits exist only as globals. They would turn away a phone's photo, and a slide scanner's colour profile.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 64 * 2**20)
+
+
+def is_dicom(file: IO[bytes]) -> bool:
+    """By its content, since scanners often give no extension. It leaves the file at its start."""
+    start = _start(file)
+    # Without the preamble, a file begins with a tag of group 2 or 8.
+    bare = start.startswith((b"DICM\2\0", b"\x08\0", b"\0\x08\0")) or (start[:2] == b"\2\0" and start[3:4] == b"\0")
+    return bare or start[DICOM_PREAMBLE_BYTES:] == b"DICM"
+
+
+def is_tiff(file: IO[bytes]) -> bool:
+    return _start(file).startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
+
+
+def looks_like_image(file: IO[bytes]) -> bool:
+    return _start(file).startswith((b"\xff\xd8\xff", b"\x89PNG")) or is_tiff(file) or is_dicom(file)
+
+
+def check_pixel_limit(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise UnreadableImage(f"{height}x{width} px is above the limit of {MAX_PIXELS // 10**6} megapixels")
+
+
+def _start(file: IO[bytes]) -> bytes:
+    start = file.read(DICOM_PREAMBLE_BYTES + 4)
+    file.seek(0)
+    return start

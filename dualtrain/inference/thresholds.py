@@ -1,0 +1,54 @@
+"""`--threshold`: where a score means yes."""
+
+import math
+import os
+from collections import defaultdict
+
+import numpy as np
+
+from dualtrain.data.tables.numbers import number
+from dualtrain.errors import UserError
+from dualtrain.inference.trained import TrainedRun
+from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.reading import each_run, readable
+from dualtrain.storage.addresses import absolute, base_name
+
+
+def choose_threshold(runs: list[TrainedRun], given: float | str | None) -> float:
+    kind = runs[0].recipe.task.kind
+    if given is not None and kind in ("multiclass", "regression"):
+        raise UserError(f"--threshold does not apply to a {kind} run.")
+    if given == "saved" or (given is None and kind == "retrieval"):
+        return float(np.mean([_tuned(folder) for folder in _validated(runs)]))
+    value, lowest = 0.5 if given is None else number(str(given)), -1 if kind == "retrieval" else 0
+    if value is None or math.isnan(value) or not lowest <= value <= 1:
+        raise UserError(f"--threshold is {given!r}: expected saved, or a number from {lowest} to 1.")
+    return value
+
+
+def _validated(runs: list[TrainedRun]) -> list[RunFolder]:
+    """All the folds of a run count as that run, whose threshold is tuned out of fold."""
+    by_parent = defaultdict(list)
+    for run in runs:
+        address = absolute(run.address)
+        by_parent[os.path.dirname(address) if base_name(address).startswith("fold-") else address].append(run)
+    folders = []
+    for parent, members in by_parent.items():
+        whole = sorted(each_run(parent)) == sorted(absolute(run.address) for run in members) != [parent]
+        folders += (
+            [readable(parent, lambda each: [each.summary_file, each.folds_file])]
+            if whole
+            else [run.folder for run in members]
+        )
+    return folders
+
+
+def _tuned(folder: RunFolder) -> float:
+    if (summary := folder.finished_summary()) is None:
+        raise UserError(
+            f"{folder.address} is unfinished, or its summary.json is damaged, so it has no tuned threshold. "
+            "Run train again, or give a number in --threshold."
+        )
+    if (threshold := summary.get("metrics", {}).get("threshold")) is None:
+        raise UserError(f"{folder.address} has no validation that tuned a threshold: give a number in --threshold.")
+    return float(threshold)

@@ -1,0 +1,67 @@
+"""What of a finished run is damaged, and the state from which `train` writes it again."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from dualtrain.errors import UserError
+from dualtrain.runs.checkpoints import Snapshot, list_checkpoints, read_newest, read_tensors
+from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.gallery import read_gallery
+from dualtrain.runs.metrics_log import MetricsLog
+from dualtrain.runs.predictions import read_predictions
+from dualtrain.runs.weights import read_final_weights
+
+_LONG_AGO = 10**9
+
+
+def damaged_results(folder: RunFolder) -> list[Path]:
+    """Of a run whose summary says that it has finished."""
+    recipe = folder.recipe()
+    checks = {folder.weights_file: lambda _: read_final_weights(folder)[0]}
+    readers = {
+        folder.predictions_file: read_predictions if recipe.data.validation else None,
+        folder.gallery_file: (lambda _: read_gallery(folder)) if recipe.task.kind == "retrieval" else None,
+        folder.review_file: folder.read_json if folder.review_file.exists() else None,
+        folder.plan_file: folder.read_json if folder.plan_file.exists() else None,
+    }
+    damaged = []
+    for path, read in (*checks.items(), *readers.items()):
+        try:
+            if read:
+                read(path)
+        except (UserError, ValueError, OSError):
+            damaged.append(path)
+    return damaged
+
+
+def state_to_go_on_from(folder: RunFolder) -> Snapshot | None:
+    """The newest sound checkpoint. Without one, the final weights, from which all other results follow."""
+    try:
+        return read_newest(folder.checkpoints, folder.run_id() if folder.is_run() else None) or _final_state(folder)
+    except UserError:
+        if state := _final_state(folder):
+            return state
+        raise
+
+
+def _final_state(folder: RunFolder) -> Snapshot | None:
+    try:
+        tensors, metadata = read_final_weights(folder)
+    except (UserError, ValueError):
+        return None
+    step = int(metadata.get("step") or max((row["step"] for row in MetricsLog(folder.metrics_file).rows()), default=0))
+    parts = ["model", *["average"] * bool(folder.recipe().train.ema)]
+    progress = {"step": step, "validated_step": step, "epochs_since_best": _LONG_AGO}
+    return Snapshot(
+        {f"{part}/{name}": tensor for part in parts for name, tensor in tensors.items()},
+        {"progress": progress, "optimizer": None},
+    )
+
+
+def marked_run_ids(folder: RunFolder) -> set[str]:
+    """What its weights and checkpoints say of their run, for when run.json can't."""
+    found = set()
+    for path in (folder.weights_file, *list(list_checkpoints(folder.checkpoints).values())[-1:]):
+        with suppress(UserError, ValueError):
+            found.add(read_tensors(path)[1].get("run", ""))
+    return found

@@ -1,0 +1,207 @@
+"""Labels and splits as tables really hold them: read as they were meant, or else named in a warning."""
+
+import numpy as np
+import pytest
+import yaml
+
+import dualtrain
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.label_doubts import describe_labels, label_doubts
+from dualtrain.data.labels import read_labels
+from dualtrain.data.split_doubts import split_doubts
+from tests.support.scans import save_set, save_table
+from tests.support.tiny import tiny_pixels
+
+COUNT = 24
+
+
+def repeated(cells):
+    return [cells[index % len(cells)] for index in range(COUNT)]
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("doubts")
+    return dualtrain.pack(
+        save_set(folder, list(map(tiny_pixels, range(COUNT))), label=repeated("ab")), folder / "s"
+    ).path
+
+
+@pytest.fixture
+def read(shards, tmp_path):
+    """Gives the labels and the warnings, for columns whose cells are repeated."""
+
+    def read(keys=(), **columns):
+        cells = {name: repeated(values) for name, values in columns.items()}
+        table = save_table(tmp_path / "t.csv", image=[f"{index}.png" for index in range(COUNT)], **cells)
+        data = {"path": str(shards), "table": str(table), "validation": {"folds": 2}}
+        recipe = dualtrain.load_recipe({"data": data, "model": {"name": "none"}}, dict(keys))
+        dataset = Dataset.of(recipe)
+        labels = read_labels(dataset, recipe.data, recipe.task)
+        parts = dataset, recipe.data, recipe.task, labels
+        return labels, "\n".join([*dataset.notes, *labels.notes, *label_doubts(*parts), *split_doubts(*parts)])
+
+    return read
+
+
+MULTILABEL = {"task.kind": "multilabel"}
+
+
+@pytest.mark.parametrize(
+    "form", ["{}|{}", "{}; {}", "{}, {}", "{} {}", "{}+{}", "{}\n{}", '["{}", "{}"]', "['{}', '{}']", "['{}' '{}']"]
+)
+def test_several_labels_in_a_cell(read, form):
+    alone = form.replace("{}", "{0}", 1).split("{0}")[0] + "{}" + form.rpartition("{}")[2]
+    cells = [alone.format("Oak"), alone.format("Elm"), form.format("Elm", "Oak"), alone.format("Bare Ground")]
+    labels, warnings = read(MULTILABEL, label=cells)
+    assert (labels.classes, warnings) == (["Bare Ground", "Elm", "Oak"], "")
+    assert labels.truth[:4].tolist() == [[0, 0, 1], [0, 1, 0], [0, 1, 1], [1, 0, 0]]
+
+
+def test_earlier_rules_split_at_spaces_alone(read):
+    assert read(MULTILABEL | {"run.rules": 1}, label=["Elm|Oak", "Bare Ground"])[0].classes == [
+        "Bare",
+        "Elm|Oak",
+        "Ground",
+    ]
+
+
+@pytest.mark.parametrize(
+    "words", ["Yes/no", "Y/N", "TRUE/False", "x/", "1/", "present/absent", "ja/nein", "1.0/0.0", "\u2713/"]
+)
+def test_presence_and_absence(read, words):
+    yes, no = words.split("/")
+    labels, warnings = read(MULTILABEL | {"data.label": ["a", "b"]}, a=[yes, no, no], b=[no, yes, yes])
+    assert (labels.truth[:3].tolist(), warnings) == ([[1, 0], [0, 1], [0, 1]], "")
+    assert read({"task.kind": "binary"}, label=[yes, no, no])[0].truth[:3, 0].tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "columns", "warning"),
+    [
+        ({}, {"label": ["Elm", "Oak", "Elm|Oak"]}, "'Elm|Oak' counts as one class"),
+        ({}, {"label": ["a", "b", "#N/A"]}, "'#N/A', which looks like a missing value"),
+        ({}, {"label": ["a", "b", "label"]}, "or a header"),
+        ({}, {"label": ["images", "masks"]}, "looks like a folder's name"),
+        ({}, {"label": ["cat", "Cat", "dog"]}, "'Cat' and 'cat' count as different classes"),
+        ({"data.validation": None}, {"label": [f"id{n}" for n in range(COUNT)]}, "column of ids"),
+        ({"data.validation": None}, {"label": [n / 7 for n in range(12)]}, "task.kind=regression"),
+        ({"task.metrics": "kappa"}, {"label": ["low", "high", "medium"]}, "kappa ranks the classes as 'high', 'low'"),
+        (MULTILABEL, {"label": ["Bare Ground", "Bare Rock", "Oak"]}, "'Bare Ground' counts as several labels"),
+        (MULTILABEL | {"task.separator": " "}, {"label": ["Elm|Oak", "Elm"]}, "with task.separator ' ', 'Elm|Oak'"),
+        ({"task.kind": "regression"}, {"label": ["700", "1.001"]}, "'1.001' in label is ambiguous"),
+        (
+            {"data.inputs": "sex"},
+            {"sex": ["Male", "male", "female"]},
+            "'Male' and 'male' count as different categories",
+        ),
+        (
+            {"data.validation": {"column": "s", "value": "v"}},
+            {"label": "abc", "s": "ttv"},
+            "no training sample has 'c'",
+        ),
+        ({"data.validation": {"column": "s", "value": "val"}}, {"s": ["train", "val", "Val"]}, "'Val' and 'val'"),
+        (
+            {"data.validation": {"column": "s", "value": "val"}},
+            {"s": ["train", "val", "test"]},
+            "8 images whose s is 'test'",
+        ),
+        ({}, {"split": ["train", "train", "valid"]}, 'data.validation={column: split, value: "valid"}'),
+        ({}, {"is_valid": ["False", "False", "True"]}, "whose is_valid is 'True' are trained on"),
+        ({}, {"kfold": [0, 1, 2]}, "Column kfold holds folds"),
+        ({}, {"patient_id": [1, 2, 3]}, "data.validation.group=patient_id"),
+    ],
+)
+def test_what_cannot_have_been_meant_is_named(read, keys, columns, warning):
+    assert warning in read(keys, **columns)[1]
+
+
+def test_an_input_with_decimal_commas_is_a_number_and_an_ambiguous_one_is_refused(read):
+    keys = {"data.inputs": "dose", "data.validation": None}
+    (dose,) = read(keys, dose=["0,500", "1,250", "2,750"])[0].encoding.inputs
+    assert (dose.categories, dose.mean) == (None, 1.5)
+    assert read(keys | {"run.rules": 1}, dose=["0,500", "1,250", "2,750"])[0].encoding.inputs[0].categories
+    with pytest.raises(dualtrain.UserError, match=r"'1,250' .* is ambiguous: it may be 1250 or 1\.250"):
+        read(keys, dose=["1,250", "2,750"])
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ({"site": "A"}, [0]),
+        ({"site": ["A", "B"]}, [0, 1]),
+        ({"site": {"without": [None, "A"]}}, [1, 2]),
+        ({"site": {"not": "A"}, "age": {"min": 20, "max": 30}}, [1, 2]),
+        ({"fine": True}, [0, 3]),
+    ],
+)
+def test_where_keeps_rows_by_their_cells(read, where, kept):
+    columns = {"site": ["A", "B", "C", ""], "age": [10, 20, 30, ""], "fine": ["True", "False", "False", "TRUE"]}
+    labels, _ = read({"data.where": where, "data.validation": None}, label=list(range(COUNT)), **columns)
+    assert labels.classes == [str(index) for index in range(COUNT) if index % 4 in kept]
+
+
+def test_where_reads_the_kept_images_and_refuses_a_cell_that_no_row_has(shards):
+    recipe = {"data": {"path": str(shards)}, "model": {"name": "none"}}
+    whole, half = (Dataset.of(dualtrain.load_recipe(recipe, keys)) for keys in ([], ["data.where.label=b"]))
+    assert [half.read(index) for index in range(len(half))] == [whole.read(index) for index in range(1, COUNT, 2)]
+    with pytest.raises(dualtrain.UserError, match="no row's label is 'B'"):
+        Dataset.of(dualtrain.load_recipe(recipe, ["data.where.label.without=B"]))
+
+
+def test_a_training_only_source_loses_the_groups_that_are_validated_on(tmp_path):
+    paths = []
+    for number in range(2):
+        images = [tiny_pixels(index + 100 * number) for index in range(COUNT)]
+        table = save_set(
+            tmp_path / str(number), images, label=repeated("ab"), patient=[n // 4 + number for n in range(COUNT)]
+        )
+        paths.append({"path": str(dualtrain.pack(table, tmp_path / f"s{number}").path), "training_only": number == 1})
+    content = {"data": {"path": paths, "validation": {"folds": 2, "group": "patient"}}, "model": {"name": "none"}}
+    for rules, leaks in ((2, False), (1, True)):
+        recipe = dualtrain.load_recipe(content, {"run.rules": rules})
+        labels = read_labels(dataset := Dataset.of(recipe), recipe.data)
+        patients = np.array(dataset.column("patient").to_pylist())
+        assert bool(set(patients[labels.training]) & set(patients[labels.validation])) == leaks != bool(labels.notes)
+        assert "6" in patients[labels.training]
+        assert (
+            any(
+                "both trained and validated" in each for each in split_doubts(dataset, recipe.data, recipe.task, labels)
+            )
+            == leaks
+        )
+
+
+def test_a_copy_across_the_split_is_named(shards):
+    paths = [str(shards), {"path": str(shards), "training_only": True}]
+    recipe = dualtrain.load_recipe({"data": {"path": paths}, "model": {"name": "none"}})
+    labels = read_labels(dataset := Dataset.of(recipe), recipe.data)
+    assert "have an exact copy" in "".join(split_doubts(dataset, recipe.data, recipe.task, labels))
+
+
+@pytest.mark.parametrize(
+    ("columns", "trained", "validated"),
+    [
+        ({"split": ["train", "train", "Val", "test"], "label": ["a", "b", "a", ""]}, [0, 1], [2]),
+        ({"Usage": ["Training", "Training", "PublicTest", "dev"]}, [0, 1], [3]),
+        ({"is_valid": [0, 0, 1, 0]}, [0, 1, 3], [2]),
+        ({"is_training_img": [1, 1, 0, 0]}, [0, 1], [2, 3]),
+        ({"fold": [0, 1, 2, 2]}, [1, 2, 3], [0]),
+        ({"set": ["train", "train", "train", "test"]}, None, None),
+    ],
+)
+def test_init_honours_what_the_data_hold_out(tmp_path, columns, trained, validated):
+    cells = {name: repeated(values) for name, values in ({"label": "abb"} | columns).items()}
+    shards = dualtrain.pack(save_set(tmp_path, list(map(tiny_pixels, range(COUNT))), **cells), tmp_path / "s").path
+    recipe = dualtrain.load_recipe(yaml.safe_load(dualtrain.init(shards, tmp_path / "r.yaml").read_text()))
+    labels = read_labels(dataset := Dataset.of(recipe), recipe.data, recipe.task)
+    places = np.array([int(name.removesuffix(".png")) % 4 for name in dataset.ids.to_pylist()])
+    assert set(places[labels.training]) == set(trained or [0, 1, 2])
+    assert set(places[labels.validation]) == set(validated) if validated else 3 not in places
+    assert list(split_doubts(dataset, recipe.data, recipe.task, labels)) == []
+
+
+def test_the_classes_are_described_with_their_counts(read):
+    assert (
+        describe_labels(read(label="aab")[0]) == "2 classes, with their training/validation samples: 'a' 8/8, 'b' 4/4."
+    )

@@ -1,0 +1,111 @@
+import io
+import json
+import shutil
+import tarfile
+
+import pytest
+from PIL import Image
+
+import dualtrain
+from dualtrain.data.dataset import Dataset
+from dualtrain.recipe.schema import Data, Hardware
+from tests.data.test_containers import TFRECORD
+from tests.support.tiny import tiny_pixels
+
+
+def png(index):
+    Image.fromarray(tiny_pixels(index)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write_tar(path, members):
+    """A member's content is bytes, or the name of the one that it links to."""
+    path.parent.mkdir(exist_ok=True, parents=True)
+    with tarfile.open(path, "w") as tar:
+        for name, content in members:
+            entry = tarfile.TarInfo(name)
+            if isinstance(content, str):
+                entry.type, entry.linkname, content = tarfile.LNKTYPE, content, b""
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+    return path
+
+
+@pytest.fixture
+def opened(tmp_path):
+    return lambda path, rules=2, **keys: Dataset(
+        Data(path=str(path), **keys), Hardware(cache_dir=str(tmp_path / "cache")), rules, True
+    )
+
+
+def pairs(image, label, count=4):
+    members = [[(image.format(n), png(n)), (label.format(n), label_file(label, n))] for n in range(count)]
+    return [member for sample in members for member in sample]
+
+
+def label_file(name, number):
+    return json.dumps({"label": number % 2} if name.endswith("json") else number % 2).encode()
+
+
+FORMS = {
+    "labels after all images": pairs("{}.png", "{}.json")[::2] + pairs("{}.png", "{}.json")[1::2],
+    "in two folders": pairs("./images/{}.png", "./labels/{}.cls"),
+    "named sidecars": pairs("p{}.v2.png", "p{}.v2.json"),
+    "dots in names": pairs("scan.{}.png", "scan.{}.json"),
+    "capitals": pairs("{}.PNG", "{}.CLS"),
+    "with strangers": [("README.md", b""), ("meta.json", b"{}"), ("._0.png", b"x"), *pairs("{}.png", "{}.json")],
+    "class folders": [(f"pets/{n % 2}/{n}.png", png(n)) for n in range(4)],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_tidy_tars_samples(tmp_path, opened, form):
+    dataset = opened(write_tar(tmp_path / "no-extension", FORMS[form]))
+    assert [dataset.read(index) for index in range(len(dataset))] == list(map(png, range(4)))
+    assert dataset.column("label").to_pylist() == ["0", "1", "0", "1"]
+    assert len(dataset.notes) == (form == "with strangers")
+
+
+def test_a_link_is_a_sample_and_earlier_rules_keep_their_reading(tmp_path, opened):
+    path = write_tar(tmp_path / "a.tar", [("a/0.png", png(0)), ("b/1.png", png(1)), ("b/2.png", "a/0.png")])
+    assert opened(path).read(2) == png(0) and opened(path).column("label").to_pylist() == ["a", "b", "b"]
+    assert (len(opened(path, rules=1)), opened(path, rules=1).columns) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ([("x.json", b"{}")], "no images in sample x"),
+        ([("x.png", png(0)), ("x.json", b"{")], "not UTF-8 text or JSON"),
+        ([("x.png", png(0))], "no label file in sample x"),
+    ],
+)
+def test_a_bad_sample_counts_against_max_unreadable(tmp_path, opened, bad, cause):
+    path = write_tar(tmp_path / "a.tar", [*bad, *pairs("{}.png", "{}.json")])
+    dataset = opened(path)
+    assert [dataset.read(index) for index in range(len(dataset))] == list(map(png, range(4)))
+    assert cause in dataset.notes[0]
+    if "label file" not in cause:
+        with pytest.raises(dualtrain.UserError, match=rf"(?s)max_unreadable.*{cause}"):
+            opened(path, max_unreadable=0)
+
+
+@pytest.mark.parametrize(
+    "names", [("d-train-0.tar", "d-val-0.tar"), ("train/0.tar", "val/0.tar"), ("train-00", "validation-00")]
+)
+def test_files_names_give_the_split(tmp_path, opened, names):
+    for number, name in enumerate(names):
+        write_tar(tmp_path / "d" / name, pairs(f"{number}-{{}}.png", f"{number}-{{}}.cls", 2))
+    assert opened(tmp_path / "d").column("split").to_pylist() == ["training"] * 2 + ["validation"] * 2
+    assert "split" not in opened(tmp_path / "d", rules=1).columns
+
+
+def test_containers_are_known_by_their_content(tmp_path, opened):
+    assert len(opened(shutil.copy(TFRECORD, tmp_path / "train-00000-of-00001"))) == len(opened(TFRECORD))
+    zipped = shutil.move(shutil.make_archive(tmp_path / "a", "zip", TFRECORD.parent), tmp_path / "a.tar")
+    with pytest.raises(dualtrain.UserError, match=r"is a zip file.*dualtrain pack"):
+        opened(zipped)
+
+
+def test_repeated_ids_are_reported(tmp_path, opened):
+    assert "id of another" in opened(write_tar(tmp_path / "a.tar", pairs("a.png", "a.cls"))).notes[0]
