@@ -108,6 +108,8 @@ def main() -> None:
             f"{statistics.median(shares):.0%} of local ({min(shares):.0%} to {max(shares):.0%})"
         )
         missed += [kind] * (statistics.median(shares) < MIN_SHARE_OF_LOCAL and "unsigned" not in kind)
+    gains = [turn["S3"][0] / turn["S3, unsigned"][0] - 1 for turn in turns]
+    print(f"Signed URLs gain {statistics.median(gains):.1%} ({min(gains):.0%} to {max(gains):.0%})")
     if missed:
         sys.exit(f"The target of {MIN_SHARE_OF_LOCAL:.0%} is missed for {' and '.join(missed)}.")
 

@@ -31,7 +31,7 @@ def _rows(parent: FieldInfo, prefix: str) -> Iterator[str]:
         if get_origin(field.annotation) is Literal and not all(choice in meaning for choice in choices):
             meaning += f" One of {', '.join(choices)}."
         yield f"| `{prefix}{name}` | {_default(field)} | {meaning} |"
-        yield from _rows(field, f"{prefix}{name}.")
+        yield from _rows(field, f"{prefix}{name}.{'COLUMN.' * (get_origin(field.annotation) is dict)}")
 
 
 def _default(field: FieldInfo) -> str:
