@@ -40,19 +40,19 @@ def with_plugins(files: Plugins, work: Callable[[Any], Result], argument: Any) -
         return work(argument)
 
 
-class _Explained(UserError):
-    pass
+class PluginError(UserError):
+    """It names the user's line already."""
 
 
 def _explained(error: BaseException) -> UserError | None:
     """A message of ours may have the user's error as its cause."""
     files, cause = own_files(), error.__cause__ if isinstance(error, UserError) else error
-    if isinstance(error, _Explained) or cause is None or not files:
+    if isinstance(error, PluginError) or cause is None or not files:
         return None
     frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if frame.filename in files]
     if not frames:
         if cause is error and "modified by an inplace operation" in str(error):
-            return _Explained(
+            return PluginError(
                 f"A plugin changes a tensor in place that the backward pass needs: {one_line(error)}. Write x = x + y "
                 "for x += y."
             )
@@ -62,5 +62,5 @@ def _explained(error: BaseException) -> UserError | None:
         return None  # Loading the file has named its line.
     place = f"{frame.filename}, line {frame.lineno}, in {frame.name}" + (f" (`{frame.line}`)" if frame.line else "")
     if reads:
-        return _Explained(f"{place} reads a tensor's values. {_FIXED_SHAPES}")
-    return _Explained(f"{place}: {one_line(cause)}. {_SEE_THE_MANUAL}" if cause is error else f"{place}: {error}")
+        return PluginError(f"{place} reads a tensor's values. {_FIXED_SHAPES}")
+    return PluginError(f"{place}: {one_line(cause)}. {_SEE_THE_MANUAL}" if cause is error else f"{place}: {error}")

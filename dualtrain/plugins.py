@@ -7,16 +7,17 @@ import linecache
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 from dualtrain.errors import UserError, suggest
 
 Kind = Literal["model", "loss", "metric", "augmentation"]
-Plugins = Sequence[str | Path] | str | Path
+Plugins = Iterable[str | Path] | str | Path
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -59,8 +60,8 @@ def require(kind: Kind, name: str, key: str, built_in: Iterable[str] = ()) -> En
 
 def load_plugins(files: Plugins) -> tuple[Path, ...]:
     """Run each file, unless it has run unchanged before. Returns the paths for replicas to load."""
-    listed = [files] if isinstance(files, str | Path) else files
-    if not isinstance(listed, Sequence) or not all(isinstance(file, str | Path) for file in listed):
+    listed = list(files) if isinstance(files, Iterable) and not isinstance(files, str) else [files]
+    if not all(isinstance(file, str | Path) for file in listed):
         raise UserError("plugins takes the paths of Python files. Replicas are other processes, and load them too.")
     paths = tuple(Path(file).expanduser().absolute() for file in listed)
     with _LOCK:
@@ -108,6 +109,8 @@ def unused_entries(names: Iterable[tuple[Kind, str]], files: Iterable[Path]) -> 
 
 
 def _file_of(function: Callable[..., Any]) -> str | None:
+    while isinstance(function, partial):
+        function = function.func
     code = getattr(inspect.unwrap(function), "__code__", None)
     return code.co_filename if code else getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
 

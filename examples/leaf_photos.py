@@ -51,4 +51,5 @@ def write_photos(folder: Path, per_class: int = 100, side: int = 768) -> None:
 
 
 if __name__ == "__main__":
+    print("Drawing 306 photos, which takes about half a minute.")
     write_photos(Path(sys.argv[1] if len(sys.argv) > 1 else "photos"))

@@ -102,6 +102,11 @@ def test_what_a_plugin_froze_stays_frozen_through_all_stages(own, tmp_path):
     assert (read_weights(own(run__rules=1, run__dir=tmp_path / "earlier").dir)["0.weight"] != 0.25).any()
 
 
+def test_weights_that_are_frozen_only_when_pretrained_are_never_trained_unsaid(own):
+    with pytest.raises(dualtrain.UserError, match=r"freezes '0\.weight' only when `pretrained` is true"):
+        own(OWN.replace("requires_grad_(False)", "requires_grad_(not pretrained)"), model__pretrained=True)
+
+
 def test_a_resume_notices_an_edit_and_the_run_keeps_a_copy_that_is_never_run(own, tiny_shards, tmp_path, capsys):
     run = own(run__stop_at_step=1).dir
     assert OWN in (run / "plugins.txt").read_text() and not list(run.rglob("*.py"))

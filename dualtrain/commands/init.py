@@ -10,7 +10,7 @@ import numpy as np
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.held_out import fold_column, stated_splits
 from dualtrain.data.indexed import find_column
-from dualtrain.data.label_lists import joining_mark
+from dualtrain.data.label_lists import are_lists, joining_mark
 from dualtrain.data.leaks import likely_groups
 from dualtrain.data.opening import exists
 from dualtrain.data.presence import read_presence
@@ -75,8 +75,9 @@ def _from_data(address: str, label: str | None) -> str:
     positive = ""
     if kind == "binary" and not read_presence(values):
         positive = f"\n  positive: {_quoted(values[int(counts.argmin())])}  # The class to detect: a guess, the rarer."
-    chosen = f"\n  where: {json.dumps(where, ensure_ascii=False)}  # Neither trained nor validated on." * bool(where)
+    chosen = f"\n  where: {json.dumps(where, ensure_ascii=False)}  # Neither trained nor validated on." if where else ""
     return f"""# {len(dataset):,} samples. Any key can also be set on the command line, as in train.epochs=3.
+# {SCHEMA}, beside this file, lets an editor complete and check the keys.
 
 data:
   path: {_quoted(address)}
@@ -85,7 +86,7 @@ data:
   validation: {validation}{chosen}
 
 task:
-  kind: {kind}  # Or multiclass, binary, multilabel, regression, retrieval.{positive}
+  kind: {kind}  # One of multiclass, binary, multilabel, regression, retrieval.{positive}
 
 model:
   name: resnet18.a1_in1k  # Any timm model, such as efficientnet_b2.ra_in1k.
@@ -115,7 +116,7 @@ def _kind(values: list[str]) -> str:
     if len(parsed) == len(values) and (len(values) > _MOST_CLASSES_OF_NUMBERS or any(value % 1 for value in parsed)):
         return "regression"
     if (
-        all(value.startswith("[") for value in values)
+        (are_lists(values) and any(value.startswith("[") for value in values))
         or joining_mark(values)
         or joining_mark(values, ("|",), evident=False)
     ):
@@ -139,7 +140,7 @@ def _held_out(dataset: Dataset, label: str) -> tuple[str, dict[str, Any]]:
         if others and (len(others) < len(values) or codes.min() < 0):
             where[split.column] = {"without": others}
     if validation is None and (column := fold_column(dataset, [label])):
-        first = next(value for value in categories(dataset.image_column(column))[0] if not value.startswith("-"))
+        first = min(categories(dataset.image_column(column))[0], key=lambda value: not value[0].isdigit())
         validation = f"{{column: {_quoted(column)}, value: {_quoted(first)}}}  # Or `fold: all` in place of the value."
     return validation or _folds(Dataset(Data(path=dataset.name, where=where)) if where else dataset, label), where
 

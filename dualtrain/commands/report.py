@@ -1,6 +1,6 @@
 """`dualtrain.report`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 
 from dualtrain.console import warn
@@ -13,9 +13,9 @@ from dualtrain.storage.addresses import base_name, check_paths
 from dualtrain.storage.outputs import check_output
 
 
-def report(runs: str | Path | Sequence[str | Path], out: str | Path = "report.html") -> Path:
+def report(runs: str | Path | Iterable[str | Path], out: str | Path = "report.html") -> Path:
     """Write one offline page that shows a run, or compares several. A run of all folds counts as its folds."""
-    given = listed(runs)
+    given = listed(list(runs) if isinstance(runs, Iterator | Set) else runs)
     if not given:
         raise UserError("Name at least one run.")
     for run in given:

@@ -46,7 +46,9 @@ def _places(wanted: list[str], values: list[str], name: str, notes: list[str]) -
     found = []
     for text in wanted:
         alike = [other for other in values if other.casefold() == text.casefold()]
-        meant = alike if text in ("true", "false") else [text] if text in places else []
+        meant = alike if text in ("true", "false") else [each for each in (text, f"{text}.0") if each in places]
+        if not text:  # pandas and R write a missing value so.
+            meant += [other for other in values if other in ("NA", "N/A", "NaN", "nan", "null", "NULL")]
         if not meant:
             raise UserError(
                 f"data.where: no row's {name} is {shortened(text)!r}.{suggest(text, values)} It holds "

@@ -74,7 +74,8 @@ class Dataset:
     @property
     def columns(self) -> list[str]:
         packed = [name for source in self.sources for name in source.columns]
-        return list(dict.fromkeys([*packed, *["split"] * (self._named_split is not None), *self._joined]))
+        named = [] if self._named_split is None else ["split"]
+        return list(dict.fromkeys([*packed, *named, *self._joined]))
 
     @property
     def image_sizes(self) -> np.ndarray:
@@ -106,13 +107,9 @@ class Dataset:
         return self.sources[number], image - int(self._starts[number])
 
     def _of_kept(self, values: Any) -> Any:
-        return (
-            values
-            if self._kept is None
-            else values[self._kept]
-            if isinstance(values, np.ndarray)
-            else values.take(self._kept)
-        )
+        if self._kept is None:
+            return values
+        return values[self._kept] if isinstance(values, np.ndarray) else values.take(self._kept)
 
     def _sound(self, data: Data, labelled: bool) -> np.ndarray:
         """A mask without the few images whose label files are missing. Too many bad samples are refused."""

@@ -1,6 +1,7 @@
 """The columns that the images' folders stand for: a class, and perhaps a split."""
 
 from collections import defaultdict
+from itertools import groupby
 
 from dualtrain.data.roles import IMAGE_FOLDERS, role_in, role_of
 from dualtrain.errors import quoted
@@ -8,22 +9,34 @@ from dualtrain.errors import quoted
 
 def folder_columns(files: list[str], notes: list[str], archived: bool = False) -> dict[str, list[str]]:
     """`files` are POSIX paths. An archive's usually lie in one outer folder, which means nothing."""
-    parents = [file.split("/")[:-1] for file in files]
+    # Unpacking often doubles a folder, as in seg_train/seg_train/.
+    parents = [[name for name, _ in groupby(file.split("/")[:-1])] for file in files]
     while _only_wraps(parents, archived):
         parents = [names[1:] for names in parents]
-    levels = ["split", "label"] if _are_splits(_at(parents, 0)) else ["label"]
+    levels = ["label"]
+    if _are_splits(_at(parents, 0)):
+        levels, parents = ["split", "label"], _without_image_folders(parents)
+    elif len(inner := _at(parents, 1)) > 1 and all(map(role_of, inner)):
+        levels = ["label", "split"]
     columns = {
         column: [names[depth] if depth < len(names) else "" for names in parents]
         for depth, column in enumerate(levels)
         if _at(parents, depth)
     }
-    if len(columns) == 2:
+    if list(columns) == ["split", "label"]:
         columns["label"] = _without_false_classes(columns["split"], columns["label"], notes)
     return columns
 
 
 def _at(parents: list[list[str]], depth: int) -> set[str]:
     return {names[depth] for names in parents if depth < len(names)}
+
+
+def _without_image_folders(parents: list[list[str]]) -> list[list[str]]:
+    """train/images/cat/ is train/cat/."""
+    if not {name.casefold() for name in _at(parents, 1)} <= IMAGE_FOLDERS:
+        return parents
+    return [[names[0], *names[2:]] if len(names) > 2 else names for names in parents]
 
 
 def _only_wraps(parents: list[list[str]], archived: bool) -> bool:

@@ -3,17 +3,19 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow.compute as pc
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.presence import read_presence
-from dualtrain.data.roles import Role, role_in, role_of
+from dualtrain.data.roles import Role, role_of, role_of_a_split
 from dualtrain.data.tables.cells import categories
 
 _SPLIT_COLUMN = re.compile(
     r"(.*[\W_])?(split|subset|set|partition|usage|stage|phase|dataset)s?([\W_](name|type))?", re.IGNORECASE
 )
 _FOLD_COLUMN = re.compile(r"(k|cv|strat)?[\W_]?folds?([\W_]?(id|no|num|number|index))?", re.IGNORECASE)
+_FINDING = re.compile(r"pos|neg|present|absent|[+-]$", re.IGNORECASE)
 _MOST_VALUES = 100
 
 
@@ -32,17 +34,44 @@ def stated_splits(dataset: Dataset, labels: list[str]) -> list[StatedSplit]:
     found = []
     for name in _short_columns(dataset, labels):
         values = categories(dataset.image_column(name))[0]
-        named, own = bool(_SPLIT_COLUMN.fullmatch(name)), role_of(re.sub(r"^(is|in|for)(?=[\W_A-Z])", "", name))
-        roles = {value: (role_in if named else role_of)(value) for value in values}
-        if own and (flags := read_presence(values)):
-            other: Role = "validation" if own == "training" else "training"
-            roles = {value: own if flag else other for value, flag in zip(values, flags, strict=True)}
-        elif not named and None in roles.values():
+        named = _SPLIT_COLUMN.fullmatch(name) or _FOLD_COLUMN.fullmatch(name)
+        roles = _flagged_roles(dataset, name) or {
+            value: (role_of_a_split if named else role_of)(value) for value in values
+        }
+        if not named and None in roles.values():
             continue
         whole = len(values) == 1 and not pc.any(pc.equal(dataset.image_column(name), "")).as_py()
         if {"validation", "test"} & set(roles.values()) and not whole:
             found.append(StatedSplit(name, roles))
     return sorted(found, key=lambda split: not split.values("validation"))
+
+
+def _flagged_roles(dataset: Dataset, name: str) -> dict[str, Role | None] | None:
+    """Of a column such as `is_valid`. A medical `test` that is positive, or a `valid` that most rows are, is none."""
+    values, codes = categories(dataset.image_column(name))
+    own, flags = role_of(re.sub(r"^(is|in|for)(?=[\W_A-Z])", "", name)), read_presence(values)
+    if not own or not flags or any(_FINDING.match(value) for value in values):
+        return None
+    if (
+        own != "training"
+        and name.casefold() in ("valid", "is_valid", "test")
+        and np.take([*flags, 0], codes).mean() > 0.5
+    ):
+        return None
+    other: Role = "validation" if own == "training" else "training"
+    return {value: own if flag else other for value, flag in zip(values, flags, strict=True)}
+
+
+def unclear_splits(dataset: Dataset, labels: list[str]) -> list[str]:
+    """Columns that are named as a split, and whose few cells don't say which is which."""
+    clear = {split.column for split in stated_splits(dataset, labels)}
+    return [
+        name
+        for name in _short_columns(dataset, labels)
+        if re.search("(split|partition)$", name, re.IGNORECASE)
+        and name not in clear
+        and 2 <= sum(not role_of_a_split(value) for value in categories(dataset.image_column(name))[0]) <= 10
+    ]
 
 
 def fold_column(dataset: Dataset, labels: list[str]) -> str | None:

@@ -70,7 +70,11 @@ def label_doubts(dataset: Dataset, data: Data, task: Task, labels: Labels) -> It
         yield from _of_counts(labels)
         if len(columns) == 1:
             cells = categories(dataset.column(columns[0]))[0]
-            yield from _of_lists(cells, task, labels) if task.kind == "multilabel" else _of_classes(task, labels)
+            yield from (
+                _of_lists(cells, task, labels, dataset.rules)
+                if task.kind == "multilabel"
+                else _of_classes(task, labels)
+            )
 
 
 def near_misses(key: str, column: str, names: list[str], noun: str, blanks: bool = True) -> Iterator[str]:
@@ -81,13 +85,11 @@ def near_misses(key: str, column: str, names: list[str], noun: str, blanks: bool
         )
     missing = [name for name in names if _NO_VALUE.fullmatch(name) or name.casefold() in set(BLANK_WORDS) - {"none"}]
     missing = [name for name in missing if blanks or name.startswith("#")]
-    if odd := [name for name in names if name in missing or (name == column and len(names) > 2)][
-        : 0 if set(names) == {"+", "-"} else 6
-    ]:
+    odd = [name for name in names if name in missing or (name == column and len(names) > 2)][:6]
+    if odd and set(names) != {"+", "-"}:
         yield (
             f"{key}: {column} holds {quoted(odd)}, which looks like a missing value or a header, and counts as one of "
-            "the "
-            f"{noun}. Mend it, or leave those rows out with data.where."
+            f"the {noun}. Mend it, or leave those rows out with data.where."
         )
 
 
@@ -162,26 +164,23 @@ def _of_classes(task: Task, labels: Labels) -> Iterator[str]:
         )
     elif all(name.startswith("[") for name in names):
         yield f"data.label: {quoted(names[:1])} counts as one class. For lists of labels, set task.kind=multilabel."
-    folders = [name for name in names if name.casefold() in _NOT_CLASSES]
-    if folders := folders + (
-        [name for name in names if role_of(name)] if sum(bool(role_of(name)) for name in names) > 1 else []
-    ):
+    folders, splits = [name for name in names if name.casefold() in _NOT_CLASSES], list(filter(role_of, names))
+    folders = [name for name in folders if name.casefold() != "mask" or len(folders) > 1]  # Or `no_mask` is beside it.
+    if folders := folders + (splits if len(splits) > 1 else []):
         yield f"data.label: {quoted(folders)} looks like a folder's name, and counts as a class. Check what was packed."
     if "kappa" in task.metric_names and not all(name.lstrip("-").isdecimal() for name in names):
         yield f"task.metrics: kappa ranks the classes as {quoted(names)}. For another order, number them."
 
 
-def _of_lists(cells: list[str], task: Task, labels: Labels) -> Iterator[str]:
+def _of_lists(cells: list[str], task: Task, labels: Labels, rules: int) -> Iterator[str]:
     names, separator = labels.classes, labels.encoding.main.separator
     if task.separator is not None and (
         left := [
             name for name in names if any(mark in name for mark in (*SEPARATORS[:2], "[", "]")) or name.endswith(",")
         ]
     ):
-        yield (
-            f"data.label: with task.separator {separator!r}, {quoted(left[:3])} count as labels. Remove that key, or "
-            "set it to what the cells use."
-        )
+        remedy = "Remove that key, or set it to what the cells use." if rules > 1 else "A new run reads them better."
+        yield f"data.label: with task.separator {separator!r}, {quoted(left[:3])} count as labels. {remedy}"
     elif task.separator is None and separator == " ":
         split = [cell for cell in cells if " " in cell and cell not in names and cell[0] not in "[({"]
         words = {frozenset(cell.split()) for cell in cells}

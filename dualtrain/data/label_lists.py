@@ -20,12 +20,22 @@ def split_cells(cells: list[str], separator: str) -> list[list[str]]:
 
 def read_lists(cells: list[str]) -> tuple[list[list[str]], str]:
     """The labels in each of a column's distinct cells, and what to write between predicted ones."""
-    if cells and all(cell.strip()[:1] + cell.strip()[-1:] in ("[]", "()", "{}") for cell in cells):
-        lists = [_items(cell.strip()) for cell in cells]
+    if are_lists(cells):
+        lists = [_items(cell.strip()) if _is_bracketed(cell) else split_cells([cell], "|")[0] for cell in cells]
         return lists, "|" if any(" " in label for labels in lists for label in labels) else " "
     if separator := joining_mark(cells, SEPARATORS, evident=False) or joining_mark(cells, _INSIDE_LABELS_TOO):
         return split_cells(cells, separator), separator
     return _phrases(split_cells(cells, " ")), " "
+
+
+def are_lists(cells: list[str]) -> bool:
+    """As a program prints them, perhaps beside a bare cell such as `No Finding`."""
+    bracketed = [cell.strip() for cell in cells if _is_bracketed(cell)]
+    return bool(bracketed) and (len(bracketed) == len(cells) or any(cell[1] in "'\"" for cell in bracketed))
+
+
+def _is_bracketed(cell: str) -> bool:
+    return cell.strip()[:1] + cell.strip()[-1:] in ("[]", "()", "{}")
 
 
 def joining_mark(

@@ -9,6 +9,11 @@ _WORDS: dict[str, Role] = {
     **dict.fromkeys(["val", "valid", "validation", "validate", "dev", "eval", "evaluation", "valset"], "validation"),
     **dict.fromkeys(["test", "testing", "holdout", "heldout", "testset"], "test"),
 }
+_IN_A_SPLIT: dict[str, Role] = {
+    "tr": "training",
+    **dict.fromkeys(["va", "vl"], "validation"),
+    **dict.fromkeys(["te", "ts", "tst", "pred", "predict", "prediction", "unlabeled", "unlabelled"], "test"),
+}
 _FILLERS = {"set", "data", "dataset", "split", "image", "images", "img", "imgs", "seg", "public", "private", "v"}
 IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpeg", "jpg", "png", "jpegimages", "data", "photos", "pictures"}
 """Such a folder's name is no class."""
@@ -18,6 +23,11 @@ def role_in(name: str) -> Role | None:
     """Of a name that has such a word among others, as `birds-train-0003.tar` has."""
     roles = {_WORDS[word] for word in _words(name) if word in _WORDS}
     return "training" if roles == {"training", "validation"} else roles.pop() if len(roles) == 1 else None
+
+
+def role_of_a_split(name: str) -> Role | None:
+    """Of a name that is known to be a split's, so that `te` and `seg_pred` are clear."""
+    return role_in(name) or next((_IN_A_SPLIT[word] for word in _words(name) if word in _IN_A_SPLIT), None)
 
 
 def role_of(name: str) -> Role | None:

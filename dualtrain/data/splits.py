@@ -62,8 +62,7 @@ def split(
             kept &= ~related
             notes.append(
                 f"{related.sum():,} training_only samples, such as {dataset.ids[related.argmax()]}, are left out, "
-                "since "
-                f"their {validation.group} is validated on."
+                f"since their {validation.group} is validated on."
             )
     return np.flatnonzero(kept & ~held_out).astype(np.int32), np.flatnonzero(kept & held_out).astype(np.int32)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -75,10 +76,10 @@ def is_built_in(name: str) -> bool:
 
 def _by_plugin(name: str, perfect: np.ndarray, scores: np.ndarray) -> float:
     value = require("metric", name, "task.metrics").function(perfect.copy(), scores.copy())
-    try:
-        return float(np.asarray(value, float).item() if value is not None else "")
-    except (TypeError, ValueError):
-        raise UserError(f"task.metrics: {name} must return one number, and returns {shortened(repr(value))}.") from None
+    if value is not None:  # NumPy would take it for NaN.
+        with suppress(TypeError, ValueError):
+            return float(np.asarray(value, float).item())
+    raise UserError(f"task.metrics: {name} must return one number, and returns {shortened(repr(value))}.")
 
 
 def best_f1(truth: np.ndarray, scores: np.ndarray) -> tuple[float, float]:

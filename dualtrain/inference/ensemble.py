@@ -143,7 +143,8 @@ class Ensemble:
         if micro_batch == "auto":
             micro_batch = min(-(-len(samples) // backend.replicas), *(each.recipe.train.norm_group for each in members))
         with closing(_loader(group.source, members, hardware, backend, micro_batch)) as loader:
-            scores = score(forward, backend, loader, samples, group.inputs, micro_batch)
+            replayed = backend.replayed(lambda *parts: forward(Batch(*parts)), [], "a pass")
+            scores = score(lambda batch: replayed(*batch), backend, loader, samples, group.inputs, micro_batch)
         if scores is None:
             raise RunError("Interrupted: nothing was written.")
         return Outputs(

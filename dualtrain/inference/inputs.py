@@ -55,9 +55,10 @@ def _packed(run: Member, address: str, table: str | None) -> Dataset:
         for roi in (dataset.packing.roi, run.packing.roi)
     )
     if theirs != ours:
+        pieces = f" Its --roi-pieces is {ours.pieces}." if ours and ours.foreground and ours.patches else ""
         raise UserError(
             f"{address} was packed with other regions or patches than {run.address} was trained on. Give the raw "
-            "images instead, or pack them with the same options."
+            f"images instead, or pack them with the same options.{pieces}"
         )
     return dataset
 

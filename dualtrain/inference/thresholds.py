@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from dualtrain.console import warn
 from dualtrain.data.tables.numbers import number
 from dualtrain.errors import UserError
 from dualtrain.inference.trained import TrainedRun
@@ -34,12 +35,14 @@ def _validated(runs: list[TrainedRun]) -> list[RunFolder]:
         by_parent[os.path.dirname(address) if base_name(address).startswith("fold-") else address].append(run)
     folders = []
     for parent, members in by_parent.items():
-        whole = sorted(each_run(parent)) == sorted(absolute(run.address) for run in members) != [parent]
-        folders += (
-            [readable(parent, lambda each: [each.summary_file, each.folds_file])]
-            if whole
-            else [run.folder for run in members]
-        )
+        folds = each_run(parent)
+        if folds != [parent] and sorted(folds) == sorted(absolute(run.address) for run in members):
+            whole = readable(parent, lambda each: [each.summary_file, each.folds_file])
+            if whole.summary_file.exists():
+                folders.append(whole)
+                continue
+            warn(f"{parent} has no summary.json, so the threshold is the folds' mean, not the one tuned out of fold.")
+        folders += [run.folder for run in members]
     return folders
 
 

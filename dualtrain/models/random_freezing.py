@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dualtrain.backends.protocol import Backend
 from dualtrain.data.randomness import Stream, uniform
 from dualtrain.models.heads import head_names
 from dualtrain.recipe.schema import RandomFreeze
@@ -16,22 +15,27 @@ _KEYS = 2**24  # What float32 holds exactly.
 
 
 class RandomFreezing:
-    def __init__(self, model: nn.Module, settings: RandomFreeze, seed: int, backend: Backend) -> None:
+    def __init__(self, model: nn.Module, settings: RandomFreeze, seed: int) -> None:
         head, named = head_names(model), enumerate(model.named_parameters())
         self._parameters = {place: p for place, (name, p) in named if p.requires_grad and name not in head}
-        self._settings, self._seed, self._backend = settings, seed, backend
+        self._settings, self._seed = settings, seed
 
-    def masks(self, step: int, epoch: int) -> list[tuple[Tensor, Tensor]]:
+    def draws(self, step: int, epoch: int) -> list[float]:
+        """One for each parameter: whether it is held, or the key from which that follows for its weights."""
+        settings = self._settings
+        chances = uniform(
+            Stream.FREEZE, self._seed, step if settings.per == "step" else epoch, np.array([*self._parameters])
+        )
+        return (chances < settings.share if settings.unit == "tensor" else np.floor(chances * _KEYS)).tolist()
+
+    def masks(self, draws: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each parameter, and where it is held."""
-        settings, parameters = self._settings, self._parameters
-        chances = uniform(Stream.FREEZE, self._seed, step if settings.per == "step" else epoch, np.array([*parameters]))
-        if settings.unit == "tensor":
-            held = self._backend.constant((chances < settings.share).tolist()) > 0
-            return [(parameter, held[place]) for place, parameter in enumerate(parameters.values())]
-        keys = self._backend.constant(np.floor(chances * _KEYS).tolist()).int()
-        limit = round(settings.share * _KEYS)
+        parameters, limit = self._parameters.values(), round(self._settings.share * _KEYS)
+        if self._settings.unit == "tensor":
+            return list(zip(parameters, (draws > 0).unbind(), strict=False))
         return [
-            (parameter, _hashed(parameter, keys[place]) < limit) for place, parameter in enumerate(parameters.values())
+            (parameter, _hashed(parameter, key) < limit)
+            for parameter, key in zip(parameters, draws.int().unbind(), strict=False)
         ]
 
 

@@ -12,6 +12,7 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -128,8 +129,12 @@ class Tar:
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """Windows may write backslashes."""
-    return entry.filename.replace("\\", "/").removeprefix("./").lstrip("/")
+    """Windows may write backslashes, and macOS writes UTF-8 without the flag that says so."""
+    name = entry.filename
+    if not entry.flag_bits & 0x800:
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return name.replace("\\", "/").removeprefix("./").lstrip("/")
 
 
 def _is_shown(name: str) -> bool:

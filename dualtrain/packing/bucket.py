@@ -48,10 +48,12 @@ class Bucket:
     def _check_free(self) -> list[str]:
         self._filesystem.invalidate_cache()
         try:
-            paths = self._filesystem.ls(self._root, detail=False)
+            found = self._filesystem.ls(self._root, detail=True)
         except FileNotFoundError:
-            paths = []
+            found = []
         # Some consoles make a folder by storing an empty object whose name ends in a slash.
+        # S3's client lists it under that name, and Google's as the folder itself.
+        paths = [each["name"].rstrip("/") + "/" if each["type"] == "directory" else each["name"] for each in found]
         names = sorted(posixpath.basename(path.rstrip("/")) for path in paths if path != f"{self._root}/")
         check_names(self.address, names, packed=MANIFEST in names)
         return names

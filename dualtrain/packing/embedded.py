@@ -3,9 +3,10 @@
 import json
 import threading
 from bisect import bisect_right
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from dualtrain.data.indexed import find_column
 from dualtrain.data.roles import role_in
 from dualtrain.data.tables.parquet import as_columns, holds_bytes
 from dualtrain.errors import UserError
+from dualtrain.images.codecs import describe_bytes
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.packing.samples import Samples
 
@@ -61,17 +63,22 @@ def image_columns(file: Path) -> list[str]:
     with suppress(pa.ArrowException, OSError):
         parquet = pq.ParquetFile(file)
         fields = [field for field in parquet.schema_arrow if holds_bytes(field.type)]
-        return [field.name for field in fields if pa.types.is_struct(field.type) or not _is_text(parquet, field.name)]
+        return [field.name for field in fields if pa.types.is_struct(field.type) or _holds_images(parquet, field.name)]
     return []
 
 
-def _is_text(parquet: pq.ParquetFile, column: str) -> bool:
-    """Some writers store text as bytes."""
-    try:
-        next(parquet.iter_batches(8, columns=[column]))[0].cast(pa.string())
-    except (pa.ArrowInvalid, StopIteration):
-        return False
-    return True
+def _holds_images(parquet: pq.ParquetFile, column: str) -> bool:
+    """Bytes may also be text or a checksum."""
+    for cell in (
+        cell for batch in islice(parquet.iter_batches(8, columns=[column]), 1) for cell in batch[0].to_pylist()
+    ):
+        with suppress(UnreadableImage):
+            return bool(describe_bytes(cell or b""))
+    return False
+
+
+def count_rows(files: Iterable[Path]) -> int:
+    return sum(pq.read_metadata(file).num_rows for file in files)
 
 
 def embedded_samples(source: Path, files: dict[str, Path], image_column: str | None) -> Samples:
@@ -117,8 +124,14 @@ def _cells(name: str, file: Path, column: str) -> dict[str, list[str]]:
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{file} is not a whole Parquet file ({error}). Save or copy it again.") from error
     for label, classes in _class_names(schema).items():
-        cells[label] = [classes.get(cell, cell) for cell in cells[label]]
+        cells[label] = [_named(cell, classes) for cell in cells[label]]
     return cells
+
+
+def _named(cell: str, classes: dict[str, str]) -> str:
+    if not cell.startswith("["):
+        return classes.get(cell, cell)
+    return json.dumps([classes.get(str(number), number) for number in json.loads(cell)], ensure_ascii=False)
 
 
 def _class_names(schema: pa.Schema) -> dict[str, dict[str, str]]:
@@ -127,7 +140,14 @@ def _class_names(schema: pa.Schema) -> dict[str, dict[str, str]]:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {
             name: {"-1": ""} | {str(number): str(text) for number, text in enumerate(feature["names"])}
-            for name, feature in features.items()
+            for name, feature in ((name, _element(feature)) for name, feature in features.items())
             if name in schema.names and isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
         }
     return {}
+
+
+def _element(feature: Any) -> Any:
+    """Of a list, the feature of its items."""
+    if isinstance(feature, list):
+        return feature[0]
+    return feature.get("feature", feature) if isinstance(feature, dict) else feature

@@ -1,6 +1,7 @@
 """Samples from a folder or an archive. Subfolders name the classes and splits, unless a metadata file does."""
 
 import posixpath
+from collections import defaultdict
 from pathlib import Path
 
 from dualtrain.data.containers.sidecars import ENDINGS, named_sidecar_columns, sidecar_columns
@@ -19,7 +20,8 @@ def tree_samples(source: Path, files: dict[str, File], archive: Archive | None =
     """`files` are by their POSIX paths from the source."""
     images, others = split_images(source, files)
     notes: list[str] = []
-    rows, used = _metadata_rows(source, files, images, others, notes)
+    has_classes = len(set(folder_columns(images, [], archived=archive is not None).get("label", []))) > 1
+    rows, used = _metadata_rows(source, files, images, others, notes, strict=not has_classes)
     if archive and not rows:
         rows, used = _sidecar_rows(source, files, images)
     columns = folder_columns(images, [] if rows else notes, archived=archive is not None)
@@ -44,11 +46,16 @@ def _merged(by_folders: dict[str, list[str]], rows: list[dict[str, str]]) -> dic
 
 
 def _metadata_rows(
-    source: Path, files: dict[str, File], images: list[str], others: list[str], notes: list[str]
+    source: Path, files: dict[str, File], images: list[str], others: list[str], notes: list[str], strict: bool
 ) -> tuple[dict[str, dict[str, str]], set[str]]:
-    """Hugging Face's layout: each metadata file names images from its own folder, in `file_name`."""
+    """Hugging Face's layout: each metadata file names images from its own folder, in `file_name`.
+
+    Unless `strict`, a row that names no image is only noted.
+    """
     rows: dict[str, dict[str, str]] = {}
-    used, known = set(), set(images)
+    used, known, by_name, faults = set(), set(images), defaultdict(list), []
+    for image in images:
+        by_name[posixpath.basename(image)].append(image)
     for name in (name for name in others if posixpath.basename(name).lower() in _METADATA):
         try:
             data = files[name].read_bytes()
@@ -59,13 +66,18 @@ def _metadata_rows(
         table = parse_table(source / name, data)
         for place, cell in enumerate(table.columns.get("file_name", [])):
             image = posixpath.normpath(posixpath.join(posixpath.dirname(name), cell.replace("\\", "/")))
+            if image not in known and len(by_name[cell]) == 1:
+                image = by_name[cell][0]
             if image not in known or image in rows:
                 fault = "again" if image in rows else "but there is no such image"
-                raise UserError(
-                    f"{table.path}, row {table.rows[place]}, names {cell!r} {fault}. Mend or remove that row."
-                )
+                faults.append(f"{table.path}, row {table.rows[place]}, names {cell!r} {fault}.")
+                continue
             rows[image] = {column: cells[place] for column, cells in table.columns.items()}
             used.add(name)
+    if faults and strict:
+        raise UserError(f"{faults[0]} Mend or remove that row.")
+    if faults:
+        notes.append(f"{faults[0]} {len(faults):,} such rows are not used.")
     if rows and (missing := [name for name in images if name not in rows]):
         notes.append(
             f"{len(missing):,} images have no row in a metadata file, so their cells are empty: {quoted(missing, 3)}."
@@ -96,7 +108,7 @@ def _mention_tables(source: Path, unread: list[str], subfolder: str | None, note
     if not tables:
         return
     give = (
-        f"{'unpack it, and ' * source.is_file()}give "
+        f"{'unpack it, and ' if source.is_file() else ''}give "
         f"{' or '.join(str(source / name) if source.is_dir() else name for name in tables[:5])} as SOURCE"
     )
     found = f"{source} has no class folders, but it has a table. To pack with labels, {give}"

@@ -10,7 +10,7 @@ from dualtrain.data.tables.table import read_table
 from dualtrain.errors import UserError
 from dualtrain.images.files import File, is_image, list_files
 from dualtrain.packing.archives import ArchivedFile, Tar, Zip
-from dualtrain.packing.embedded import embedded_samples, image_columns
+from dualtrain.packing.embedded import count_rows, embedded_samples, image_columns
 from dualtrain.packing.folders import tree_samples
 from dualtrain.packing.matching import table_samples
 from dualtrain.packing.samples import Samples
@@ -63,7 +63,8 @@ def _folder_samples(folder: Path, images: Path | None, image_column: str | None)
     parquets = {
         name: path for name, path in paths.items() if name.lower().endswith((".parquet", ".pq")) and image_columns(path)
     }
-    if parquets and images is None:
+    # Beside image files, Parquet is the data set only if those are fewer, such as a README's pictures.
+    if parquets and images is None and count_rows(parquets.values()) >= sum(map(is_image, paths.values())):
         return embedded_samples(folder, parquets, image_column)
     _refuse_options(folder, "a folder", images, image_column)
     if not any(map(is_image, paths.values())) and container_files(str(folder)):

@@ -57,20 +57,11 @@ def _check_size(content: Any) -> None:
     def size(part: Any) -> int:
         if id(part) not in sizes:
             sizes[id(part)] = 1
-            inside = (
-                part.value
-                if isinstance(part, yaml.Node)
-                else list(part.values())
-                if isinstance(part, Mapping)
-                else part
-            )
-            sizes[id(part)] += (
-                sum(map(size, inside))
-                if isinstance(inside, list | tuple)
-                else len(inside) // 20
-                if isinstance(inside, str)
-                else 0
-            )
+            inside = part.value if isinstance(part, yaml.Node) else part
+            if isinstance(inside, str):
+                sizes[id(part)] += len(inside) // 20
+            elif isinstance(inside, Mapping | list | tuple):
+                sizes[id(part)] += sum(map(size, inside.values() if isinstance(inside, Mapping) else inside))
         return sizes[id(part)]
 
     if size(content) > MAX_RECIPE_VALUES:

@@ -41,8 +41,8 @@ _NAMES = {
     "adam_beta1 adam_beta2 adam_epsilon",
     "train.weight_decay": "wd",
     "train.schedule": "sched scheduler lr_scheduler lr_scheduler_type",
-    "train.step_at": "milestones decay_milestones decay_epochs",
-    "train.step_factor": "decay_rate",
+    "train.step_at": "milestones decay_milestones decay_epochs step_size",
+    "train.step_factor": "decay_rate lr_decay gamma lr_gamma",
     "train.warmup_epochs": "warmup warmup_steps warmup_ratio num_warmup_steps",
     "train.clip_grad": "gradient_clip_val max_grad_norm grad_clip clip_grad_norm",
     "train.label_smoothing": "smoothing label_smoothing_factor",
@@ -78,5 +78,6 @@ def meant_key(key: str, known: Iterable[str]) -> str | None:
     ordered = sorted(known, key=lambda other: other.rpartition(".")[0] != section)
     own = {other.rpartition(".")[2]: other for other in reversed(ordered)}
     meanings = {other: meant for other, meant in _KEYS.items() if meant in ordered} | own
-    nearest = difflib.get_close_matches(name, meanings, n=1, cutoff=0.75)
+    # Other trainers have many names that differ by little, such as min_lr and init_lr.
+    nearest = difflib.get_close_matches(name, meanings, 1, 0.88) or difflib.get_close_matches(name, own, 1, 0.75)
     return meanings[nearest[0]] if nearest else None

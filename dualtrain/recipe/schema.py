@@ -175,7 +175,7 @@ class RandomFreeze(Section):
 
 class Train(Section):
     image_size: ImageSize = Field((224, 224), description="The model's input: `N` or `[height, width]`.")
-    batch_size: int = Field(32, ge=1, le=MAX_COUNT, description="Images per optimizer step, over all replicas.")
+    batch_size: int = Field(32, ge=1, le=MAX_COUNT, description="Samples per optimizer step, over all replicas.")
     norm_batch: CountOrAuto = Field(
         "auto",
         description="Images that share BatchNorm statistics. `auto` is the largest divisor of the batch up "
@@ -281,6 +281,9 @@ class Hardware(Section):
         "auto",
         description="[Try those three](speed.md) on the device before step 1. `auto` does on a GPU, from 20 minutes "
         "of steps.",
+    )
+    replay: bool = Field(
+        True, description="On XLA, [trace each kind of pass once](tpu.md#replaying), and launch its graph again."
     )
     profile: bool = Field(False, description="Trace steps 3 to 5 of this command, and say where their time went.")
     host_memory: HostMemory = Field(

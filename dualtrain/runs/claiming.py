@@ -22,8 +22,11 @@ class Claim:
         self.folder: RunFolder | None = None
         """Set by `take`."""
 
-    def take(self) -> dict[str, Any] | None:
-        """Claim the folder until the resources close. Returns the summary if the run is finished, and whole."""
+    def take(self, validated: list[str]) -> dict[str, Any] | None:
+        """Claim the folder until the resources close. Returns the summary if the run is finished, and whole.
+
+        `validated` are the ids of its validation samples.
+        """
         run = self._recipe.run
         mirror = Mirror(run.dir, self._recipe.hardware.cache_dir, WRITTEN) if is_remote(run.dir) else None
         self.folder = folder = mirror.folder if mirror else RunFolder(run.dir)
@@ -31,7 +34,7 @@ class Claim:
             self._resources.enter_context(folder.claimed())
             mirror.fetch_all()
         self._check(folder)
-        summary = _whole_summary(folder)
+        summary = _whole_summary(folder, validated)
         if not summary or (run.drop_checkpoints and folder.newest_step() >= 0):
             earlier = None if summary else self._earlier_folder(folder)
             if mirror:
@@ -41,7 +44,7 @@ class Claim:
                 self._resources.enter_context(folder.claimed())
                 check_continues(folder, self._intent)  # Again, now that nobody else can change it.
             if self._go_on_from(earlier, folder):
-                summary = _whole_summary(folder)
+                summary = _whole_summary(folder, validated)
         if summary:
             dropped = run.drop_checkpoints and drop_checkpoints(folder)
             say(
@@ -109,13 +112,17 @@ def drop_checkpoints(folder: RunFolder) -> bool:
     return bool(paths)
 
 
-def _whole_summary(folder: RunFolder) -> dict[str, Any] | None:
+def _whole_summary(folder: RunFolder, validated: list[str]) -> dict[str, Any] | None:
     """None also for a finished run whose results are to be written again."""
     if (summary := folder.finished_summary()) is None:
-        if folder.weights_file.exists() and folder.newest_step() < 0 and folder.weights_file in damaged_results(folder):
+        if (
+            folder.weights_file.exists()
+            and folder.newest_step() < 0
+            and folder.weights_file in damaged_results(folder, validated)
+        ):
             raise _beyond_repair(folder)
         return None
-    if not (damaged := damaged_results(folder)):
+    if not (damaged := damaged_results(folder, validated)):
         return summary
     if folder.weights_file in damaged and folder.newest_step() < 0:
         raise _beyond_repair(folder)
@@ -128,8 +135,7 @@ def _whole_summary(folder: RunFolder) -> dict[str, Any] | None:
 def _beyond_repair(folder: RunFolder) -> UserError:
     return UserError(
         f"{folder.address}/{folder.weights_file.name} is missing or damaged, and no checkpoint is left to rebuild it "
-        "from. "
-        "Restore it, or set a new run.dir."
+        "from. Restore it, or set a new run.dir."
     )
 
 

@@ -56,11 +56,13 @@ def check_continues(folder: RunFolder, intent: Intent) -> None:
     changes = list(differences(learning_settings(folder.recipe()), learning_settings(intent.recipe)))
     if saved.fingerprint != card.fingerprint:
         changes.append(f"data.path holds other images or labels ({saved.samples} samples then, {card.samples} now)")
+        if "pieces" in card.packing.get("roi", {}) and "pieces" not in saved.packing.get("roi", {"pieces": ""}):
+            changes.append("its own shards were packed as --roi-pieces largest does")
     elif not changes and saved.split_fingerprint != card.split_fingerprint:
         changes.append("this version of scikit-learn draws other folds, or the data's files have other names")
     has_weights = folder.weights_file.exists() or folder.newest_step() >= 0
     if changes:
-        start = f" To train on from its weights, also set model.init_from={folder.address}." * has_weights
+        start = f" To train on from its weights, also set model.init_from={folder.address}." if has_weights else ""
         raise UserError(
             f"{folder.address} holds another run: {'; '.join(changes)}. Undo that, or set a new run.dir.{start}"
         )
@@ -71,8 +73,7 @@ def check_continues(folder: RunFolder, intent: Intent) -> None:
     ):
         raise UserError(
             f"{folder.address} began with the plugin {' and '.join(names)}, which has changed since or is not given. "
-            "Restore it "
-            f"from {folder.plugins_file.name} there, or set a new run.dir. To go on with the new code, set "
+            f"Restore it from {folder.plugins_file.name} there, or set a new run.dir. To go on with the new code, set "
             "run.edited_plugins=accept."
         )
 
@@ -96,14 +97,8 @@ def as_begun(recipe: Recipe) -> Recipe:
         return recipe
     changes: dict[str, Any] = {"run.rules": 1, "task.separator": recipe.task.separator or " "}
     kept = []
-    for key, then, now in (
-        (
-            ("model.args", saved.model.args, recipe.model.args),
-            ("train.optimizer_args", saved.train.optimizer_args, recipe.train.optimizer_args),
-        )
-        if saved
-        else ()
-    ):
+    for section, name in (("model", "args"), ("train", "optimizer_args")) if saved else ():
+        key, (then, now) = f"{section}.{name}", (getattr(getattr(each, section), name) for each in (saved, recipe))
         true = [name for name, value in now.items() if (value is False or value is None) and then.get(name) is True]
         changes[key] = now | dict.fromkeys(true, True)
         kept += [f" {key}.{name} stays true." for name in true]

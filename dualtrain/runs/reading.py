@@ -41,8 +41,7 @@ class TrainedWeights:
         except ValueError as error:
             raise UserError(
                 f"{self.folder.address}/{self.path.relative_to(self.folder.path)} is damaged or not this run's: "
-                f"{error}. "
-                "Run train again, which rebuilds it from a checkpoint, or restore it."
+                f"{error}. Run train again, which rebuilds it from a checkpoint, or restore it."
             ) from None
 
 
@@ -90,7 +89,7 @@ def begun_runs(address: str) -> list[str]:
     folders = [readable(run, lambda each: [each.summary_file]) for run in runs]
     if runs != [address] and not all(folder.is_run() for folder in folders):
         done = [run for run, folder in zip(runs, folders, strict=True) if folder.finished_summary()]
-        others = f", or name only what has finished: {' '.join(done)}" * bool(done)
+        others = f", or name only what has finished: {' '.join(done)}" if done else ""
         names = ", ".join(base_name(run) for run in runs if run not in done)
         raise UserError(
             f"{address} is unfinished: of its {len(runs)} folds, {names} did not finish. Run train again{others}."

@@ -1,6 +1,8 @@
 """What of a finished run is damaged, and the state from which `train` writes it again."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from dualtrain.errors import UserError
@@ -14,12 +16,12 @@ from dualtrain.runs.weights import read_final_weights
 _LONG_AGO = 10**9
 
 
-def damaged_results(folder: RunFolder) -> list[Path]:
-    """Of a run whose summary says that it has finished."""
+def damaged_results(folder: RunFolder, validated: Sequence[str]) -> list[Path]:
+    """Of a run whose summary says that it has finished. `validated` are the ids that it has predicted."""
     recipe = folder.recipe()
     checks = {folder.weights_file: lambda _: read_final_weights(folder)[0]}
     readers = {
-        folder.predictions_file: read_predictions if recipe.data.validation else None,
+        folder.predictions_file: partial(_check_rows, validated) if recipe.data.validation else None,
         folder.gallery_file: (lambda _: read_gallery(folder)) if recipe.task.kind == "retrieval" else None,
         folder.review_file: folder.read_json if folder.review_file.exists() else None,
         folder.plan_file: folder.read_json if folder.plan_file.exists() else None,
@@ -32,6 +34,11 @@ def damaged_results(folder: RunFolder) -> list[Path]:
         except (UserError, ValueError, OSError):
             damaged.append(path)
     return damaged
+
+
+def _check_rows(validated: Sequence[str], path: Path) -> None:
+    if [name.lstrip("'") for name in read_predictions(path).ids] != [name.lstrip("'") for name in validated]:
+        raise ValueError("rows are missing or have moved")
 
 
 def state_to_go_on_from(folder: RunFolder) -> Snapshot | None:
@@ -50,7 +57,7 @@ def _final_state(folder: RunFolder) -> Snapshot | None:
     except (UserError, ValueError):
         return None
     step = int(metadata.get("step") or max((row["step"] for row in MetricsLog(folder.metrics_file).rows()), default=0))
-    parts = ["model", *["average"] * bool(folder.recipe().train.ema)]
+    parts = ["model", "average"] if folder.recipe().train.ema else ["model"]
     progress = {"step": step, "validated_step": step, "epochs_since_best": _LONG_AGO}
     return Snapshot(
         {f"{part}/{name}": tensor for part in parts for name, tensor in tensors.items()},

@@ -187,6 +187,9 @@ def test_a_copy_across_the_split_is_named(shards):
         ({"is_valid": [0, 0, 1, 0]}, [0, 1, 3], [2]),
         ({"is_training_img": [1, 1, 0, 0]}, [0, 1], [2, 3]),
         ({"fold": [0, 1, 2, 2]}, [1, 2, 3], [0]),
+        ({"fold": [0, 1, -1, "test"]}, [1, 2], [0]),
+        ({"split": ["tr", "tr", "va", "te"]}, [0, 1], [2]),
+        ({"fold": [0, 1, 2, 2], "test": ["positive", "negative"], "valid": [True, True, True, False]}, [1, 2, 3], [0]),
         ({"set": ["train", "train", "train", "test"]}, None, None),
     ],
 )
@@ -199,6 +202,33 @@ def test_init_honours_what_the_data_hold_out(tmp_path, columns, trained, validat
     assert set(places[labels.training]) == set(trained or [0, 1, 2])
     assert set(places[labels.validation]) == set(validated) if validated else 3 not in places
     assert list(split_doubts(dataset, recipe.data, recipe.task, labels)) == []
+
+
+def test_a_split_whose_cells_say_nothing_is_named_until_it_is_used(read):
+    assert "Column partition looks like a split" in read(partition=[0, 0, 1, 2])[1]
+    assert read({"data.validation": {"column": "partition", "value": 1}}, partition=[0, 0, 1, 2])[1] == ""
+
+
+def test_a_bare_cell_among_lists_is_one_label(read):
+    labels, warnings = read(MULTILABEL, label=["['Elm', 'Oak']", "['Elm']", "['Oak']", "No Finding"])
+    assert (labels.classes, warnings) == (["Elm", "No Finding", "Oak"], "")
+
+
+@pytest.mark.parametrize("cells", ["YNX", "TFN"])
+def test_three_letters_are_never_merged_into_yes_and_no(read, cells):
+    with pytest.raises(dualtrain.UserError, match="a binary task needs two classes"):
+        read({"task.kind": "binary"}, label=cells)
+
+
+@pytest.mark.parametrize("cells", [["\u2717", "\u2713"], ["no_mask", "mask"]])
+def test_ordinary_pairs_draw_no_warning(read, cells):
+    labels, warnings = read({"task.kind": "binary", "task.positive": cells[1]}, label=cells)
+    assert (labels.classes, warnings) == (cells, "")
+
+
+def test_where_takes_the_forms_that_pandas_gives_a_number_and_a_blank(read):
+    assert len(read({"data.where.f": 1}, f=["1", "1.0", "2"])[0].truth) == 16
+    assert len(read({"data.where.f.without": None}, f=["1", "NA", "2"])[0].truth) == 16
 
 
 def test_the_classes_are_described_with_their_counts(read):

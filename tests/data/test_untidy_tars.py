@@ -55,6 +55,7 @@ FORMS = {
     "capitals": pairs("{}.PNG", "{}.CLS"),
     "with strangers": [("README.md", b""), ("meta.json", b"{}"), ("._0.png", b"x"), *pairs("{}.png", "{}.json")],
     "class folders": [(f"pets/{n % 2}/{n}.png", png(n)) for n in range(4)],
+    "a stray text": [("0/0.txt", b"note"), *((f"{n % 2}/{n}.png", png(n)) for n in range(4))],
 }
 
 
@@ -70,6 +71,18 @@ def test_a_link_is_a_sample_and_earlier_rules_keep_their_reading(tmp_path, opene
     path = write_tar(tmp_path / "a.tar", [("a/0.png", png(0)), ("b/1.png", png(1)), ("b/2.png", "a/0.png")])
     assert opened(path).read(2) == png(0) and opened(path).column("label").to_pylist() == ["a", "b", "b"]
     assert (len(opened(path, rules=1)), opened(path, rules=1).columns) == (2, [])
+
+
+def test_earlier_rules_leave_a_linked_sidecar_unread(tmp_path, opened):
+    path = write_tar(tmp_path / "a.tar", [("0.png", png(0)), ("0.txt", b"x"), ("1.png", png(1)), ("1.txt", "0.txt")])
+    assert [opened(path, rules).column("txt").to_pylist() for rules in (1, 2)] == [["x", ""], ["x", "x"]]
+
+
+@pytest.mark.parametrize(("outer", "warned"), [(("cat", "dog"), True), (("part1", "part2"), False)])
+def test_outer_folders_that_may_be_the_classes_are_named(tmp_path, opened, outer, warned):
+    for name in outer:
+        write_tar(tmp_path / "d" / f"{name}.tar", [(f"{name}/{n}/0.png", png(n)) for n in range(2)])
+    assert ("If those outer folders are the classes" in "".join(opened(tmp_path / "d").notes)) == warned
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,12 @@ def samples_of(folder, files):
             {"split": ["test", "train", "train", "val"], "label": ["", "a", "b", ""]},
         ),
         (["1.jpg", "cat/1.jpg"], {"label": ["", "cat"]}),
+        (
+            ["seg_pred/seg_pred/1.jpg", "seg_test/seg_test/a/1.jpg", "seg_train/seg_train/b/1.jpg"],
+            {"split": ["seg_pred", "seg_test", "seg_train"], "label": ["", "a", "b"]},
+        ),
+        (["train/images/a/1.jpg", "val/images/b/1.jpg"], {"split": ["train", "val"], "label": ["a", "b"]}),
+        (["cat/test/1.jpg", "dog/train/1.jpg"], {"split": ["test", "train"], "label": ["cat", "dog"]}),
         (["test/1.jpg", "train/1.jpg"], {"split": ["test", "train"]}),
         (
             ["Val/cat/1.jpg", "test/1.jpg", "train/dog/1.jpg"],

@@ -124,3 +124,31 @@ def test_a_table_beside_flat_images_is_mentioned_and_an_image_is_known_without_i
     assert dualtrain.pack(tmp_path / "in", tmp_path / "out").samples == 2
     said = capsys.readouterr().err
     assert "labels.csv as SOURCE" in said and "1 without an extension" in said
+
+
+@pytest.mark.parametrize("stranger", ["metadata.csv", "hashes.parquet"])
+def test_a_table_beside_class_folders_does_not_take_them_over(tmp_path, stranger):
+    folder = write(tmp_path / "in", FOLDERS)
+    if stranger == "metadata.csv":
+        save_table(folder / stranger, file_name=["0.png", "gone.png"])
+    else:
+        pq.write_table(pa.table({"md5": [b"\xff" * 16] * 20}), folder / stranger)
+    assert packed(folder, tmp_path / "out") == EXPECTED
+
+
+def test_a_zips_utf_8_names_need_no_flag(tmp_path):
+    archive = shutil.make_archive(
+        tmp_path / "a", "zip", write(tmp_path / "in", {"QQrable/0.png": png(0), "b/0.png": png(1)})
+    )
+    (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(b"QQrable", "\u00e9rable".encode()))
+    assert list_samples(tmp_path / archive, None, None).columns["label"] == ["b", "\u00e9rable"]
+
+
+def test_lists_of_hugging_faces_classes_keep_their_names(tmp_path):
+    feature = {"_type": "Sequence", "feature": {"_type": "ClassLabel", "names": ["elm", "oak"]}}
+    table = pa.table({"image": [png(0), png(1)], "tags": [[0, 1], [1]]})
+    pq.write_table(
+        table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": {"tags": feature}}})}),
+        tmp_path / "a.parquet",
+    )
+    assert list_samples(tmp_path / "a.parquet", None, None).columns["tags"] == ['["elm", "oak"]', '["oak"]']

@@ -84,6 +84,8 @@ def test_an_array_in_place_of_a_path_is_refused(call):
     ("typed", "meant"),
     [
         ("train.learning_rate", "train.lr"),
+        ("train.step_size", "train.step_at"),
+        ("train.lr_decay", "train.step_factor"),
         ("train.learnin_rate", "train.lr"),
         ("train.max_epochs", "train.epochs"),
         ("train.gradient_clip_val", "train.clip_grad"),

@@ -124,3 +124,15 @@ def test_an_earlier_version_keeps_what_its_words_meant(recipe, run, capsys):
     (run / "run.json").write_text(json.dumps(record | {"version": 1}))
     assert dualtrain.train(recipe, KEYS | {"train.optimizer_args.nesterov": "no"}).status == "finished"
     assert "train.optimizer_args.nesterov stays true" in capsys.readouterr().err
+
+
+def test_a_folds_predictions_that_were_sorted_are_written_again(recipe, runs, tmp_path):
+    run = shutil.copytree(runs["folds"], tmp_path / "run")
+    header, *rows = (run / "fold-0/predictions.csv").read_text().splitlines(keepends=True)
+    (run / "fold-0/predictions.csv").write_text(header + "".join(reversed(rows)))
+    dualtrain.train(recipe, FOLDS)
+    assert (run / "predictions.csv").read_text() == (runs["folds"] / "predictions.csv").read_text()
+
+
+def test_runs_may_be_given_as_an_iterator(runs, tmp_path):
+    assert "other" in dualtrain.report(runs["own"].parent.glob("o*"), tmp_path / "r.html").read_text()

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,7 +15,8 @@ from rich.progress import track
 
 from dualtrain.data.containers.indexes import BARE, LATER_PREFIX, LINKED, PLAIN, index_path, load_index, remarks
 from dualtrain.data.indexed import COLUMN_PREFIX, IndexedImages
-from dualtrain.errors import UserError
+from dualtrain.data.roles import role_in
+from dualtrain.errors import UserError, quoted
 from dualtrain.images.codecs import pack_bytes
 from dualtrain.images.files import skipped_notes
 from dualtrain.images.settings import Packing
@@ -44,6 +46,7 @@ class ForeignSet(IndexedImages):
             raise UserError(self.faults[0] if self.faults else f"{source.path} holds no samples.")
         self.notes = list(dict.fromkeys(note for scan in scans for note in scan.notes))
         self.notes += skipped_notes(source.path, sum((scan.skipped for scan in scans), Counter[str]()))
+        self.notes += _outer_folder_notes(index)
         if repeats := len(index) - pc.count_distinct(index["id"]).as_py():
             self.notes.append(
                 f"{repeats:,} samples of {source.path} have the id of another, so rows can't be told apart by it. Set "
@@ -84,6 +87,21 @@ def _under_rules(index: pa.Table, rules: int) -> pa.Table:
         own = columns.get(name, index[later])
         columns[name] = pc.if_else(pc.equal(own, ""), index[later], own)
     return pa.table(columns)
+
+
+def _outer_folder_notes(index: pa.Table) -> list[str]:
+    """cat/2019/ in cat.tar can't be told from part1/cat/ in part1.tar, except by the names."""
+    if (label := COLUMN_PREFIX + "label") not in index.column_names:
+        return []
+    firsts = index.take(np.unique(index["shard"].to_numpy(), return_index=True)[1])
+    paths = [name.split("/") for name in firsts["id"].to_pylist()]
+    outer = {path[0] for path, cell in zip(paths, firsts[label].to_pylist(), strict=True) if path[1:-1][:1] == [cell]}
+    if len({re.sub(r"\d+", "", name) for name in outer if not role_in(name)}) < 2:
+        return []
+    return [
+        f"The labels are the folders inside {quoted(sorted(outer))}. If those outer folders are the classes, unpack "
+        "the tars and pack their folder, or give the labels in data.table."
+    ]
 
 
 def _joined(indexes: list[pa.Table]) -> pa.Table:

@@ -30,9 +30,10 @@ def tar_members(file: BinaryIO) -> Iterator[Member]:
         with tarfile.open(fileobj=file, mode="r:") as tar:
             for entry in tar:
                 name = entry.name.removeprefix("./")
-                if any(map(is_hidden, name.split("/")[-1:])) or "__MACOSX" in name.split("/"):
+                if is_hidden(posixpath.basename(name)) or "__MACOSX" in name.split("/"):
                     continue
-                target = posixpath.normpath(posixpath.join(posixpath.dirname(name) * entry.issym(), entry.linkname))
+                start = posixpath.dirname(name) if entry.issym() else ""
+                target = posixpath.normpath(posixpath.join(start, entry.linkname))
                 if entry.isfile():
                     by_name[name] = Member(name, entry.offset_data, entry.size)
                     yield by_name[name]

@@ -1,7 +1,7 @@
 """The samples of a tar: a WebDataset, tidy or not, or class folders."""
 
 import posixpath
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -46,9 +46,10 @@ def scan_tar(file: BinaryIO, source: Source) -> Scan:
 
 
 def _files(file: BinaryIO, feature: str | None) -> Iterator[_File]:
+    endings = (*EXTENSIONS, f".{feature}") if feature else EXTENSIONS
     for member in tar_members(file):
         name, content = member.name.lower(), None
-        if name.endswith((*EXTENSIONS, *[f".{feature}"] * bool(feature))):
+        if name.endswith(endings):
             yield _File(member.name, StoredImage.of(member.offset, member.read(file)), member.linked)
         else:
             content = member.read(file) if name.rpartition(".")[2] in ENDINGS else None
@@ -66,7 +67,8 @@ def _grouped(files: list[_File], keys: Callable[[str], tuple[str, str]] | None =
                 seen.clear()
                 yield {}
             seen.add(each.name.lower())
-            yield {"fname": each.name + "." * ("." not in posixpath.basename(each.name)), "data": each, "__url__": ""}
+            dotted = each.name if "." in posixpath.basename(each.name) else f"{each.name}."
+            yield {"fname": dotted, "data": each, "__url__": ""}
 
     return [
         (sample["__key__"], {suffix: part for suffix, part in sample.items() if isinstance(part, _File)})
@@ -99,7 +101,8 @@ def _names_hold_dots(groups: list[_Group]) -> bool:
     }
     if any(_at_last_dot(f"{key}.{suffix}")[0] in sidecars for key, images in several for suffix in images):
         return not any(key in sidecars for key, _ in several)
-    alike = len({frozenset(images) for _, images in several}) == 1 and not several[0][1][0][0].isdigit()
+    patterns = {frozenset(images) for _, images in several}
+    alike = len(patterns) == 1 and not any(suffix[0].isdigit() for suffix in patterns.pop())
     return not any(key in sidecars for key, _ in several) and not (alike and len(several) > 1)
 
 
@@ -113,8 +116,11 @@ def _reunited(groups: list[_Group], feature: str | None, scan: Scan) -> list[_Gr
     lone = []
     for key, parts in (group for group in groups if not _images(group[1], feature)):
         alike = by_name[posixpath.basename(key)]
-        homes = [home for home in by_key[key] or alike * (len(alike) == 1) if not home.keys() & parts.keys()]
-        homes[0].update(parts) if homes else lone.append((key, parts))
+        homes = by_key[key] or (alike if len(alike) == 1 else [])
+        if free := [home for home in homes if not home.keys() & parts.keys()]:
+            free[0].update(parts)
+        else:
+            lone.append((key, parts))
     usual = {suffix for _, parts in whole for suffix in parts}
     for key, parts in lone:
         if not whole or (usual & parts.keys() and posixpath.basename(key).casefold() not in _OF_THE_WHOLE):
@@ -136,7 +142,9 @@ def _sample(key: str, parts: dict[str, _File], feature: str | None, id_feature: 
         raise Malformed(_miscounted(key, parts, len(images)))
     sidecars = {suffix: part.content for suffix, part in parts.items() if isinstance(part.content, bytes)}
     try:
-        columns, later = sidecar_columns(sidecars), named_sidecar_columns(sidecars)
+        columns = sidecar_columns({suffix: data for suffix, data in sidecars.items() if not parts[suffix].linked})
+        later = named_sidecar_columns(sidecars) | sidecar_columns(sidecars)
+        later = {name: cell for name, cell in later.items() if name not in columns}
         "".join([key, *columns, *columns.values(), *later, *later.values()]).encode()
     except (ValueError, RecursionError) as error:
         raise Malformed(
@@ -156,9 +164,10 @@ def _sample(key: str, parts: dict[str, _File], feature: str | None, id_feature: 
 
 def _read_folders(scan: Scan) -> None:
     """They give what the sidecars leave unsaid."""
-    given = {name.casefold() for sample in scan.samples for name in (*sample.columns, *sample.later_columns)}
-    notes = [] if given else scan.notes
-    for name, cells in folder_columns([sample.id for sample in scan.samples], notes, archived=True).items():
-        if name not in given and (name == "split" or not given):
+    counts = Counter(name.casefold() for sample in scan.samples for name in sample.later_columns | sample.columns)
+    described = any(2 * count > len(scan.samples) for count in counts.values())
+    ids, notes = [sample.id for sample in scan.samples], [] if described else scan.notes
+    for name, cells in folder_columns(ids, notes, archived=True).items():
+        if name not in counts and (name == "split" or not described):
             for sample, cell in zip(scan.samples, cells, strict=True):
                 sample.later_columns[name] = cell
