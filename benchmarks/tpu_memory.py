@@ -43,7 +43,7 @@ def trace(case: str, path: Path) -> Any:
     from dualtrain.models.norm import Grouping
     from dualtrain.models.optimizers import build_optimizer
     from dualtrain.training.state import State
-    from dualtrain.training.step import Step
+    from dualtrain.training.traced_step import TracedStep
 
     name, size, batch, memory = case.split(":")
     content = {
@@ -59,12 +59,10 @@ def trace(case: str, path: Path) -> Any:
     model = place_model(phase_model.build(target.traits), backend)
     apply_savings(model, stage.savings, backend)
     state = State(model, build_optimizer(model, recipe.train, target.traits))
-    step = Step(state, phase_model, backend, Grouping(), 1)
-    backend.end_step = lambda: None  # type: ignore[method-assign]
-    tally = step.accumulate([backend.place(with_noise(phase_model.blank_batch(stage.micro_batch, backend.staging)))])
-    path.write_text(xm.get_stablehlo([tally, *(p.grad for p in model.parameters() if p.requires_grad)]))
-    for parameter in model.parameters():
-        parameter.grad = None  # Or the next case's first sync would run this pass on the CPU.
+    step = TracedStep(state, phase_model, backend, Grouping(), 1)
+    loss = step.one_pass(*backend.place(with_noise(phase_model.blank_batch(stage.micro_batch, backend.staging))))
+    path.write_text(xm.get_stablehlo([loss, step.sums]))
+    del step.sums  # Or the next case's first sync would run this pass on the CPU.
     return stage
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterable
 from functools import cache
 
@@ -11,6 +12,18 @@ from dualtrain.errors import readable_length
 def speaks_for_all() -> bool:
     """Under a launcher every rank prepares the same work, and the first says what it finds."""
     return os.environ.get("RANK", "0") == "0"
+
+
+_COMMAND = threading.Event()
+
+
+def mark_as_the_command() -> None:
+    _COMMAND.set()
+
+
+def is_the_command() -> bool:
+    """Whether this process is `dualtrain` itself, and not a program that has imported it."""
+    return _COMMAND.is_set()
 
 
 def say(message: str) -> None:

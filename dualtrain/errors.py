@@ -19,6 +19,14 @@ class RunError(_Message):
     """A fault that ended work under way, such as a full disk. The command exits with status 1."""
 
 
+class Shortage(RunError):
+    """A device ran out of memory where the step can't be redone. All replicas may start again, with less."""
+
+    phase = 0
+    tensor_bytes = 0
+    """Of the plan that did not fit."""
+
+
 def shortened(text: str, limit: int = 60) -> str:
     """With its middle left out, if it is longer."""
     return text if len(text) <= limit else f"{text[: limit * 2 // 3]}...{text[3 - limit // 3 :]}"

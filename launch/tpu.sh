@@ -21,6 +21,9 @@ With --tpu:
   --dir FOLDER       Train in this folder of the workers, where RECIPE is looked for (their home).
   --create FLAG      A flag of 'gcloud compute tpus tpu-vm create'. Repeatable. With any, a TPU that is
                      missing is created, and one that was preempted is deleted and created again.
+  --internal-ip      Reach the workers by their internal addresses.
+  --ssh-key-file KEY, --ssh-flag FLAG, --scp-flag FLAG
+                     Passed on to gcloud. The flags are repeatable.
   --restarts N       Start again at most N times after a preemption or a lost connection (10).
   --wait MINUTES     Wait this long for the TPU to be ready, before each start (360).
 EOF
@@ -41,13 +44,16 @@ quoted() {
 }
 
 dry_run='' tpu='' setup='' dir=. restarts=10 wait_minutes=360 remote_option=''
-arguments=() place=(--quiet) copies=() create_flags=()
+arguments=() place=(--quiet) copies=() create_flags=() ssh_flags=() scp_flags=()
+key=~/.ssh/google_compute_engine
 while [[ $# -gt 0 ]]; do
     option=${1%%=*}
     case $option in
         -h | --help) usage; exit 0 ;;
         --dry-run) dry_run=1; shift; continue ;;
+        --internal-ip) ssh_flags+=("$1") scp_flags+=("$1") remote_option=$1; shift; continue ;;
         --tpu) ;;
+        --ssh-key-file | --ssh-flag | --scp-flag) remote_option=$option ;;
         --zone | --project | --copy | --setup | --dir | --create | --restarts | --wait) remote_option=$option ;;
         *) arguments+=("$1"); shift; continue ;;
     esac
@@ -58,6 +64,9 @@ while [[ $# -gt 0 ]]; do
         --tpu) tpu=$value ;;
         --zone | --project) place+=("$option=$value") ;;
         --copy) copies+=("$value"); [[ -e $value ]] || refuse "--copy: $value does not exist." ;;
+        --ssh-key-file) key=${value/#\~/${HOME:-}}; ssh_flags+=("$option=$key") scp_flags+=("$option=$key") ;;
+        --ssh-flag) ssh_flags+=("$option=$value") ;;
+        --scp-flag) scp_flags+=("$option=$value") ;;
         --setup) setup=$value ;;
         --dir) dir=$value ;;
         --create) create_flags+=("$value") ;;
@@ -80,12 +89,45 @@ readonly LOST=255 # ssh's own status for a broken connection.
 readonly FAILED='dualtrain ended on a worker with status'
 readonly ENDED='gcloud ended with status'
 
+# A preempted worker may never close its connection. ssh then gives up after two minutes of silence.
+for setting in ServerAliveInterval=30 ServerAliveCountMax=4; do
+    ssh_flags+=("--ssh-flag=-o$setting") scp_flags+=("--scp-flag=-o$setting")
+done
+
+# The two checks below find what would fail only once the TPU costs money.
+check_python() {
+    local flags=" ${create_flags[*]} " remedy='Let --setup install a newer one and name it in PYTHON: see docs/tpu.md.'
+    local old=' --version[= ]tpu-vm-(base|v4-base|pt-1)' usual=' --version[= ](tpu-ubuntu2204-|v2-alpha-tpu)'
+    local takes_libtpu='\[([a-z0-9]+,)*tpu[],]'
+    [[ ${train[0]} =~ ^(/usr/bin/)?python(3|3\.10)?$ && ! $setup =~ python3\.1[1-9]|conda ]] || return 0
+    [[ ! $flags =~ $old ]] || refuse "That --version has Python 3.8, which is too old for dualtrain. $remedy"
+    if [[ $flags =~ $usual && $setup =~ $takes_libtpu && $setup != *=2.8* ]]; then
+        refuse "That --version has Python 3.10, and the libtpu of torch-xla 2.9 needs 3.11. $remedy"
+    fi
+}
+
+# gcloud refuses to reach several workers if an agent holds keys, but not its own.
+check_agent() {
+    local held fingerprint='no key' one_worker=' --accelerator-type[= ][a-z0-9]+-[148] '
+    [[ ! " ${create_flags[*]} " =~ $one_worker ]] && held=$(ssh-add -l 2>/dev/null) || return 0
+    [[ ! -e $key ]] || fingerprint=$(ssh-keygen -lf "$key" | cut -d ' ' -f 2) || return 0
+    [[ $held != *"$fingerprint"* ]] || return 0
+    local make=''
+    [[ -e $key ]] || make="ssh-keygen -f $(quoted "$key") && "
+    refuse "Your ssh agent lacks gcloud's key, so gcloud would not connect. Run: ${make}ssh-add $(quoted "$key")"
+}
+
+if [[ ${#create_flags[@]} -gt 0 ]]; then
+    check_python
+    [[ -n $dry_run ]] || check_agent
+fi
+
 tpu_vm() {
     local command=(gcloud compute tpus tpu-vm "$@" "${place[@]}")
     if [[ -n $dry_run ]]; then quoted "${command[@]}"; echo; else "${command[@]}" </dev/null; fi
 }
 
-on_workers() { tpu_vm ssh "$tpu" --worker=all "--command=$1"; }
+on_workers() { tpu_vm ssh "$tpu" --worker=all "${ssh_flags[@]}" "--command=$1"; }
 
 # The TPU's state, MISSING, or UNREACHABLE if gcloud can't tell.
 tpu_state() {
@@ -133,7 +175,9 @@ went_down() {
 }
 
 prepare_workers() {
-    if [[ ${#copies[@]} -gt 0 ]]; then tpu_vm scp --recurse "${copies[@]}" "$tpu:" --worker=all || return; fi
+    if [[ ${#copies[@]} -gt 0 ]]; then
+        tpu_vm scp --recurse "${copies[@]}" "$tpu:" --worker=all "${scp_flags[@]}" || return
+    fi
     if [[ -n $setup ]]; then on_workers "$setup"; fi
 }
 

@@ -57,7 +57,14 @@ def _xla() -> dict[str, Any]:
     import torch_xla
 
     total = (torch.ones(2, device=torch_xla.device(), dtype=torch.bfloat16) * 2).sum().item()
-    return {"sum": total, "devices": torch_xla.runtime.global_runtime_device_count()}
+    return {"sum": total}
+
+
+def _tpu_workers() -> dict[str, Any]:
+    """It opens no chip."""
+    from torch_xla._internal import tpu
+
+    return {"workers": tpu.num_tpu_workers()}
 
 
 _PROBES: dict[str, Callable[..., dict[str, Any]]] = {
@@ -65,6 +72,7 @@ _PROBES: dict[str, Callable[..., dict[str, Any]]] = {
     "cuda": _cuda,
     "collective": _collective,
     "xla": _xla,
+    "tpu_workers": _tpu_workers,
 }
 
 if __name__ == "__main__":

@@ -132,6 +132,13 @@ class Backend(Protocol):
         """
         ...
 
+    def replayed(self, function: Callable[..., Tensor], state: Sequence[Tensor], title: str) -> Callable[..., Tensor]:
+        """A function of tensors that does the same at each call. A lazy device may trace it only now and then.
+
+        Beside its arguments it reads nothing that changes but `state`, which it may change in place.
+        """
+        ...
+
     def search_kernels(self, search: bool) -> None:
         """Whether the device's library times its kernels for each new shape, within `limit_memory`."""
         ...

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from dualtrain.backends.presence import has_gpu, has_tpu
+from dualtrain.backends.presence import ONLY_TORCH_TPU, has_gpu, has_tpu
 from dualtrain.backends.processes.launcher import ProcessLauncher
 from dualtrain.backends.protocol import Launcher
 from dualtrain.errors import UserError
@@ -14,13 +14,13 @@ from dualtrain.recipe.schema import Hardware
 
 
 def choose_launcher(hardware: Hardware) -> Launcher:
-    name = hardware.backend if hardware.backend != "auto" else _detect()
+    name = backend_name(hardware)
     if name == "xla":
         _require_xla(hardware)
         from dualtrain.backends.xla.launcher import XlaLauncher
 
         # A kernel's own process stays clear of torch_xla, so that a cell can be run again.
-        xla = XlaLauncher(hardware.precision, hardware.cache_dir)
+        xla = XlaLauncher(hardware.precision)
         return ProcessLauncher(xla, 1) if in_notebook() else xla
     if name == "cuda" and not torch.cuda.is_available():
         cause = "finds no usable GPU: check nvidia-smi" if torch.version.cuda else "was built without CUDA"
@@ -46,7 +46,9 @@ def _ranks_to_start(name: str, hardware: Hardware) -> int:
     return hardware.replicas
 
 
-def _detect() -> str:
+def backend_name(hardware: Hardware) -> str:
+    if hardware.backend != "auto":
+        return hardware.backend
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
         return "cpu"
     if os.environ.get("PJRT_DEVICE") == "TPU" or has_tpu():
@@ -56,8 +58,9 @@ def _detect() -> str:
 
 def _require_xla(hardware: Hardware) -> None:
     if importlib.util.find_spec("torch_xla") is None:
+        other = f"{ONLY_TORCH_TPU} " if importlib.util.find_spec("torch_tpu") else ""
         raise UserError(
-            "The xla backend needs torch-xla and the torch of the same version: "
+            f"{other}The xla backend needs torch-xla and the torch of the same version: "
             "pip install torch==2.9.0 torchvision==0.24.0 'torch-xla[tpu]==2.9.0'. "
             "Or set hardware.backend=cpu."
         )

@@ -22,7 +22,13 @@ _GPUS = {
     "h100": (1, 9, 83.5e9),
 }
 # Replicas, and each one's memory less what the runtime keeps.
-_TPUS = {"tpu-v3-8": (8, 16.0e9), "tpu-v5e-1": (1, 16.0e9), "tpu-v5e-8": (8, 16.0e9), "tpu-v6e-8": (8, 32.0e9)}
+_TPUS = {
+    "tpu-v3-8": (8, 16.0e9),
+    "tpu-v5e-1": (1, 16.0e9),
+    "tpu-v5e-8": (8, 16.0e9),
+    "tpu-v6e-1": (1, 32.0e9),
+    "tpu-v6e-8": (8, 32.0e9),
+}
 TARGET_NAMES = (*_GPUS, *_TPUS)
 
 

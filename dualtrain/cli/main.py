@@ -15,7 +15,8 @@ from dualtrain.cli.inference import embed, predict, probe
 from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
 from dualtrain.cli.pack import pack
-from dualtrain.console import say
+from dualtrain.console import mark_as_the_command, say
+from dualtrain.diagnosis.findings import as_table
 from dualtrain.errors import RunError, UserError
 from dualtrain.host.clock import command_start
 
@@ -40,11 +41,15 @@ def demo(out: Annotated[Path, typer.Option(help="The folder to work in.")] = Pat
 
 
 @app.command()
-def doctor(timeout: Annotated[float, typer.Option(min=1, help="Seconds that a device gets to answer.")] = 90) -> None:
+def doctor(
+    overrides: Overrides = None,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds that a device gets to answer.")] = 90,
+    full: Annotated[bool, typer.Option("--full", help="Also train, to check results, memory and speed here.")] = False,
+) -> None:
     """Check the installation and the machine, and say how to mend them. Exits with 1 after an error."""
     say("Trying torch and each device.")
-    findings = dualtrain.doctor(timeout)
-    print("\n".join(map(str, findings)))
+    findings = dualtrain.doctor(timeout, full=full, overrides=overrides or ())
+    print(as_table(findings) if full else "\n".join(map(str, findings)))
     raise typer.Exit(int(any(finding.level == "error" for finding in findings)))
 
 
@@ -149,6 +154,7 @@ def report(
 
 
 def main() -> None:
+    mark_as_the_command()
     atexit.register(gc.freeze)  # Or the interpreter searches all of torch for garbage as it ends, for about a second.
     try:
         app(prog_name="dualtrain")

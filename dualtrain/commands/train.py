@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dualtrain.backends.eager.restarting import first_start
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.console import tell
 from dualtrain.diagnosis.checkup import warn_of_faults
@@ -21,6 +22,7 @@ from dualtrain.storage.addresses import is_remote
 from dualtrain.training.folds import Folds
 from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica
+from dualtrain.training.restarting import launch_until_it_fits
 from dualtrain.units import parse_seconds
 
 
@@ -46,7 +48,7 @@ def train(
     `run.time_limit` counts from `started`, a `time.time()`: by default this call, or a notebook's start.
     `plugins` are Python files that register what the recipe names.
     """
-    started = call_start() if started is None else started
+    started = first_start(call_start() if started is None else started)
     warn_of_faults()
     checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
     launcher = choose_launcher(checked.hardware)
@@ -56,13 +58,13 @@ def train(
     if checked.data.validation is not None and checked.data.validation.fold == "all":
         folds = Folds.prepare(checked, files)
         tell(folds.doubts, folds.jobs[0].notes())
-        work = partial(folds.run, deadline)
+        jobs, work = folds.jobs, partial(folds.run, deadline)
     else:
         job = Job.prepare(checked, plugins=files)
         tell(job.doubts, job.notes())
-        work = partial(run_replica, job, deadline)
+        jobs, work = [job], partial(run_replica, job, deadline)
     release_memory()  # This process may only wait for its replicas from here on.
-    summary = launcher.launch(partial(with_plugins, files, work))
+    summary = launch_until_it_fits(launcher, partial(with_plugins, files, work), jobs, started)
     address = checked.run.dir
     folder = Mirror(address, checked.hardware.cache_dir, WRITTEN).folder if is_remote(address) else RunFolder(address)
     return RunResult(folder.path, summary["status"], summary["step"], summary["metrics"], summary)

@@ -9,10 +9,36 @@ from dualtrain.diagnosis.devices import check_cuda, check_import, check_xla
 from dualtrain.diagnosis.findings import Finding
 from dualtrain.diagnosis.host import check_host, check_variables
 from dualtrain.diagnosis.versions import check_versions, installed
+from dualtrain.errors import UserError
+from dualtrain.recipe.loading import Overrides, load_recipe
+from dualtrain.recipe.schema import Hardware
 
 
-def doctor(timeout: float = 90) -> list[Finding]:
-    """Check the installation and the machine. Each device gets `timeout` seconds to answer."""
+def doctor(timeout: float = 90, *, full: bool = False, overrides: Overrides = ()) -> list[Finding]:
+    """Check the installation and the machine. Each device gets `timeout` seconds to answer.
+
+    `full` also trains on them, for up to 10 minutes. `overrides` are its `hardware` keys.
+    """
+    hardware = _hardware(overrides, full)
+    findings = _installation(timeout)
+    if full and any(finding.level == "error" for finding in findings):
+        findings.append(Finding("training", "skipped", "Mend the errors above first."))
+    elif full:
+        from dualtrain.diagnosis.proof.proving import prove  # It imports torch.
+
+        findings += prove(hardware, timeout)
+    return findings
+
+
+def _hardware(overrides: Overrides, full: bool) -> Hardware:
+    blank = {"data": {"path": "none"}, "model": {"name": "none"}}
+    recipe = load_recipe(blank, overrides)
+    if recipe != load_recipe(blank, {"hardware": recipe.hardware.model_dump()} if full else {}):
+        raise UserError("doctor takes only hardware keys, such as hardware.replicas=2, and only with --full.")
+    return recipe.hardware
+
+
+def _installation(timeout: float) -> list[Finding]:
     has_tpu, findings = presence.has_tpu(), _quick_checks()
     faults = {finding.check: finding.remedy for finding in findings if finding.level == "error"}
     findings.append(check_import(timeout, faults.get("torch") or faults.get("torchvision")))

@@ -6,14 +6,25 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from dualtrain.backends.presence import tpu_chips
 from dualtrain.diagnosis.collective import check_collective
 from dualtrain.diagnosis.findings import Finding, pip_install
 from dualtrain.diagnosis.versions import installed, torch_pins
 
 # The last torch whose default build, on CUDA 12, runs on drivers from 525 and on Volta.
 _CUDA_12_RELEASE = (2, 8)
+ONE_CHIP = {"TPU_VISIBLE_CHIPS": "0", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
+ONE_CHIP |= {"TPU_HOST_BOUNDS": "1,1,1", "TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_WORKER_HOSTNAMES": "localhost"}
+ONE_CHIP |= {
+    "TPU_WORKER_ID": "0",
+    "CLOUD_TPU_TASK_ID": "0",
+    "TPU_PROCESS_ADDRESSES": "localhost:8476",
+    "TPU_PROCESS_PORT": "8476",
+}
+"""Without these, a worker of a pod waits for all the others as it opens its chips."""
 
 
 class ProbeFailed(Exception):
@@ -43,6 +54,12 @@ def run_quietly(command: list[str], timeout: float, variables: dict[str, str] | 
 def _probe(name: str, timeout: float, variables: dict[str, str] | None = None) -> dict[str, Any]:
     output = run_quietly([sys.executable, "-m", "dualtrain.backends.probes", name], timeout, variables)
     return json.loads(output.splitlines()[-1])
+
+
+def is_in_a_pod(timeout: float) -> bool:
+    with suppress(ProbeFailed):
+        return _probe("tpu_workers", timeout)["workers"] > 1
+    return False
 
 
 def check_import(timeout: float, remedy: str | None) -> Finding:
@@ -106,8 +123,9 @@ def _check_card(name: str, capability: int, fault: str | None, older: str) -> It
 def check_xla(timeout: float, has_tpu: bool) -> Finding:
     device = "TPU" if has_tpu else "CPU"  # Never left to torch_xla, which would ask the network.
     try:
-        devices = _probe("xla", timeout, {"PJRT_DEVICE": device})["devices"]
-        return Finding("xla kernel", "ok", f"A bf16 kernel ran on XLA's {device}, which has {devices} device(s).")
+        _probe("xla", timeout, {"PJRT_DEVICE": device} | (ONE_CHIP if has_tpu else {}))
+        place = f"one of {tpu_chips()} TPU chip(s)" if has_tpu else "XLA's CPU"
+        return Finding("xla kernel", "ok", f"A bf16 kernel ran on {place}.")
     except ProbeFailed as fault:
         remedy = pip_install("--force-reinstall", "--no-deps", f"torch-xla=={installed('torch-xla')}")
         if has_tpu and re.search("busy|in use|no answer", str(fault)):

@@ -9,7 +9,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Finding:
     check: str
-    level: Literal["ok", "warning", "error"]
+    level: Literal["ok", "warning", "error", "skipped"]
     text: str
     remedy: str | None = None
     """A command, or what to add to one."""
@@ -18,6 +18,19 @@ class Finding:
         return f"{self.level:<8}{self.check}: {self.text}" + (
             f"\n        Mend with: {self.remedy}" if self.remedy else ""
         )
+
+
+def as_table(findings: list[Finding]) -> str:
+    """In Markdown, which also reads well as it is."""
+    rows = [("Check", "Result", "Details"), ("---", "---", "---")]
+    rows += [
+        (each.check, each.level, each.text + (f" Mend with: {each.remedy}" if each.remedy else "")) for each in findings
+    ]
+    width = max(len(check) for check, _, _ in rows)
+    cells = [
+        (check.ljust(width), level.ljust(7), " ".join(text.replace("|", "\\|").split())) for check, level, text in rows
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
 
 
 def pip_install(*requirements: str) -> str:

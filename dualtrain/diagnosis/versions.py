@@ -6,6 +6,7 @@ from importlib import metadata
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from dualtrain.backends.presence import ONLY_TORCH_TPU
 from dualtrain.diagnosis.findings import Finding, pip_install
 
 _OLDEST_TORCH, _XLA_RELEASES = (2, 8), ((2, 8), (2, 9))
@@ -49,6 +50,8 @@ def _check_xla(torch: Version, wanted: bool, has_tpu: bool) -> Iterator[Finding]
     package = f"torch-xla{'[tpu]' * has_tpu}=={release[0]}.{release[1]}.*"
     if xla is None or xla.release[:2] != torch.release[:2]:
         text = "It is not installed." if xla is None else f"{xla} needs torch {xla.major}.{xla.minor}, not {torch}."
+        if xla is None and installed("torch-tpu"):
+            text += f" {ONLY_TORCH_TPU}"
         yield Finding("torch-xla", "error", text, pip_install(*torch_pins(release), package))
         return
     yield Finding("torch-xla", "ok", f"{xla} suits torch {torch}.")
@@ -56,7 +59,9 @@ def _check_xla(torch: Version, wanted: bool, has_tpu: bool) -> Iterator[Finding]
     libtpu = installed("libtpu")
     if pins and (has_tpu or libtpu):
         wanted_pin = f"libtpu{pins[0].specifier}"
-        if libtpu is not None and pins[0].specifier.contains(libtpu, prereleases=True):
+        # A fourth number marks a repair of the same release, as in Colab's 0.0.21.1.
+        forms = [libtpu, Version(".".join(map(str, libtpu.release[:3])))] if libtpu else []
+        if any(pins[0].specifier.contains(form, prereleases=True) for form in forms):
             yield Finding("libtpu", "ok", f"{libtpu} suits torch-xla {xla}.")
         else:
             text = f"torch-xla {xla} was built with {wanted_pin}, and {libtpu or 'none'} is installed."

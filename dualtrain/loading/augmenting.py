@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dualtrain.loading import draws as columns
 from dualtrain.loading.batch import Batch
+from dualtrain.loading.warping import warped_by_shears
 from dualtrain.plugins import require
 from dualtrain.recipe.schema import Augment
 
@@ -13,8 +14,8 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 @torch.no_grad()
-def augmented(images: Tensor, batch: Batch, augment: Augment, by_gathers: bool = False) -> Tensor:
-    """`images` is [N * views, C, H, W] in float32 from 0 to 1. `by_gathers` does without `grid_sample`."""
+def augmented(images: Tensor, batch: Batch, augment: Augment, by_shears: bool = False) -> Tensor:
+    """`images` is [N * views, C, H, W] in float32 from 0 to 1. `by_shears` does without `grid_sample`."""
     draws = batch.draws.flatten(0, 1)
     values = draws[..., None, None, None]  # A column of these broadcasts over an image.
     if augment.quarter_turns:
@@ -22,7 +23,10 @@ def augmented(images: Tensor, batch: Batch, augment: Augment, by_gathers: bool =
         images = torch.where((turns == 1) | (turns == 3), images.transpose(2, 3).flip(2), images)
         images = torch.where(turns >= 2, images.flip(2, 3), images)
     if augment.rotate or augment.shear or augment.zoom or augment.shift:
-        images = _warped(images, draws[:, columns.AFFINE], by_gathers)
+        matrix = draws[:, columns.AFFINE]
+        images = (
+            warped_by_shears(images, matrix, augment.rotate, augment.shear) if by_shears else _warped(images, matrix)
+        )
     if augment.brightness or augment.contrast or augment.saturation or augment.hue:
         images = _recoloured(images, augment, *values[:, columns.COLOUR].unbind(1))
     for name in augment.custom:
@@ -57,29 +61,12 @@ def _inside(images: Tensor, box: Tensor) -> Tensor:
     return ((y >= top) & (y < bottom)) & ((x >= left) & (x < right))
 
 
-def _warped(images: Tensor, matrix: Tensor, by_gathers: bool) -> Tensor:
+def _warped(images: Tensor, matrix: Tensor) -> Tensor:
     height, width = images.shape[2:]
     (y, x), (a, b, c, d, e, f) = _coordinates(images), matrix[..., None, None].unbind(1)
     y, x = y - (height - 1) / 2, x - (width - 1) / 2
-    y, x = a * y + b * x + c, d * y + e * x + f  # Not a matrix product, which a TPU would round to 16 bits.
-    if by_gathers:
-        return _gathered(images, y + (height - 1) / 2, x + (width - 1) / 2)
+    y, x = a * y + b * x + c, d * y + e * x + f
     return F.grid_sample(images, torch.stack([x * (2 / width), y * (2 / height)], -1), align_corners=False)
-
-
-def _gathered(images: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """Bilinear samples. `index_select`, since on a TPU `gather` compares every index with every position."""
-    count, channels, height, width = images.shape
-    table = images.permute(0, 2, 3, 1).reshape(-1, channels)
-    first = torch.arange(count, device=images.device).view(-1, 1, 1) * (height * width)
-    total = torch.zeros_like(table)
-    for row in (y.floor(), y.floor() + 1):
-        for place in (x.floor(), x.floor() + 1):
-            within = (row >= 0) & (row < height) & (place >= 0) & (place < width)
-            weight = (1 - (y - row).abs()) * (1 - (x - place).abs()) * within
-            index = first + row.clamp(0, height - 1).long() * width + place.clamp(0, width - 1).long()
-            total = total + table.index_select(0, index.flatten()) * weight.reshape(-1, 1)
-    return total.view(count, height, width, channels).permute(0, 3, 1, 2)
 
 
 def _recoloured(

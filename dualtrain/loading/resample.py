@@ -19,7 +19,7 @@ def resample(batch: Batch, frame: tuple[int, int], dtype: torch.dtype, sparse: b
     """
     pixels, sizes, windows = (part.flatten(0, 1) for part in (batch.pixels, batch.sizes, batch.windows))
     count, channels, height, width = pixels.shape
-    pixels = pixels.permute(0, 2, 3, 1)
+    pixels = pixels.permute(0, 2, 3, 1) if sparse else pixels  # A TPU pads a last axis of 3 to 128.
     if pixels.dtype == torch.uint8:
         images, white = pixels.to(dtype), 255
     else:
@@ -29,12 +29,19 @@ def resample(batch: Batch, frame: tuple[int, int], dtype: torch.dtype, sparse: b
         for axis in (0, 1):
             images = _summed(images, windows[:, axis], windows[:, axis + 2], sizes[:, axis], frame[axis], most)
         return images.float().div_(white)  # After both turns the channels come first.
-    rows = _interpolation(windows[:, 0], windows[:, 2], sizes[:, 0], frame[0], height).to(images.dtype)
-    images = torch.bmm(rows, images.reshape(count, height, width * channels))
-    images = images.view(count, frame[0], width, channels).permute(0, 3, 1, 2)
+    product = torch.matmul if white == 255 else _product_of_16_bits
     columns = _interpolation(windows[:, 1], windows[:, 3], sizes[:, 1], frame[1], width).to(images.dtype)
-    images = torch.bmm(images.reshape(count, channels * frame[0], width), columns.transpose(1, 2))
-    return images.view(count, channels, *frame).float() / white
+    images = product(columns, images.reshape(count, channels * height, width).transpose(1, 2))
+    rows = _interpolation(windows[:, 0], windows[:, 2], sizes[:, 0], frame[0], height).to(images.dtype)
+    return product(rows[:, None], images.transpose(1, 2).reshape(count, channels, height, frame[1])).float() / white
+
+
+def _product_of_16_bits(weights: Tensor, levels: Tensor) -> Tensor:
+    """A TPU rounds a product's factors to 8 significant bits. So each is cut into a part that fits, and a rest."""
+    coarse_weights, coarse_levels = (weights * 256).floor() / 256, (levels / 256).floor() * 256
+    return coarse_weights @ coarse_levels + (
+        coarse_weights @ (levels - coarse_levels) + (weights - coarse_weights) @ levels
+    )
 
 
 def centred(sizes: Tensor, frame: tuple[int, int], fit: str) -> Tensor:

@@ -1,1 +1,1 @@
-"""What a run needs of device and host memory, and the plan that makes it fit."""
+"""What a step needs of a device's memory, and the plan that makes it fit."""

@@ -176,6 +176,25 @@ class RunningStatistics:
         torch._foreach_lerp_(self._running, targets, [layer.momentum for layer in self._layers for _ in range(2)])
         torch._foreach_add_([layer.num_batches_tracked for layer in self._layers], 1)
 
+    def update_where(self, applies: Tensor, average: Tensor) -> None:
+        """The same as one long vector, and only if `applies`."""
+        if not self._layers:
+            return
+        running, sizes = torch.cat(self._running), [len(buffer) for buffer in self._running]
+        momenta = {layer.momentum for layer in self._layers}
+        momentum = (
+            momenta.pop()
+            if len(momenta) == 1
+            else torch.cat(
+                [layer.running_mean.new_full([2 * layer.num_features], layer.momentum) for layer in self._layers]
+            )
+        )
+        moved = torch.where(applies, running + (average - running) * momentum, running)
+        for buffer, part in zip(self._running, moved.split(sizes), strict=True):
+            buffer.copy_(part)
+        for layer in self._layers:
+            layer.num_batches_tracked += applies.long()
+
 
 def _unmoved(layer: GroupedNorm) -> list[Tensor]:
     """What a layer that did not run contributes."""

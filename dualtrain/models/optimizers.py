@@ -8,7 +8,7 @@ from timm.optim import create_optimizer_v2, get_optimizer_class, get_optimizer_i
 from torch import nn
 
 from dualtrain.backends.protocol import Traits
-from dualtrain.errors import UserError, suggest
+from dualtrain.errors import UserError, shortened, suggest
 from dualtrain.recipe.schema import Train
 
 DEVICE_OPTIONS = ("fused", "foreach", "capturable")
@@ -27,9 +27,12 @@ def check_optimizer(train: Train) -> None:
     for option in DEVICE_OPTIONS:
         if option in train.optimizer_args:
             raise UserError(f"train.optimizer_args can't set {option}: the backend chooses it.")
+    for option, parameter in inspect.signature(get_optimizer_class(name, bind_defaults=False)).parameters.items():
+        if isinstance(parameter.default, bool) and isinstance(text := train.optimizer_args.get(option), str):
+            raise UserError(f"train.optimizer_args.{option} is {shortened(text)!r}: expected true or false.")
     toy = _toy()
-    for parameter in toy.parameters():
-        parameter.grad = torch.ones_like(parameter)
+    for weight in toy.parameters():
+        weight.grad = torch.ones_like(weight)
     try:
         build_optimizer(toy, train.model_copy(update={"layer_decay": None}), Traits("fp32")).step()
     except Exception as error:

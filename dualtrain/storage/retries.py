@@ -56,8 +56,10 @@ def _as_os_error(error: BaseException) -> OSError:
     status = getattr(error, "status", None) or getattr(error, "code", None)
     if status in (404, 410) or (isinstance(error, FileNotFoundError) and not error.strerror):
         return FileNotFoundError(errno.ENOENT, "No such file or directory")
-    if status in (401, 403) or type(error).__name__ in _DENIALS:
-        return PermissionError(errno.EACCES, f"Access denied ({getattr(error, 'message', error)})")
+    # gcsfs gives a 403 no type or code of its own.
+    if status in (401, 403) or type(error).__name__ in _DENIALS or str(error).startswith("Forbidden: "):
+        words = " ".join(str(getattr(error, "message", error)).split())
+        return PermissionError(errno.EACCES, f"Access denied ({words})")
     if isinstance(error, OSError) and str(error):
         return error
     return OSError(f"{type(error).__name__}: {error}")

@@ -1,1 +1,1 @@
-"""The loop, the step, the state, checkpoints and validation."""
+"""The loop, the step, its phases and state, monitoring, and the trial of faster ways."""

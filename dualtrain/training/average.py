@@ -9,6 +9,11 @@ from torch import Tensor, nn
 from dualtrain.backends.protocol import Backend
 
 
+def share_at(step: int, decay: float) -> float:
+    """The decay rises to its value, so that a short run is not mostly its initial weights."""
+    return 1 - min(decay, (1 + step) / (10 + step))
+
+
 class Average:
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._decay = decay
@@ -18,15 +23,14 @@ class Average:
         self.tensors: dict[str, Tensor] = {name: state[name].detach().clone() for name in once.values()}
 
     @torch.no_grad()
-    def update(self, step: int, backend: Backend) -> None:
-        """The decay rises to its value, so that a short run is not mostly its initial weights."""
-        share = 1 - min(self._decay, (1 + step) / (10 + step))
-        if not backend.traits.lazy:
-            torch._foreach_lerp_(list(self.tensors.values()), self._live, share)
-            return
-        as_data = backend.constant([share])[0]
+    def update(self, step: int) -> None:
+        torch._foreach_lerp_(list(self.tensors.values()), self._live, share_at(step, self._decay))
+
+    @torch.no_grad()
+    def move(self, share: Tensor) -> None:
+        """The same, by a share that is data."""
         for average, live in zip(self.tensors.values(), self._live, strict=True):
-            average.add_((live - average) * as_data)
+            average.add_((live - average) * share)
 
     @contextmanager
     def applied(self, backend: Backend) -> Iterator[None]:

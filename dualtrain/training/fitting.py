@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend, Target
@@ -21,11 +22,10 @@ from dualtrain.memory.savings import apply_savings
 from dualtrain.memory.ways import WAYS, with_hardware
 from dualtrain.models.blocks import compilable_blocks
 from dualtrain.models.freezing import set_frozen
-from dualtrain.models.network import Network
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
 from dualtrain.training.step import Flags, Step, StepResult
-from dualtrain.units import format_bytes
+from dualtrain.training.traced_step import TracedStep
 
 Result = TypeVar("Result")
 _RUNG_DOWN = 0.8
@@ -36,7 +36,21 @@ class NothingFits(RunError):
     pass
 
 
+def smaller_plan(phase_model: PhaseModel, target: Target, like: PhasePlan, failed_bytes: int) -> PhasePlan:
+    # A graph that the trial chose is given up, since it keeps its memory from all other uses.
+    kept = with_hardware(phase_model, compile=like.compiled, autotune=like.autotuned)
+    smaller = closest_phase(kept, target, target.predicted_bytes(int(_RUNG_DOWN * failed_bytes)))
+    if smaller.tensor_bytes >= failed_bytes:
+        raise NothingFits(
+            f"Out of memory under the smallest plan ({smaller.describe()}). Free the device and run the same "
+            "command again, or lower train.norm_batch or train.image_size."
+        )
+    return replace(smaller, trial=like.trial)
+
+
 class FittedStep:
+    _step: Step | TracedStep
+
     def __init__(
         self,
         phase_model: PhaseModel,
@@ -77,13 +91,13 @@ class FittedStep:
             self._reclaim()
 
     @property
-    def network(self) -> Network:
-        return self._step.network
-
-    @property
     def current(self) -> Step:
-        """Without the safety net."""
+        """Without the safety net. Not for a lazy device."""
+        assert isinstance(self._step, Step)
         return self._step
+
+    def scorer(self, features: bool) -> Callable[[Batch], Tensor]:
+        return self._step.scorer(features)
 
     def peak_bytes(self) -> int | None:
         return self._backend.peak_bytes() or self._counted_peak
@@ -92,7 +106,8 @@ class FittedStep:
         """Take the savings off the model."""
         self._undo()
         self._undo = lambda: None
-        vars(self).pop("_step", None)
+        if step := vars(self).pop("_step", None):
+            step.close()
         self._state.model.zero_grad()
 
     def _start(self, plan: PhasePlan) -> None:
@@ -122,8 +137,10 @@ class FittedStep:
         self.plan = plan
         self._undo = apply_savings(model, plan.savings, backend, compilable_blocks(model) if plan.compiled else ())
         grouping = self._phase_model.layout(self._target.replicas).grouping(plan.micro_batch, backend)
-        ways = {"compiled": plan.compiled, "graphed": plan.graphed}
-        self._step = Step(self._state, self._phase_model, backend, grouping, plan.accumulation, **ways)
+        parts = self._state, self._phase_model, backend, grouping, plan.accumulation
+        self._step = (
+            TracedStep(*parts) if backend.traits.lazy else Step(*parts, compiled=plan.compiled, graphed=plan.graphed)
+        )
         backend.search_kernels(plan.autotuned)
         backend.limit_memory(self._budget)
 
@@ -140,16 +157,16 @@ class FittedStep:
             missing += plan.gradient_bytes // 2  # The copy that is summed over the replicas, where DDP holds none yet.
         ballast = torch.empty(missing, dtype=torch.uint8, device=backend.device)
         if backend.peak_bytes() is not None or plan.compiled:
-            self._step.accumulate([batch], reduce=False)
+            self.current.accumulate([batch], reduce=False)
         else:
             gradients = [parameter.grad for parameter in state.model.parameters() if parameter.grad is not None]
             with LiveBytes([*state.model.parameters(), *state.tensors(), *gradients, ballast, *batch]) as live:
-                self._step.accumulate([batch], reduce=False)
+                self.current.accumulate([batch], reduce=False)
             self._counted_peak = live.peak
             del gradients
         del ballast, batch
-        self._step.release_graph()  # Step 1 captures it again, so that the device's peak counts it.
-        self._step.clear_gradients()
+        self.current.release_graph()  # Step 1 captures it again, so that the device's peak counts it.
+        self.current.clear_gradients()
         backend.limit_memory(self._budget)  # Trying kernels and compiling take more than training does.
 
     def _persisting(self, work: Callable[[], Result]) -> Result:
@@ -165,31 +182,16 @@ class FittedStep:
         failed = self.plan
         self.close()
         self._reclaim()
-        # A graph that the trial chose is given up, since it keeps its memory from all other uses.
-        kept = with_hardware(self._phase_model, compile=failed.compiled, autotune=failed.autotuned)
-        smaller = replace(closest_phase(kept, self._target, self._smaller_budget()), trial=failed.trial)
-        if smaller.tensor_bytes >= failed.tensor_bytes:
-            raise NothingFits(
-                f"Out of memory under the smallest plan ({failed.describe()}). Free the device and run the same "
-                "command again, or lower train.norm_batch or train.image_size."
-            )
+        smaller = smaller_plan(self._phase_model, self._target, failed, failed.tensor_bytes)
         self._replanned(smaller)
         self._install(smaller)
         warn(f"Out of memory: redoing step {self._state.progress.step + 1} with {smaller.describe()}.")
 
     def _raise_unless_recoverable(self, error: RuntimeError, can_shrink: bool) -> None:
-        if not self._backend.is_out_of_memory(error):
-            raise error
         # Other replicas wait in a collective that this one will not reach, and a lazy graph is half traced.
-        if not can_shrink or self._backend.replicas > 1 or self._backend.traits.lazy:
-            raise RunError(
-                f"Replica {self._backend.rank} ran out of memory with {self.plan.describe()}. Run the same command "
-                f"with hardware.memory={format_bytes(self._smaller_budget()).replace(' ', '')} to go on from the "
-                f"last checkpoint. ({str(error).splitlines()[0][:300]})"
-            ) from error
-
-    def _smaller_budget(self) -> int:
-        return self._target.predicted_bytes(int(_RUNG_DOWN * self.plan.tensor_bytes))
+        alone = self._backend.replicas == 1 and not self._backend.traits.lazy
+        if not (can_shrink and alone and self._backend.is_out_of_memory(error)):
+            raise error
 
     def _reclaim(self) -> None:
         gc.collect()

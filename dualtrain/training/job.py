@@ -1,7 +1,7 @@
 """A recipe checked against its data and its model, before any device is touched."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -37,6 +37,8 @@ class Job:
     """The text of its plugins."""
     doubts: list[str]
     """What may make its result wrong."""
+    shortages: dict[int, int] = field(default_factory=dict)
+    """By phase, the tensor bytes of the last plan that ran out of memory."""
 
     @classmethod
     @returnable_tables()

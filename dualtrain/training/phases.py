@@ -1,7 +1,7 @@
 """What is built anew for each phase: the step under its plan, the loader and the feed. All are planned at the start."""
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from itertools import islice
@@ -10,6 +10,7 @@ from typing import Any
 from dualtrain.backends.exchange import gather_json, on_writer, on_writer_at_length
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import warn
+from dualtrain.errors import RunError, Shortage, UserError, one_line
 from dualtrain.host.budget import LoaderPlan, plan_loader
 from dualtrain.host.heap import release_memory, release_settled, return_pages
 from dualtrain.host.watch import resident_bytes
@@ -25,7 +26,7 @@ from dualtrain.memory.ways import unmet_demands
 from dualtrain.runs.folder import RunFolder
 from dualtrain.storage.atomic import write_json
 from dualtrain.training.feed import Feed
-from dualtrain.training.fitting import FittedStep
+from dualtrain.training.fitting import FittedStep, smaller_plan
 from dualtrain.training.job import Job
 from dualtrain.training.machines import Machine, agreed_target
 from dualtrain.training.state import State
@@ -45,6 +46,7 @@ class Phases:
         self._target = agreed_target(backend)
         self.plans = list(map(PhasePlan.from_json, on_writer(backend, lambda: list(map(asdict, self._first_plans())))))
         self.index: int | None = None
+        self._latest = 0
         self._loading: list[LoaderPlan] = []
         self._recorded, self._earlier_peak, self._sheds = False, 0, False
 
@@ -78,11 +80,37 @@ class Phases:
 
         self.plans = list(map(PhasePlan.from_json, on_writer_at_length(backend, decide)))
 
+    def stay_below(self, shortages: dict[int, int]) -> None:
+        """By phase, the tensor bytes of a plan that has run out of memory."""
+
+        def smaller(index: int) -> dict[str, Any]:
+            return asdict(
+                smaller_plan(self._job.phase_models[index], self._target, self.plans[index], shortages[index])
+            )
+
+        for index in (index for index in shortages if self.plans[index].tensor_bytes >= shortages[index]):
+            self.plans[index] = PhasePlan.from_json(on_writer(self._backend, partial(smaller, index)))
+
+    @contextmanager
+    def naming_shortages(self) -> Iterator[None]:
+        """A lazy device may report one at any later read."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, UserError | RunError) or not self._backend.is_out_of_memory(error):
+                raise
+            plan = self.plans[self._latest]
+            shortage = Shortage(
+                f"Replica {self._backend.rank} ran out of memory with {plan.describe()} ({one_line(error)})."
+            )
+            shortage.phase, shortage.tensor_bytes = self._latest, plan.tensor_bytes
+            raise shortage from error
+
     def enter(self, index: int) -> bool:
         """True if that is another phase than before."""
         if index == self.index:
             return False
-        job, phase_model = self._job, self._job.phase_models[index]
+        job, phase_model, self._latest = self._job, self._job.phase_models[index], index
         if self.index is not None:
             self._earlier_peak = self.peak_bytes() or 0
             self.close()

@@ -45,7 +45,7 @@ def run_replica(job: Job, deadline: float | None, backend: Backend, runs: int = 
     machine = meet(backend, job.recipe, job.card)
     with ExitStack() as resources:
         claim = Claim(job.intent, resources)
-        if finished := on_writer(backend, claim.take):
+        if finished := on_writer(backend, lambda: claim.take(job.dataset.ids.take(job.labels.validation).to_pylist())):
             return finished
         folder = claim.folder
         check_writer_is_ahead(backend, job.intent)
@@ -72,7 +72,9 @@ def _set_up(
     state = initial_state(backend, job.phase_models, state_to_go_on_from(folder) if folder else None)
     progress = state.progress
     phases = resources.enter_context(closing(Phases(job, state, backend, machine, folder)))
+    resources.enter_context(phases.naming_shortages())
     phases.try_faster_ways(deadline, runs)
+    phases.stay_below(job.shortages)
     validates = len(job.labels.validation) and progress.validated_step < progress.step
     phases.enter(schedule.phase_at(progress.step - bool(validates and schedule.ends_epoch(progress.step))))
     checkpoints, log = _start_writing(folder, job, state, phases, resources) if folder else (None, None)

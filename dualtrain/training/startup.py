@@ -7,10 +7,12 @@ from torch import nn
 
 from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.backends.protocol import Backend
+from dualtrain.errors import UserError, quoted
 from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.models.freezing import set_frozen
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
+from dualtrain.plugins import registered
 from dualtrain.runs.checkpoints import Snapshot
 from dualtrain.runs.initial_weights import load_initial_weights
 from dualtrain.training.average import Average
@@ -23,6 +25,8 @@ def initial_state(backend: Backend, phase_models: list[PhaseModel], snapshot: Sn
     settings, snapshot = first.recipe.model, share(backend, snapshot)
     pretrained = settings.pretrained and not settings.init_from and backend.rank == 0 and snapshot is None
     model = first.build(backend.traits, pretrained)
+    if settings.pretrained and snapshot is None and first.recipe.run.rules > 1 and registered("model", settings.name):
+        on_writer(backend, partial(_check_frozen, model, first))
     if settings.init_from and snapshot is None:
         on_writer(backend, partial(load_initial_weights, model, settings.init_from, first.encoding.main.names))
     model = place_model(model, backend)
@@ -33,6 +37,16 @@ def initial_state(backend: Backend, phase_models: list[PhaseModel], snapshot: Sn
         state.restore(snapshot)
     backend.end_step()
     return state
+
+
+def _check_frozen(model: nn.Module, first: PhaseModel) -> None:
+    """Planning, a resume and the other replicas build it without pretrained weights."""
+    fixed = {name for name, each in model.named_parameters() if each.is_floating_point() and not each.requires_grad}
+    if names := sorted(fixed - set(first.frozen)):
+        raise UserError(
+            f"{first.recipe.model.name} freezes {quoted(names, 3)} only when `pretrained` is true, and it is also "
+            "built without. Freeze them in both cases, or name them in train.freeze."
+        )
 
 
 def new_state(model: nn.Module, phase_models: list[PhaseModel], backend: Backend) -> State:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dualtrain.models.optimizers import DEVICE_OPTIONS
 from dualtrain.runs.checkpoints import Snapshot
 from dualtrain.training.average import Average
+from dualtrain.training.flat_optimizer import FlatOptimizer
 
 
 @dataclass
@@ -59,6 +60,8 @@ class State:
     optimizer: torch.optim.Optimizer
     progress: Progress = field(default_factory=Progress)
     average: Average | None = None
+    flat: FlatOptimizer | None = None
+    """It holds a part of the optimizer's state meanwhile."""
 
     def tensors(self) -> Iterator[Tensor]:
         """Everything that a step changes."""
@@ -80,6 +83,9 @@ class State:
         if self.average:
             tensors |= {f"average/{name}": _host_copy(tensor) for name, tensor in self.average.tensors.items()}
         content = self.optimizer.state_dict()
+        if self.flat:
+            places = {parameter: place for place, parameter in enumerate(self._optimized())}
+            content["state"] |= {places[parameter]: entry for parameter, entry in self.flat.state_on_the_host().items()}
         # Of the groups only counters are state: settings come from the recipe and the backend.
         content["param_groups"] = [
             {key: value for key, value in group.items() if "step" in key and key not in DEVICE_OPTIONS}
@@ -105,14 +111,16 @@ class State:
         content = _rebuild(snapshot.outline["optimizer"], snapshot.tensors)
         groups = self.optimizer.state_dict()["param_groups"]
         content["param_groups"] = [now | saved for now, saved in zip(groups, content["param_groups"], strict=True)]
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        for index, parameter in enumerate(parameters):
+        for index, parameter in enumerate(self._optimized()):
             entry = content["state"].get(index, {})
             for key, value in entry.items():
                 if isinstance(value, Tensor) and value.dim() == 4 and value.shape == parameter.shape:
                     # Fused kernels pair elements by address, so the layout must be the parameter's.
                     entry[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
         self.optimizer.load_state_dict(content)
+
+    def _optimized(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
 
 def _host_copy(tensor: Tensor) -> Tensor:

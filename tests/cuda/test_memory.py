@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import dualtrain
+from dualtrain.diagnosis.proof import rows
 from tests.support.tiny import pack_tiny, tiny_pixels, tiny_recipe
 
 pytestmark = pytest.mark.cuda
@@ -47,7 +48,8 @@ def test_the_prediction_is_within_a_tenth_of_the_peak_and_not_under_it(
     figures = plan["tensor_bytes"], plan["predicted_bytes"], peak, torch.cuda.max_memory_reserved()
     record_property("tensor, predicted, peak and reserved bytes", figures)
     assert "Out of memory" not in capfd.readouterr().err
-    assert peak <= plan["predicted_bytes"] <= 1.1 * peak
+    row = rows.predicted_memory(plan["predicted_bytes"], peak)
+    assert row.level == "ok", row
 
 
 def test_a_run_goes_on_when_something_else_takes_its_memory(large_shards, tmp_path, monkeypatch, capfd):

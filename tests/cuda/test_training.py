@@ -4,6 +4,10 @@ import pytest
 import torch
 
 import dualtrain
+from dualtrain.diagnosis.findings import as_table
+from dualtrain.diagnosis.proof.proving import prove
+from dualtrain.diagnosis.proof.rows import ROUNDING
+from dualtrain.recipe.schema import Hardware
 from tests.support import layouts
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
 from tests.support.tasks import STAGED, TASKS
@@ -27,10 +31,10 @@ def test_fp32_equals_the_cpu_with_and_without_accumulation(trained, micro_batch)
     assert largest_difference(read_weights(on_gpu), read_weights(trained("cpu", "hardware.backend=cpu"))) < 1e-4
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("bf16", 5e-2), ("fp16", 1e-2)])
-def test_half_precision_differs_from_fp32_by_rounding(trained, precision, limit):
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_differs_from_fp32_by_rounding(trained, precision):
     half, full = (read_weights(trained(name, f"hardware.precision={name}")) for name in (precision, "fp32"))
-    assert 0 < largest_difference(half, full) < limit
+    assert 0 < largest_difference(half, full) < ROUNDING[precision]
 
 
 def test_cudnns_search_changes_only_the_rounding(trained):
@@ -80,6 +84,13 @@ def test_each_further_step_waits_for_the_gpu_once(trained):
 
     waits("warm", 1)
     assert waits("long", 3) - waits("short", 1) == 10  # Two more epochs of five steps.
+
+
+def test_every_row_of_the_full_checkup_holds():
+    findings = prove(Hardware(backend="cuda"), timeout=90)
+    print(as_table(findings))
+    levels = {finding.check: finding.level for finding in findings if finding.level != "skipped"}
+    assert levels == dict.fromkeys(["machine", "agreement", "resume", "memory", "speed", "precision"], "ok")
 
 
 def test_the_demo_learns_on_the_gpu(tmp_path, capfd):

@@ -3,9 +3,11 @@ import shutil
 import subprocess
 import sys
 from importlib import metadata
+from unittest import mock
 
 import psutil
 import pytest
+from packaging.version import Version
 
 import dualtrain
 from dualtrain.backends import presence
@@ -79,6 +81,37 @@ def test_versions_that_clash_on_a_tpu(monkeypatch, packages, cause, remedy):
     monkeypatch.setattr(metadata, "requires", lambda _: ['libtpu==0.0.21; extra == "tpu"'])
     (fault,) = faults(versions.check_versions(True, True))
     assert cause in fault and remedy in fault
+
+
+@pytest.mark.parametrize(
+    ("packages", "said"),
+    [
+        ({"torch-xla": "2.9.0", "libtpu": "0.0.21.1"}, ""),
+        ({"torch-tpu": "0.2.0"}, "torch-tpu, which succeeds torch-xla"),
+    ],
+)
+def test_colabs_libtpu_is_accepted_and_torch_tpu_is_explained(monkeypatch, packages, said):
+    known = {"torch": "2.9.0", "torchvision": "0.24.0"} | packages
+    monkeypatch.setattr(versions, "installed", lambda name: Version(known[name]) if name in known else None)
+    monkeypatch.setattr(metadata, "requires", lambda _: ['libtpu==0.0.21; extra == "tpu"'])
+    found = "".join(faults(versions.check_versions(True, True)))
+    assert said in found and bool(found) == bool(said)
+
+
+@pytest.mark.xla
+def test_on_a_worker_of_a_pod_it_opens_one_chip_of_its_own(monkeypatch):
+    from torch_xla._internal import tpu
+
+    pod = {"TPU_ACCELERATOR_TYPE": "v5litepod-16", "TPU_HOST_BOUNDS": "2,2,1", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"}
+    pod |= {"TPU_WORKER_HOSTNAMES": "a,b,c,d", "TPU_WORKER_ID": "2", "TPU_SKIP_MDS_QUERY": "1", "PJRT_DEVICE": "TPU"}
+    probes = []
+    with mock.patch.dict(os.environ, pod):
+        assert tpu.num_tpu_workers() == 4
+        monkeypatch.setattr(devices, "_probe", lambda name, timeout, variables: probes.append(variables))
+        devices.check_xla(1, has_tpu=True)
+        os.environ.update(probes[0])
+        tpu.configure_topology(0, 1)
+        assert (tpu.num_tpu_workers(), os.environ["TPU_PROCESS_ADDRESSES"]) == (1, "localhost:8476")
 
 
 P100 = {"name": "P100", "capability": [6, 0], "fault": "CUDA error: no kernel image is available"}

@@ -29,13 +29,13 @@ class Cloud:
             (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {program} "$@"\n')
             (folder / "bin" / name).chmod(0o755)
 
-    def start(self, script, *arguments):
+    def start(self, script, *arguments, **own):
         (self.folder / "script").write_text(json.dumps(script))
         variables = {"PATH": f"{self.folder}/bin:{os.environ['PATH']}", "CLOUD": str(self.folder)}
         variables |= {"PYTHON": str(self.folder / "bin/the python"), "DUALTRAIN_POLL_SECONDS": "0"}
         return subprocess.Popen(
             ["env", "--default-signal", ROOT / "launch/tpu.sh", *arguments],
-            env=variables,
+            env=variables | own,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -180,6 +180,49 @@ def test_what_keeps_training_from_starting(cloud, state, arguments, status, mess
     (cloud.folder / "state").write_text(state)
     assert message in cloud.run([], *arguments, status=status)
     assert (cloud.changes(), cloud.starts()) == ([], [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("version", "setup", "python", "refusal"),
+    [
+        ("v2-alpha-tpuv5-lite", "pip install 'd.whl[gcs,tpu]'", "", "has Python 3.10"),
+        ("tpu-vm-base", "true", "python3", "has Python 3.8"),
+        ("v2-alpha-tpuv5-lite", "env/bin/pip install 'd.whl[tpu]'", "env/bin/python", None),
+        ("tpu-ubuntu2204-base", "pip install d.whl 'torch-xla[tpu]==2.8.*'", "", None),
+    ],
+)
+def test_a_python_that_is_too_old_is_refused_before_any_call(cloud, version, setup, python, refusal):
+    options = ["--tpu=pod", f"--create=--version={version}", "--setup", setup, *([] if refusal else ["--dry-run"])]
+    said = finish(cloud.start([], *options, "recipe.yaml", PYTHON=python), 2 if refusal else 0).stdout
+    assert (refusal or "tpu-vm create") in said and cloud.lines("calls") == []
+
+
+@pytest.mark.parametrize(
+    ("agent", "cores", "refused"),
+    [
+        ("echo 256 SHA256:other", 16, True),
+        ("echo 256 SHA256:own", 16, False),
+        ("exit 2", 16, False),
+        ("echo 1", 8, False),
+    ],
+)
+def test_an_agent_without_gclouds_key_is_refused_before_a_pod_is_created(cloud, agent, cores, refused):
+    for name, body in (("ssh-add", agent), ("ssh-keygen", "echo 256 SHA256:own me")):
+        (cloud.folder / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (cloud.folder / "bin" / name).chmod(0o755)
+    (cloud.folder / "state").rename(key := cloud.folder / "key")
+    options = f"--create=--accelerator-type=v5litepod-{cores}", f"--ssh-key-file={key}"
+    said = cloud.run([[0, 0]], *options, status=2 if refused else 0)
+    assert (f"ssh-add {key}" in said, cloud.changes()) == (refused, [] if refused else ["create"])
+
+
+def test_connections_take_the_users_flags_first_and_notice_silence(cloud):
+    cloud.run([[0, 0]], "--internal-ip", "--ssh-flag=-4", "--scp-flag", "-C", "--copy", cloud.folder / "state")
+    calls = {call[0]: [word for word in call if "-flag" in word or "-ip" in word] for call in cloud.lines("calls")}
+    assert calls["describe"] == []
+    for tool, own in (("ssh", "-4"), ("scp", "-C")):
+        flags = [f"--{tool}-flag={flag}" for flag in (own, "-oServerAliveInterval=30", "-oServerAliveCountMax=4")]
+        assert calls[tool] == ["--internal-ip", *flags]
 
 
 def test_a_pod_option_without_a_pod_is_refused(cloud):

@@ -12,11 +12,11 @@ from dualtrain.recipe.schema import Augment
 IMAGES = torch.rand(32, 3, 24, 24, generator=torch.Generator().manual_seed(0))
 
 
-def apply(images=IMAGES, by_gathers=False, **keys):
+def apply(images=IMAGES, by_shears=False, **keys):
     batch = empty_batch(Canvas(1, 1, 1), len(images), lambda shape, dtype: torch.empty(shape, dtype=dtype))
     batch.weights.fill_(1)
     batch.draws.numpy()[:] = draws.draw(Augment(**keys), tuple(images.shape[2:]), 0, 5, len(images), 1)
-    return augmented(images, batch, Augment(**keys), by_gathers), batch.draws[:, 0]
+    return augmented(images, batch, Augment(**keys), by_shears), batch.draws[:, 0]
 
 
 def test_quarter_turns_equal_rot90():
@@ -34,9 +34,22 @@ def test_rotation_equals_torchvisions_on_an_oblong_frame():
         assert (ours - vision.rotate(image, -angle, vision.InterpolationMode.BILINEAR)).abs().max() < 1e-4
 
 
-def test_gathers_equal_grid_sample():
-    keys = {"rotate": 180, "shear": 20, "zoom": 0.3, "shift": 0.2}
-    assert (apply(IMAGES[..., :16], True, **keys)[0] - apply(IMAGES[..., :16], **keys)[0]).abs().max() < 1e-4
+@pytest.mark.parametrize("size", [(24, 24), (17, 40), (131, 64)])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rotate": 15},
+        {"rotate": 44, "zoom": 0.5},
+        {"shear": 45},
+        {"zoom": 0.9, "shift": 0.5},
+        {"rotate": 180},
+        {"rotate": 60, "shear": 45, "zoom": 0.3, "shift": 0.2},
+    ],
+    ids=str,
+)
+def test_shears_equal_grid_sample(keys, size):
+    images = torch.rand(48, 2, *size, generator=torch.Generator().manual_seed(0))
+    assert (apply(images, True, **keys)[0] - apply(images, **keys)[0]).abs().max() < 2e-4
 
 
 @pytest.mark.parametrize(

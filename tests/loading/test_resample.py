@@ -75,3 +75,17 @@ def test_skipping_the_zeros_changes_no_pixel(fit, dtype):
     images = [random.integers(0, np.iinfo(dtype).max, (*size, 3), dtype) for size in sizes]
     for windows in (framing.centred(sizes), *(framing.augmented(sizes, 0, step, np.arange(32)) for step in range(8))):
         assert np.abs(resampled(images, windows, sparse=True) - resampled(images, windows)).max() < 1e-3
+
+
+def test_16_bit_levels_survive_products_whose_factors_are_rounded_to_bf16(monkeypatch):
+    image = np.random.default_rng(0).integers(30_000, 30_200, (48, 96, 1)).astype(np.uint16)
+    windows = [[1.3, 2.6, 40.2, 80.7]]
+    exact, product = resampled([image], windows, sparse=True), torch.matmul
+
+    def as_a_tpu(one, other):
+        return product(one.bfloat16().float(), other.bfloat16().float())
+
+    monkeypatch.setattr(torch, "matmul", as_a_tpu)
+    monkeypatch.setattr(torch.Tensor, "__matmul__", as_a_tpu)
+    levels_off = np.abs(resampled([image], windows) - exact).max() * 257
+    assert 0.01 < levels_off < 4, "bf16 itself has steps of 128 levels here"

@@ -1,6 +1,7 @@
 """A BatchNorm network of ten tensors. Importing this module registers it with timm as `tiny_norm_net`."""
 
-from timm.layers import BatchNormAct2d
+import torch
+from timm.layers import BatchNormAct2d, DropPath
 from timm.models import register_model
 from torch import nn
 
@@ -36,3 +37,30 @@ class TinyNormNet(nn.Module):
 @register_model
 def tiny_norm_net(pretrained=False, num_classes=3, drop_rate=0.0, **_):
     return TinyNormNet(num_classes, drop_rate)
+
+
+class _Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.widen, self.norm = nn.Conv2d(3, 16, 1, bias=False), BatchNormAct2d(16, act_layer=nn.SiLU)
+        self.narrow, self.drop_path = nn.Conv2d(16, 3, 1), DropPath(0.3)
+
+    def forward(self, x):
+        return x + self.drop_path(self.narrow(self.norm(self.widen(x))))
+
+
+class BlocksNet(TinyNormNet):
+    """With blocks that are worth recomputing, and draw random numbers. A white image gives NaN in training."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.blocks = nn.Sequential(_Block(), _Block())
+
+    def forward_features(self, x):
+        white = x[..., 4:-4, 4:-4].amin((1, 2, 3), keepdim=True) > 0.99
+        return super().forward_features(self.blocks(torch.where(white, torch.nan, x) if self.training else x))
+
+
+@register_model
+def blocks_net(pretrained=False, num_classes=3, drop_rate=0.0, **_):
+    return BlocksNet(num_classes, drop_rate)

@@ -17,6 +17,7 @@ import torch
 
 import dualtrain
 from dualtrain.backends.selection import choose_launcher
+from dualtrain.training.monitor import Monitor
 from tests.support.layouts import run
 from tests.support.network import TinyNormNet
 from tests.support.tiny import write_recipe
@@ -24,11 +25,13 @@ from tests.support.tiny import write_recipe
 _replica = threading.local()
 
 
-def train_all(layout, folder, recipes, **options):
-    """Train recipes, given by name, each into FOLDER/NAME."""
+def train_all(layout, folder, recipes, own_folders=False, **options):
+    """Train recipes, given by name, each into FOLDER/NAME unless they keep their own. Returns what they said."""
     for name, recipe in recipes.items():
-        write_recipe(folder / f"{name}.yaml", dualtrain.load_recipe(recipe, {"run.dir": folder / name}))
-    run(layout, "train", folder, entry="tests.support.scenarios", **options)
+        write_recipe(
+            folder / f"{name}.yaml", dualtrain.load_recipe(recipe, {} if own_folders else {"run.dir": folder / name})
+        )
+    return run(layout, "train", folder, entry="tests.support.scenarios", **options).stderr
 
 
 def observations(folder, name):
@@ -67,22 +70,35 @@ def _observe(module, inputs, output):
         return
     if isinstance(module, TinyNormNet):
         _replica.passes.append(_counters() | {"dtype": str(output.dtype)})
-    elif isinstance(module, torch.nn.Dropout) and module.p > 0:
+    elif isinstance(module, torch.nn.Dropout) and module.p > 0 and _replica.name == "dropout":
         _replica.masks.append(output == 0)
+
+
+def _observing(log_step):
+    def observed(*arguments, **options):
+        _replica.steps.append(_counters() | {"traces": len(_replica.passes)})
+        return log_step(*arguments, **options)
+
+    return observed
 
 
 def _run_all(works, backend):
     for path, work in works.items():
-        _replica.passes, _replica.masks = [], []
+        _replica.name, _replica.passes, _replica.masks, _replica.steps = path.stem, [], [], []
         before, started = _counters(), time.monotonic()
         work(backend)
         seen = {"before": before, "after": _counters(), "seconds": time.monotonic() - started}
-        seen |= {"passes": _replica.passes, "masks": [mask.cpu().tolist() for mask in _replica.masks]}
+        seen |= {
+            "steps": _replica.steps,
+            "passes": _replica.passes,
+            "masks": [mask.cpu().tolist() for mask in _replica.masks],
+        }
         path.with_suffix(f".{backend.rank}.json").write_text(json.dumps(seen))
 
 
 if __name__ in ("__main__", "__mp_main__"):
     torch.nn.modules.module.register_module_forward_hook(_observe)
+    Monitor.log_step = _observing(Monitor.log_step)
 
 if __name__ == "__main__":
     _, _, folder, *overrides = sys.argv

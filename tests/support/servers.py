@@ -1,4 +1,4 @@
-"""Servers on loopback: MinIO, a folder over HTTP, and a proxy that delays, fails and cuts requests short."""
+"""Servers on loopback: S3, Google's storage, a folder over HTTP, and a proxy that delays, fails and cuts requests."""
 
 import asyncio
 import os
@@ -42,6 +42,21 @@ def s3_server(folder):
                 break
             time.sleep(0.1)
         yield port
+
+
+def gcs_server(folder):
+    port = free_port()
+    command = [
+        sys.executable,
+        "-m",
+        "gcp_storage_emulator",
+        "-d",
+        folder,
+        "start",
+        "--host=127.0.0.1",
+        f"--port={port}",
+    ]
+    return serving([*command, "--default-bucket=bucket", "--in-memory", "--quiet"], port)
 
 
 def http_server(folder):

@@ -1,22 +1,37 @@
-"""An entry module whose rank 1 runs out of memory in its fourth real pass."""
+"""A plugin whose last replica runs out of memory whenever its micro-batch is above 2, in the words of real devices."""
 
-import itertools
 import os
 
 import torch
 
-from dualtrain.cli.main import main
-from tests.support.network import TinyNormNet
+from dualtrain.training.fitting import FittedStep
+from tests.support import network  # noqa: F401  It registers the model in each replica.
 
-_passes = itertools.count(1)
+# By micro-batch: the step, and the error.
+ON_A_TPU = {
+    16: (0, ValueError("XLA:TPU compile permanent error. Ran out of memory in memory space hbm. Used 17.1G of 15.7G")),
+    8: (1, ValueError("Allocation (size=17179869184) would exceed memory (size=16909336576)")),
+    4: (3, RuntimeError("RESOURCE_EXHAUSTED: Error allocating device buffer: Attempting to allocate 2.00G")),
+}
+ON_A_GPU = {
+    16: (0, torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")),
+    8: (1, RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")),
+    4: (3, RuntimeError("CUDA error: out of memory")),
+}
+_call = FittedStep.__call__
 
 
-def _fail(module, inputs):
-    is_real = isinstance(module, TinyNormNet) and type(inputs[0]) is torch.Tensor and not inputs[0].is_meta
-    if is_real and os.environ["RANK"] == "1" and next(_passes) == 4:
-        raise torch.OutOfMemoryError("injected")
+def _call_or_fail(self, batches, *arguments):
+    backend = self._backend
+
+    def failing(micro_batch, accumulation):
+        yield from batches(micro_batch, accumulation)
+        step, error = (ON_A_TPU if backend.traits.lazy else ON_A_GPU).get(micro_batch, (None, None))
+        is_wanted = micro_batch >= int(os.environ.get("FITS_BELOW", 0))
+        if is_wanted and backend.rank == backend.replicas - 1 and step == self._state.progress.step:
+            raise error
+
+    return _call(self, failing, *arguments)
 
 
-if __name__ == "__main__":
-    torch.nn.modules.module.register_module_forward_pre_hook(_fail)
-    main()
+FittedStep.__call__ = _call_or_fail

@@ -5,9 +5,8 @@ import torch
 
 import dualtrain
 from dualtrain.models.norm import GroupedNorm
-from tests.support import layouts
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
-from tests.support.tiny import tiny_recipe, write_recipe
+from tests.support.tiny import tiny_recipe
 
 SETTINGS = {"model.name": "test_efficientnet", "train.image_size": 64, "train.lr": 0.01, "train.norm_batch": 8}
 
@@ -90,14 +89,6 @@ def test_when_nothing_fits_no_step_is_taken(recipe, tmp_path):
     with pytest.raises(dualtrain.UserError, match="needs at least"):
         dualtrain.train(recipe, {"hardware.memory": "10KB"})
     assert dualtrain.train(recipe, {"train.image_size": 12}).status == "finished"
-
-
-@pytest.mark.slow
-def test_one_rank_out_of_memory_stops_both_with_the_remedy(recipe, tmp_path):
-    path = write_recipe(tmp_path / "recipe.yaml", recipe)
-    result = layouts.run("ranks", "train", path, entry="tests.support.short_of_memory", status=1)
-    assert "Replica 1 ran out of memory" in result.stderr
-    assert "hardware.memory=" in result.stderr
 
 
 def test_plan_json_is_what_the_plan_command_prints(recipe):

@@ -169,7 +169,7 @@ def test_ranks_exchange_nothing_between_the_passes_of_a_step(runs):
 def test_three_times_the_epochs_need_no_more_compilations(runs):
     """Both run in one process, so the longer one finds all that the shorter one compiled."""
     short, long = (observations(runs("xla"), name)[0] for name in ("schedule_1x", "schedule_3x"))
-    assert len(long["passes"]) - len(short["passes"]) == 24
+    assert len(long["steps"]) - len(short["steps"]) == 24
     assert short["after"]["compilations"] > short["before"]["compilations"]
     assert long["after"]["compilations"] == short["after"]["compilations"]
 
@@ -182,8 +182,9 @@ def test_no_operator_falls_back_to_the_cpu(runs, name):
 
 @pytest.mark.xla
 def test_the_device_is_not_read_between_logs(runs):
-    """Only the ends of epochs log. The count is of all replicas, so it settles a step after one."""
-    passes = observations(runs("xla"), "schedule_3x")[0]["passes"][-36:]
-    epochs = np.reshape([entry["reads"] for entry in passes], (6, 6))
-    assert (np.diff(epochs[1:, 1:], axis=1) == 0).all()
-    assert (np.diff(epochs[:, -1]) > 0).all()
+    """Only the ends of epochs log, and a fresh trace reads its seeds. The count is of all replicas, so it lags."""
+    steps = observations(runs("xla"), "schedule_3x")[0]["steps"]
+    reads, traces = (np.reshape([entry[name] for entry in steps], (6, 6)) for name in ("reads", "traces"))
+    quiet = np.ptp(traces, axis=1) == 0
+    assert quiet.sum() >= 2 and (np.diff(reads[quiet, 2:], axis=1) == 0).all()
+    assert (np.diff(reads[:, -1]) > 0).all()

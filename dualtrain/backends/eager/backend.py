@@ -20,6 +20,9 @@ from dualtrain.backends.targets import cpu_target
 from dualtrain.loading.batch import Batch
 from dualtrain.storage.cache import cache_folder
 
+_OUT_OF_MEMORY = ("can't allocate memory", "unable to find an engine", "_STATUS_ALLOC_FAILED", ": out of memory")
+"""As the libraries say it. cuDNN finds no engine when none has room for its workspace."""
+
 
 class EagerBackend:
     def __init__(
@@ -66,6 +69,9 @@ class EagerBackend:
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """The CPU has no launches to save."""
         return work
+
+    def replayed(self, function: Callable[..., Tensor], state: Sequence[Tensor], title: str) -> Callable[..., Tensor]:
+        return function
 
     def search_kernels(self, search: bool) -> None:
         """oneDNN has no search."""
@@ -121,7 +127,7 @@ class EagerBackend:
         """The CPU's allocator has no limit to set."""
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+        return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
 
     def peak_bytes(self) -> int | None:
         return None

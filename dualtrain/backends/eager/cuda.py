@@ -18,8 +18,6 @@ from dualtrain.loading.batch import Batch
 from dualtrain.recipe.schema import Precision
 
 _LATE_LIBRARY_BYTES = 500_000_000  # cuDNN, cuBLAS and NCCL load kernels and buffers outside torch's allocator.
-_OUT_OF_MEMORY = ("unable to find an engine", "_STATUS_ALLOC_FAILED", ": out of memory")
-"""As the libraries say it. cuDNN finds no engine when none has room for its workspace."""
 
 
 @contextmanager
@@ -127,9 +125,6 @@ class CudaBackend(EagerBackend):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
         torch.cuda.set_per_process_memory_fraction(min(1.0, budget_bytes / total), self.device)
-
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        return super().is_out_of_memory(error) or any(words in str(error) for words in _OUT_OF_MEMORY)
 
     def peak_bytes(self) -> int:
         """Without the allocator's cache of free blocks, which it gives up when it reaches the budget."""

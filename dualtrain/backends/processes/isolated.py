@@ -19,13 +19,17 @@ _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELAS
 
 
 def run_isolated(
-    launcher: Launcher, work: Callable[[Backend], Result], seconds: float, meanwhile: Callable[[], None]
+    launcher: Launcher,
+    work: Callable[[Backend], Result],
+    seconds: float,
+    meanwhile: Callable[[], None] = lambda: None,
+    variables: dict[str, str] | None = None,
 ) -> Result:
     """Raises the work's own UserError or RunError, or else a RunError that says how it ended.
 
     `meanwhile` is called every few seconds, and may raise to end the work.
     """
-    variables = {name: value for name, value in child_variables().items() if name not in _OF_A_RANK}
+    variables = {name: value for name, value in child_variables().items() if name not in _OF_A_RANK} | (variables or {})
     with tempfile.TemporaryDirectory(prefix="dualtrain-") as name:
         mailbox, deadline = Path(name), time.monotonic() + seconds
         post(mailbox, "work", (launcher, work))

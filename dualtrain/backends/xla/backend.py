@@ -16,8 +16,19 @@ from dualtrain.backends.protocol import Target, Traits
 from dualtrain.backends.targets import xla_target
 from dualtrain.backends.xla.recompute import recompute
 from dualtrain.backends.xla.rehearsal import Lockstep
+from dualtrain.backends.xla.replay import Replay
 from dualtrain.errors import RunError
 from dualtrain.loading.batch import Batch
+
+# The compiler's, the runtime's and the loader's words. Most come as a ValueError, without the first.
+_OUT_OF_MEMORY = (
+    "RESOURCE_EXHAUSTED",
+    "Ran out of memory in memory space",
+    "would exceed memory",
+    "Attempting to allocate",
+    "Attempting to reserve",
+    "Out of memory allocating",
+)
 
 
 class XlaBackend:
@@ -54,6 +65,9 @@ class XlaBackend:
         """A pass is one launch already."""
         return work
 
+    def replayed(self, function: Callable[..., Tensor], state: Sequence[Tensor], title: str) -> Callable[..., Tensor]:
+        return Replay(function, state, title, self.end_step, speaks=self.rank == 0)
+
     def search_kernels(self, search: bool) -> None:
         """The compiler chooses them."""
 
@@ -63,8 +77,8 @@ class XlaBackend:
     def adapt(self, model: nn.Module) -> None:
         """The compiler chooses the kernels."""
 
-    def replicate(self, module: nn.Module, captured: bool = False) -> "_Summed":
-        return _Summed(module, self.replicas)
+    def replicate(self, module: nn.Module, captured: bool = False) -> NoReturn:
+        raise RunError("A traced step sums its own gradients.")
 
     def group(self, size: int) -> "_Group":
         slot = (torch.arange(size) == self.rank % size).to(self.device)
@@ -120,7 +134,7 @@ class XlaBackend:
         """The compiler lays out a graph's memory, and takes no limit."""
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return "RESOURCE_EXHAUSTED" in str(error)
+        return any(words in str(error) for words in _OUT_OF_MEMORY)
 
     def peak_bytes(self) -> int | None:
         return xm.get_memory_info(self.device)["peak_bytes_used"] if self._lockstep is None else None
@@ -140,23 +154,3 @@ class _Group:
 
     def sum(self, tensor: Tensor) -> Tensor:
         return xm.all_reduce(xm.REDUCE_SUM, tensor, groups=self.groups)
-
-
-class _Summed:
-    def __init__(self, module: nn.Module, replicas: int) -> None:
-        self._module, self._replicas = module, replicas
-
-    def __call__(self, batch: Batch) -> Tensor:
-        return self._module(batch)
-
-    def micro_step(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def finish(self) -> None:
-        if self._replicas == 1:
-            return
-        # Reducing `.grad` in place is silently lost for linear layers once the gradient is clipped.
-        gradients = {p: p.grad.clone() for p in self._module.parameters() if p.grad is not None}
-        xm.all_reduce(xm.REDUCE_SUM, list(gradients.values()))
-        for parameter, total in gradients.items():
-            parameter.grad = total

@@ -23,7 +23,7 @@ from typing import Any, Literal, NoReturn
 
 import psutil
 
-from dualtrain.backends.presence import has_tpu
+from dualtrain.backends.presence import has_tpu, tpu_chips
 from dualtrain.backends.processes.mailbox import fetch, post, post_failure, raise_first_failure
 from dualtrain.backends.processes.signals import STOP_SIGNALS, exit_with_launcher, stop_requests
 from dualtrain.backends.processes.supervising import supervise
@@ -32,8 +32,8 @@ from dualtrain.backends.targets import xla_traits
 from dualtrain.backends.xla.rehearsal import Lockstep, is_rehearsal, rehearsal_environment
 from dualtrain.console import warn_of_change
 from dualtrain.errors import RunError, UserError
-from dualtrain.recipe.schema import Hardware, Precision
-from dualtrain.storage.cache import cache_folder
+from dualtrain.host.cgroups import usable_cores
+from dualtrain.recipe.schema import Precision
 
 _STRAGGLER_SECONDS = 20
 _SET_UP_LOCK = threading.Lock()
@@ -42,7 +42,6 @@ _SET_UP_LOCK = threading.Lock()
 @dataclass(frozen=True)
 class XlaLauncher:
     precision: Literal["auto", Precision]
-    cache_dir: str = Hardware().cache_dir
 
     def launch(self, replica: Callable[[Backend], Result]) -> Result:
         lockstep = Lockstep(int(os.environ.get("CPU_NUM_DEVICES", 1))) if is_rehearsal() else None
@@ -54,7 +53,7 @@ class XlaLauncher:
             ThreadPoolExecutor(1) as spawner,
         ):
             mailbox = Path(name)
-            post(mailbox, "work", _Replica(replica, xla_traits(precision), lockstep, mailbox, self.cache_dir))
+            post(mailbox, "work", _Replica(replica, xla_traits(precision), lockstep, mailbox))
             strangers = set(psutil.Process().children())
             spawned = spawner.submit(_spawn, _Summons(mailbox))
             _wait_for(spawned, stop, mailbox, strangers)
@@ -69,6 +68,8 @@ def _environment() -> Iterator[None]:
         os.environ.update(rehearsal_environment())
     else:
         _free_topology()
+        # Or each chip's process would start a thread for every core of the host.
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // max(1, tpu_chips()))))
         # By default the host may run 32 graphs ahead, each with its micro-batch on the device, outside the plan.
         os.environ.setdefault("XLA_TPU_MAX_INFLIGHT_COMPUTATIONS", "2")
     # These would change the result behind autocast's back.
@@ -162,7 +163,6 @@ class _Replica:
     traits: Traits
     lockstep: Lockstep | None
     mailbox: Path
-    cache_dir: str
 
     def __call__(self, index: int) -> None:
         try:
@@ -170,7 +170,7 @@ class _Replica:
 
             if self.lockstep is None:
                 with _SET_UP_LOCK:  # On a v2 or v3, a chip's two cores are threads of one process.
-                    _set_up_compiler(self.traits.precision, self.cache_dir)
+                    _set_up_compiler(self.traits.precision)
             backend = XlaBackend(self.traits, self.lockstep, _stop_is_pending)
             post(self.mailbox, f"result-{index:06d}", self.function(backend))
         except BaseException as error:
@@ -184,17 +184,12 @@ def _fail(mailbox: Path, index: int, error: BaseException) -> NoReturn:
 
 
 @cache
-def _set_up_compiler(precision: Precision, cache_dir: str) -> None:
-    """Once in each process, before its first graph. Not for the CPU device, which can't load a stored one."""
+def _set_up_compiler(precision: Precision) -> None:
+    """Once in each process, before its first graph."""
     import torch_xla.backends
-    import torch_xla.runtime as xr
 
     if precision == "fp32":
         torch_xla.backends.set_mat_mul_precision("highest")  # Otherwise a TPU rounds the factors to bf16.
-    if "XLA_PERSISTENT_CACHE_PATH" not in os.environ:
-        # A graph's key leaves that setting out, and writes take no lock: hence a folder for each of both.
-        with suppress(UserError):  # A read-only home only costs the time to compile.
-            xr.initialize_cache(str(cache_folder(cache_dir, f"xla/{precision}/process-{xr.process_index()}")))
 
 
 def _stop_is_pending() -> bool:

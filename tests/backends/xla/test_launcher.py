@@ -40,6 +40,15 @@ def test_a_job_on_one_chip_keeps_its_port():
         assert os.environ["TPU_PROCESS_PORT"] == "9000"
 
 
+def test_the_chips_processes_share_the_hosts_cores(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("PJRT_DEVICE", "TPU")
+    monkeypatch.setattr(xla_launch, "usable_cores", lambda: 96)
+    monkeypatch.setattr(xla_launch, "tpu_chips", lambda: 8)
+    with xla_launch._environment():
+        assert os.environ["OMP_NUM_THREADS"] == "12"
+
+
 def test_a_missing_tpu_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_xla", None)
     monkeypatch.setattr(xla_launch, "has_tpu", lambda: False)
