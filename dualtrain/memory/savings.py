@@ -40,7 +40,14 @@ class Savings:
             "{} blocks in channel chunks": sum(rung in CHUNKS for rung in rungs),
             "{} runs of blocks": len(self.segments),
         }
-        return ", ".join((text.replace("blocks", "block", 1) if count == 1 else text).format(count) for text, count in counts.items() if count) or "nothing"
+        return (
+            ", ".join(
+                (text.replace("blocks", "block", 1) if count == 1 else text).format(count)
+                for text, count in counts.items()
+                if count
+            )
+            or "nothing"
+        )
 
 
 def apply_savings(
