@@ -103,7 +103,7 @@ def measure(name: str, backend: XlaBackend) -> bool:
     upload = statistics.median(seconds(lambda: backend.place(batch), time.process_time) for _ in range(STEPS))
     padded = padded_beyond_the_model(step, backend.place(batch))
     with mock.patch(
-        "timm.models.efficientnet.round_channels", lambda *given, **named: round_channels(*given, **named) // 8
+        "timm.models.efficientnet.round_channels", lambda *given, **named: max(8, round_channels(*given, **named) // 8)
     ):
         step, small = built(examined(name, SMALL_SIDE), plan, backend)
 

@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 from dualtrain.host.collector import collection_paused
 
 if TYPE_CHECKING:
+    from dualtrain.commands.batches import Batches as Batches
+    from dualtrain.commands.batches import batches as batches
     from dualtrain.commands.demo import DemoResult as DemoResult
     from dualtrain.commands.demo import demo as demo
     from dualtrain.commands.embed import embed as embed
     from dualtrain.commands.find_lr import RateResult as RateResult
     from dualtrain.commands.find_lr import find_lr as find_lr
+    from dualtrain.commands.fit_memory import MemoryPlan as MemoryPlan
+    from dualtrain.commands.fit_memory import fit_memory as fit_memory
     from dualtrain.commands.init import init as init
     from dualtrain.commands.pack import PackResult as PackResult
     from dualtrain.commands.pack import pack as pack
@@ -54,6 +58,8 @@ _EXPORTS = {
     "commands.report": ("report",),
     "diagnosis.checkup": ("doctor",),
     "diagnosis.findings": ("Finding",),
+    "commands.fit_memory": ("fit_memory", "MemoryPlan"),
+    "commands.batches": ("batches", "Batches"),
     "commands.init": ("init",),
     "commands.train": ("train", "RunResult"),
 }

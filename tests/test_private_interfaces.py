@@ -10,6 +10,7 @@ from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.backends.xla import launcher
 from dualtrain.console import warn_of_change
+from dualtrain.memory import quick_fakes
 from dualtrain.memory.planner import choose_phase
 from dualtrain.memory.savings import CHUNKS, NORMS, Savings
 from tests.support import families
@@ -25,7 +26,9 @@ def _nothing_said_yet():
 
 @pytest.mark.slow
 def test_without_timms_blocks_a_plan_has_no_chunks_and_an_older_plan_still_runs(monkeypatch, capsys):
-    phase_model = family_phase_model("efficientnet", "train.image_size=256", "hardware.memory=min")
+    phase_model = family_phase_model(
+        "efficientnet", "train.image_size=256", "hardware.memory=min", "train.batch_size=1"
+    )
     before = choose_phase(phase_model, BACKEND.target()).savings
     monkeypatch.setitem(sys.modules, "timm.models._efficientnet_blocks", None)
     after = choose_phase(phase_model, BACKEND.target()).savings
@@ -40,6 +43,15 @@ def test_without_torchs_dispatch_guard_whole_blocks_are_recomputed(monkeypatch, 
     phase_model = family_phase_model("resnet")
     assert_same_pass(one_pass(phase_model, BACKEND, NORMS), one_pass(phase_model, BACKEND, None))
     assert "whole blocks are recomputed" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_without_the_shortcut_through_fake_tensors_the_plan_is_the_same(monkeypatch, capsys):
+    phase_model = family_phase_model("convnext", "train.image_size=256", "hardware.memory=min")
+    before = choose_phase(phase_model, BACKEND.target())
+    monkeypatch.setattr(quick_fakes, "fake_tensor", None)
+    assert choose_phase(phase_model, BACKEND.target()) == before
+    assert "planning takes two or three times as long" in capsys.readouterr().err
 
 
 def test_without_inductors_cache_function_its_own_folder_is_used(monkeypatch, capsys, tmp_path):

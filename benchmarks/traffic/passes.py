@@ -10,7 +10,7 @@ from dualtrain.backends.protocol import Target
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.loading.decoding import Canvas
 from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.trace import make_fake
+from dualtrain.memory.phase_trace import make_fake
 from dualtrain.models.network import Network, memory_format
 from dualtrain.recipe.loading import Overrides
 

@@ -16,9 +16,9 @@ from dualtrain.backends.protocol import Target
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.memory.live import LiveBytes
 from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.phase_trace import fake_model
 from dualtrain.memory.plan import PhasePlan
 from dualtrain.memory.savings import apply_savings
-from dualtrain.memory.trace import fake_model
 from dualtrain.models.blocks import compilable_blocks
 from dualtrain.training.startup import new_state
 from dualtrain.training.step import Step

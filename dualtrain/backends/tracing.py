@@ -34,6 +34,10 @@ class TracingBackend(EagerBackend):
     def autocast(self) -> AbstractContextManager[Any]:
         return self._as_target(super().autocast())
 
+    def rules(self) -> AbstractContextManager[Any]:
+        """Where the target's operators keep other tensors than a CPU's."""
+        return self._as_target()
+
     def recompute(self, function: Callable[..., Any], *args: Any, keep_products: bool = False) -> Any:
         def as_target(*args: Any) -> Any:  # The backward pass restores autocast, but not the other rules.
             with self._as_target():

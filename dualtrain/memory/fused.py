@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from dualtrain.backends.eager.recompute import PRODUCTS
 from dualtrain.backends.tracing import TracingBackend
-from dualtrain.memory.meter import Meter, tensors_in, total_bytes
+from dualtrain.memory.live import tensors_in
+from dualtrain.memory.meter import Meter, total_bytes
 
 _FORWARD_PASSES, _BACKWARD_PASSES = 3, 5
 """Over each product's result, by the norm and activation that follow it."""
@@ -26,7 +27,7 @@ _GRADIENTS_AT_ONCE = 2
 class FusingBackend(TracingBackend):
     """Acts out `compile` too."""
 
-    meter: Meter
+    meter = Meter(1)
     """That of the trace which is running."""
 
     def compile(self, function: Callable[..., Any], recompute_norms: bool = False) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.loader import Allocate, empty_batch
 from dualtrain.memory.layout import Layout
+from dualtrain.models.blocks import reached_leaves
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.freezing import frozen_names, set_frozen
 from dualtrain.models.network import run_model
@@ -85,7 +86,7 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
     with torch.device("meta"):
         model = drafts[0].build(Traits("fp32"))
     in_eval_mode = modules_in_eval_mode(model)
-    reached = _reached(_logits(model.eval(), drafts[0], 2))
+    reached = reached_leaves([_logits(model.eval(), drafts[0], 2)])
     unused = [name for name, parameter in model.named_parameters() if id(parameter) not in reached]
     phase_models: list[PhaseModel] = []
     for draft, phase in zip(drafts, phases(recipe), strict=True):
@@ -142,14 +143,3 @@ def _check_augmentations(phase_model: PhaseModel) -> None:
         function = require("augmentation", name, "augment.custom").function
         if getattr(function(images, chances), "shape", None) != images.shape:
             raise UserError(f"augment.custom: {name} must return a tensor of the images' shape, {list(images.shape)}.")
-
-
-def _reached(output: Tensor) -> set[int]:
-    """The ids of the leaf tensors that a backward pass from `output` would reach."""
-    seen, waiting = set(), [output.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}

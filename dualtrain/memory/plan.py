@@ -10,7 +10,7 @@ from dualtrain.memory.savings import Savings
 from dualtrain.recipe.schema import Hardware
 from dualtrain.units import format_bytes
 
-FORMAT, VERSION = "dualtrain-plan", 2
+FORMAT, VERSION = "dualtrain-plan", 3
 _SETTINGS = {"micro_batch", "memory", "compile", "cuda_graph", "autotune", "trial"}
 
 
@@ -58,9 +58,11 @@ class PhasePlan:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "PhasePlan":
-        segments = tuple((owner, start, stop) for owner, start, stop in content["savings"]["segments"])
         values = {name: content[name] for name in cls.__dataclass_fields__ if name in content}
-        values["savings"] = Savings(content["savings"]["blocks"], segments)
+        saved = content["savings"]
+        segments = tuple((owner, start, stop) for owner, start, stop in saved["segments"])
+        runs = tuple((tuple(names), rung) for names, rung in saved.get("runs", ()))
+        values["savings"] = Savings(saved["blocks"], segments, runs, saved.get("images_at_once", 0))
         return cls(**values)
 
 
@@ -109,6 +111,8 @@ def saved_phases(path: Path, target: Target, budget_bytes: int, hardware: Hardwa
 
 def _migrated(content: dict[str, Any], hardware: Hardware) -> dict[str, Any]:
     """Version 1 knew no way but compiling, and did not plan for that. So its plans hold where no way is demanded."""
+    if content["version"] == 2:  # It only had fewer savings.
+        return content | {"version": VERSION}
     if content["version"] != 1 or True in (hardware.compile, hardware.cuda_graph, hardware.autotune):
         return content
     return content | {"version": VERSION, "settings": hardware.model_dump(include=_SETTINGS) | content["settings"]}

@@ -7,12 +7,11 @@ from typing import Any
 from dualtrain.backends.protocol import Target
 from dualtrain.errors import UserError
 from dualtrain.host.budget import plan_loader
-from dualtrain.memory.ladder import Ladder
 from dualtrain.memory.phase_model import PhaseModel
+from dualtrain.memory.phase_trace import PhaseTracer
 from dualtrain.memory.plan import PhasePlan, Plan
 from dualtrain.memory.plan_cache import PlanCache
 from dualtrain.memory.savings import Savings
-from dualtrain.memory.trace import Tracer
 from dualtrain.memory.ways import demanded
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Hardware, Stage
@@ -102,25 +101,27 @@ def closest_phase(phase_model: PhaseModel, target: Target, budget: int) -> Phase
     if budget == 0:
         sizes = sizes[-1:]
     while True:
-        tracer, smaller = Tracer(phase_model, target, sizes[0]), sizes[1:]
+        tracer, smaller = PhaseTracer(phase_model, target, sizes[0]), sizes[1:]
         savings, cost = Savings(), tracer.plain
         may_recompute = not phase_model.recipe.train.int8_activations and (not smaller or sizes[0] == native)
         if cost.peak_bytes > tensor_budget and may_recompute:
-            savings, cost = Ladder(tracer).climb(tensor_budget)
+            savings, cost = tracer.within(tensor_budget)
         if cost.peak_bytes <= tensor_budget or not smaller:
             break
         # Activations scale with the micro-batch, which rules sizes out without tracing them.
-        per_sample = (tracer.plain.peak_bytes - cost.resident.total) / sizes[0]
-        sizes = [size for size in smaller if size * per_sample <= tensor_budget - cost.resident.weights] or smaller[-1:]
+        per_sample = (tracer.plain.peak_bytes - tracer.resident.total) / sizes[0]
+        sizes = [size for size in smaller if size * per_sample <= tensor_budget - tracer.resident.weights] or smaller[
+            -1:
+        ]
     return PhasePlan(
         micro_batch=tracer.micro_batch,
         accumulation=tracer.accumulation,
         tensor_bytes=cost.peak_bytes,
         predicted_bytes=target.predicted_bytes(cost.peak_bytes),
-        weight_bytes=cost.resident.weights,
-        gradient_bytes=cost.resident.gradients,
-        optimizer_bytes=cost.resident.optimizer,
-        batch_bytes=cost.resident.batches,
+        weight_bytes=tracer.resident.weights,
+        gradient_bytes=tracer.resident.gradients,
+        optimizer_bytes=tracer.resident.optimizer,
+        batch_bytes=tracer.resident.batches,
         extra_compute=round(cost.work / tracer.plain.work - 1, 3),
         savings=savings,
         pass_work=round(cost.work),

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_map
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
 
-from dualtrain.backends.protocol import Backend
+from dualtrain.memory.chaining import chained_forwards
 from dualtrain.memory.chunks import chunked_forwards, separable_front
+from dualtrain.memory.parts import Passes, filled, in_parts
+from dualtrain.memory.rerun import casts_uncached, statistics_held, tracking_norms
+from dualtrain.memory.shadows import Forwards, shadow
 from dualtrain.models.blocks import Chain, layers_fused_with, pass_on
 from dualtrain.models.drop_path import forwards_with_rates_as_data
 
@@ -21,90 +24,114 @@ BLOCK = "block"
 """Keep the block's input alone."""
 CHUNKS = {"chunks-3": 3, "chunks-6": 6, "chunks-12": 12}
 """As BLOCK, with the block's front in at most this many parts."""
+PARTS = "parts-"
+"""With a number: as BLOCK, and so many images at a time."""
 
+Run = tuple[tuple[str, ...], str]
+"""Modules of which each takes only the output of the one before, and their rung as a whole: BLOCK or PARTS."""
 Segment = tuple[str, int, int]
-"""A Sequential's name, and a range of its blocks of which only the first input is kept."""
+"""A run in a plan of version 1 or 2: a Sequential's name, and a range of its blocks."""
+
+
+class Saver(Protocol):
+    """What savings need of a backend."""
+
+    def recompute(self, function: Callable[..., Any], *args: Any, keep_products: bool = False) -> Any: ...
+
+    def compile(self, function: Callable[..., Any], recompute_norms: bool = False) -> Callable[..., Any]: ...
 
 
 @dataclass(frozen=True)
 class Savings:
     blocks: dict[str, str] = field(default_factory=dict)
-    """Each block's rung, unless that is KEEP."""
+    """Each module's rung, unless that is KEEP. Within one that is recomputed, others may have rungs too."""
     segments: tuple[Segment, ...] = ()
+    runs: tuple[Run, ...] = ()
+    """Two runs lie apart, or one within the other."""
+    images_at_once: int = 0
+    """How many are resampled and augmented together, if not all."""
 
     def describe(self) -> str:
-        rungs = list(self.blocks.values())
+        rungs, runs = list(self.blocks.values()), [rung for _, rung in self.runs]
         counts = {
-            "norms and activations of {} blocks": rungs.count(NORMS),
-            "{} whole blocks": rungs.count(BLOCK),
-            "{} blocks in channel chunks": sum(rung in CHUNKS for rung in rungs),
-            "{} runs of blocks": len(self.segments),
+            "norms and activations of {} block{}": rungs.count(NORMS),
+            "{} whole block{}": rungs.count(BLOCK),
+            "{} block{} in channel chunks": sum(rung in CHUNKS for rung in rungs),
+            "{} run{} of blocks": len(self.segments) + runs.count(BLOCK),
+            "{} piece{} a few images at a time": sum(part_size(rung) > 0 for rung in rungs + runs),
         }
-        return (
-            ", ".join(
-                (text.replace("blocks", "block", 1) if count == 1 else text).format(count)
-                for text, count in counts.items()
-                if count
-            )
-            or "nothing"
-        )
+        return ", ".join(text.format(count, "s" * (count > 1)) for text, count in counts.items() if count) or "nothing"
 
 
-def apply_savings(
-    model: nn.Module, savings: Savings, backend: Backend, compiled: Iterable[str] = ()
-) -> Callable[[], None]:
+def part_size(rung: str) -> int:
+    """0 for a rung that takes the batch whole."""
+    return int(rung.removeprefix(PARTS)) if rung.startswith(PARTS) else 0
+
+
+def apply_savings(model: nn.Module, savings: Savings, saver: Saver, compiled: Iterable[str] = ()) -> Callable[[], None]:
     """Shadow modules' `forward`, which leaves their names and state alone. Returns what undoes it."""
-    forwards: dict[nn.Module, Any] = {}
-    absorbed: list[nn.Module] = []
-    compiled = {name for name in compiled if savings.blocks.get(name) not in CHUNKS}
-    for name in compiled | savings.blocks.keys():
-        block, rung = model.get_submodule(name), savings.blocks.get(name, KEEP)
-        forward = block.forward
-        if rung in CHUNKS and separable_front(block):  # A saved plan may be older than this timm.
-            forwards |= chunked_forwards(block, CHUNKS[rung], partial(_recomputed, backend, False))
-        if name in compiled:
-            if following := layers_fused_with(model, name):
-                forward, absorbed = Chain([block, *following]).forward, absorbed + following
-            forward = backend.compile(forward, recompute_norms=rung == NORMS)
-            forwards |= forwards_with_rates_as_data(block)
-        if rung != KEEP and not (rung == NORMS and name in compiled):
-            forward = partial(_recomputed, backend, rung == NORMS, forward)
-        forwards[block] = forward
-    forwards |= dict.fromkeys(absorbed, pass_on)
-    for name in {segment[0] for segment in savings.segments}:
-        container = model.get_submodule(name)
-        ranges = {start: stop for owner, start, stop in savings.segments if owner == name}
-        forwards[container] = partial(_run_in_order, _segmented(list(container.children()), ranges, backend))
-    for module, forward in forwards.items():
-        module.forward = forward
-
-    def undo() -> None:
-        for module in forwards:
-            del module.forward
-
-    return undo
+    segments = [
+        (tuple(f"{owner}.{name}" for name in list(model.get_submodule(owner)._modules)[start:stop]), BLOCK)
+        for owner, start, stop in savings.segments
+    ]
+    runs = [*savings.runs, *segments]
+    forwards = fused_forwards(model, savings.blocks, saver, still_compiled(model, savings, compiled))
+    return shadow(chained_forwards(model, forwards, savings.blocks, runs, partial(wrapped, model, saver)))
 
 
-def _recomputed(backend: Backend, keep_products: bool, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def still_compiled(model: nn.Module, savings: Savings, compiled: Iterable[str]) -> list[str]:
+    """What runs in chunks or in parts is not compiled."""
+    pieces = [*(((name,), rung) for name, rung in savings.blocks.items()), *savings.runs]
+    cut = [name for names, rung in pieces if rung in CHUNKS or part_size(rung) for name in names]
+    inside = {module for name in cut for module in model.get_submodule(name).modules()}
+    return [name for name in compiled if model.get_submodule(name) not in inside]
+
+
+def fused_forwards(model: nn.Module, blocks: dict[str, str], saver: Saver, compiled: Sequence[str]) -> Forwards:
+    """Of the blocks that are compiled, or recompute their norms, or run in chunks."""
+    forwards: Forwards = {}
+    for name in compiled:
+        block, following = model.get_submodule(name), layers_fused_with(model, name)
+        forward = Chain([block, *following]).forward if following else block.forward
+        forwards |= forwards_with_rates_as_data(block) | dict.fromkeys(following, pass_on)
+        forwards[block] = saver.compile(forward, recompute_norms=blocks.get(name) == NORMS)
+    for name, rung in blocks.items():
+        block = model.get_submodule(name)
+        if rung in CHUNKS:
+            forwards[block] = partial(_recomputed, saver, False, (), block.forward)
+            if separable_front(block):  # A saved plan may be older than this timm.
+                forwards |= chunked_forwards(block, CHUNKS[rung], partial(_recomputed, saver, False, ()))
+        elif rung == NORMS and name not in compiled:
+            forwards[block] = partial(_recomputed, saver, True, tracking_norms([block]), block.forward)
+    return forwards
+
+
+def wrapped(
+    model: nn.Module, saver: Saver, names: Sequence[str], rung: str, function: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The rungs that take a module, or a run, as it is."""
+    modules = [model.get_submodule(name) for name in names]
+    if rung == BLOCK:
+        return partial(_recomputed, saver, False, tracking_norms(modules), function)
+    return partial(in_parts, Passes, modules, part_size(rung), function) if part_size(rung) else function
+
+
+def _recomputed(
+    saver: Saver, keep_products: bool, norms: Sequence[Any], function: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    # Lists are copied, since DenseNet goes on appending to the one that it has passed.
-    args, kwargs = tree_map(lambda leaf: leaf, (args, kwargs))
-    return backend.recompute(partial(function, **kwargs), *args, keep_products=keep_products)
+    # Only as arguments of their own can tensors be dropped by an enclosing recomputation. It also copies lists, to
+    # which DenseNet goes on appending.
+    leaves, structure = tree_flatten((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    others, again = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], False
 
+    def run(*tensors: Tensor) -> Any:
+        nonlocal again
+        given, named = filled(others, tensors, structure)
+        with statistics_held(norms if again else ()), casts_uncached():
+            again = True
+            return function(*given, **named)
 
-def _segmented(blocks: list[nn.Module], ranges: dict[int, int], backend: Backend) -> list[Callable[[Any], Any]]:
-    parts: list[Callable[[Any], Any]] = []
-    start = 0
-    while start < len(blocks):
-        stop = ranges.get(start, start + 1)
-        run = partial(_run_in_order, blocks[start:stop])
-        parts.append(partial(_recomputed, backend, False, run) if start in ranges else run)
-        start = stop
-    return parts
-
-
-def _run_in_order(parts: Sequence[Callable[[Any], Any]], x: Any) -> Any:
-    for part in parts:
-        x = part(x)
-    return x
+    return saver.recompute(run, *tensors, keep_products=keep_products)

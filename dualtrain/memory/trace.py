@@ -1,257 +1,236 @@
-"""What a step, or one block of it, takes in memory and in work, found by running it on fake tensors."""
+"""What a forward and backward pass of any module takes in memory and in work.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+The model's own code runs, and so do the savings that wrap it. But each block is traced by itself, once for all that
+look alike, and a stand-in then takes its place. So a pass takes a fraction of a second.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from dualtrain.backends.protocol import Target, Traits
-from dualtrain.backends.tracing import TracingBackend
+from dualtrain.memory.chaining import chained_forwards
 from dualtrain.memory.fused import FusingBackend
-from dualtrain.memory.live import LiveBytes
-from dualtrain.memory.meter import Meter, tensors_in
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.savings import KEEP, Savings, apply_savings
-from dualtrain.memory.ways import demanded
-from dualtrain.models.blocks import compilable_blocks, find_blocks
-from dualtrain.models.losses import Objective
-from dualtrain.models.network import Network, memory_format
-from dualtrain.models.norm import RunningStatistics
-from dualtrain.models.optimizers import build_optimizer
+from dualtrain.memory.live import Stored, tensors_in
+from dualtrain.memory.meter import Meter, total_bytes
+from dualtrain.memory.outline import Call, Uses
+from dualtrain.memory.pieces import Piece, PieceCost, Pieces, accumulating
+from dualtrain.memory.rerun import Ambience
+from dualtrain.memory.savings import BLOCK, KEEP, Savings, part_size, still_compiled, wrapped
+from dualtrain.memory.shadows import Forwards, shadow
+from dualtrain.memory.shapes import Sink, Tree
+from dualtrain.memory.snapshot import Snapshot, lasting_tensors
+from dualtrain.memory.stand_ins import StandIn
+from dualtrain.models.blocks import is_block, layers_fused_with, pass_on
 
 
 @dataclass(frozen=True)
-class Resident:
-    """The bytes that stay on the device from one pass to the next."""
+class Subject:
+    """A model whose state is the trace's to change."""
 
-    weights: int
-    gradients: int
-    optimizer: int
-    batches: int
+    model: nn.Module
+    forward: Callable[[], Any]
+    """Makes the inputs and calls the model. The backward pass starts from what it returns."""
+    backend: FusingBackend
+    mode: FakeTensorMode
+    fake: bool = True
+    """Or else only the blocks run on fake tensors, for a model whose other code reads values."""
+    lasting: bool = False
+    """Gradients are there before the pass, and so are not counted."""
+    compiled: Sequence[str] = ()
+    whole: bool = False
+    """Nothing stands in, and nothing can be saved."""
+    given: Sequence[Tensor] = ()
+    """Inputs that are there before the pass, and so are not counted."""
+
+
+@dataclass
+class PassCost:
+    """Beyond the model's state. The dictionaries are by the time of the forward pass that a figure belongs to."""
+
+    peaks: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
+    works: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """Time, in units of moving one byte."""
+    forward_works: dict[int, float] = field(default_factory=dict)
+    kept: list[Stored] = field(default_factory=list)
+    learns: bool = False
 
     @property
-    def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.batches
+    def peak_bytes(self) -> int:
+        return max(self.peaks.values())
 
-
-@dataclass(frozen=True)
-class StepCost:
-    peak_bytes: int
-    resident: Resident
-    work: float
-    """Time, in units of moving one byte."""
-
-
-@dataclass(frozen=True)
-class BlockCost:
-    kept_bytes: int
-    """From its forward pass until its backward pass, output included."""
-    peak_bytes: int
-    """During either pass, beyond its input."""
-    output_bytes: int
-    forward_work: float
-    work: float
-
-
-@dataclass(frozen=True)
-class _Shape:
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    requires_grad: bool
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "_Shape":
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.requires_grad)
-
-    def make(self) -> Tensor:
-        leaf = torch.empty_strided(self.size, self.stride, dtype=self.dtype, requires_grad=self.requires_grad)
-        return leaf.clone()  # Autograd forbids changing a leaf in place, and some blocks change their input.
+    @property
+    def work(self) -> float:
+        return sum(self.works.values())
 
 
 class Tracer:
-    """A phase on one replica of a target, at one micro-batch. It allocates nothing large."""
+    def __init__(self, subject: Subject, pieces: Pieces | None = None, opened: Collection[str] = ()) -> None:
+        """The `opened` modules are looked into, though they are small enough for blocks."""
+        self.subject, self.opened = subject, opened
+        self.pieces = pieces or Pieces(subject.model, subject.backend, subject.mode, subject.lasting)
+        self.root, self.calls = Call("", 0), defaultdict[str, list[Call]](list)
+        survey = _Survey(self, Savings())
+        self.plain = survey.run()
+        self.busy = survey.uses.busy
 
-    def __init__(self, phase_model: PhaseModel, target: Target, micro_batch: int) -> None:
-        self._phase_model, self.target, self.micro_batch = phase_model, target, micro_batch
-        self._backend, self._mode = FusingBackend(target), FakeTensorMode(allow_non_fake_inputs=True)
-        layout = phase_model.layout(target.replicas)
-        self.accumulation = layout.batch_size // target.replicas // micro_batch
-        self.model = fake_model(phase_model, self._backend, self._mode)
-        self._ways = demanded(phase_model, target, micro_batch)
-        self._compiled = compilable_blocks(self.model) if self._ways["compiled"] else []
-        with self._mode:
-            self._statistics = RunningStatistics(self.model, layout.grouping(micro_batch, self._backend))
-        self.calls: dict[str, Any] = {}
-        """The arguments of each block that can be recomputed, in the order of the forward pass."""
-        self._block_costs: dict[tuple[str, str], BlockCost] = {}
-        with self._recording_calls():
-            self.plain = self.step(Savings())
+    def step(self, savings: Savings) -> PassCost:
+        return _Pass(self, savings).run()
 
-    def step(self, savings: Savings) -> StepCost:
-        recipe, backend = self._phase_model.recipe, self._backend
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        gradient_bytes = sum(parameter.nbytes for parameter in trained)
-        # Gradients outlast a pass when they accumulate, and DDP holds a second copy in its buckets.
-        lasting = self.accumulation > 1 or self.target.traits.lazy or self._ways["graphed"]
-        buckets = gradient_bytes if self.target.replicas > 1 else 0
-        with self._tracing(savings) as meter:
-            for parameter in trained:
-                parameter.grad = torch.empty_like(parameter) if lasting else None
-            batch = self._phase_model.blank_batch(self.micro_batch, backend.staging)
-            network, objective = (
-                Network(self.model, recipe, backend).train(),
-                Objective(recipe, self._phase_model.encoding, backend),
-            )
-            meter.work = 0
-            objective(network(batch), batch).backward()
-        batch_bytes = sum(tensor.nbytes for tensor in batch)
-        weight_bytes = sum(tensor.nbytes for tensor in (*self.model.parameters(), *self.model.buffers()))
-        stateless, (state_share, update_share) = set(self._phase_model.stateless), self._optimizer_shares
-        optimized = sum(p.nbytes for name, p in self.model.named_parameters() if name not in stateless)
-        state_bytes = round(state_share * optimized) + weight_bytes * bool(recipe.train.ema)
-        # Random freezing keeps the old values and its masks during an update.
-        update_bytes = round((update_share + 1.5 * bool(recipe.train.random_freeze)) * gradient_bytes)
-        own_batch = batch_bytes * self._ways["graphed"]
-        resident = Resident(weight_bytes, gradient_bytes + buckets, state_bytes, 2 * batch_bytes + own_batch)
-        # The next batch has arrived. A graph also holds on to its memory during the update.
-        in_pass = meter.peak + weight_bytes + buckets + state_bytes + batch_bytes + own_batch
-        in_update = (in_pass if self._ways["graphed"] else resident.total) + update_bytes
-        return StepCost(max(in_pass, in_update), resident, meter.work)
 
-    def block(self, name: str, rung: str) -> BlockCost:
-        """The block by itself. Blocks that look alike are traced once."""
-        block = self.model.get_submodule(name)
-        likeness = [type(part) for part in block.modules()], [_Shape.of(p) for p in block.parameters()]
-        strides = [getattr(part, "stride", None) for part in block.modules()]
-        key = (repr((likeness, strides, self.calls[name])), rung)
-        if key not in self._block_costs:
-            self._block_costs[key] = self._trace_block(name, rung)
-        return self._block_costs[key]
+class _Pass:
+    def __init__(self, tracer: Tracer, savings: Savings) -> None:
+        self.tracer, self.subject, self.savings = tracer, tracer.subject, savings
+        fakes = tracer.pieces.fakes if self.subject.fake else None
+        self.meter, self.cost = Meter(self.subject.backend.target().flops_per_byte, fakes), PassCost()
+        self.compiled = set(still_compiled(self.subject.model, savings, self.subject.compiled))
+        self._counts = Counter[str]()
 
-    def _trace_block(self, name: str, rung: str) -> BlockCost:
-        block = self.model.get_submodule(name)
-        with self._mode:
-            args, kwargs = tree_map_only(_Shape, _Shape.make, self.calls[name])
-            for parameter in block.parameters():
-                parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
-        with self._tracing(Savings({} if rung == KEEP else {name: rung}), tensors_in((args, kwargs))) as meter:
-            with self._backend.autocast():
-                outputs = tensors_in(block(*args, **kwargs))
-            kept, forward_work, output_bytes = meter.current, meter.work, sum(tensor.nbytes for tensor in outputs)
-            if any(output.requires_grad for output in outputs):
-                losses = [_Sink.apply(output) for output in outputs if output.requires_grad]
-                del outputs
-                torch.autograd.backward(losses, inputs=_leaves((args, kwargs), block))
-            else:
-                kept = output_bytes = 0  # A frozen prefix keeps nothing.
-        return BlockCost(kept, meter.peak, output_bytes, forward_work, meter.work)
-
-    @contextmanager
-    def _tracing(self, savings: Savings, given: list[Tensor] | None = None) -> Iterator[Meter]:
-        """The meter counts what is made inside, not the model's state or what is `given`."""
-        meter = self._backend.meter = Meter(self.target.flops_per_byte)
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None] if given is not None else []
-        meter.add([*self.model.parameters(), *self.model.buffers(), *gradients, *(given or ())])
-        meter.current = meter.peak = 0
-        undo = apply_savings(self.model, savings, self._backend, self._compiled)
+    def run(self) -> PassCost:
+        subject, meter, model = self.subject, self.meter, self.subject.model
+        subject.backend.meter = meter
+        self.state = [meter.follow(tensor, counted=False) for tensor in lasting_tensors(model.modules())]
+        for tensor in (*model.buffers(), *subject.given):
+            meter.follow(tensor, counted=False)
+        forwards: Forwards = {module: partial(self.call, name, module.forward) for name, module in self.watched()}
+        forwards |= {layer: pass_on for name in self.compiled for layer in layers_fused_with(model, name)}
+        undo = shadow(chained_forwards(model, forwards, self.savings.blocks, self.savings.runs, self._wrapped))
+        fakes = subject.mode if subject.fake else nullcontext()
         try:
-            with self._mode, meter, torch.enable_grad():
-                yield meter
+            with fakes, meter, torch.enable_grad(), accumulating([model], subject.lasting), torch.random.fork_rng([]):
+                outputs = [leaf for leaf in tree_leaves(self.forward()) if isinstance(leaf, Tensor)]
+                self.go(meter.time)
+                self.cost.kept, self.cost.forward_works = meter.living(), dict(self.cost.works)
+                if losses := [Sink.apply(output) for output in outputs if output.requires_grad]:
+                    self.cost.learns = True
+                    torch.autograd.backward(losses)
+                self.go(0)
         finally:
             undo()
-            with self._mode:
-                self._statistics.collect()
+        return self.cost
+
+    def forward(self) -> Any:
+        return self.subject.forward()
+
+    def watched(self) -> list[tuple[str, nn.Module]]:
+        return [(name, self.subject.model.get_submodule(name)) for name in self.tracer.calls]
+
+    def go(self, time: int) -> None:
+        meter, cost = self.meter, self.cost
+        cost.peaks[meter.time] = max(cost.peaks[meter.time], meter.peak)
+        cost.works[meter.time] += meter.work
+        meter.time, meter.peak, meter.work = time, 0, 0
+
+    def call(self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = self._next(name)
+        self.go(call.first)
+        rung = self.savings.blocks.get(name, KEEP)
+        cost = None
+        if call.cost and not call.cost.passes_on and (piece := self.piece((name,), args, kwargs)):
+            cost = self.tracer.pieces.cost(piece if rung == BLOCK or part_size(rung) else replace(piece, rung=rung))
+        result = self.stand_in(cost, call.first, False, args, kwargs) if cost else forward(*args, **kwargs)
+        self.go(call.last + 1)
+        return result
+
+    def piece(self, names: tuple[str, ...], args: Any, kwargs: Any) -> Piece | None:
+        if (arguments := Tree.of((args, kwargs))) is None or not arguments.shapes:
+            return None
+        return Piece(names, arguments, Ambience.now(arguments.shapes[0].device.type), KEEP, names[0] in self.compiled)
+
+    def stand_in(self, cost: PieceCost, time: int, in_parts: bool, args: Any, kwargs: Any) -> Any:
+        act = StandIn(cost, self.meter, in_parts, self.subject.fake, lambda starts: self.go(time - (not starts)))
+        return act([leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)])
+
+    def _next(self, name: str) -> Call:
+        """Of a module that is called several times, a recomputation may take the wrong time. The peak stays right."""
+        calls = self.tracer.calls[name]
+        self._counts[name] += 1
+        return calls[(self._counts[name] - 1) % len(calls)]
+
+    def _wrapped(self, names: tuple[str, ...], rung: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        if not part_size(rung):
+            return wrapped(self.subject.model, self.subject.backend, names, rung, function)
+
+        def in_parts(*args: Any, **kwargs: Any) -> Any:
+            piece = self.piece(names, args, kwargs)
+            if piece is None or (cost := self.tracer.pieces.cost(replace(piece, rung=rung))) is None:
+                return function(*args, **kwargs)
+            calls = [self._next(name) for name in names]
+            self.go(calls[0].first)
+            result = self.stand_in(cost, calls[0].first, True, args, kwargs)
+            self.go(calls[-1].last + 1)
+            return result
+
+        return in_parts
+
+
+class _Survey(_Pass):
+    """The plain pass, which also finds the blocks and how they are connected."""
+
+    def __init__(self, tracer: Tracer, savings: Savings) -> None:
+        super().__init__(tracer, savings)
+        self.uses, self._open = Uses(), [tracer.root]
+
+    def forward(self) -> Any:
+        with self.uses:
+            result = self.subject.forward()
+        self.uses.note(tree_leaves(result))
+        self.tracer.root.last = self.meter.time
+        return result
+
+    def watched(self) -> list[tuple[str, nn.Module]]:
+        return [] if self.subject.whole else list(self.subject.model.named_modules())
+
+    def call(self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._open[-1].cost:
+            return forward(*args, **kwargs)
+        module, given = self.subject.model.get_submodule(name), tensors_in((args, kwargs))
+        with self._unseen():
+            call = self._begin(name, module, args, kwargs)
+            if call.cost:
+                self.uses.note(given)
+            acted = call.cost is not None and not call.cost.passes_on
+            if call.cost is not None and acted:
+                result = self.stand_in(call.cost, call.first, False, args, kwargs)
+        if not acted:
+            before, count = Snapshot([module]), len(given)
+            del given
+            result = forward(*args, **kwargs)
+            call.changes_state = not before.is_current() or len(tensors_in((args, kwargs))) != count
+            call.changes_state |= any(each.written >= call.first for each in self.state)
+        with self._unseen():
+            call.gives = self.uses.value(result) if isinstance(result, Tensor) else None
+            call.output_bytes, self._open.pop().last = total_bytes(result), self.meter.time
+            self._tick()
+        return result
+
+    def _begin(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Call:
+        self._tick()
+        call = Call(name, self.meter.time, piece=self.piece((name,), args, kwargs))
+        call.inputs = [self.meter.follow(x) for x in tensors_in((args, kwargs))]
+        if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+            call.takes = self.uses.value(args[0])
+        opened = not name or name in self.tracer.opened or any(each.startswith(f"{name}.") for each in self.compiled)
+        if call.piece and (name in self.compiled or (not opened and is_block(module))):
+            call.cost = self.tracer.pieces.cost(call.piece)
+        self._open[-1].inner.append(call)
+        self._open.append(call)
+        self.tracer.calls[name].append(call)
+        return call
+
+    def _tick(self) -> None:
+        self.go(self.meter.time + 1)
+        self.uses.time = self.meter.time
 
     @contextmanager
-    def _recording_calls(self) -> Iterator[None]:
-        unfit, hooks = set(), []
-
-        def watch(name: str, block: nn.Module) -> None:
-            versions: list[int] = []
-
-            def before(_: nn.Module, args: Any, kwargs: Any) -> None:
-                if name in self.calls:
-                    unfit.add(name)
-                self.calls[name] = tree_map(lambda x: _Shape.of(x) if isinstance(x, Tensor) else x, (args, kwargs))
-                versions[:] = [tensor._version for tensor in tensors_in((args, kwargs))]
-
-            def after(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-                # A block that changes its input can't be run on it again.
-                if versions != [tensor._version for tensor in tensors_in((args, kwargs))]:
-                    unfit.add(name)
-
-            hooks.append(block.register_forward_pre_hook(before, with_kwargs=True))
-            hooks.append(block.register_forward_hook(after, with_kwargs=True))
-
-        for name in find_blocks(self.model):
-            watch(name, self.model.get_submodule(name))
+    def _unseen(self) -> Iterator[None]:
+        self.uses.paused = True
         yield
-        for hook in hooks:
-            hook.remove()
-        self.calls = {name: call for name, call in self.calls.items() if name not in unfit}
-
-    @cached_property
-    def _optimizer_shares(self) -> tuple[float, float]:
-        """Its state, and what an update takes on top, per byte of trained weights: measured on a small model."""
-        toy = nn.ParameterDict({f"weight{index}": torch.ones(64, 64) for index in range(16)})
-        gradients = [torch.ones_like(parameter) for parameter in toy.parameters()]
-        for parameter, gradient in zip(toy.parameters(), gradients, strict=True):
-            parameter.grad = gradient
-        optimizer = build_optimizer(
-            toy, self._phase_model.recipe.train.model_copy(update={"layer_decay": None}), Traits("fp32")
-        )
-        meter = LiveBytes([*toy.parameters(), *gradients])
-        before = meter.current
-        with meter:
-            optimizer.step()
-        state = 2 * (meter.current - before) / before
-        fused = self.target.traits.optimizer_options.get("fused") and "fused" in optimizer.defaults
-        return state, 0 if fused else 1 + state
-
-
-class _Sink(torch.autograd.Function):
-    """Stands for the rest of the model: it keeps nothing, and sends back a whole gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        ctx.shape = _Shape.of(tensor)
-        return torch.zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> Tensor:
-        return torch.empty_strided(ctx.shape.size, ctx.shape.stride, dtype=ctx.shape.dtype)
-
-
-def _leaves(inputs: Any, block: nn.Module) -> list[Tensor]:
-    return [tensor for tensor in (*tensors_in(inputs), *block.parameters()) if tensor.requires_grad]
-
-
-def fake_model(phase_model: PhaseModel, backend: TracingBackend, mode: FakeTensorMode) -> nn.Module:
-    with torch.device("meta"):  # Outside the fake mode, since constructors compute with small tensors.
-        model = phase_model.build(backend.traits)
-    backend.adapt(model)
-    with mode:
-        make_fake(model, memory_format(backend.traits))
-    return model
-
-
-def make_fake(model: nn.Module, layout: torch.memory_format) -> None:
-    """Put a fake CPU tensor in place of each of the model's meta tensors."""
-    made: dict[Tensor, Tensor] = {}
-    for module in model.modules():
-        for store in (module._parameters, module._buffers, vars(module)):
-            for name, tensor in store.items():
-                if isinstance(tensor, Tensor) and tensor.is_meta:
-                    if tensor not in made:
-                        own_layout = layout if tensor.dim() == 4 else torch.contiguous_format
-                        fake = torch.empty(tensor.shape, dtype=tensor.dtype, memory_format=own_layout)
-                        is_parameter = isinstance(tensor, nn.Parameter)
-                        made[tensor] = nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
-                    store[name] = made[tensor]  # type: ignore[assignment]
+        self.uses.paused = False

@@ -1,12 +1,13 @@
 """Any timm model as a list of blocks: the parts that are recomputed, or compiled, one at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from timm.models import ResNet
 from torch import Tensor, nn
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _STAGE_CHILDREN = ("blocks", "layers", "stages")
+_MOST_LAYERS = 16
 
 
 def find_blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
@@ -16,6 +17,17 @@ def find_blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
             yield from find_blocks(child, f"{prefix}{name}.")
         else:
             yield prefix + name
+
+
+def is_block(module: nn.Module) -> bool:
+    """Whether the planner takes it as one. Otherwise it looks for blocks within."""
+    layers = sum(bool(layer._parameters) for layer in module.modules())
+    if layers > _MOST_LAYERS:
+        return False
+    # A dense layer has timm's switch for checkpointing, as stages do, and yet holds nothing but layers.
+    return not _holds_blocks(module) or not (
+        isinstance(module, _CONTAINERS) or any(map(_is_composite, module.children()))
+    )
 
 
 def compilable_blocks(model: nn.Module) -> list[str]:
@@ -48,6 +60,17 @@ class Chain(nn.ModuleList):
 def pass_on(x: Tensor) -> Tensor:
     """The `forward` of a layer whose work another does."""
     return x
+
+
+def reached_leaves(outputs: Iterable[Tensor]) -> set[int]:
+    """The ids of the leaf tensors that a backward pass from `outputs` would reach."""
+    seen, waiting = set(), [output.grad_fn for output in outputs]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _holds_blocks(module: nn.Module) -> bool:

@@ -7,12 +7,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from dualtrain.backends.eager.norm_kernels import normalise, other_axes, per_channel, stand_in_off_the_gpu
 from dualtrain.backends.protocol import ReplicaGroup
 
 
-def _of_each_replica(own: Tensor, group: ReplicaGroup) -> tuple[Tensor, ...]:
+def joined_norm(x: Tensor, *, weight: Any, bias: Any, eps: float, group: ReplicaGroup, kernels: bool) -> Any:
+    """Like `F.batch_norm`, it lets a torch function mode take its place."""
+    if torch.compiler.is_compiling():
+        return JoinedByFormula.apply(x, weight, bias, eps, group)
+    if has_torch_function_unary(x):
+        return handle_torch_function(
+            joined_norm, (x,), x, weight=weight, bias=bias, eps=eps, group=group, kernels=kernels
+        )
+    return (JoinedByKernels if kernels else JoinedByFormula).apply(x, weight, bias, eps, group)
+
+
+def of_each_replica(own: Tensor, group: ReplicaGroup) -> tuple[Tensor, ...]:
     """Each row of `own` as [replicas, channels]. Summing raw squares instead would lose digits to cancellation."""
     return group.sum(torch.where(group.slot.view(-1, 1, 1), own, 0)).unbind(1)
 
@@ -27,7 +39,7 @@ class JoinedByFormula(torch.autograd.Function):
         own_mean = wide.mean(other_axes(x))
         own = torch.stack([own_mean, (wide - per_channel(own_mean, x)).square_().mean(other_axes(x))])
         del wide
-        means, variances = _of_each_replica(own, group)
+        means, variances = of_each_replica(own, group)
         mean = means.mean(0)
         variance = (variances + (means - mean).square()).mean(0)
         inverse_std = (variance + eps).rsqrt()
@@ -56,7 +68,7 @@ class JoinedByKernels(torch.autograd.Function):
         if not x.is_cuda:
             stand_in_off_the_gpu()
         x = x.contiguous(memory_format=_layout(x))
-        means, inverse_stds = _of_each_replica(torch.stack(torch.batch_norm_stats(x, eps)), group)
+        means, inverse_stds = of_each_replica(torch.stack(torch.batch_norm_stats(x, eps)), group)
         ctx.group, ctx.count = group, x.numel() // x.shape[1]
         # With a momentum of 1 the kernel leaves this batch's statistics in these two.
         own_mean, unbiased = means.new_zeros(2, x.shape[1]).unbind()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -34,27 +35,53 @@ def place_model(model: nn.Module, backend: Backend) -> nn.Module:
 class Network(nn.Module):
     """Wraps a model that is already on the device, for one stage's recipe. It adds no state of its own."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, backend: Backend, compiled: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, backend: Backend, compiled: bool = False, images_at_once: int = 0
+    ) -> None:
         super().__init__()
+        self._images_at_once = images_at_once
         self.model, self._recipe, self._backend = model, recipe, backend
         config = getattr(model, "pretrained_cfg", {})
         mean, std = config.get("mean", [0.5] * 3), config.get("std", [0.5] * 3)
         self._normalisation = backend.constant([*mean, *std])
-        self._compiled_images = backend.compile(partial(_images, recipe, backend.traits, True)) if compiled else None
+        self._compiled_images = (
+            backend.compile(partial(model_input, recipe, backend.traits, True)) if compiled else None
+        )
 
     def forward(self, batch: Batch, *, features: bool = False, flip: tuple[int, ...] = ()) -> Tensor:
         """Logits, or the `features` that they are made from. `flip` names the images' axes to mirror."""
-        images, inputs = self.images(batch), batch.inputs
+        return self.outputs(self.images(batch).flip(flip) if flip else self.images(batch), batch, features)
+
+    def outputs(self, images: Tensor, batch: Batch, features: bool = False) -> Tensor:
+        inputs = batch.inputs
         if self.training and self._recipe.augment.mixes:
             inputs = inputs + (partners(inputs) - inputs) * partner_shares(batch)[:, None]
-        present = batch.sizes[..., 0] > 0
-        return run_model(self.model, images.flip(flip) if flip else images, present, inputs, features, self._narrow)
+        return run_model(self.model, images, batch.sizes[..., 0] > 0, inputs, features, self._narrow)
 
     def images(self, batch: Batch) -> Tensor:
         """The model's input."""
+        traits, (count, views) = self._backend.traits, batch.sizes.shape[:2]
+        if not 0 < self._images_at_once < count * views:
+            return self._images_of(batch)
+        shape, dtype = (count * views, 3, *self._recipe.train.image_size), DTYPES[traits.precision]
+        images = torch.empty(shape, dtype=dtype, device=batch.pixels.device, memory_format=memory_format(traits))
+        for place, part in self.cut(batch, self._images_at_once):
+            images.unflatten(0, (count, views))[place] = self._images_of(part).unflatten(0, part.sizes.shape[:2])
+        return images
+
+    def cut(self, batch: Batch, size: int) -> Iterator[tuple[tuple[slice, slice], Batch]]:
+        """Parts of about `size` images, each with its samples and views. Samples that are mixed stay together."""
+        (count, views), least = batch.sizes.shape[:2], 1 + self._recipe.augment.mixes
+        samples, width = max(size // views // least, 1) * least, min(max(size // least, 1), views)
+        for rows in (slice(start, start + samples) for start in range(0, count, samples)):
+            whole = batch.map(itemgetter(rows))
+            for some in (slice(start, start + width) for start in range(0, views, width)):
+                yield (rows, some), _views(whole, some)
+
+    def _images_of(self, batch: Batch) -> Tensor:
         if self.training and self._compiled_images:
             return self._compiled_images(self._normalisation, batch)
-        return _images(self._recipe, self._backend.traits, self.training, self._normalisation, batch)
+        return model_input(self._recipe, self._backend.traits, self.training, self._normalisation, batch)
 
     @contextmanager
     def _narrow(self) -> Iterator[None]:
@@ -62,9 +89,8 @@ class Network(nn.Module):
             yield
 
 
-def _images(recipe: Recipe, traits: Traits, augmenting: bool, normalisation: Tensor, batch: Batch) -> Tensor:
-    if batch.sizes.shape[1] > 1:
-        batch = _first_view_for_missing(batch)
+def model_input(recipe: Recipe, traits: Traits, augmenting: bool, normalisation: Tensor, batch: Batch) -> Tensor:
+    batch = _views(batch, slice(None))
     mean, std = normalisation.view(2, -1, 1, 1)
     images = resample(batch, recipe.train.image_size, traits.resample_dtype, traits.sparse_resampling)
     if augmenting:
@@ -100,9 +126,11 @@ def run_model(
     return output if features else head(output)
 
 
-def _first_view_for_missing(batch: Batch) -> Batch:
-    """Pooling leaves them out, but blank images would shift BatchNorm's statistics."""
-    present = batch.sizes[..., :1] > 0
-    sizes, windows = (torch.where(present, part, part[:, :1]) for part in (batch.sizes, batch.windows))
-    pixels = torch.where(present[..., None, None], batch.pixels, batch.pixels[:, :1])
-    return batch._replace(pixels=pixels, sizes=sizes, windows=windows)
+def _views(batch: Batch, some: slice) -> Batch:
+    """The first stands in for those that are missing. Pooling leaves them out, but blanks would shift BatchNorm."""
+    if batch.sizes.shape[1] == 1:
+        return batch
+    present = batch.sizes[:, some, :1] > 0
+    sizes, windows = (torch.where(present, part[:, some], part[:, :1]) for part in (batch.sizes, batch.windows))
+    pixels = torch.where(present[..., None, None], batch.pixels[:, some], batch.pixels[:, :1])
+    return batch._replace(pixels=pixels, sizes=sizes, windows=windows, draws=batch.draws[:, some])

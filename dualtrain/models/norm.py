@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dualtrain.backends.eager.norm_kernels import normalise
 from dualtrain.backends.protocol import ReplicaGroup, Traits
 from dualtrain.errors import UserError
-from dualtrain.models.joined_norm import JoinedByFormula, JoinedByKernels
+from dualtrain.models.joined_norm import joined_norm
 
 _KEEP_THEIR_INPUT = (nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid, nn.Hardtanh)
 """In place, each of these activations first clones its input for the backward pass."""
@@ -96,9 +96,8 @@ class GroupedNorm(nn.Module):
 
     def _with_batch_statistics(self, x: Tensor, weight: Any, bias: Any, channels: slice | None) -> tuple[Tensor, ...]:
         compiling = torch.compiler.is_compiling()
-        if self.grouping.across is not None:
-            joined = JoinedByKernels if self._joining_kernels and not compiling else JoinedByFormula
-            return joined.apply(x, weight, bias, self.eps, self.grouping.across)
+        if (group := self.grouping.across) is not None:
+            return joined_norm(x, weight=weight, bias=bias, eps=self.eps, group=group, kernels=self._joining_kernels)
         if self.grouping.groups == 1:
             return self._native(x, weight, bias, None if compiling or channels else self.moments.zeros)
         outputs, means, variances = zip(

@@ -138,9 +138,11 @@ class FittedStep:
         self._undo = apply_savings(model, plan.savings, backend, compilable_blocks(model) if plan.compiled else ())
         grouping = self._phase_model.layout(self._target.replicas).grouping(plan.micro_batch, backend)
         parts = self._state, self._phase_model, backend, grouping, plan.accumulation
-        self._step = (
-            TracedStep(*parts) if backend.traits.lazy else Step(*parts, compiled=plan.compiled, graphed=plan.graphed)
-        )
+        if backend.traits.lazy:
+            self._step = TracedStep(*parts)
+        else:
+            size = plan.savings.images_at_once
+            self._step = Step(*parts, compiled=plan.compiled, graphed=plan.graphed, images_at_once=size)
         backend.search_kernels(plan.autotuned)
         backend.limit_memory(self._budget)
 

@@ -1,7 +1,7 @@
 """A recipe checked against its data and its model, before any device is touched."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -44,24 +44,26 @@ class Job:
     @returnable_tables()
     def prepare(cls, recipe: Recipe, dataset: Dataset | None = None, plugins: tuple[Path, ...] = ()) -> "Job":
         check_metrics(recipe.task)
+        job = cls.of_data(recipe, dataset)
+        labels, shapes = job.labels, job.dataset.shapes
+        try_own_metrics(recipe.task, labels.encoding.main, labels.truth[labels.validation])
+        phase_models = examine_phases(recipe, labels.encoding, lambda stage: Canvas.holding(shapes, Framing.of(stage)))
+        doubts = [*job.doubts, *_plugin_doubts(recipe, plugins, phase_models[0])]
+        return replace(job, phase_models=phase_models, code=code_of(recipe.plugin_names, plugins), doubts=doubts)
+
+    @classmethod
+    def of_data(cls, recipe: Recipe, dataset: Dataset | None = None) -> "Job":
+        """Without a model."""
         data = open_dataset(recipe) if dataset is None else dataset
         labels = read_labels(data, recipe.data, recipe.task)
-        try_own_metrics(recipe.task, labels.encoding.main, labels.truth[labels.validation])
         samples, largest = len(labels.training), max(stage.train.batch_size for stage in recipe.stage_recipes())
         if samples < largest:
             raise UserError(
                 f"train.batch_size {largest} exceeds the {samples} training samples that data.validation "
                 f"{'and data.fraction leave' if recipe.data.fraction < 1 else 'leaves'} of {len(data)}: lower it."
             )
-        phase_models = examine_phases(
-            recipe, labels.encoding, lambda stage: Canvas.holding(data.shapes, Framing.of(stage))
-        )
         doubts = [*labels.notes, *label_doubts(data, recipe.data, recipe.task, labels)]
-        doubts += [
-            *split_doubts(data, recipe.data, recipe.task, labels),
-            *_plugin_doubts(recipe, plugins, phase_models[0]),
-        ]
-        return cls(recipe, data, labels, phase_models, code_of(recipe.plugin_names, plugins), doubts)
+        return cls(recipe, data, labels, [], {}, [*doubts, *split_doubts(data, recipe.data, recipe.task, labels)])
 
     def notes(self) -> Iterator[str]:
         """What was assumed, and the keys that will have no effect."""

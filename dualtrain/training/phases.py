@@ -122,7 +122,7 @@ class Phases:
         )
         release_memory()
         self._loading = self._loading or self._plan_loaders()
-        loading, requests = self._loading[index], _requests(job, index)
+        loading, requests = self._loading[index], training_requests(job, index)
         self.loader = Loader(
             job.dataset,
             requests.framing,
@@ -181,7 +181,7 @@ class Phases:
         return ahead and ahead + (runs - 1) * (stop - start)
 
     def _first_batches(self, index: int) -> list[Batch]:
-        job, requests, backend = self._job, _requests(self._job, index), self._backend
+        job, requests, backend = self._job, training_requests(self._job, index), self._backend
         share = Share(0, backend.replicas, self.plans[index].micro_batch)
         first = islice(
             requests.between(job.schedule.starts[index], job.schedule.starts[index + 1], share), _TRIAL_PASSES
@@ -209,8 +209,8 @@ class Phases:
         ]
 
 
-def _requests(job: Job, index: int) -> TrainingRequests:
-    framing, labels = Framing.of(job.phase_models[index].recipe), job.labels
+def training_requests(job: Job, index: int) -> TrainingRequests:
+    framing, labels = Framing.of(job.schedule.phases[index].recipe), job.labels
     sizes, seed = job.dataset.shapes.sizes, job.recipe.run.seed
     return TrainingRequests(sample_order(job, index), framing, sizes, labels.targets, seed, labels.inputs)
 

@@ -65,11 +65,12 @@ class Step:
         *,
         compiled: bool = False,
         graphed: bool = False,
+        images_at_once: int = 0,
     ) -> None:
         recipe = phase_model.recipe
         self._state, self._backend, self._passes = state, backend, passes
         self._train, self._seed = recipe.train, recipe.run.seed
-        self.network = Network(state.model, recipe, backend, compiled)
+        self.network = Network(state.model, recipe, backend, compiled, images_at_once)
         self._replicated = backend.replicate(self.network, captured=graphed)
         self._objective = Objective(recipe, phase_model.encoding, backend)
         settings = recipe.train.random_freeze

@@ -85,7 +85,8 @@ def test_a_run_goes_on_under_its_plan_of_version_1(tmp_path, monkeypatch, traces
     keys = {"run.stop_at_step": None, "hardware.memory": "min", "hardware.cache_dir": tmp_path / "cache"}
     run = dualtrain.train("run/recipe.yaml", keys).dir
     old, new = (json.loads(Path(name).read_text()) for name in ("smallest-plan.json", "run/plan.json"))
-    assert (old["version"], new["version"], traces) == (1, 2, [])
+    assert (old["version"], new["version"], traces) == (1, 3, [])
+    assert new["stages"][0]["savings"] == old["stages"][0].pop("savings") | {"runs": [], "images_at_once": 0}
     assert new["stages"][0].items() >= old["stages"][0].items()
     shutil.copy("unbroken.safetensors", "model.safetensors")
     assert largest_difference(read_weights(run), read_weights(".")) < 1e-5

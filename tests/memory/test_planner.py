@@ -8,7 +8,7 @@ from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import TARGET_NAMES, cpu_traits, named_target
 from dualtrain.loading.decoding import Canvas
 from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.planner import choose_phase
+from dualtrain.memory.planner import choose_phase, closest_phase
 from dualtrain.memory.savings import Savings
 from tests.support.families import family_phase_model
 from tests.support.peak import allocated_peak
@@ -40,12 +40,19 @@ def test_tensor_bytes_are_within_5_percent_of_a_real_step(family, size, memory):
 
 
 @pytest.mark.slow
-def test_b2_at_1024_px_fits_1_6_gb_with_exact_savings():
-    phase_model, target = phase_model_of("efficientnet_b2", 1024, "hardware.memory=min"), named_target("t4", "auto")
-    stage = choose_phase(phase_model, target)
+def test_b2_at_1024_px_fits_0_8_gb_with_exact_savings():
+    stage = choose_phase(phase_model_of("efficientnet_b2", 1024, "hardware.memory=min"), named_target("t4", "auto"))
     assert (stage.micro_batch, stage.accumulation) == (8, 4)
-    assert fake_step_peak(phase_model, stage, target) == pytest.approx(stage.tensor_bytes, rel=0.02)
-    assert stage.tensor_bytes <= 1.6e9
+    assert stage.tensor_bytes <= 0.8e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["efficientnet", "densenet"])
+def test_stand_ins_weigh_what_every_operator_of_the_smallest_plan_does(family):
+    phase_model = family_phase_model(family, "train.image_size=1024", "train.norm_batch=4", "train.batch_size=8")
+    stage = closest_phase(phase_model, named_target("t4", "auto"), 0)
+    assert "a few images at a time" in stage.describe()
+    assert fake_step_peak(phase_model, stage, named_target("t4", "auto")) == pytest.approx(stage.tensor_bytes, rel=0.02)
 
 
 @pytest.mark.slow
@@ -56,6 +63,7 @@ def test_b2_at_1024_px_fits_1_6_gb_with_exact_savings():
         ("convnext_base", 1024, "t4", 32, 8),
         ("efficientnet_b2", 2048, "t4", 32, 8),
         ("efficientnet_b2", 3072, "t4", 32, 8),
+        ("densenet121", 1536, "t4", 32, 8),
     ],
 )
 def test_large_recipes_have_plans_that_their_real_step_keeps(model, size, name, batch, norm_batch):
@@ -81,7 +89,7 @@ def test_tighter_budgets_are_kept_at_a_rising_cost():
     loose, tight = (stage(f"{budget}B") for budget in budgets)
     assert loose.predicted_bytes <= budgets[0] and tight.predicted_bytes <= budgets[1]
     assert 0 < loose.extra_compute < tight.extra_compute < smallest.extra_compute
-    assert len(loose.savings.blocks) < len(smallest.savings.blocks)
+    assert "a few images" in smallest.describe() and "a few images" not in loose.describe() + tight.describe()
 
 
 def test_without_batch_statistics_a_smaller_micro_batch_comes_before_recomputing():

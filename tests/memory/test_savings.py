@@ -4,6 +4,7 @@ import torch
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.memory.chunks import separable_front
+from dualtrain.memory.planner import closest_phase
 from dualtrain.memory.savings import BLOCK, NORMS, Savings, apply_savings
 from dualtrain.models.blocks import find_blocks
 from tests.support.families import FAMILIES, assert_same_pass, family_phase_model, one_pass, savings_for
@@ -12,6 +13,7 @@ from tests.support.peak import allocated_peak
 BACKEND = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
 CASES = [(family, rung) for family in FAMILIES for rung in (NORMS, BLOCK, "nested")]
 CASES += [(family, "chunks-3") for family in ("efficientnet", "tf_efficientnet")]
+CASES += [(family, "parts-3") for family in ("efficientnet", "resnet", "convnext")]
 
 
 @pytest.mark.parametrize("freeze", [0, 3])
@@ -38,6 +40,15 @@ def test_each_rung_takes_less_memory_than_the_one_before():
     phase_model = family_phase_model("efficientnet", "model.name=efficientnet_b0", "train.image_size=192")
     peaks = [allocated_peak(lambda r=r: one_pass(phase_model, BACKEND, r)) for r in (None, NORMS, BLOCK, "chunks-6")]
     assert peaks == sorted(set(peaks), reverse=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_smallest_plan_changes_no_gradient_and_no_buffer(family):
+    savings = closest_phase(family_phase_model(family, "train.image_size=512"), BACKEND.target(), 0).savings
+    phase_model = family_phase_model(family)
+    assert savings != Savings()
+    assert_same_pass(one_pass(phase_model, BACKEND, savings), one_pass(phase_model, BACKEND, None), 1e-3)
 
 
 def test_undoing_leaves_the_model_as_it_was():

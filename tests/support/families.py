@@ -37,6 +37,8 @@ def family_phase_model(family, *overrides):
 
 def savings_for(model, rung):
     """The rung on every block that can take it."""
+    if isinstance(rung, Savings):
+        return rung
     blocks = [name for name in find_blocks(model) if list(model.get_submodule(name).parameters())]
     if rung in CHUNKS:
         return Savings({name: rung if separable_front(model.get_submodule(name)) else BLOCK for name in blocks})

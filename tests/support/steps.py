@@ -1,12 +1,15 @@
 """The real training step under a plan, on real tensors or on fake ones."""
 
+from unittest import mock
+
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed._tools.mod_tracker import ModTracker
 
 from dualtrain.backends.tracing import TracingBackend
+from dualtrain.memory.phase_trace import fake_model
 from dualtrain.memory.savings import apply_savings
-from dualtrain.memory.trace import fake_model
 from dualtrain.models.network import place_model
 from dualtrain.training.schedule import Pace
 from dualtrain.training.startup import new_state
@@ -16,16 +19,20 @@ from dualtrain.training.step import Step
 class _Tracker(MemTracker):
     """Without its table of modules, which forbids calling one twice."""
 
-    def _pre_fw_hook(self, *_):
-        pass
+    def __enter__(self):
+        with mock.patch.object(ModTracker, "__enter__"):
+            return super().__enter__()
 
-    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
+    def __exit__(self, *error):
+        with mock.patch.object(ModTracker, "__exit__"):
+            return super().__exit__(*error)
 
 
 def _step(phase_model, stage, backend, model):
     apply_savings(model, stage.savings, backend)
     grouping = phase_model.layout(backend.replicas).grouping(stage.micro_batch, backend)
-    return Step(new_state(model, [phase_model], backend), phase_model, backend, grouping, stage.accumulation)
+    parts = new_state(model, [phase_model], backend), phase_model, backend, grouping, stage.accumulation
+    return Step(*parts, images_at_once=stage.savings.images_at_once)
 
 
 def real_steps(phase_model, stage, backend):

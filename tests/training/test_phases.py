@@ -135,7 +135,7 @@ def test_the_average_follows_its_formula_and_is_what_is_validated_and_saved(reci
 
 
 def test_patience_finishes_early_with_the_best_weights(recipe, tmp_path):
-    scores = iter([0.5, 0.2, 0.3, 0.2, 0.2])
+    scores = iter([0.0, 0.5, 0.2, 0.3, 0.2, 0.2])  # The first is for the try before step 1.
     dualtrain.register("metric", "scripted", lower_is_better=True)(lambda *_: next(scores))
     settings = {"task.metrics": "scripted", "train.patience": 2, "train.final_weights": "best", "train.epochs": 9}
     result = dualtrain.train(recipe, settings)

@@ -1,0 +1,176 @@
+"""`dualtrain.batches`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import timm
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from dualtrain.backends.protocol import Traits
+from dualtrain.console import tell, warn
+from dualtrain.errors import RunError, UserError
+from dualtrain.host.budget import plan_loader
+from dualtrain.inspection.subject import NO_MODEL, inspected_recipe
+from dualtrain.loading.augmenting import partner_shares, partners
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.loader import Loader, Request
+from dualtrain.loading.order import Share
+from dualtrain.loading.requests import scoring_requests
+from dualtrain.models.build import check_model
+from dualtrain.models.network import model_input
+from dualtrain.plugins import Plugins, load_plugins, registered, require
+from dualtrain.recipe.loading import Overrides, RecipeLike
+from dualtrain.training.job import Job
+from dualtrain.training.phases import training_requests
+
+Split = Literal["train", "validation"]
+
+
+class Batches:
+    """Pairs of images and targets. Each `iter` gives the same ones again."""
+
+    def __init__(
+        self, job: Job, split: Split, step: int, device: torch.device, place: tuple[int, int], scale: list[float]
+    ) -> None:
+        self._job, self._trains, self._step, self._device = job, split == "train", step, device
+        self._rank, self._replicas = place
+        self._scale, self._main = torch.tensor(scale, device=device), job.labels.encoding.main
+        self.classes: list[str] = job.labels.classes
+        """What a target's index, or its columns, stand for."""
+        self.steps_per_epoch: int = len(job.labels.training) // job.schedule.phases[0].recipe.train.batch_size
+        """Of the first stage."""
+
+    def __len__(self) -> int:
+        if self._trains:
+            return self._job.schedule.total_steps - self._step
+        share, count = self._share(-1), len(self._job.labels.validation)
+        return sum(share.positions(index)[0] < count for index in range(share.passes(count)))
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        job, starts = self._job, self._job.schedule.starts
+        truth = job.labels.truth if self._main.kind == "regression" else job.labels.targets[:, : self._main.width]
+        if self._trains:
+            for index in (index for index, stop in enumerate(starts[1:]) if stop > self._step):
+                requests = replace(training_requests(job, index), targets=truth)
+                first = max(self._step, starts[index])
+                yield from self._read(index, requests.between(first, starts[index + 1], self._share(index)))
+        else:
+            framing, sizes = Framing.of(job.schedule.phases[-1].recipe), job.dataset.shapes.sizes
+            scored = scoring_requests(job.labels.validation, framing, sizes, self._share(-1))
+            yield from self._read(
+                -1, (replace(each, targets=truth[each.samples]) for each in scored if each.wanted.any())
+            )
+
+    def _share(self, phase: int) -> Share:
+        batch_size = self._job.schedule.phases[phase].recipe.train.batch_size
+        return Share(self._rank, self._replicas, batch_size // self._replicas)
+
+    def _read(self, phase: int, requests: Iterator[Request]) -> Iterator[tuple[Tensor, Tensor]]:
+        recipe, data, lazy = self._job.schedule.phases[phase].recipe, self._job.dataset, self._device.type == "xla"
+        framing, traits = Framing.of(recipe), Traits("fp32", lazy=lazy, sparse_resampling=not lazy)
+        plan = plan_loader(
+            recipe.hardware,
+            replicas=1,
+            micro_batch=self._share(phase).micro_batch,
+            accumulation=1,
+            image_bytes=Canvas.holding(data.shapes, framing).image_bytes,
+            taken_bytes=0,
+            distant=data.is_distant,
+        )
+        workers = max(1, plan.workers // self._replicas) if recipe.hardware.workers == "auto" else plan.workers
+        options = {"workers": workers, "prefetch": plan.prefetch, "reads": plan.reads}
+        with closing(Loader(data, framing, allocate=self._staging, warn=warn, **options)) as loader:
+            for host in loader.batches(requests):
+                batch = host.map(lambda part: part.to(self._device, non_blocking=True))
+                with torch.autocast(self._device.type, enabled=False):
+                    images = model_input(recipe, traits, self._trains, self._scale, batch)
+                images = images.unflatten(0, batch.sizes.shape[:2]) if batch.sizes.shape[1] > 1 else images
+                yield _readable(host, images, self._targets(batch, self._trains and recipe.augment.mixes))
+
+    def _targets(self, batch: Batch, mixed: bool) -> Tensor:
+        targets = batch.targets
+        if self._main.kind in ("multiclass", "binary", "retrieval"):
+            targets = F.one_hot(targets[:, 0].long(), len(self.classes)).float() if mixed else targets[:, 0].long()
+        return targets + (partners(targets) - targets) * partner_shares(batch)[:, None] if mixed else targets
+
+    def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        order = (0, 1, 3, 4, 2) if len(shape) == 5 and self._device.type != "xla" else range(len(shape))
+        return torch.empty_permuted(shape, tuple(order), dtype=dtype, pin_memory=self._device.type == "cuda")
+
+
+def _readable(host: Batch, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The loader has named the others, unless they only fill a last batch."""
+    rows = np.flatnonzero(host.weights.numpy()).tolist()
+    if not rows:
+        raise RunError("No image of a batch can be read. `dualtrain inspect` lists the unreadable ones.")
+    return (images, targets) if len(rows) == len(images) else (images[rows], targets[rows])
+
+
+def batches(
+    source: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    split: Split = "train",
+    step: int = 0,
+    device: str | torch.device | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    rank: int | None = None,
+    replicas: int | None = None,
+    plugins: Plugins = (),
+) -> Batches:
+    """The images and targets that `train` would see, for your own loop. `source` is a recipe, or shards.
+
+    It starts after `step` steps. Under torch.distributed each rank gets its share of each batch.
+    """
+    load_plugins(plugins)
+    recipe, joined = inspected_recipe(source, overrides), dist.is_available() and dist.is_initialized()
+    if (rank is None) != (replicas is None):
+        raise UserError("Give both rank and replicas, or neither.")
+    if rank is None or replicas is None:
+        rank, replicas = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+    if split not in ("train", "validation") or not 0 <= rank < replicas:
+        raise UserError('split must be "train" or "validation", and rank from 0 to replicas - 1.')
+    job = Job.of_data(recipe)
+    if not isinstance(step, int) or not 0 <= step <= job.schedule.total_steps * (split == "train"):
+        raise UserError(f"step is {step}: training has {job.schedule.total_steps} steps, and validation starts at 0.")
+    if split == "validation" and not len(job.labels.validation):
+        raise UserError("There are no validation samples: set data.validation.")
+    for size in (stage.train.batch_size for stage in recipe.stage_recipes()):
+        if size % (replicas * (1 + recipe.augment.mixes)):
+            pairs = ", in the pairs that mixup and CutMix need" * recipe.augment.mixes
+            raise UserError(f"train.batch_size {size} can't be shared equally by {replicas} replica(s){pairs}.")
+    for name in recipe.augment.custom:
+        require("augmentation", name, "augment.custom")
+    if rank == 0:
+        left_out = [
+            key
+            for key, given in (("data.inputs", recipe.data.inputs), ("task.auxiliary", recipe.task.auxiliary))
+            if given
+        ]
+        tell([*job.doubts, *(f"batches gives images and the main target, and leaves {key} out." for key in left_out)])
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return Batches(job, split, step, device, (rank, replicas), _scale(job, mean, std))
+
+
+def _scale(job: Job, mean: Sequence[float] | None, std: Sequence[float] | None) -> list[float]:
+    """By default, what the recipe's model was trained with, and for shards ImageNet's."""
+    settings, config = job.recipe.model, None
+    if (mean is None or std is None) and settings.name != NO_MODEL and not registered("model", settings.name):
+        check_model(settings.model_copy(update={"pretrained": False}))
+        config = timm.models.get_pretrained_cfg(settings.name)
+    defaults: Any = (config.mean, config.std) if config else (0.5, 0.5)
+    if settings.name == NO_MODEL:
+        defaults = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
+    means, stds = (np.ravel(usual if own is None else own) for own, usual in zip((mean, std), defaults, strict=True))
+    if not {len(means), len(stds)} <= {1, 3} or not (stds > 0).all():
+        raise UserError("mean and std must each be one number or three, and std above 0.")
+    return [float(value) for values in (means, stds) for value in np.broadcast_to(values, 3)]

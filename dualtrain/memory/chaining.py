@@ -1,0 +1,143 @@
+"""Treating modules that follow each other as one, without touching the code that calls them.
+
+In a run, each module but the last hands on a placeholder, and the last does the work of all. If the model does anything
+else with a placeholder, as it may in another mode than it was traced in, the work so far is done then. That only costs
+memory, unless the run has already done that work in training: masks would differ, so that is refused.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from dualtrain.errors import UserError
+from dualtrain.memory.rerun import Ambience
+from dualtrain.memory.shadows import Forwards
+
+Function = Callable[..., Any]
+Wrap = Callable[[tuple[str, ...], str, Function], Function]
+_ENTRIES = ("forward", "forward_features")
+_NOTHING = torch.empty(0)
+
+
+class _Scope:
+    """A call of a module that holds runs. No placeholder leaves the outermost one."""
+
+    depth = 0
+
+    def __call__(self, function: Function, *args: Any, **kwargs: Any) -> Any:
+        self.depth += 1
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self.depth -= 1
+        return result if self.depth else _done(result)
+
+
+class _Run:
+    def __init__(self, members: list[Function], whole: Function, on_the_way: list[nn.Module], scope: _Scope) -> None:
+        self.members, self.whole, self.on_the_way, self.scope = members, whole, on_the_way, scope
+
+    def __call__(self, index: int, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if isinstance(x, _Pending) and x.run is self and x.count == index and x.result is None:
+            x.passed_on = True
+            return self.whole(x.source) if index == len(self.members) - 1 else _Pending.of(self, x.source, index + 1)
+        args, kwargs = _done((args, kwargs))
+        if index == 0 and isinstance(x, Tensor) and self.scope.depth and not self._is_watched():
+            return _Pending.of(self, args[0], 1)
+        return self.members[index](*args, **kwargs)
+
+    def _is_watched(self) -> bool:
+        """A hook must see the real tensors."""
+        return any(
+            module._forward_hooks or module._forward_pre_hooks or module._backward_hooks for module in self.on_the_way
+        )
+
+
+class _Pending(Tensor):
+    run: _Run
+    source: Tensor
+    count: int
+    ambience: Ambience
+    result: Tensor | None
+    passed_on = False
+
+    @classmethod
+    def of(cls, run: _Run, source: Tensor, count: int) -> "_Pending":
+        pending = Tensor._make_subclass(cls, _NOTHING)
+        vars(pending).update(
+            run=run, source=source, count=count, ambience=Ambience.now(source.device.type), result=None
+        )
+        return pending
+
+    def done(self) -> Tensor:
+        if self.result is None:
+            if self.passed_on and any(module.training for module in self.run.on_the_way):
+                raise UserError(
+                    "The model uses a layer's result in a second place, which it did not do when its memory was "
+                    "planned. Plan again with the model as it is now."
+                )
+            with self.ambience.casting(), torch.set_grad_enabled(self.ambience.gradients):
+                self.result = in_order(self.run.members[: self.count], self.source)
+        return self.result
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = _done((args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _done(tree: Any) -> Any:
+    found: list[_Pending] = []
+    tree_map_only(_Pending, found.append, tree)
+    return tree_map_only(_Pending, _Pending.done, tree) if found else tree
+
+
+def in_order(functions: Sequence[Function], x: Any) -> Any:
+    for function in functions:
+        x = function(x)
+    return x
+
+
+def chained_forwards(
+    model: nn.Module, given: Forwards, blocks: dict[str, str], runs: Sequence[tuple[tuple[str, ...], str]], wrap: Wrap
+) -> Forwards:
+    """`given`, with `wrap` around each of the blocks and runs. A block's wrapping holds the runs within it."""
+    forwards, scope = dict(given), _Scope()
+
+    def current(module: nn.Module, method: str = "forward") -> Function:
+        return forwards.get(module if method == "forward" else (module, method), getattr(module, method))
+
+    outermost = [run for run in runs if not any(set(run[0]) < set(names) for names, _ in runs)]
+    for owner in {path for names, _ in outermost for name in names for path in _above(name)}:
+        module = model.get_submodule(owner)
+        for method in (method for method in _ENTRIES if hasattr(module, method)):
+            key = module if method == "forward" else (module, method)
+            forwards[key] = partial(scope, current(module, method))
+    for name, rung in blocks.items():
+        module = model.get_submodule(name)
+        forwards[module] = wrap((name,), rung, current(module))
+
+    def composed(names: tuple[str, ...], rung: str) -> Function:
+        steps, rest = [], names
+        while rest:
+            inner = [run for run in runs if run[0][0] == rest[0] and len(run[0]) < len(names)]
+            longest = max(inner, key=lambda run: len(run[0]), default=None)
+            steps.append(composed(*longest) if longest else current(model.get_submodule(rest[0])))
+            rest = rest[len(longest[0]) if longest else 1 :]
+        return wrap(names, rung, partial(in_order, steps))
+
+    for names, rung in outermost:
+        members, paths = [model.get_submodule(name) for name in names], [{name, *_above(name)} for name in names]
+        on_the_way = [model.get_submodule(path) for path in sorted(set.union(*paths) - set.intersection(*paths))]
+        run = _Run([current(member) for member in members], composed(names, rung), on_the_way, scope)
+        forwards |= {member: partial(run, index) for index, member in enumerate(members)}
+    return forwards
+
+
+def _above(name: str) -> list[str]:
+    return [".".join(name.split(".")[:depth]) for depth in range(name.count(".") + 1)]

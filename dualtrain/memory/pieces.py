@@ -1,0 +1,287 @@
+"""What a piece of a model costs by itself, found on fake tensors. Pieces that look alike are traced once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves
+
+from dualtrain.memory.chaining import in_order
+from dualtrain.memory.fused import FusingBackend
+from dualtrain.memory.live import tensors_in
+from dualtrain.memory.meter import Meter
+from dualtrain.memory.parts import Gradients, Passes, in_parts
+from dualtrain.memory.quick_fakes import QuickFakes
+from dualtrain.memory.rerun import Ambience
+from dualtrain.memory.savings import KEEP, fused_forwards, part_size
+from dualtrain.memory.separable import PRIME, is_separable
+from dualtrain.memory.shadows import lift_all, shadow
+from dualtrain.memory.shapes import Shape, Sink, Tree
+from dualtrain.memory.snapshot import Snapshot, lasting_tensors, swap_tensors
+from dualtrain.memory.whole_batch import Norm, WholeBatch
+from dualtrain.models.blocks import layers_fused_with
+from dualtrain.models.norm import GroupedNorm
+
+_LAUNCHES_IN_PARTS = 1.15
+"""What smaller kernels and their copies add to a pass."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One module, or a run of them, at one call."""
+
+    names: tuple[str, ...]
+    arguments: Tree
+    ambience: Ambience
+    rung: str = KEEP
+    compiled: bool = False
+
+
+@dataclass(frozen=True)
+class PieceCost:
+    """Bytes are beyond those of the inputs."""
+
+    results: Tree
+    holds: tuple[bool, ...]
+    """For each input and then each output, whether it is kept for the backward pass."""
+    kept_bytes: int
+    """What else is."""
+    forward_peak: int
+    backward_start: int
+    """With the outputs' gradients."""
+    backward_peak: int
+    gradient_bytes: int
+    """Of its parameters, if they were not there before."""
+    forward_work: float
+    work: float
+    product_bytes: int
+    product_work: float
+    passes_on: bool
+    """It changes its input, or returns it."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.forward_peak, self.backward_peak)
+
+    @property
+    def learns(self) -> bool:
+        return any(shape.requires_grad for shape in self.results.shapes)
+
+
+def batch_norms(module: nn.Module) -> int:
+    """How many of its layers use the batch's statistics."""
+    return sum(
+        (isinstance(layer, GroupedNorm) and layer.training and not layer.frozen)
+        or (isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None))
+        for layer in module.modules()
+    )
+
+
+def work_in_parts(forward_work: float, work: float, norms: int) -> tuple[float, float]:
+    """The forward work and all work. On average, a pass for one norm goes half of the way, there or back."""
+    forward = forward_work * (1 + norms / 2)
+    backward = work + (norms * (forward_work + (work - forward_work) / 3) if work > forward_work else -work)
+    return _LAUNCHES_IN_PARTS * forward, _LAUNCHES_IN_PARTS * (forward + backward)
+
+
+class Pieces:
+    def __init__(self, model: nn.Module, backend: FusingBackend, mode: FakeTensorMode, lasting: bool) -> None:
+        """`lasting` gradients are there before the pass, which adds to them."""
+        self._model, self._backend, self._mode, self._lasting = model, backend, mode, lasting
+        self.fakes = QuickFakes(mode)
+        self._costs: dict[Any, PieceCost | None] = {}
+        self._verdicts: dict[Any, bool] = {}
+        self._likenesses: dict[str, int] = {}
+        self._kinds: dict[str, int] = {}
+
+    def cost(self, piece: Piece) -> PieceCost | None:
+        """None if it can't be run on fake tensors, or can't be run twice."""
+        if (key := self.key(piece)) not in self._costs:
+            self._costs[key] = _apart(self._trace, piece)
+        return self._costs[key]
+
+    def is_separable(self, piece: Piece) -> bool:
+        if (key := self.key(piece)[:2]) not in self._verdicts:
+            self._verdicts[key] = bool(_apart(self._separate, piece))
+        return self._verdicts[key]
+
+    def key(self, piece: Piece) -> tuple[Any, ...]:
+        for name in piece.names:
+            if name not in self._likenesses:
+                likeness = _likeness(self._model.get_submodule(name))
+                self._likenesses[name] = self._kinds.setdefault(likeness, len(self._kinds))
+        kinds = tuple(self._likenesses[name] for name in piece.names)
+        return kinds, piece.arguments, piece.ambience, piece.rung, piece.compiled
+
+    @contextmanager
+    def _isolated(self, piece: Piece) -> Iterator[tuple[list[nn.Module], list[nn.Module]]]:
+        """Gives the piece's modules and all layers within, without the whole trace's shadows and with fake state."""
+        modules = [self._model.get_submodule(name) for name in piece.names]
+        modules += layers_fused_with(self._model, piece.names[0]) if piece.compiled else []
+        layers = [layer for module in modules for layer in module.modules()]
+        before = Snapshot(layers)
+        try:
+            for module in modules:
+                lift_all(module)
+            if not all(isinstance(tensor, FakeTensor) for tensor in lasting_tensors(layers)):
+                with self._mode:
+                    swap_tensors(layers, lambda tensor: Shape.of(tensor).empty())
+            yield modules[: len(piece.names)], layers
+        finally:
+            before.restore()
+
+    def _separate(self, piece: Piece) -> bool:
+        with self._isolated(piece) as (modules, _), self._mode, piece.ambience.casting(), self._backend.rules():
+            call = piece.arguments.filled(shape.with_length(PRIME).make() for shape in piece.arguments.shapes)
+            return is_separable(_function(modules), modules, *call)
+
+    def _trace(self, piece: Piece) -> PieceCost | None:
+        outer, meter = self._backend.meter, Meter(self._backend.target().flops_per_byte, self.fakes)
+        self._backend.meter = meter
+        try:
+            with self._isolated(piece) as (modules, layers), accumulating(modules, self._lasting):
+                name = piece.names[0]
+                shadow(fused_forwards(self._model, {name: piece.rung}, self._backend, [name] * piece.compiled))
+                function = _function(modules)
+                if size := part_size(piece.rung):
+                    function = partial(in_parts, _abridged(self._backend.rules), modules, size, function)
+                with self._mode:
+                    return self._measure(piece, function, layers, meter)
+        finally:
+            self._backend.meter = outer
+
+    def _measure(self, piece: Piece, function: Any, layers: list[nn.Module], meter: Meter) -> PieceCost | None:
+        inputs = [shape.make() for shape in piece.arguments.shapes]
+        args, kwargs = piece.arguments.filled(inputs)
+        state = [meter.follow(tensor, counted=False) for tensor in lasting_tensors(layers)]
+        for buffer in (buffer for layer in layers for buffer in layer.buffers(recurse=False)):
+            meter.follow(buffer, counted=False)
+        given, before = [meter.follow(x, counted=False) for x in inputs], Snapshot(layers)
+        with meter, torch.set_grad_enabled(piece.ambience.gradients):
+            with piece.ambience.casting(), self._backend.rules():
+                result = function(*args, **kwargs)
+            results, outputs = Tree.of(result), [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+            repeats = before.is_current() and len(tensors_in((args, kwargs))) == len(inputs)
+            if results is None or not repeats or any(each.written >= 0 for each in state):
+                return None
+            made, forward_peak, forward_work = [meter.follow(y) for y in outputs], meter.peak, meter.work
+            losses, products = [Sink.apply(y) for y in outputs if y.requires_grad], meter.product_bytes
+            del inputs, args, kwargs, result, outputs
+            holds, product_work = tuple(each.alive for each in (*given, *made)), meter.product_work
+            meter.peak = start = meter.current
+            if losses:
+                torch.autograd.backward(losses)
+        work, norms = meter.work, sum(batch_norms(self._model.get_submodule(name)) for name in piece.names)
+        if size := part_size(piece.rung):
+            share = piece.arguments.samples / size  # The forward pass has run two parts, and the backward pass one.
+            forward = share * forward_work / 2
+            forward_work, work = work_in_parts(forward, max(forward, share * (work - forward_work)), norms)
+        gradients = {p.grad for layer in layers for p in layer.parameters(recurse=False) if p.grad is not None}
+        return PieceCost(
+            results=results,
+            holds=holds,
+            kept_bytes=start - sum(each.size for each in set(made) if holds[len(given) + made.index(each)]),
+            forward_peak=forward_peak,
+            backward_start=start + sum(shape.bytes for shape in results.shapes if shape.requires_grad),
+            backward_peak=meter.peak,
+            gradient_bytes=sum(gradient.nbytes for gradient in gradients),
+            forward_work=forward_work,
+            work=work,
+            product_bytes=products,
+            product_work=product_work,
+            passes_on=any(each.written >= 0 or each in made for each in given),
+        )
+
+
+@contextmanager
+def accumulating(modules: Sequence[nn.Module], lasting: bool) -> Iterator[None]:
+    """A gradient that would be added to a lasting one is freed at once. All are freed in the end."""
+    parameters = [parameter for module in modules for parameter in module.parameters() if parameter.requires_grad]
+    hooks = [parameter.register_post_accumulate_grad_hook(_forget) for parameter in parameters if lasting]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for parameter in parameters:
+            _forget(parameter)
+
+
+def _forget(parameter: Tensor) -> None:
+    parameter.grad = None
+
+
+def _apart(function: Callable[[Piece], Any], piece: Piece) -> Any:
+    """On a thread of its own, which has none of the modes and hooks of the trace that asks. None if it fails."""
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(function, piece)
+        return None if work.exception() else work.result()
+
+
+def _function(modules: Sequence[nn.Module]) -> Callable[..., Any]:
+    return modules[0].forward if len(modules) == 1 else partial(in_order, [module.forward for module in modules])
+
+
+def _likeness(module: nn.Module) -> str:
+    """Of a rate, it matters only whether it is zero."""
+
+    def told(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.shape, value.dtype, value.requires_grad
+        if isinstance(value, tuple | list):
+            return [told(each) for each in value]
+        if isinstance(value, float):
+            return bool(value)
+        return value if isinstance(value, int | str | None) else getattr(value, "__code__", type(value))
+
+    stores: list[tuple[type, Any]] = [
+        (type(layer), {**vars(layer), **layer._parameters, **layer._buffers}) for layer in module.modules()
+    ]
+    return repr(
+        [
+            (
+                id(kind),
+                len(store["_forward_hooks"]),
+                {key: told(value) for key, value in store.items() if _tells(key, value)},
+            )
+            for kind, store in stores
+        ]
+    )
+
+
+def _tells(key: str, value: Any) -> bool:
+    return not isinstance(value, dict | set) and key not in ("forward", "forward_features", "survival_chance")
+
+
+def _abridged(rules_of_target: Callable[[], AbstractContextManager[Any]]) -> type[Passes]:
+    """Only the passes and parts that take most memory."""
+
+    class Hasty(WholeBatch):
+        def meet_unknown(self, norm: Norm, x: Tensor) -> None:
+            norm.gather(x)
+            norm.mean = norm.variance = norm.unbiased = norm.parts.pop()[1][0]
+
+    class Abridged(Passes):
+        mode_type, rules = Hasty, staticmethod(rules_of_target)
+
+        def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            del self.parts[2:]
+            return super().forward(inputs)
+
+        def backward(self, inputs: Sequence[Tensor], gradients: Gradients, needed: Any) -> list[Tensor | None]:
+            for norm in self.whole.norms:
+                norm.correction = norm.mean, norm.mean
+            del self.parts[1:]
+            earlier = [torch.empty(sum(each.nbytes for each in self.parameters), dtype=torch.uint8)]  # Parts' sums.
+            found = self.last_pass(inputs, gradients, needed)
+            earlier.clear()
+            return found
+
+    return Abridged

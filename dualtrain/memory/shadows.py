@@ -1,0 +1,52 @@
+"""Putting another `forward` on a module for a while.
+
+A user's model may be copied or pickled with these on it, as for an average of its weights. So what goes on it is made
+of objects and partials, which a copy binds to its own modules, and never of closures.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+Forwards = dict[Any, Callable[..., Any]]
+"""By module, or by module and the name of another of its methods."""
+
+
+class Shadow:
+    def __init__(self, function: Callable[..., Any], hidden: Any, method: Any) -> None:
+        self.function, self.hidden = function, hidden
+        self.__wrapped__ = method  # Trainers read the signature of `forward`.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def shadow(forwards: Forwards) -> Callable[[], None]:
+    """Returns what undoes it."""
+    places = [key if isinstance(key, tuple) else (key, "forward") for key in forwards]
+    made = [
+        Shadow(function, vars(module).get(name), getattr(module, name))
+        for (module, name), function in zip(places, forwards.values(), strict=True)
+    ]
+    for (module, name), each in zip(places, made, strict=True):
+        setattr(module, name, each)
+
+    def undo() -> None:
+        for (module, name), each in zip(places, made, strict=True):
+            if vars(module).get(name) is each:
+                _lift(module, name)
+
+    return undo
+
+
+def lift_all(model: nn.Module) -> None:
+    for module in model.modules():
+        for name in list(vars(module)):
+            while isinstance(vars(module).get(name), Shadow):
+                _lift(module, name)
+
+
+def _lift(module: nn.Module, name: str) -> None:
+    if (hidden := vars(module).pop(name).hidden) is not None:
+        vars(module)[name] = hidden

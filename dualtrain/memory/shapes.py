@@ -1,0 +1,95 @@
+"""Tensors, and a module's arguments or results, as shapes alone."""
+
+import math
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, Enum)
+
+
+@dataclass(frozen=True)
+class Shape:
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Shape":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.size) * self.dtype.itemsize
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.size, self.stride, dtype=self.dtype, device=self.device)
+
+    def make(self) -> Tensor:
+        """Not a leaf, which autograd would keep, and forbid to change in place."""
+        return _Made.apply(self, torch.empty(0, requires_grad=True)) if self.requires_grad else self.empty()
+
+    def with_length(self, length: int) -> "Shape":
+        return replace(self, size=(length, *self.size[1:]))
+
+
+@dataclass(frozen=True)
+class Tree:
+    leaves: tuple[Any, ...]
+    structure: Any = field(compare=False)
+
+    @classmethod
+    def of(cls, tree: Any) -> "Tree | None":
+        """None if it holds an object, such as a cache, which a module might change."""
+        leaves, structure = tree_flatten(tree)
+        if not all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves):
+            return None
+        return cls(tuple(Shape.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves), structure)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Shape)]
+
+    @property
+    def bytes(self) -> int:
+        return sum(shape.bytes for shape in self.shapes)
+
+    @property
+    def samples(self) -> int:
+        """The length of all its tensors, or 0 if they differ."""
+        lengths = {shape.size[0] if shape.size else 0 for shape in self.shapes}
+        return lengths.pop() if len(lengths) == 1 else 0
+
+    def filled(self, tensors: Any) -> Any:
+        remaining = iter(tensors)
+        return tree_unflatten([next(remaining) if isinstance(x, Shape) else x for x in self.leaves], self.structure)
+
+
+class _Made(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shape: Shape, anchor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return shape.empty()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        return None, None
+
+
+class Sink(torch.autograd.Function):
+    """Stands for the rest of the model: it keeps nothing, and sends back a whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.shape = Shape.of(tensor)
+        return tensor.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Tensor:
+        return ctx.shape.empty().zero_()
