@@ -79,7 +79,7 @@ def test_without_a_network_the_wheel_folder_predicts_from_a_moved_read_only_run(
     (from_git.folder / "pretrained.yaml").write_text(json.dumps(PRETRAINED))
     from_git.run("dualtrain", "train", "pretrained.yaml")
     (tmp_path / "images").mkdir()
-    for name in ("0000.jpg", "0001.jpg"):
+    for name in ("0000.png", "0001.png"):
         shutil.copy(from_git.folder / "dualtrain-demo/images" / name, tmp_path / "images")
     from_git.run("dualtrain", "predict", "pretrained", "--input", tmp_path / "images", "--out", tmp_path / "online.csv")
     shutil.move(from_git.folder / "pretrained", tmp_path / "moved run")

@@ -73,7 +73,7 @@ def files(tmp_path_factory):
 )
 def test_each_command_works_or_says_what_it_needs(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
-    monkeypatch.setattr("dualtrain.commands.demo._SAMPLES", 240)
+    monkeypatch.setattr("dualtrain.commands.demo._SIDE", 32)
     text = "\n".join(commands(page))
     if page.name != "README.md":  # The other pages go on from its shards and run.
         dualtrain.pack("labels.csv", "shards/mine")

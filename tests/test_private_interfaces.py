@@ -12,8 +12,7 @@ from dualtrain.backends.xla import launcher
 from dualtrain.console import warn_of_change
 from dualtrain.memory import quick_fakes
 from dualtrain.memory.planner import choose_phase
-from dualtrain.memory.savings import CHUNKS, NORMS, Savings
-from tests.support import families
+from dualtrain.memory.savings import CHUNKS, NORMS
 from tests.support.families import assert_same_pass, family_phase_model, one_pass
 
 BACKEND = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
@@ -26,15 +25,14 @@ def _nothing_said_yet():
 
 @pytest.mark.slow
 def test_without_timms_blocks_a_plan_has_no_chunks_and_an_older_plan_still_runs(monkeypatch, capsys):
-    phase_model = family_phase_model(
-        "efficientnet", "train.image_size=256", "hardware.memory=min", "train.batch_size=1"
-    )
+    keys = "model.name=efficientnet_b0", "train.batch_size=2"
+    phase_model = family_phase_model("efficientnet", *keys, "train.image_size=512", "hardware.memory=min")
     before = choose_phase(phase_model, BACKEND.target()).savings
     monkeypatch.setitem(sys.modules, "timm.models._efficientnet_blocks", None)
     after = choose_phase(phase_model, BACKEND.target()).savings
     assert CHUNKS.keys() & before.blocks.values() and not CHUNKS.keys() & after.blocks.values()
-    monkeypatch.setattr(families, "savings_for", lambda _, rung: before if rung else Savings())
-    assert_same_pass(one_pass(phase_model, BACKEND, "saved"), one_pass(phase_model, BACKEND, None))
+    phase_model = family_phase_model("efficientnet", *keys, "train.image_size=128")
+    assert_same_pass(one_pass(phase_model, BACKEND, before), one_pass(phase_model, BACKEND, None), 1e-3)
     assert capsys.readouterr().err.count("This version of timm differs") == 1
 
 

@@ -19,6 +19,7 @@ from dualtrain.console import mark_as_the_command, say
 from dualtrain.diagnosis.findings import as_table
 from dualtrain.errors import RunError, UserError
 from dualtrain.host.clock import command_start
+from dualtrain.units import format_bytes
 
 _FIRST_RANK_SPEAKS_SECONDS = 10
 
@@ -33,9 +34,11 @@ app = typer.Typer(
 
 @app.command()
 def demo(out: Annotated[Path, typer.Option(help="The folder to work in.")] = Path("dualtrain-demo")) -> None:
-    """Generate a small data set, pack it, train and predict, offline."""
+    """Generate 1024 px images, pack them, train in a third of the plain memory, and predict, offline."""
     load_command("demo")
     result = dualtrain.demo(out)
+    plain, budget = format_bytes(result.plain_bytes), format_bytes(result.budget_bytes)
+    print(f"Memory: a plain step needs {plain}, and this run had a budget of {budget}.")
     print(f"Validation accuracy: {result.run.metrics['accuracy']:.3f}")
     print(f"Recipe: {result.recipe}\nRun: {result.run.dir}\nPredictions: {result.predictions.path}")
 

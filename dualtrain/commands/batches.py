@@ -43,6 +43,7 @@ class Batches:
         self._job, self._trains, self._step, self._device = job, split == "train", step, device
         self._rank, self._replicas = place
         self._scale, self._main = torch.tensor(scale, device=device), job.labels.encoding.main
+        self._soft = bool((job.labels.targets[:, 0] % 1).any())
         self.classes: list[str] = job.labels.classes
         """What a target's index, or its columns, stand for."""
         self.steps_per_epoch: int = len(job.labels.training) // job.schedule.phases[0].recipe.train.batch_size
@@ -97,8 +98,10 @@ class Batches:
 
     def _targets(self, batch: Batch, mixed: bool) -> Tensor:
         targets = batch.targets
-        if self._main.kind in ("multiclass", "binary", "retrieval"):
+        if self._main.indexed:
             targets = F.one_hot(targets[:, 0].long(), len(self.classes)).float() if mixed else targets[:, 0].long()
+        elif self._main.kind == "binary":
+            targets = torch.cat([1 - targets, targets], 1) if mixed or self._soft else targets[:, 0].long()
         return targets + (partners(targets) - targets) * partner_shares(batch)[:, None] if mixed else targets
 
     def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

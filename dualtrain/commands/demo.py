@@ -6,16 +6,22 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from PIL import Image, ImageDraw
+from PIL import Image
 
+from dualtrain.backends.selection import choose_launcher
 from dualtrain.commands.pack import pack
 from dualtrain.commands.predict import PredictResult, predict
 from dualtrain.commands.train import RunResult, train
 from dualtrain.data.shards import MANIFEST
 from dualtrain.errors import RunError, UserError
+from dualtrain.memory.planner import closest_phase
+from dualtrain.recipe.loading import load_recipe
+from dualtrain.training.job import Job
+from dualtrain.training.machines import agreed_target
 
-_SHAPES = ("cross", "disc", "ring")
-_SAMPLES = 640
+_LINES = ("across", "down")
+_SAMPLES, _SIDE = 120, 1024
+_NARROW = {"layers": [1], "channels": [8], "stem_chs": 16}
 _MARKER = ".dualtrain-demo"
 
 
@@ -24,16 +30,29 @@ class DemoResult:
     recipe: Path
     run: RunResult
     predictions: PredictResult
+    plain_bytes: int = 0
+    """What a step would need of a device without savings."""
+    budget_bytes: int = 0
 
 
 def demo(out: str | Path = "dualtrain-demo") -> DemoResult:
-    """Draw shapes, pack them, train a small model to tell them apart, and predict. Safe to repeat."""
+    """Learn which way lines of one pixel run in large pictures, in a third of the plain memory. Safe to repeat."""
     folder = Path(out).expanduser().resolve()
     recipe = prepare_demo(folder)
-    run = train(recipe)
+    plain, budget = _plain_and_budget(recipe)
+    run = train(recipe, {"hardware.memory": f"{budget}B"})
     if run.status != "finished":
         raise RunError(f"The demo stopped at step {run.step}. The same command again finishes it.")
-    return DemoResult(recipe, run, predict(run.dir, folder / "images", folder / "predictions.csv"))
+    return DemoResult(recipe, run, predict(run.dir, folder / "images", folder / "predictions.csv"), plain, budget)
+
+
+def _plain_and_budget(path: Path) -> tuple[int, int]:
+    """A GPU's fixed overhead comes on top of both. Where a third is too little, the budget is the least that fits."""
+    recipe = load_recipe(path)
+    phase_model, target = Job.prepare(recipe).phase_models[0], choose_launcher(recipe.hardware).launch(agreed_target)
+    plain = closest_phase(phase_model, target, target.capacity_bytes)
+    third = target.predicted_bytes(plain.tensor_bytes // 3)
+    return plain.predicted_bytes, max(third, closest_phase(phase_model, target, third).predicted_bytes)
 
 
 def prepare_demo(folder: Path) -> Path:
@@ -48,7 +67,7 @@ def prepare_demo(folder: Path) -> Path:
     recipe = folder / "recipe.yaml"
     if not recipe.exists():
         if not (folder / "shards" / MANIFEST).exists():
-            pack(_draw_data_set(folder), folder / "shards", size=64)
+            pack(_draw_data_set(folder), folder / "shards")
         recipe.write_text(yaml.safe_dump(_recipe(folder), sort_keys=False), encoding="utf-8")
     return recipe
 
@@ -56,10 +75,9 @@ def prepare_demo(folder: Path) -> Path:
 def _recipe(folder: Path) -> dict[str, object]:
     return {
         "data": {"path": str(folder / "shards"), "validation": {"column": "split", "value": "val"}},
-        # Two blocks and small normalisation groups keep a rehearsal on 8 XLA replicas short.
-        "model": {"name": "resnet18", "pretrained": False, "args": {"layers": [1, 1, 0, 0], "channels": [32] * 4}},
-        "augment": {"crop_scale": [0.8, 1.0], "flip": "both"},
-        "train": {"image_size": 32, "batch_size": 64, "norm_batch": 8, "epochs": 5, "lr": 1e-2, "warmup_epochs": 1},
+        "model": {"name": "resnetv2_18", "pretrained": False, "args": _NARROW},
+        "augment": {"crop_scale": [1.0, 1.0], "flip": "both"},
+        "train": {"image_size": _SIDE, "batch_size": 8, "epochs": 3, "lr": 2e-2, "warmup_epochs": 0.5},
         "run": {"dir": str(folder / "run")},
     }
 
@@ -72,25 +90,20 @@ def _draw_data_set(folder: Path) -> Path:
         writer = csv.writer(file)
         writer.writerow(["image", "label", "split"])
         for index in range(_SAMPLES):
-            name, shape = f"{index:04d}.jpg", _SHAPES[index % len(_SHAPES)]
-            _draw(shape, random).save(folder / "images" / name, quality=90)
-            writer.writerow([name, shape, "val" if index % 5 == 0 else "train"])
+            name, lines = f"{index:04d}.png", _LINES[index % 2]
+            _draw(lines, random).save(folder / "images" / name, compress_level=1)
+            writer.writerow([name, lines, "val" if index % 5 == 0 else "train"])
     return table
 
 
-def _draw(shape: str, random: np.random.Generator) -> Image.Image:
-    height, width = random.integers(72, 97, 2)
-    image = Image.fromarray(random.integers(0, 110, (height, width, 3), np.uint8))
-    radius = int(random.integers(18, 28))
-    x, y = (int(random.integers(radius, side - radius)) for side in (width, height))
-    colour, box = (
-        tuple(random.integers(150, 256, 3).tolist()),
-        (x - radius, y - radius, x + radius, y + radius),
+def _draw(lines: str, random: np.random.Generator) -> Image.Image:
+    """Clouds, and a soft patch in which every other line is brighter. Shrinking the picture averages those away."""
+    clouds = Image.fromarray(random.integers(70, 180, (16, 16), np.uint8)).resize(
+        (_SIDE, _SIDE), Image.Resampling.BICUBIC
     )
-    pen = ImageDraw.Draw(image)
-    if shape == "cross":
-        pen.line((x - radius, y, x + radius, y), colour, width=7)
-        pen.line((x, y - radius, x, y + radius), colour, width=7)
-    else:
-        pen.ellipse(box, fill=colour if shape == "disc" else None, outline=colour, width=5)
-    return image
+    y, x = np.ogrid[:_SIDE, :_SIDE]
+    middle = random.uniform(0.3, 0.7, 2) * _SIDE
+    patch = np.exp(-((((y - middle[0]) ** 2 + (x - middle[1]) ** 2) / (0.25 * _SIDE) ** 2) ** 2))
+    pattern = ((y if lines == "across" else x) + random.integers(2)) % 2 - 0.5
+    pixels = np.asarray(clouds) + 60 * patch * pattern + random.normal(0, 3, patch.shape)
+    return Image.fromarray(pixels.round().astype(np.uint8))

@@ -60,6 +60,7 @@ def test_shards_stand_for_a_recipe(tiny_shards):
         (["data.label=amount", "task.kind=regression"], lambda y: set(y.flatten().tolist()) == {100, 150, 200}),
         (["data.label=is_red", "task.kind=binary"], lambda y: y.dtype == torch.int64 and set(y.tolist()) == {0, 1}),
         (["data.label=[is_red,is_warm]", "task.kind=multilabel"], lambda y: (y[:, 0] <= y[:, 1]).all() and y.any()),
+        (["data.label=[soft_blue,soft_green,soft_red]"], lambda y: y.sum(1).allclose(torch.ones(16)) and y.max() < 1),
         (["augment.mixup=1"], lambda y: y.sum(1).allclose(torch.ones(16)) and y.max(1).values.min() < 1),
     ],
 )

@@ -1,33 +1,43 @@
+import importlib
+import re
+
 import pytest
 
 import dualtrain
+from dualtrain.cli.main import app
 from dualtrain.commands.demo import prepare_demo
 from tests.support.layouts import REPLICAS, run
 from tests.support.results import read_log, read_summary, read_table
 
+DEMO = importlib.import_module("dualtrain.commands.demo")
+
 
 def share_correct(demo, predictions):
-    """Of the validation images. Guessing gets a third."""
+    """Of the validation images. Guessing gets half."""
     truth = {row["image"]: row["label"] for row in read_table(demo / "labels.csv") if row["split"] == "val"}
     predicted = {row["id"]: row["prediction"] for row in read_table(predictions)}
     return sum(predicted[image] == label for image, label in truth.items()) / len(truth)
 
 
 @pytest.mark.slow
-def test_the_demo_learns_offline_and_is_safe_to_repeat(tmp_path):
-    offline = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    output = run("python", "demo", "--out", tmp_path, entry="dualtrain", env=offline)
-    accuracy = share_correct(tmp_path, tmp_path / "predictions.csv")
-    assert accuracy > 0.9
-    assert f"Validation accuracy: {accuracy:.3f}" in output.stdout
+def test_the_demo_learns_in_its_budget_is_safe_to_repeat_and_needs_the_full_size(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(DEMO, "_SIDE", 256)
+    assert not app(["demo", "--out", str(tmp_path)], standalone_mode=False)
+    printed, accuracy = capsys.readouterr().out, share_correct(tmp_path, tmp_path / "predictions.csv")
+    assert accuracy > 0.9 and f"Validation accuracy: {accuracy:.3f}" in printed
+    plain, budget = map(float, re.search(r"plain step needs (\S+) MB.* budget of (\S+) MB", printed).groups())
+    assert read_summary(tmp_path / "run")["peak_device_bytes"] <= budget * 1e6 < 0.35e6 * plain
     log = read_log(tmp_path / "run")
-    assert dualtrain.demo(tmp_path).predictions.samples == 640
+    assert dualtrain.demo(tmp_path).predictions.samples == 120
     assert read_log(tmp_path / "run") == log
+    shrunk = dualtrain.train(tmp_path / "recipe.yaml", {"train.image_size": 56, "run.dir": tmp_path / "shrunk"})
+    assert shrunk.metrics["accuracy"] < 0.75
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=pytest.mark.xla)])
-def test_the_demos_recipe_learns_on_replicas(tmp_path, layout):
+def test_the_demos_recipe_learns_on_replicas(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(DEMO, "_SIDE", 64)
     run(layout, "train", prepare_demo(tmp_path), "hardware.backend=cpu", entry="dualtrain")
     assert share_correct(tmp_path, tmp_path / "run/predictions.csv") > 0.9
     checksums = read_summary(tmp_path / "run")["replica_checksums"]

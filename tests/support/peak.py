@@ -12,7 +12,7 @@ def allocated_peak(work):
     events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     busy_until, changes = 0, defaultdict(int)
     for event in events:
-        if event.name().startswith("aten::") and event.start_ns() >= busy_until:
+        if event.name().startswith(("aten::", "dualtrain::")) and event.start_ns() >= busy_until:
             busy_until = event.start_ns() + event.duration_ns()
         elif event.name() == "[memory]":
             changes[max(busy_until, event.start_ns())] += event.nbytes()
