@@ -94,7 +94,7 @@ for setting in ServerAliveInterval=30 ServerAliveCountMax=4; do
     ssh_flags+=("--ssh-flag=-o$setting") scp_flags+=("--scp-flag=-o$setting")
 done
 
-# The two checks below find what would fail only once the TPU costs money.
+# The checks below find what would fail only once the TPU costs money.
 check_python() {
     local flags=" ${create_flags[*]} " remedy='Let --setup install a newer one and name it in PYTHON: see docs/tpu.md.'
     local old=' --version[= ]tpu-vm-(base|v4-base|pt-1)' usual=' --version[= ](tpu-ubuntu2204-|v2-alpha-tpu)'
@@ -104,6 +104,14 @@ check_python() {
     if [[ $flags =~ $usual && $setup =~ $takes_libtpu && $setup != *=2.8* ]]; then
         refuse "That --version has Python 3.10, and the libtpu of torch-xla 2.9 needs 3.11. $remedy"
     fi
+}
+
+# The recipe may exist only on the workers, so this can only warn.
+check_run_folder() {
+    [[ " ${create_flags[*]} " =~ \ --(spot|preemptible)\  && " ${arguments[*]}" != *\ run.dir=*://* ]] || return 0
+    ! grep -qsE '\bdir: *\S+://' -- "${arguments[0]}" || return 0
+    local warning='Unless run.dir is in a bucket, each preemption starts the run again from step 0.'
+    if [[ -n $dry_run ]]; then echo "# $warning"; else say "$warning"; fi
 }
 
 # gcloud refuses to reach several workers if an agent holds keys, but not its own.
@@ -119,6 +127,7 @@ check_agent() {
 
 if [[ ${#create_flags[@]} -gt 0 ]]; then
     check_python
+    check_run_folder
     [[ -n $dry_run ]] || check_agent
 fi
 

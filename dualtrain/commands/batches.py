@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
@@ -143,10 +144,15 @@ def batches(
     if split not in ("train", "validation") or not 0 <= rank < replicas:
         raise UserError('split must be "train" or "validation", and rank from 0 to replicas - 1.')
     job = Job.of_data(recipe)
-    if not isinstance(step, int) or not 0 <= step <= job.schedule.total_steps * (split == "train"):
-        raise UserError(f"step is {step}: training has {job.schedule.total_steps} steps, and validation starts at 0.")
+    if not isinstance(step, Integral) or not 0 <= step <= job.schedule.total_steps * (split == "train"):
+        raise UserError(
+            f"step is {step!r}: give a whole number. "
+            f"Training has {job.schedule.total_steps} steps, and validation starts at 0."
+        )
     if split == "validation" and not len(job.labels.validation):
-        raise UserError("There are no validation samples: set data.validation.")
+        raise UserError(
+            'Nothing is held out. Set data.validation, as in {"data.validation": {"column": "split", "value": "val"}}.'
+        )
     for size in (stage.train.batch_size for stage in recipe.stage_recipes()):
         if size % (replicas * (1 + recipe.augment.mixes)):
             pairs = ", in the pairs that mixup and CutMix need" * recipe.augment.mixes
@@ -161,7 +167,7 @@ def batches(
         ]
         tell([*job.doubts, *(f"batches gives images and the main target, and leaves {key} out." for key in left_out)])
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return Batches(job, split, step, device, (rank, replicas), _scale(job, mean, std))
+    return Batches(job, split, int(step), device, (rank, replicas), _scale(job, mean, std))
 
 
 def _scale(job: Job, mean: Sequence[float] | None, std: Sequence[float] | None) -> list[float]:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from dualtrain.errors import UserError
 from dualtrain.memory.rerun import Ambience
-from dualtrain.memory.shadows import Forwards
+from dualtrain.memory.shadows import Forwards, method_of
 
 Function = Callable[..., Any]
 Wrap = Callable[[tuple[str, ...], str, Function], Function]
@@ -110,7 +110,7 @@ def chained_forwards(
     forwards, scope = dict(given), _Scope()
 
     def current(module: nn.Module, method: str = "forward") -> Function:
-        return forwards.get(module if method == "forward" else (module, method), getattr(module, method))
+        return forwards.get(module if method == "forward" else (module, method), method_of(module, method))
 
     outermost = [run for run in runs if not any(set(run[0]) < set(names) for names, _ in runs)]
     for owner in {path for names, _ in outermost for name in names for path in _above(name)}:

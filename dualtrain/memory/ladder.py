@@ -26,7 +26,7 @@ _NEGLIGIBLE = 0.01
 """When no choice fits, a saving below this share of all bytes is not worth its work."""
 _CLOSE = 0.95
 """A plan that takes this much of the budget is not worth another search."""
-_BOTTLENECK = 0.6
+_BOTTLENECK = 0.45
 _FULL_PART_BYTES = 2e9
 """A part that keeps this much fills a GPU, so a larger one only takes memory."""
 _STRENGTH = (NORMS, BLOCK, *CHUNKS, f"{PARTS}1")
@@ -49,15 +49,15 @@ def climb(tracer: Tracer, budget: int, other_bytes: int, most_norms: int = MOST_
     if fitting := _Ladder(tracer, other_bytes, most_norms).within(budget):
         return fitting
     ladder = _Ladder(tracer, other_bytes, most_norms)
-    best = ladder.smallest()
+    finer = ladder
+    best = found = ladder.smallest()
     for _ in range(_OPENINGS):
-        if not (tight := set(ladder.blocks_to_open(best))):
+        if not (tight := set(finer.blocks_to_open(found))):
             break
         tracer = Tracer(tracer.subject, tracer.pieces, {*tracer.opened, *tight})
         finer = _Ladder(tracer, other_bytes, most_norms)
-        if (found := finer.smallest()).cost.peak_bytes > best.cost.peak_bytes - finer.negligible(best.cost.peak_bytes):
-            break
-        ladder, best = finer, found
+        if (found := finer.smallest()).cost.peak_bytes < best.cost.peak_bytes - finer.negligible(best.cost.peak_bytes):
+            ladder, best = finer, found
     fitting = ladder.within(budget) if best.cost.peak_bytes < budget else None
     return fitting if fitting and fitting.cost.work < best.cost.work else best
 

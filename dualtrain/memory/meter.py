@@ -17,6 +17,8 @@ class Meter(LiveBytes):
         super().__init__()
         self._fakes = fakes
         self._flops_per_byte, self.work = flops_per_byte, 0.0
+        self.drew_apart = -1
+        """The last time at which numbers were drawn from a generator that a recomputation would not rewind."""
         self.product_bytes, self.product_work = 0, 0.0
         """Of the results of convolutions and matrix products."""
 
@@ -35,15 +37,20 @@ class Meter(LiveBytes):
             if func in PRODUCTS:
                 self.product_bytes += total_bytes(result)
                 self.product_work += work
-            for tensor in tensors_in(_written(func, args)):
+            if any(isinstance(each, torch.Generator) for each in (*args, *(kwargs or {}).values())):
+                self.drew_apart = self.time
+            for tensor in tensors_in(_written(func, args, kwargs or {})):
                 self.follow(tensor).written = self.time
         return result
 
 
-def _written(func: Any, args: Any) -> Any:
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func.overloadpacket.__name__ in ("native_batch_norm", "cudnn_batch_norm"):  # Their schemas don't tell.
         return args[3:5] if args[5] else ()
-    return args[:1] if func._schema.is_mutable else ()
+    if not func._schema.is_mutable:
+        return ()
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
 def total_bytes(tree: Any) -> int:

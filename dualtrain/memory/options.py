@@ -135,7 +135,8 @@ class Options:
             return
         if plain.learns and (plain.product_bytes < plain.kept_bytes or piece.compiled):
             kept = min(plain.product_bytes, 0.6 * plain.kept_bytes)
-            yield option(NORMS, kept, plain.peak_bytes, plain.work + max(forward - plain.product_work, 0.2 * forward))
+            again = plain.product_bytes if piece.compiled else max(forward - plain.product_work, 0.2 * forward)
+            yield option(NORMS, kept, plain.peak_bytes, plain.work + again)
         if plain.learns and step.need + piece.arguments.bytes > _TIGHT * self._aim and separable_front(block):
             for rung, count in list(CHUNKS.items())[: 2 if piece.arguments.samples > 2 else None]:
                 yield option(rung, 0, plain.peak_bytes * (0.4 + 0.6 / count), plain.work + (2 + count / 20) * forward)

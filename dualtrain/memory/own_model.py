@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from dualtrain.memory.fused import FusingBackend
 from dualtrain.memory.ladder import climb
 from dualtrain.memory.live import tensors_in
 from dualtrain.memory.meter import total_bytes
-from dualtrain.memory.rerun import casts_uncached
+from dualtrain.memory.rerun import OwnCheckpoints, casts_uncached
 from dualtrain.memory.savings import Savings
 from dualtrain.memory.shadows import lift_all
 from dualtrain.memory.shapes import Shape
@@ -45,13 +46,19 @@ def plan_own_model(model: nn.Module, inputs: tuple[Any, ...], budget: int) -> tu
         with _subject(model, inputs, fake) as subject:
             try:
                 tracer = Tracer(subject)
+            except OwnCheckpoints:
+                raise UserError(
+                    f"{type(model).__name__} has gradient checkpointing, or hooks for saved tensors, of its own. Turn "
+                    "that off: fit_memory does the same where it is needed."
+                ) from None
             except Exception as error:
                 if fake:  # It may read a value, as detectors do.
                     continue
                 raise UserError(f"{type(model).__name__} fails on example_inputs: {one_line(error)}") from error
             if not tracer.plain.learns:
                 raise UserError(
-                    f"Nothing that {type(model).__name__} returns has a gradient, so no memory can be saved."
+                    f"{type(model).__name__} returns no tensor with a gradient, by itself or in a tuple, list, dict or "
+                    "dataclass. Is all of it frozen?"
                 )
             rung = climb(tracer, budget - beside, beside)
             break
@@ -74,8 +81,7 @@ def _subject(model: nn.Module, inputs: tuple[Any, ...], fake: bool) -> Iterator[
 
     try:
         lift_all(model)
-        if not model.training:  # As it comes from a hub. The plan is for training.
-            model.train()
+        model.train()  # A backbone comes from a hub in eval mode.
         for layer in (layer for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm)):
             vars(layer)["forward"] = partial(_BatchNorm.forward, layer)  # It would wait for the other ranks.
         with mode if fake else nullcontext():
@@ -83,7 +89,8 @@ def _subject(model: nn.Module, inputs: tuple[Any, ...], fake: bool) -> Iterator[
             twins = tree_map_only(Tensor, given, inputs)
 
         def forward() -> Any:
-            return model(*tree_map_only(Tensor, lambda tensor: tensor, twins))
+            result = model(*tree_map_only(Tensor, lambda tensor: tensor, twins))
+            return vars(result) if is_dataclass(result) else result
 
         with torch.random.fork_rng(sorted(gpus)), casts_uncached():
             yield Subject(model, forward, FusingBackend(_AS_IT_IS), mode, fake, given=tensors_in(twins))

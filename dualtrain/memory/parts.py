@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from dualtrain.backends.eager.recompute import held
-from dualtrain.memory.rerun import Ambience, statistics_held, tracking_norms
+from dualtrain.memory.rerun import Ambience, Frame, statistics_held, tracking_norms
 from dualtrain.memory.whole_batch import Gathered, Norm, WholeBatch, widened
 
 Gradients = Sequence[Tensor | None]
@@ -24,10 +23,8 @@ class Passes:
 
     mode_type = WholeBatch
 
-    def __init__(self, function: Callable[..., Any], modules: Sequence[nn.Module], size: int, call: Any) -> None:
-        self._function, self._modules, self._size = function, modules, size
-        leaves, self._structure = tree_flatten(call)
-        self._arguments = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    def __init__(self, function: Callable[..., Any], modules: Sequence[nn.Module], size: int, call: Frame) -> None:
+        self._function, self._modules, self._size, self._call = function, modules, size, call
 
     def start(self, inputs: list[Tensor]) -> Any:
         count, size = len(inputs[0]), self._size
@@ -39,7 +36,7 @@ class Passes:
         # The inputs are saved before the work, so that an enclosing recomputation can end there.
         learns = self.parameters or any(x.requires_grad for x in inputs)
         outputs = _InParts.apply(self, held(inputs) if learns else None, *inputs, *self.parameters)
-        return filled(self._results, outputs, self._result_structure)
+        return self._results.filled(outputs)
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         outputs: list[Tensor] = []
@@ -99,12 +96,11 @@ class Passes:
         return torch.autograd.grad(seeds, sources(), allow_unused=True) if seeds else [None] * len(sources())
 
     def _run(self, parts: Sequence[Tensor], rows: range, counts: bool = False) -> list[Tensor]:
-        args, kwargs = filled(self._arguments, parts, self._structure)
+        (args, kwargs), outputs = self._call.filled(parts), list[Tensor]()
         held_norms = () if counts else self._tracking
         with statistics_held(held_norms), self._ambience.casting(), self.rules(), self.whole.begin(rows):
-            leaves, self._result_structure = tree_flatten(self._function(*args, **kwargs))
-        self._results = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+            self._results = Frame(self._function(*args, **kwargs), outputs)
+        return outputs
 
 
 def in_parts(
@@ -116,23 +112,19 @@ def in_parts(
     **kwargs: Any,
 ) -> Any:
     """`function` must treat samples one by one, but for BatchNorm, and use no parameters but those of `modules`."""
-    inputs = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
+    inputs: list[Tensor] = []
+    call = Frame((args, kwargs), inputs)
     lengths = {len(x) if x.dim() else 0 for x in inputs}
     if len(lengths) != 1 or lengths.pop() <= size or is_watched(modules):
         return function(*args, **kwargs)
-    return passes(function, modules, size, (args, kwargs)).start(inputs)
+    return passes(function, modules, size, call).start(inputs)
 
 
 def is_watched(modules: Sequence[nn.Module]) -> bool:
-    """A hook on a layer within would see one part after the other, and take the last for the batch."""
+    """A hook on a layer or a weight within would take each part for the batch."""
     layers = (layer for module in modules for layer in module.modules() if layer is not module)
-    return any(layer._forward_hooks or layer._backward_hooks for layer in layers)
-
-
-def filled(leaves: Sequence[Any], tensors: Sequence[Tensor], structure: Any) -> Any:
-    """The tree whose `leaves` hold the class `Tensor` in the place of each tensor."""
-    remaining = iter(tensors)
-    return tree_unflatten([next(remaining) if leaf is Tensor else leaf for leaf in leaves], structure)
+    hooked = any(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks for layer in layers)
+    return hooked or any(parameter._backward_hooks for module in modules for parameter in module.parameters())
 
 
 class _InParts(torch.autograd.Function):

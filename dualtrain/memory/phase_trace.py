@@ -10,11 +10,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from dualtrain.backends.protocol import DTYPES, Target, Traits
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.memory.fused import FusingBackend
-from dualtrain.memory.ladder import MOST_NORMS, climb
+from dualtrain.memory.ladder import MOST_NORMS, Rung, climb
 from dualtrain.memory.live import LiveBytes
 from dualtrain.memory.meter import Meter
 from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.savings import Savings
+from dualtrain.memory.rerun import OwnCheckpoints
+from dualtrain.memory.savings import BLOCK, Savings
 from dualtrain.memory.snapshot import swap_tensors
 from dualtrain.memory.trace import PassCost, Subject, Tracer
 from dualtrain.memory.ways import demanded
@@ -64,7 +65,11 @@ class PhaseTracer:
         lasting = self.accumulation > 1 or target.traits.lazy or ways["graphed"]
         self._weigh(model, lasting, ways["graphed"])
         compiled, whole = compilable_blocks(model) if ways["compiled"] else [], recipe.train.int8_activations
-        self._tracer = Tracer(Subject(model, self._forward, backend, mode, True, lasting, compiled, whole, self._batch))
+        subject = Subject(model, self._forward, backend, mode, True, lasting, compiled, whole, self._batch)
+        try:
+            self._tracer = Tracer(subject)
+        except OwnCheckpoints:
+            self._tracer = Tracer(replace(subject, whole=True, compiled=()))
         self._inputs: dict[int, StepCost] = {}
         self.plain = self._step(self._tracer.plain, 0)
 
@@ -72,11 +77,20 @@ class PhaseTracer:
         """Savings that fit the budget or, if none do, the smallest."""
         sizes, bag = self._input_sizes(), self._phase_model.canvas.views > 1
         floor = max(self._input(sizes[-1]).peak_bytes, self._in_update - self._beside)
-        # A bag has no smaller micro-batch to fall back on, so there any number of passes beats a refusal.
-        rung = climb(self._tracer, max(budget - self._beside, floor), self._beside, 10**6 if bag else MOST_NORMS)
+        if self._tracer.subject.whole:
+            rung = self._every_block()
+        else:
+            # A bag has no smaller micro-batch to fall back on, so there any number of passes beats a refusal.
+            rung = climb(self._tracer, max(budget - self._beside, floor), self._beside, 10**6 if bag else MOST_NORMS)
         limit = max(budget - self._beside, rung.cost.peak_bytes, floor)
         size = next(size for size in sizes if self._input(size).peak_bytes <= limit)
         return replace(rung.savings, images_at_once=size), self._step(rung.cost, size)
+
+    def _every_block(self) -> Rung:
+        """The one saving for a model that has checkpoints of its own."""
+        savings = Savings(dict.fromkeys(compilable_blocks(self._tracer.subject.model), BLOCK))
+        rungs = Rung(Savings(), self._tracer.plain), Rung(savings, self._tracer.step(savings))
+        return min(rungs, key=lambda rung: rung.cost.peak_bytes)
 
     def _forward(self) -> Tensor:
         traits, size = self._target.traits, self._phase_model.recipe.train.image_size

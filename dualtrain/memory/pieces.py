@@ -19,16 +19,17 @@ from dualtrain.memory.live import tensors_in
 from dualtrain.memory.meter import Meter
 from dualtrain.memory.parts import Gradients, Passes, in_parts
 from dualtrain.memory.quick_fakes import QuickFakes
-from dualtrain.memory.rerun import Ambience
+from dualtrain.memory.rerun import Ambience, without_checkpoints
 from dualtrain.memory.savings import KEEP, fused_forwards, part_size
-from dualtrain.memory.separable import PRIME, is_separable
+from dualtrain.memory.separable import is_separable
 from dualtrain.memory.shadows import lift_all, shadow
 from dualtrain.memory.shapes import Shape, Sink, Tree
 from dualtrain.memory.snapshot import Snapshot, lasting_tensors, swap_tensors
 from dualtrain.memory.whole_batch import Norm, WholeBatch
 from dualtrain.models.blocks import layers_fused_with
-from dualtrain.models.norm import GroupedNorm
+from dualtrain.models.norm import GroupedNorm, Grouping, Moments
 
+_OF_ANY_MODULE = {*vars(nn.Module()), "forward", "forward_features", "survival_chance"} - {"training"}
 _LAUNCHES_IN_PARTS = 1.15
 """What smaller kernels and their copies add to a pass."""
 
@@ -108,7 +109,7 @@ class Pieces:
         return self._costs[key]
 
     def is_separable(self, piece: Piece) -> bool:
-        if (key := self.key(piece)[:2]) not in self._verdicts:
+        if (key := (piece.names, piece.arguments)) not in self._verdicts:
             self._verdicts[key] = bool(_apart(self._separate, piece))
         return self._verdicts[key]
 
@@ -139,8 +140,7 @@ class Pieces:
 
     def _separate(self, piece: Piece) -> bool:
         with self._isolated(piece) as (modules, _), self._mode, piece.ambience.casting(), self._backend.rules():
-            call = piece.arguments.filled(shape.with_length(PRIME).make() for shape in piece.arguments.shapes)
-            return is_separable(_function(modules), modules, *call)
+            return is_separable(_function(modules), modules, piece.arguments.with_samples)
 
     def _trace(self, piece: Piece) -> PieceCost | None:
         outer, meter = self._backend.meter, Meter(self._backend.target().flops_per_byte, self.fakes)
@@ -164,16 +164,17 @@ class Pieces:
         for buffer in (buffer for layer in layers for buffer in layer.buffers(recurse=False)):
             meter.follow(buffer, counted=False)
         given, before = [meter.follow(x, counted=False) for x in inputs], Snapshot(layers)
+        call = partial(function, *args, **kwargs)
         with meter, torch.set_grad_enabled(piece.ambience.gradients):
             with piece.ambience.casting(), self._backend.rules():
-                result = function(*args, **kwargs)
+                result = without_checkpoints(call) if piece.rung == KEEP else call()
             results, outputs = Tree.of(result), [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-            repeats = before.is_current() and len(tensors_in((args, kwargs))) == len(inputs)
+            repeats = before.is_current() and meter.drew_apart < 0 and len(tensors_in((args, kwargs))) == len(inputs)
             if results is None or not repeats or any(each.written >= 0 for each in state):
                 return None
             made, forward_peak, forward_work = [meter.follow(y) for y in outputs], meter.peak, meter.work
             losses, products = [Sink.apply(y) for y in outputs if y.requires_grad], meter.product_bytes
-            del inputs, args, kwargs, result, outputs
+            del inputs, args, kwargs, call, result, outputs
             holds, product_work = tuple(each.alive for each in (*given, *made)), meter.product_work
             meter.peak = start = meter.current
             if losses:
@@ -237,9 +238,13 @@ def _likeness(module: nn.Module) -> str:
             return value.shape, value.dtype, value.requires_grad
         if isinstance(value, tuple | list):
             return [told(each) for each in value]
+        if isinstance(value, dict):
+            return {key: told(each) for key, each in value.items()}
         if isinstance(value, float):
             return bool(value)
-        return value if isinstance(value, int | str | None) else getattr(value, "__code__", type(value))
+        if isinstance(value, Moments | Grouping):
+            return None
+        return value if isinstance(value, int | str | None) else id(value)
 
     stores: list[tuple[type, Any]] = [
         (type(layer), {**vars(layer), **layer._parameters, **layer._buffers}) for layer in module.modules()
@@ -249,15 +254,11 @@ def _likeness(module: nn.Module) -> str:
             (
                 id(kind),
                 len(store["_forward_hooks"]),
-                {key: told(value) for key, value in store.items() if _tells(key, value)},
+                {key: told(value) for key, value in store.items() if key not in _OF_ANY_MODULE},
             )
             for kind, store in stores
         ]
     )
-
-
-def _tells(key: str, value: Any) -> bool:
-    return not isinstance(value, dict | set) and key not in ("forward", "forward_features", "survival_chance")
 
 
 def _abridged(rules_of_target: Callable[[], AbstractContextManager[Any]]) -> type[Passes]:

@@ -1,12 +1,16 @@
 """What must be the same, or must not happen twice, when a piece of a model is run again."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from dualtrain.memory.live import tensors_in
+from dualtrain.models.blocks import backward_nodes
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,22 @@ class Ambience:
         return torch.autocast(self.device, self.autocast, self.autocast is not None, cache_enabled=False)
 
 
+class Frame:
+    """Arguments or results without their tensors. One that is given twice stays one, since attention looks for that."""
+
+    def __init__(self, tree: Any, tensors: list[Tensor]) -> None:
+        """Appends the distinct tensors to the empty list."""
+        leaves, self._structure = tree_flatten(tree)
+        tensors += dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Tensor))
+        places = {tensor: place for place, tensor in enumerate(tensors)}
+        self._leaves = [(places[leaf], None) if isinstance(leaf, Tensor) else (None, leaf) for leaf in leaves]
+
+    def filled(self, tensors: Sequence[Tensor]) -> Any:
+        return tree_unflatten(
+            [leaf if place is None else tensors[place] for place, leaf in self._leaves], self._structure
+        )
+
+
 @contextmanager
 def casts_uncached() -> Iterator[None]:
     """Autocast would keep a 16-bit copy of each weight until the whole forward pass ends."""
@@ -38,6 +58,23 @@ def casts_uncached() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(before)
+
+
+class OwnCheckpoints(Exception):
+    """The model recomputes by itself, in its backward pass, where no saving could keep its masks and statistics."""
+
+
+def without_checkpoints(forward: Callable[[], Any]) -> Any:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(OwnCheckpoints.__name__):
+            result = forward()
+    except RuntimeError as error:
+        if OwnCheckpoints.__name__ in str(error):
+            raise OwnCheckpoints from None
+        raise
+    if any(node.name().startswith("CheckpointFunction") for node in backward_nodes(tensors_in(result))):
+        raise OwnCheckpoints
+    return result
 
 
 def tracking_norms(modules: Iterable[nn.Module]) -> list[Any]:
@@ -55,7 +92,7 @@ def statistics_held(norms: Sequence[Any]) -> Iterator[None]:
     """A batch counts once, however often it is run."""
     before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
     for norm in norms:
-        norm.momentum, norm.num_batches_tracked = 0.0, None
+        norm.momentum, norm.num_batches_tracked = 0.0, torch.zeros((), dtype=torch.long, device="cpu")
     try:
         yield
     finally:

@@ -7,13 +7,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
 from dualtrain.memory.chaining import chained_forwards
 from dualtrain.memory.chunks import chunked_forwards, separable_front
-from dualtrain.memory.parts import Passes, filled, in_parts
-from dualtrain.memory.rerun import casts_uncached, statistics_held, tracking_norms
-from dualtrain.memory.shadows import Forwards, shadow
+from dualtrain.memory.parts import Passes, in_parts
+from dualtrain.memory.rerun import Frame, casts_uncached, statistics_held, tracking_norms
+from dualtrain.memory.shadows import Forwards, method_of, shadow
 from dualtrain.models.blocks import Chain, layers_fused_with, pass_on
 from dualtrain.models.drop_path import forwards_with_rates_as_data
 
@@ -102,7 +101,7 @@ def fused_forwards(model: nn.Module, blocks: dict[str, str], saver: Saver, compi
             if separable_front(block):  # A saved plan may be older than this timm.
                 forwards |= chunked_forwards(block, CHUNKS[rung], partial(_recomputed, saver, False, ()))
         elif rung == NORMS and name not in compiled:
-            forwards[block] = partial(_recomputed, saver, True, tracking_norms([block]), block.forward)
+            forwards[block] = partial(_recomputed, saver, True, tracking_norms([block]), method_of(block))
     return forwards
 
 
@@ -123,13 +122,12 @@ def _recomputed(
         return function(*args, **kwargs)
     # Only as arguments of their own can tensors be dropped by an enclosing recomputation. It also copies lists, to
     # which DenseNet goes on appending.
-    leaves, structure = tree_flatten((args, kwargs))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    others, again = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], False
+    tensors: list[Tensor] = []
+    frame, again = Frame((args, kwargs), tensors), False
 
     def run(*tensors: Tensor) -> Any:
         nonlocal again
-        given, named = filled(others, tensors, structure)
+        given, named = frame.filled(tensors)
         with statistics_held(norms if again else ()), casts_uncached():
             again = True
             return function(*given, **named)

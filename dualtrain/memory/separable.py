@@ -10,13 +10,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dualtrain.memory.live import tensors_in
 from dualtrain.memory.parts import is_watched
 from dualtrain.memory.whole_batch import drawn_shape, normalises
-from dualtrain.models.blocks import reached_leaves
+from dualtrain.models.blocks import backward_nodes
 from dualtrain.models.joined_norm import joined_norm
 
 PRIME = 1009
@@ -24,6 +25,7 @@ _REARRANGING = {
     *("view", "_unsafe_view", "_reshape_alias", "permute", "transpose", "t", "squeeze", "unsqueeze", "expand", "alias"),
     *("detach", "clone", "_to_copy", "copy_", "stack", "fill_", "zero_"),
 }
+_FILLING = ("full", "fill", "new_full", "scalar_tensor")
 _CONSTANT = {
     *("zeros", "ones", "empty", "full", "expand", "repeat", "zeros_like", "ones_like", "empty_like", "full_like"),
     *("new_zeros", "new_ones", "new_empty", "new_full"),
@@ -34,18 +36,28 @@ class _Mixes(BaseException):
     pass
 
 
-def is_separable(function: Callable[..., Any], modules: Sequence[nn.Module], args: Any, kwargs: Any) -> bool:
-    """The arguments are fake, and hold PRIME samples."""
-    known = {id(each) for module in modules for each in module.parameters()}
-    known |= reached_leaves(tensors_in((args, kwargs)))
+def is_separable(function: Callable[..., Any], modules: Sequence[nn.Module], call: Callable[[int], Any]) -> bool:
+    """`call` makes fake arguments and keywords of so many samples. Two sizes must give the same arithmetic."""
     if is_watched(modules) or any(isinstance(layer, nn.SyncBatchNorm) for each in modules for layer in each.modules()):
         return False
     try:
-        with _Operators(), _Functions():
-            outputs = tensors_in(function(*args, **kwargs))
+        odd, even = (_arithmetic(function, modules, count, *call(count)) for count in (PRIME, 2 * PRIME))
     except (_Mixes, Exception):
         return False
-    return bool(outputs) and all(_leads(y) and len(y) == PRIME for y in outputs) and reached_leaves(outputs) <= known
+    return odd == even
+
+
+def _arithmetic(function: Callable[..., Any], modules: Sequence[nn.Module], count: int, args: Any, kwargs: Any) -> Any:
+    before = backward_nodes(tensors_in((args, kwargs)))
+    with _Operators() as operators, _Functions():
+        outputs = tensors_in(function(*args, **kwargs))
+    _require(outputs and all(_leads(output) and len(output) == count for output in outputs))
+    own = {id(each) for module in modules for each in module.parameters()}
+    for node in backward_nodes(outputs) - before:
+        # What a hand-written backward pass does across samples is not seen here.
+        _require(not isinstance(node, BackwardCFunction) or "dualtrain" in type(node).__name__)
+        _require(not hasattr(node, "variable") or id(node.variable) in own)
+    return operators.seen
 
 
 def _sample_axes(shape: Sequence[int]) -> list[int]:
@@ -82,9 +94,15 @@ class _Functions(TorchFunctionMode):
 
 
 class _Operators(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[Any] = []
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if outputs := tensors_in(result):
+            computes = torch.Tag.pointwise in func.tags or func.overloadpacket.__name__.startswith(_FILLING)
+            self.seen.append((func, [each for each in args if computes and isinstance(each, int | float)]))
             names = [argument.name for argument in func._schema.arguments]
             defaults = {argument.name: argument.default_value for argument in func._schema.arguments}
             _check(func, defaults | dict(zip(names, args, strict=False)) | (kwargs or {}), outputs[0])
@@ -103,16 +121,11 @@ def _check(func: Any, given: dict[str, Any], output: Tensor) -> None:
     if name in _REARRANGING or (name == "slice" and output.shape == inputs[0].shape):
         return
     if torch.Tag.pointwise in func.tags:
-        numbers = [value for value in given.values() if isinstance(value, int | float) and value]
-        return _require(not any(_is_multiple(number) or _is_multiple(1 / number) for number in numbers))
+        return
     if key := next((key for key in ("dim", "dims") if key in given), None):
         axes = [given[key]] if isinstance(given[key], int) else given[key]
-        return _require(axes and not any({axis % x.dim() for axis in axes} & {*_sample_axes(x.shape)} for x in inputs))
+        _require(axes and not any({axis % x.dim() for axis in axes} & {*_sample_axes(x.shape)} for x in inputs))
+        return
     _require(all(_sample_axes(x.shape) == [0] for x in inputs) and not any(given.get("weight") is x for x in inputs))
     if "indices" in given and _sample_axes(given.get("self", torch.empty(0)).shape):
         _require(isinstance(given["indices"], list) and given["indices"][0] is None)
-
-
-def _is_multiple(number: float) -> bool:
-    """As when a sum is divided by the batch's size."""
-    return PRIME / 2 < abs(number) < 2**40 and abs(number / PRIME - round(number / PRIME)) < 1e-9

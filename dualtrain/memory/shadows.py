@@ -5,6 +5,7 @@ of objects and partials, which a copy binds to its own modules, and never of clo
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -22,11 +23,16 @@ class Shadow:
         return self.function(*args, **kwargs)
 
 
+def method_of(module: nn.Module, name: str = "forward") -> Callable[..., Any]:
+    """Not a bound method, which pickle would look up again on loading, and find its shadow."""
+    return vars(module).get(name) or partial(getattr(type(module), name), module)
+
+
 def shadow(forwards: Forwards) -> Callable[[], None]:
     """Returns what undoes it."""
     places = [key if isinstance(key, tuple) else (key, "forward") for key in forwards]
     made = [
-        Shadow(function, vars(module).get(name), getattr(module, name))
+        Shadow(function, vars(module).get(name), method_of(module, name))
         for (module, name), function in zip(places, forwards.values(), strict=True)
     ]
     for (module, name), each in zip(places, made, strict=True):

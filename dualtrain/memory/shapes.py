@@ -35,9 +35,6 @@ class Shape:
         """Not a leaf, which autograd would keep, and forbid to change in place."""
         return _Made.apply(self, torch.empty(0, requires_grad=True)) if self.requires_grad else self.empty()
 
-    def with_length(self, length: int) -> "Shape":
-        return replace(self, size=(length, *self.size[1:]))
-
 
 @dataclass(frozen=True)
 class Tree:
@@ -65,6 +62,9 @@ class Tree:
         """The length of all its tensors, or 0 if they differ."""
         lengths = {shape.size[0] if shape.size else 0 for shape in self.shapes}
         return lengths.pop() if len(lengths) == 1 else 0
+
+    def with_samples(self, count: int) -> Any:
+        return self.filled(replace(shape, size=(count, *shape.size[1:])).make() for shape in self.shapes)
 
     def filled(self, tensors: Any) -> Any:
         remaining = iter(tensors)

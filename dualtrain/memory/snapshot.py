@@ -10,13 +10,17 @@ import numpy as np
 from torch import Tensor, nn
 
 from dualtrain.memory.rerun import is_tracking
+from dualtrain.models.norm import Moments
 
 
 class Snapshot:
-    """Of the modules' attributes, what their lists and dictionaries hold, and Python's and numpy's generators."""
+    """Of modules' attributes, what their containers and helper objects hold, and Python's and numpy's generators."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
+        modules = list(modules)
         owns = [vars(module) for module in modules]
+        self._storages = [(tensor, tensor.untyped_storage()) for tensor in lasting_tensors(modules)]
+        owns += [vars(value) for own in owns for value in own.values() if _is_helper(value)]
         containers = [*owns, *(value for own in owns for value in own.values() if isinstance(value, dict | list))]
         self._copies: list[tuple[Any, Any]] = [(container, copy.copy(container)) for container in containers]
         self._python, self._numpy = random.getstate(), np.random.get_state()
@@ -24,7 +28,8 @@ class Snapshot:
     def is_current(self) -> bool:
         numpy: Any = np.random.get_state()
         drew = random.getstate() != self._python or not all(map(np.array_equal, numpy, self._numpy))
-        return not drew and all(_holds_the_same(*pair) for pair in self._copies)
+        swapped = any(tensor.untyped_storage() is not storage for tensor, storage in self._storages)
+        return not drew and not swapped and all(_holds_the_same(*pair) for pair in self._copies)
 
     def restore(self) -> None:
         random.setstate(self._python)
@@ -33,6 +38,15 @@ class Snapshot:
             if not _holds_the_same(container, before):
                 container.clear()
                 container.update(before) if isinstance(container, dict) else container.extend(before)
+
+
+def _is_helper(value: Any) -> bool:
+    """Writing a norm's `Moments` again does no harm."""
+    return (
+        type(getattr(value, "__dict__", None)) is dict
+        and not callable(value)
+        and not isinstance(value, Tensor | Moments | dict)
+    )
 
 
 def _holds_the_same(now: Any, before: Any) -> bool:

@@ -22,7 +22,7 @@ from dualtrain.memory.live import Stored, tensors_in
 from dualtrain.memory.meter import Meter, total_bytes
 from dualtrain.memory.outline import Call, Uses
 from dualtrain.memory.pieces import Piece, PieceCost, Pieces, accumulating
-from dualtrain.memory.rerun import Ambience
+from dualtrain.memory.rerun import Ambience, without_checkpoints
 from dualtrain.memory.savings import BLOCK, KEEP, Savings, part_size, still_compiled, wrapped
 from dualtrain.memory.shadows import Forwards, shadow
 from dualtrain.memory.shapes import Sink, Tree
@@ -46,7 +46,7 @@ class Subject:
     """Gradients are there before the pass, and so are not counted."""
     compiled: Sequence[str] = ()
     whole: bool = False
-    """Nothing stands in, and nothing can be saved."""
+    """Nothing stands in, so no savings can be searched."""
     given: Sequence[Tensor] = ()
     """Inputs that are there before the pass, and so are not counted."""
 
@@ -180,7 +180,7 @@ class _Survey(_Pass):
 
     def forward(self) -> Any:
         with self.uses:
-            result = self.subject.forward()
+            result = self.subject.forward() if self.subject.whole else without_checkpoints(self.subject.forward)
         self.uses.note(tree_leaves(result))
         self.tracer.root.last = self.meter.time
         return result
@@ -200,11 +200,15 @@ class _Survey(_Pass):
             if call.cost is not None and acted:
                 result = self.stand_in(call.cost, call.first, False, args, kwargs)
         if not acted:
-            before, count = Snapshot([module]), len(given)
+            with self._unseen():
+                before, count = Snapshot([module]), len(given)
             del given
             result = forward(*args, **kwargs)
-            call.changes_state = not before.is_current() or len(tensors_in((args, kwargs))) != count
-            call.changes_state |= any(each.written >= call.first for each in self.state)
+            with self._unseen():
+                call.changes_state = not before.is_current() or len(tensors_in((args, kwargs))) != count
+            call.changes_state |= self.meter.drew_apart >= call.first or any(
+                each.written >= call.first for each in self.state
+            )
         with self._unseen():
             call.gives = self.uses.value(result) if isinstance(result, Tensor) else None
             call.output_bytes, self._open.pop().last = total_bytes(result), self.meter.time

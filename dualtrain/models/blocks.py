@@ -1,6 +1,7 @@
 """Any timm model as a list of blocks: the parts that are recomputed, or compiled, one at a time."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from timm.models import ResNet
 from torch import Tensor, nn
@@ -62,15 +63,19 @@ def pass_on(x: Tensor) -> Tensor:
     return x
 
 
-def reached_leaves(outputs: Iterable[Tensor]) -> set[int]:
-    """The ids of the leaf tensors that a backward pass from `outputs` would reach."""
+def backward_nodes(outputs: Iterable[Tensor]) -> set[Any]:
     seen, waiting = set(), [output.grad_fn for output in outputs]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return seen
+
+
+def reached_leaves(outputs: Iterable[Tensor]) -> set[int]:
+    """The ids of the leaf tensors that a backward pass from `outputs` would reach."""
+    return {id(node.variable) for node in backward_nodes(outputs) if hasattr(node, "variable")}
 
 
 def _holds_blocks(module: nn.Module) -> bool:

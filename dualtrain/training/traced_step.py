@@ -48,11 +48,8 @@ class TracedStep:
         """Of this replica's passes: the loss, the unreadable samples, the batch statistics, and the gradients."""
         self._can_mask = False
         own = [*model.parameters(), *model.buffers(), self.sums]
-        replayed = backend.replayed if recipe.hardware.replay else self._lazily
+        replayed = self._replayed = backend.replayed if recipe.hardware.replay else self._lazily
         self._pass = replayed(self.one_pass, own, "a training pass")
-        self._scores = {
-            features: replayed(self._scoring(features), own, "a validation pass") for features in (False, True)
-        }
         if self._flat:
             averages = state.average.tensors.values() if state.average else ()
             self._update = replayed(self._flat_update, [*own, *self._flat.tensors(), *averages], "the update")
@@ -74,8 +71,10 @@ class TracedStep:
         return StepResult(result)
 
     def scorer(self, features: bool) -> Callable[[Batch], Tensor]:
-        self.network.eval()
-        return lambda batch: self._scores[features](*batch)
+        """For one validation. Some models cache tensors in eval mode, which a graph would keep as constants."""
+        model = self.network.eval().model
+        scores = self._replayed(self._scoring(features), [*model.parameters(), *model.buffers()], "a validation pass")
+        return lambda batch: scores(*batch)
 
     def release_graph(self) -> None:
         """A compiled graph holds no memory between its runs."""
@@ -180,5 +179,6 @@ class TracedStep:
         """Whether a mask can undo an update. An optimizer that counts on the host needs the step's result."""
         optimizer = self._state.optimizer
         values = [value for entry in optimizer.state.values() for value in entry.values()]
-        values += [value for group in optimizer.param_groups for key, value in group.items() if "step" in key]
+        if any("step" in key for group in optimizer.param_groups for key in group):
+            return False
         return all(isinstance(value, Tensor) and value.device == self._backend.device for value in values)

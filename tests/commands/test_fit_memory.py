@@ -2,12 +2,15 @@ import copy
 import io
 import random
 import re
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 import torchvision
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dualtrain
 from tests.support.own_models import Applying, UNet, after_passes, assert_same
@@ -58,8 +61,9 @@ def test_planning_and_undoing_leave_no_trace():
 
 
 def test_a_copy_or_a_saved_model_uses_its_own_weights():
-    inputs, file = images(), io.BytesIO()
-    model, _ = fitted(UNet().double(), inputs)
+    file = io.BytesIO()
+    model, plan = fitted(nn.Sequential(*(Applying(nn.Tanh()) for _ in range(12))).double(), inputs := images(1, 64))
+    assert "run" in str(plan)
     expected = after_passes(model, inputs)
     torch.save(model, file)
     copies = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
@@ -92,6 +96,19 @@ def test_a_mistake_is_named(inputs, memory, words):
         dualtrain.fit_memory(UNet(), inputs, memory)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_model_that_checkpoints_by_itself_is_refused(reentrant):
+    block = Applying(lambda x: checkpoint(nn.Dropout(0.2), x, use_reentrant=reentrant))
+    with pytest.raises(dualtrain.UserError, match="gradient checkpointing"):
+        dualtrain.fit_memory(nn.Sequential(block).double(), images(), "min")
+
+
+def test_a_backbone_in_eval_mode_is_planned_for_training():
+    layers = [nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval() for _ in range(2)]
+    model, inputs = nn.Sequential(*layers).double(), (images()[0][:, 0],)
+    assert_same(after_passes(fitted(model, inputs)[0].train(), inputs), after_passes(model.train(), inputs))
+
+
 def test_it_honours_the_active_autocast_and_leaves_its_cache_clean():
     model, inputs = UNet(), (torch.randn(4, 3, 64, 64),)
     wide = fitted(model, inputs, "1GB")[1].tensor_bytes
@@ -117,6 +134,31 @@ class Counting(nn.Module):
         return x * self.calls.clone()
 
 
+class Swapping(Counting):
+    def forward(self, x):
+        self.calls.data = self.calls + 1
+        return x
+
+
+class Drawing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        return x * torch.rand(x.shape, generator=self.generator)
+
+
+class Helped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.state = SimpleNamespace(calls=0)
+
+    def forward(self, x):
+        self.state.calls += 1
+        return x * self.state.calls
+
+
 class Twice(nn.Module):
     def __init__(self):
         super().__init__()
@@ -138,6 +180,12 @@ AWKWARD = {
     "changes a buffer": lambda: Applying(Counting()),
     "has a spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Conv2d(3, 3, 1)),
     "changes its input": lambda: nn.Sequential(nn.LeakyReLU(inplace=True), nn.Conv2d(3, 32, 1), nn.Conv2d(32, 3, 1)),
+    "has a spectral norm within": lambda: Applying(nn.utils.parametrizations.spectral_norm(nn.Conv2d(32, 32, 1))),
+    "swaps a buffer's data": lambda: Applying(Swapping()),
+    "has a generator": lambda: Applying(Drawing()),
+    "counts in a helper": lambda: Applying(Helped()),
+    "has a synchronised norm": lambda: nn.SyncBatchNorm.convert_sync_batchnorm(Applying(nn.Identity())),
+    "looks like its neighbour": lambda: nn.Sequential(*(Applying(partial(torch.softmax, dim=dim)) for dim in (1, 0))),
     "is called twice": Twice,
     "reads a value": lambda: Applying(Reading()),
 }

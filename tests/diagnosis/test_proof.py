@@ -8,6 +8,9 @@ from dualtrain.backends.processes.launcher import ProcessLauncher
 from dualtrain.diagnosis import checkup
 from dualtrain.diagnosis.findings import Finding
 from dualtrain.diagnosis.proof import proving, rows
+from dualtrain.diagnosis.proof.proving import initial_weights
+from dualtrain.diagnosis.proof.workloads import Workloads
+from dualtrain.recipe.schema import Hardware
 from tests.support import layouts
 from tests.support.planted import with_fault
 
@@ -68,3 +71,12 @@ def test_an_accelerators_peak_must_not_pass_the_prediction(peak, level):
 def test_a_key_that_would_have_no_effect_is_refused(full, key):
     with pytest.raises(dualtrain.UserError, match="only hardware keys"):
         dualtrain.doctor(full=full, overrides=[key])
+
+
+@pytest.mark.slow
+def test_the_row_for_precision_takes_bf16s_rounding_and_not_gradients_of_half_the_size(tmp_path):
+    small = Workloads(tmp_path, Hardware(backend="cpu"), 1, False).small
+    recipes = small("fp32"), small("bf16", precision="bf16"), dualtrain.load_recipe(small("half"), {"train.lr": 0.025})
+    reference, *others = (dualtrain.train(recipe).dir for recipe in recipes)
+    findings = [rows.same_learning("", run, reference, initial_weights(recipes[0]), "bf16") for run in others]
+    assert [finding.level for finding in findings] == ["ok", "error"]

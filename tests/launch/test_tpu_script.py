@@ -197,6 +197,12 @@ def test_a_python_that_is_too_old_is_refused_before_any_call(cloud, version, set
     assert (refusal or "tpu-vm create") in said and cloud.lines("calls") == []
 
 
+@pytest.mark.parametrize("folder", ["runs/mine", "gs://bucket/run"])
+def test_a_spot_tpu_with_a_run_folder_on_its_own_disk_draws_a_warning(cloud, folder):
+    said = finish(cloud.start([], "--tpu=pod", *CREATE, "--dry-run", "recipe.yaml", f"run.dir={folder}")).stdout
+    assert ("again from step 0" in said) == (folder == "runs/mine")
+
+
 @pytest.mark.parametrize(
     ("agent", "cores", "refused"),
     [

@@ -10,8 +10,14 @@ from torchvision.ops import stochastic_depth
 
 from dualtrain.memory.own_model import EagerSaver
 from dualtrain.memory.savings import BLOCK, NORMS, Savings, apply_savings
-from dualtrain.memory.separable import PRIME, is_separable
+from dualtrain.memory.separable import is_separable
 from tests.support.own_models import Applying, UNet, after_passes, assert_same
+
+
+class Rescaled(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, gradient: gradient / gradient.norm())
+
 
 ONE_BY_ONE = {
     "nothing": lambda x: x,
@@ -43,6 +49,9 @@ TOGETHER = {
     "pairs": lambda x: x * (x.flatten(1) @ x.flatten(1).T).mean(1).view(-1, 1, 1, 1),
     "attention across samples": lambda x: F.scaled_dot_product_attention(*[x.transpose(0, 2)] * 3).transpose(0, 2),
     "the batch's size": lambda x: x / len(x),
+    "its root": lambda x: x / len(x) ** 0.5,
+    "its parity": lambda x: x if len(x) % 2 else -x,
+    "a backward pass by hand": Rescaled.apply,
     "a sample's place": lambda x: x * torch.arange(len(x)).view(-1, 1, 1, 1),
     "one draw for all": lambda x: x * torch.rand(1),
     "a draw that can't be cut": lambda x: x * torch.bernoulli(x.detach().sigmoid()),
@@ -74,7 +83,7 @@ def test_a_block_in_parts_has_the_plain_results_masks_and_statistics(name, size)
 def test_only_what_treats_samples_one_by_one_is_separable(name):
     with FakeTensorMode():
         block = Applying((ONE_BY_ONE | TOGETHER)[name])
-        assert is_separable(block, [block], (torch.empty(PRIME, 3, 8, 8),), {}) == (name in ONE_BY_ONE)
+        assert is_separable(block, [block], lambda count: ((torch.empty(count, 3, 8, 8),), {})) == (name in ONE_BY_ONE)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +134,24 @@ def test_under_autocast_every_weight_gets_its_gradient():
     found, plain = (after_passes(each, images(), 1, cast) for each in (saving(model, Savings({"": "parts-2"})), model))
     for name in ("first.weight", "norm.weight", "last.weight"):
         assert (found["gradients"][name] - plain["gradients"][name]).norm() < 0.05 * plain["gradients"][name].norm()
+
+
+def test_a_weights_hook_is_applied_once():
+    def halving(model, x):
+        model.first.weight.register_hook(lambda gradient: gradient / 2)
+        return model(x)
+
+    model = Applying(nn.Identity()).double()
+    assert_same(
+        *(after_passes(each, images(), 1, halving) for each in (saving(model, Savings({"": "parts-2"})), model))
+    )
+
+
+def test_attention_that_takes_one_tensor_thrice_can_be_recomputed_within_a_recomputation():
+    model, inputs = nn.TransformerEncoderLayer(8, 2, 8).double(), (images()[0][:, 0],)
+    assert_same(
+        after_passes(saving(model, Savings({"": BLOCK, "self_attn": BLOCK})), inputs), after_passes(model, inputs)
+    )
 
 
 def test_a_hook_within_sees_the_whole_batch():

@@ -142,6 +142,16 @@ def test_every_named_target_has_a_plan_with_overhead(name):
     assert stage.tensor_bytes < stage.predicted_bytes
 
 
+@pytest.mark.slow
+def test_a_model_with_checkpoints_of_its_own_still_has_a_plan():
+    phase_model = family_phase_model("densenet", "model.args.memory_efficient=true", "hardware.memory=min")
+    stage = choose_phase(phase_model, BACKEND.target())
+    assert "whole blocks" in stage.describe()
+    assert stage.tensor_bytes == pytest.approx(
+        allocated_peak(lambda: real_steps(phase_model, stage, BACKEND)), rel=0.05
+    )
+
+
 def test_a_gpu_keeps_layer_norm_in_fp32_where_the_cpu_does_not():
     on_cpu = EagerBackend(torch.device("cpu"), cpu_traits("bf16"), "cpu", bool).target()
     phase_model = family_phase_model("convnext", "train.image_size=256")

@@ -1,14 +1,24 @@
 """On 8 XLA replicas, a replayed run equals one that is traced at every step."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 
 import dualtrain
+from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.protocol import Traits
+from dualtrain.loading.noise import with_noise
+from dualtrain.models.norm import Grouping
 from dualtrain.models.optimizers import build_optimizer, set_learning_rate, set_momentum
 from dualtrain.recipe.schema import Train
 from dualtrain.training.flat_optimizer import FlatOptimizer, joined
+from dualtrain.training.schedule import Pace
+from dualtrain.training.startup import new_state
+from dualtrain.training.step import Step
+from dualtrain.training.traced_step import TracedStep
+from tests.support.families import family_phase_model
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
 from tests.support.scenarios import observations, train_all
 from tests.support.tiny import SIDE, pack_tiny, tiny_pixels, tiny_recipe
@@ -88,3 +98,38 @@ def test_the_flat_update_equals_torchs_own_and_hands_its_state_back(name):
         flat.close()
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-6, rtol=0)
         torch.testing.assert_close(flattened.state_dict()["state"], optimizer.state_dict()["state"])
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
+def test_it_takes_the_eager_steps_and_drops_one_that_is_not_finite(optimizer):
+    keys = f"train.optimizer={optimizer}", "train.ema=0.9", "train.clip_grad=0.5", "train.image_size=32"
+    phase_model, backend = (
+        family_phase_model("resnet", *keys),
+        EagerBackend(torch.device("cpu"), Traits("fp32"), "", bool),
+    )
+    batch = with_noise(phase_model.blank_batch(4, backend.staging))
+    broken, ends = batch._replace(weights=torch.tensor([3e38, -3e38, 3e38, -3e38])), []
+    for kind in (Step, TracedStep):
+        state = new_state(phase_model.build(backend.traits), [phase_model], backend)
+        step = kind(state, phase_model, backend, Grouping(), 1)
+        results = [step(lambda each=each: [each], Pace(1e-3)) for each in (batch, broken, batch)]
+        assert [result.read().applied for result in results] == [True, False, True]
+        scores = step.scorer(False)(batch).detach()
+        step.close()
+        ends.append((scores, state.model.state_dict(), state.average.tensors))
+    torch.testing.assert_close(*ends, atol=2e-4, rtol=1e-3)
+    assert not torch.equal(ends[1][1]["fc.bias"], phase_model.build(backend.traits).fc.bias)
+
+
+def test_each_validation_is_traced_anew_since_a_model_may_have_cached_tensors_for_the_last():
+    class Recording(EagerBackend):
+        def replayed(self, function, state, title):
+            return cache(function)
+
+    phase_model, backend = family_phase_model("resnet"), Recording(torch.device("cpu"), Traits("fp32"), "", bool)
+    state = new_state(phase_model.build(backend.traits), [phase_model], backend)
+    step = TracedStep(state, phase_model, backend, Grouping(), 1)
+    batch = with_noise(phase_model.blank_batch(4, backend.staging))
+    before = step.scorer(False)(batch)
+    state.model.fc.bias.data += 1
+    torch.testing.assert_close(step.scorer(False)(batch), before + 1)

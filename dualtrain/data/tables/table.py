@@ -43,7 +43,7 @@ def parse_table(path: Path, data: bytes) -> Table:
     if path.suffix.lower() in (".parquet", ".pq") or data[:4] == data[-4:] == b"PAR1":
         return _parquet_table(path, data)
     lines = _lines(path, data)
-    if is_json("".join(lines[:50])):
+    if (path.suffix.lower() in (".jsonl", ".ndjson") and any(map(str.strip, lines))) or is_json("".join(lines[:50])):
         return Table(path, *read_json_lines(path, lines), 0)
     return _text_table(path, lines)
 

@@ -11,9 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from dualtrain.backends.presence import tpu_chips
 from dualtrain.backends.processes.isolated import run_isolated
-from dualtrain.backends.protocol import Backend
+from dualtrain.backends.protocol import Backend, Traits
 from dualtrain.backends.selection import backend_name, choose_launcher
 from dualtrain.backends.xla.rehearsal import is_rehearsal
 from dualtrain.console import say
@@ -60,6 +62,11 @@ class _Trained:
     precision: str
 
 
+def initial_weights(recipe: Recipe) -> dict[str, Tensor]:
+    model = Job.prepare(recipe).phase_models[0].build(Traits("fp32"))
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+
 @dataclass(frozen=True)
 class _Proof:
     workloads: Workloads
@@ -93,7 +100,9 @@ class _Proof:
         yield rows.speed(f"{title} in {trained.precision}", summary, of_small_images)
         if workloads.accelerated and RunFolder(str(workloads.folder / "reference")).weights_file.exists():
             runs = workloads.folder / "usual", workloads.folder / "reference"
-            yield rows.same_weights("precision", f"{trained.precision} against fp32", *runs, trained.precision)
+            yield rows.same_learning(
+                f"{trained.precision} against fp32", *runs, initial_weights(others[1]), trained.precision
+            )
 
     def _train(self, *recipes: Recipe) -> _Trained:
         """In turn, on the first one's hardware."""

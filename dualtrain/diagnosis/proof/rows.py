@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from dualtrain.diagnosis.findings import Finding
 from dualtrain.runs.folder import RunFolder
@@ -13,7 +14,7 @@ from dualtrain.units import format_bytes
 
 ROUNDING = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 """How far the weights of two short runs may lie apart."""
-_MOST_EXCESS, _MOST_HOST_SHARE = 1.1, 0.75
+_MOST_EXCESS, _MOST_HOST_SHARE, _MOST_MISLEARNED = 1.1, 0.75, 0.25
 _REPORT = "a bug report that holds this table"
 
 
@@ -22,6 +23,17 @@ def same_weights(check: str, what: str, run: Path, other: Path, precision: str =
     gap = torch.stack([(ours[name].double() - theirs[name]).abs().max() for name in theirs]).max().item()
     text = f"{what}: weights differ by {gap:.1e}, and the limit is {ROUNDING[precision]:.0e}."
     return Finding(check, "ok", text) if gap <= ROUNDING[precision] else Finding(check, "error", text, _REPORT)
+
+
+def same_learning(what: str, run: Path, reference: Path, initial: dict[str, Tensor], precision: str) -> Finding:
+    """A few steps move a weight by less than 16 bits may round, so their error is also set against that move."""
+    finding = same_weights("precision", what, run, reference, precision)
+    ends = [load_file(RunFolder(str(each)).weights_file) for each in (run, reference)]
+    ours, theirs = (torch.cat([(end[name] - start).flatten() for name, start in initial.items()]) for end in ends)
+    share = ((ours - theirs).norm() / theirs.norm()).item()
+    text = f"{finding.text} What was learned differs by {share:.0%}, and the limit is {_MOST_MISLEARNED:.0%}."
+    holds = finding.level == "ok" and share <= _MOST_MISLEARNED
+    return Finding("precision", "ok", text) if holds else Finding("precision", "error", text, _REPORT)
 
 
 def equal_replicas(summaries: Iterable[dict[str, Any]]) -> Finding:

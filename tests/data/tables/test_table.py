@@ -76,3 +76,11 @@ def test_rows_are_numbered_as_lines_of_the_file(tmp_path):
 def test_a_table_that_is_unclear_is_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, content)
+
+
+def test_json_lines_below_a_comment_are_not_taken_for_a_csv(tmp_path):
+    (tmp_path / "rows.jsonl").write_text(
+        '# exported\n{"image": "a.png", "label": "cat"}\n{"image": "b.png", "label": "dog"}\n'
+    )
+    with pytest.raises(UserError, match="row 1, is not JSON"):
+        read_table(tmp_path / "rows.jsonl")
