@@ -27,6 +27,7 @@ _NEGLIGIBLE = 0.01
 _CLOSE = 0.95
 """A plan that takes this much of the budget is not worth another search."""
 _BOTTLENECK = 0.45
+"""A block that takes this share of the smallest peak by itself is looked into."""
 _FULL_PART_BYTES = 2e9
 """A part that keeps this much fills a GPU, so a larger one only takes memory."""
 _STRENGTH = (NORMS, BLOCK, *CHUNKS, f"{PARTS}1")

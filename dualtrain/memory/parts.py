@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dualtrain.backends.eager.recompute import held
 from dualtrain.memory.rerun import Ambience, Frame, statistics_held, tracking_norms
 from dualtrain.memory.whole_batch import Gathered, Norm, WholeBatch, widened
+from dualtrain.models.blocks import SkipPixels
 
 Gradients = Sequence[Tensor | None]
 
@@ -122,8 +123,10 @@ def in_parts(
 
 def is_watched(modules: Sequence[nn.Module]) -> bool:
     """A hook on a layer or a weight within would take each part for the batch."""
-    layers = (layer for module in modules for layer in module.modules() if layer is not module)
-    hooked = any(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks for layer in layers)
+    layers = [layer for module in modules for layer in module.modules() if layer is not module]
+    hooked = any(layer._forward_hooks or layer._backward_hooks for layer in layers) or not all(
+        isinstance(hook, SkipPixels) for layer in layers for hook in layer._forward_pre_hooks.values()
+    )
     return hooked or any(parameter._backward_hooks for module in modules for parameter in module.parameters())
 
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from dualtrain.memory.chaining import in_order
 from dualtrain.memory.fused import FusingBackend
+from dualtrain.memory.likeness import likeness
 from dualtrain.memory.live import tensors_in
 from dualtrain.memory.meter import Meter
 from dualtrain.memory.parts import Gradients, Passes, in_parts
@@ -27,9 +28,8 @@ from dualtrain.memory.shapes import Shape, Sink, Tree
 from dualtrain.memory.snapshot import Snapshot, lasting_tensors, swap_tensors
 from dualtrain.memory.whole_batch import Norm, WholeBatch
 from dualtrain.models.blocks import layers_fused_with
-from dualtrain.models.norm import GroupedNorm, Grouping, Moments
+from dualtrain.models.norm import GroupedNorm
 
-_OF_ANY_MODULE = {*vars(nn.Module()), "forward", "forward_features", "survival_chance"} - {"training"}
 _LAUNCHES_IN_PARTS = 1.15
 """What smaller kernels and their copies add to a pass."""
 
@@ -116,8 +116,8 @@ class Pieces:
     def key(self, piece: Piece) -> tuple[Any, ...]:
         for name in piece.names:
             if name not in self._likenesses:
-                likeness = _likeness(self._model.get_submodule(name))
-                self._likenesses[name] = self._kinds.setdefault(likeness, len(self._kinds))
+                kind = likeness(self._model.get_submodule(name))
+                self._likenesses[name] = self._kinds.setdefault(kind, len(self._kinds))
         kinds = tuple(self._likenesses[name] for name in piece.names)
         return kinds, piece.arguments, piece.ambience, piece.rung, piece.compiled
 
@@ -158,7 +158,8 @@ class Pieces:
             self._backend.meter = outer
 
     def _measure(self, piece: Piece, function: Any, layers: list[nn.Module], meter: Meter) -> PieceCost | None:
-        inputs = [shape.make() for shape in piece.arguments.shapes]
+        with Meter(1, self.fakes):  # For its speed.
+            inputs = [shape.make() for shape in piece.arguments.shapes]
         args, kwargs = piece.arguments.filled(inputs)
         state = [meter.follow(tensor, counted=False) for tensor in lasting_tensors(layers)]
         for buffer in (buffer for layer in layers for buffer in layer.buffers(recurse=False)):
@@ -228,37 +229,6 @@ def _apart(function: Callable[[Piece], Any], piece: Piece) -> Any:
 
 def _function(modules: Sequence[nn.Module]) -> Callable[..., Any]:
     return modules[0].forward if len(modules) == 1 else partial(in_order, [module.forward for module in modules])
-
-
-def _likeness(module: nn.Module) -> str:
-    """Of a rate, it matters only whether it is zero."""
-
-    def told(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.shape, value.dtype, value.requires_grad
-        if isinstance(value, tuple | list):
-            return [told(each) for each in value]
-        if isinstance(value, dict):
-            return {key: told(each) for key, each in value.items()}
-        if isinstance(value, float):
-            return bool(value)
-        if isinstance(value, Moments | Grouping):
-            return None
-        return value if isinstance(value, int | str | None) else id(value)
-
-    stores: list[tuple[type, Any]] = [
-        (type(layer), {**vars(layer), **layer._parameters, **layer._buffers}) for layer in module.modules()
-    ]
-    return repr(
-        [
-            (
-                id(kind),
-                len(store["_forward_hooks"]),
-                {key: told(value) for key, value in store.items() if key not in _OF_ANY_MODULE},
-            )
-            for kind, store in stores
-        ]
-    )
 
 
 def _abridged(rules_of_target: Callable[[], AbstractContextManager[Any]]) -> type[Passes]:

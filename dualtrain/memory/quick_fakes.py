@@ -88,6 +88,10 @@ def _is_fresh(result: Any, args: Any) -> bool:
 def _by_rule(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Layout | None] | None:
     if func is _aten.empty_strided.default and kwargs.get("dtype") and kwargs.get("device") == torch.device("cpu"):
         return [(args[0], args[1], kwargs["dtype"], kwargs["device"])]
+    if func is _aten.empty.memory_format and len(args[0]) == 1 and str(kwargs.get("device")) in ("cpu", "meta"):
+        return [(args[0], (1,), kwargs.get("dtype") or torch.get_default_dtype(), kwargs["device"])]
+    if func is _aten._to_copy.default and set(kwargs) == {"dtype"}:
+        return [(*_dense(args[0])[:2], kwargs["dtype"], args[0][3])]
     if func is _aten.native_batch_norm.default:
         x = args[0]
         statistics = (x[0][1] if args[5] else 0,), (1,), torch.promote_types(x[2], torch.float32), x[3]

@@ -1,6 +1,7 @@
 """Any timm model as a list of blocks: the parts that are recomputed, or compiled, one at a time."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from timm.models import ResNet
@@ -56,6 +57,16 @@ class Chain(nn.ModuleList):
         for layer in self:
             x = type(layer).forward(layer, x)
         return x
+
+
+@dataclass(frozen=True)
+class SkipPixels:
+    """A hook that takes over a convolution's stride. Unlike a user's, it is known to take images one by one."""
+
+    stride: tuple[int, ...]
+
+    def __call__(self, _: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        return (inputs[0][..., :: self.stride[0], :: self.stride[1]],)
 
 
 def pass_on(x: Tensor) -> Tensor:

@@ -8,10 +8,11 @@ from typing import Any
 import timm
 import torch
 from timm.models import get_pretrained_cfg, split_model_name_tag
-from torch import Tensor, nn
+from torch import nn
 
 from dualtrain.data.labels import Encoding
 from dualtrain.errors import RunError, UserError, suggest
+from dualtrain.models.blocks import SkipPixels
 from dualtrain.models.heads import TASK_HEAD, TaskHead, needs_task_head
 from dualtrain.plugins import registered
 from dualtrain.recipe.schema import Model, Recipe
@@ -131,9 +132,5 @@ def _unstride_narrow_convolutions(model: nn.Module) -> None:
         if type(layer) is not nn.Conv2d or (layer.kernel_size, layer.padding) != ((1, 1), (0, 0)):
             continue
         if layer.stride != (1, 1) and layer.in_channels < _WIDEST_CPU_VECTOR_FLOATS:
-            layer.register_forward_pre_hook(partial(_skip_pixels, layer.stride))
+            layer.register_forward_pre_hook(SkipPixels(layer.stride))
             layer.stride = (1, 1)
-
-
-def _skip_pixels(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
-    return (inputs[0][..., :: stride[0], :: stride[1]],)

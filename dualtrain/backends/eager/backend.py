@@ -55,8 +55,10 @@ class EagerBackend:
         torch.default_generator.manual_seed(value)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        precision = self.traits.precision
-        return nullcontext() if precision == "fp32" else torch.autocast(self.device.type, DTYPES[precision])
+        """Without its cache, as in a recomputed block, so that both kinds of block share their compiled code."""
+        if self.traits.precision == "fp32":
+            return nullcontext()
+        return torch.autocast(self.device.type, DTYPES[self.traits.precision], cache_enabled=False)
 
     def recompute(self, function: Callable[..., Any], *args: Any, keep_products: bool = False) -> Any:
         return recompute(function, *args, keep_products=keep_products)
