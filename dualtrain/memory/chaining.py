@@ -48,7 +48,7 @@ class _Run:
             return self.whole(x.source) if index == len(self.members) - 1 else _Pending.of(self, x.source, index + 1)
         args, kwargs = _done((args, kwargs))
         if index == 0 and isinstance(x, Tensor) and self.scope.depth and not self._is_watched():
-            return _Pending.of(self, args[0], 1)
+            return _Pending.of(self, args[0], 1) if len(self.members) > 1 else self.whole(args[0])
         return self.members[index](*args, **kwargs)
 
     def _is_watched(self) -> bool:
@@ -97,6 +97,12 @@ def _done(tree: Any) -> Any:
     return tree_map_only(_Pending, _Pending.done, tree) if found else tree
 
 
+def _on_real_tensors(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Autograd's own functions would take a placeholder as it is."""
+    args, kwargs = _done((args, kwargs))
+    return function(*args, **kwargs)
+
+
 def in_order(functions: Sequence[Function], x: Any) -> Any:
     for function in functions:
         x = function(x)
@@ -120,7 +126,7 @@ def chained_forwards(
             forwards[key] = partial(scope, current(module, method))
     for name, rung in blocks.items():
         module = model.get_submodule(name)
-        forwards[module] = wrap((name,), rung, current(module))
+        forwards[module] = partial(_on_real_tensors, wrap((name,), rung, current(module)))
 
     def composed(names: tuple[str, ...], rung: str) -> Function:
         steps, rest = [], names

@@ -35,6 +35,7 @@ def real_bytes(model, inputs):
     return allocated_peak(one_pass)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [1, 0.7, 0.4, "min"])
 def test_a_unet_keeps_its_budget_its_results_and_its_names(share):
     model, inputs = UNet().double(), images(6)
@@ -60,6 +61,7 @@ def test_planning_and_undoing_leave_no_trace():
     assert_same(model.state_dict(), state, 0)
 
 
+@pytest.mark.slow
 def test_a_copy_or_a_saved_model_uses_its_own_weights():
     file = io.BytesIO()
     model, plan = fitted(nn.Sequential(*(Applying(nn.Tanh()) for _ in range(12))).double(), inputs := images(1, 64))
@@ -191,6 +193,7 @@ AWKWARD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AWKWARD)
 def test_an_awkward_block_stays_exact_while_the_others_save(name):
     model = nn.Sequential(*(Applying(nn.Dropout(0.1)) for _ in range(3)), AWKWARD[name](), Applying(nn.Tanh())).double()
