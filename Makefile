@@ -13,7 +13,7 @@ ON_ONE_GPU = CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES%%,*}"; CUDA_VISIBLE_D
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}:$(CURDIR)/.peers" PYTHONUNBUFFERED=1
 CONDA_CREATE = micromamba create -q -y --override-channels -c conda-forge -p
 
-.PHONY: demo check test test-eager test-xla lint docs bench peers bench-tpu-memory
+.PHONY: demo check test first-lane second-lane test-eager test-xla lint docs bench peers bench-tpu-memory
 .PHONY: gpu-present gpu-check gpu-race gpu-profile
 .PHONY: dist wheels docker-pins check-installs check-images check-versions
 
@@ -24,9 +24,16 @@ demo: .venv/.installed
 check: lint
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n auto --dist loadfile -m 'not slow and not xla and not cuda'
 
-# The two suites run side by side.
+# Two lanes of about the same length run side by side.
+WITH_XLA = tests/benchmarks tests/commands tests/diagnosis tests/memory
 test: .venv/.installed .venv-xla/.installed .venv-s3/bin/minio
-	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=target test-eager test-xla
+	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=target first-lane second-lane
+
+first-lane:
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest $(addprefix --ignore=,$(WITH_XLA))
+
+second-lane: test-xla
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -p no:cacheprovider $(WITH_XLA)
 
 test-eager: .venv/.installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest

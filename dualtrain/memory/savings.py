@@ -1,6 +1,7 @@
 """The exact savings that a plan can ask for, and how they are put on a model and taken off again."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from dualtrain.memory.chaining import chained_forwards
 from dualtrain.memory.chunks import chunked_forwards, separable_front
 from dualtrain.memory.parts import Passes, in_parts
-from dualtrain.memory.rerun import Frame, casts_uncached, statistics_held, tracking_norms
+from dualtrain.memory.rerun import Ambience, Frame, casts_uncached, statistics_held, tracking_norms
 from dualtrain.memory.shadows import Forwards, method_of, shadow
 from dualtrain.models.blocks import Chain, layers_fused_with, pass_on
 from dualtrain.models.drop_path import forwards_with_rates_as_data
@@ -125,10 +126,13 @@ def _recomputed(
     tensors: list[Tensor] = []
     frame, again = Frame((args, kwargs), tensors), False
 
+    # Compiled code is tied to that switch, so it is left alone where it has no effect.
+    casts = bool(tensors) and Ambience.now(tensors[0].device.type).autocast is not None
+
     def run(*tensors: Tensor) -> Any:
         nonlocal again
         given, named = frame.filled(tensors)
-        with statistics_held(norms if again else ()), casts_uncached():
+        with statistics_held(norms if again else ()), casts_uncached() if casts else nullcontext():
             again = True
             return function(*given, **named)
 

@@ -6,6 +6,7 @@ of objects and partials, which a copy binds to its own modules, and never of clo
 
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -31,17 +32,19 @@ def method_of(module: nn.Module, name: str = "forward") -> Callable[..., Any]:
 def shadow(forwards: Forwards) -> Callable[[], None]:
     """Returns what undoes it."""
     places = [key if isinstance(key, tuple) else (key, "forward") for key in forwards]
+    hidden = [vars(module).get(name) for module, name in places]
+    # A layer within a compiled block gets a bare method: the compiler would tie its code to one `Shadow`.
     made = [
-        Shadow(function, vars(module).get(name), method_of(module, name))
-        for (module, name), function in zip(places, forwards.values(), strict=True)
+        function if isinstance(function, MethodType) else Shadow(function, before, method_of(module, name))
+        for (module, name), function, before in zip(places, forwards.values(), hidden, strict=True)
     ]
     for (module, name), each in zip(places, made, strict=True):
         setattr(module, name, each)
 
     def undo() -> None:
-        for (module, name), each in zip(places, made, strict=True):
+        for (module, name), each, before in zip(places, made, hidden, strict=True):
             if vars(module).get(name) is each:
-                _lift(module, name)
+                _put_back(module, name, before)
 
     return undo
 
@@ -50,9 +53,10 @@ def lift_all(model: nn.Module) -> None:
     for module in model.modules():
         for name in list(vars(module)):
             while isinstance(vars(module).get(name), Shadow):
-                _lift(module, name)
+                _put_back(module, name, vars(module)[name].hidden)
 
 
-def _lift(module: nn.Module, name: str) -> None:
-    if (hidden := vars(module).pop(name).hidden) is not None:
-        vars(module)[name] = hidden
+def _put_back(module: nn.Module, name: str, hidden: Any) -> None:
+    delattr(module, name)
+    if hidden is not None:
+        setattr(module, name, hidden)

@@ -77,8 +77,10 @@ def test_a_resume_keeps_the_saved_plan_until_a_hardware_key_changes(recipe, run_
 
 
 @pytest.mark.slow
-def test_the_smallest_plan_learns_the_same_in_the_memory_it_predicts(recipe, undisturbed):
-    run = dualtrain.train(recipe, SETTINGS | {"hardware.memory": "min"}).dir
+def test_the_smallest_plan_learns_the_same_in_the_memory_it_predicts(recipe, tmp_path):
+    """One epoch, since parts add up in another order, and this small net multiplies rounding with each step."""
+    undisturbed = dualtrain.train(recipe, SETTINGS | {"train.epochs": 1, "run.dir": tmp_path / "plain"}).dir
+    run = dualtrain.train(recipe, SETTINGS | {"train.epochs": 1, "hardware.memory": "min"}).dir
     assert largest_difference(read_weights(run), read_weights(undisturbed)) < 1e-4
     peak = read_summary(run)["peak_device_bytes"]
     assert peak == pytest.approx(stage_of(run)["tensor_bytes"], rel=0.05)

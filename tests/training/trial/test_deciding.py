@@ -65,6 +65,10 @@ def train_with_faults(recipe, monkeypatch):
 def test_ways_that_hang_crash_or_give_wrong_gradients_are_dropped(
     train_with_faults, plain_weights, monkeypatch, capsys
 ):
+    def grandchildren():
+        return {each for child in psutil.Process().children() for each in child.children()}
+
+    earlier = grandchildren()  # Other tests share this process, and its server of forks.
     monkeypatch.setattr(deciding, "COMPILING_SECONDS", 8)
     run = train_with_faults(compile="hang", cuda_graph="crash", autotune="wrong")
     dropped = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Dropped")]
@@ -73,7 +77,7 @@ def test_ways_that_hang_crash_or_give_wrong_gradients_are_dropped(
     assert dropped[2].startswith("Dropped cuDNN's search: it differs from the plain pass: the gradient of blocks.0.0.")
     assert len(dropped) == 3 and ways_of(run) == []
     assert largest_difference(read_weights(run), plain_weights) == 0
-    assert not any(child.children() for child in psutil.Process().children()), "an attempt outlives its trial"
+    assert grandchildren() <= earlier, "an attempt outlives its trial"
 
 
 @pytest.mark.slow
