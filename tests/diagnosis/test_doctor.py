@@ -27,6 +27,7 @@ def command(*arguments, path):
     )
 
 
+@pytest.mark.slow
 def test_a_real_torch_xla_beside_another_torch_is_named_with_its_remedy(tmp_path):
     """The other environment's torch-xla, seen from this one."""
     parts = list(ROOT.glob(".venv-xla/lib/*/site-packages/torch_xla*")) + list(

@@ -86,6 +86,7 @@ def test_hardware_keys_limits_and_the_datas_place_may_change(recipe, run, tmp_pa
     assert "Resuming after step 6." in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_second_run_on_a_folder_is_refused_and_the_first_goes_on(stage):
     stage.start("single", pause=0.01)
     stage.wait_for_training()

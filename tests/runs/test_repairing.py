@@ -32,6 +32,7 @@ def zero_the_end(path):
 
 
 @pytest.mark.parametrize("damage", ["zeroed", "another run's"])
+@pytest.mark.slow
 def test_wrong_weights_are_refused_on_every_read_and_rebuilt(recipe, run, runs, tiny_shards, tmp_path, damage):
     weights = run / "model.safetensors"
     zero_the_end(weights) if damage == "zeroed" else shutil.copy(runs["other"] / weights.name, weights)

@@ -29,6 +29,7 @@ def point_at(monkeypatch, tmp_path):
     return point_at
 
 
+@pytest.mark.slow
 def test_a_folder_that_the_console_made_is_packed_into_trained_from_and_resumed(
     point_at, tiny_shards, recipe, tmp_path
 ):

@@ -10,6 +10,7 @@ BINARY = {"task.kind": "binary", "data.label": "is_red"}
 
 
 @pytest.mark.parametrize("split", [{"folds": 3, "group": "patient"}, {"column": "fold"}])
+@pytest.mark.slow
 def test_all_folds_resume_from_a_copy_and_give_each_sample_one_row(table_shards, tmp_path, split):
     recipe = tiny_recipe(table_shards, tmp_path / "whole", BINARY | {"data.validation": split | {"fold": "all"}})
     whole = dualtrain.train(recipe)

@@ -66,6 +66,7 @@ def test_each_stage_trains_only_what_it_does_not_freeze_and_all_are_planned_firs
     assert [(each["image_size"], each["frozen"]) for each in planned] == [((8, 8), 8), ((12, 12), 3), ((16, 16), 0)]
 
 
+@pytest.mark.slow
 def test_a_later_stage_that_cannot_fit_is_refused_before_step_1(recipe, tmp_path):
     stages = [{"epochs": 1}, {"epochs": 1, "image_size": 1024}]
     with pytest.raises(dualtrain.UserError, match="Stage 2 of 2"):

@@ -12,6 +12,7 @@ from tests.support.results import largest_difference, read_weights
 from tests.support.tiny import tiny_recipe
 
 
+@pytest.mark.slow
 def test_a_profile_shows_a_slow_loader_and_changes_no_weight(tiny_shards, tmp_path, monkeypatch, capsys):
     plain, batches = dualtrain.train(tiny_recipe(tiny_shards, tmp_path / "plain")).dir, Loader.batches
     monkeypatch.setattr(Loader, "batches", lambda *given: (time.sleep(0.02) or batch for batch in batches(*given)))

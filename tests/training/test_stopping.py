@@ -60,6 +60,7 @@ def test_a_signal_stops_all_replicas_at_one_step_with_a_checkpoint(stage, capsys
 
 
 @pytest.mark.parametrize("layout", ["single", "ranks", pytest.param("xla", marks=XLA)])
+@pytest.mark.slow
 def test_a_signal_during_set_up_stops_the_run_before_step_1(stage, capsys, layout):
     (stage.folder / "hold").touch()
     stage.start(layout)
@@ -100,6 +101,7 @@ class Clock:
 
 
 @pytest.mark.parametrize(("minutes", "step", "validations"), [(10, 3, 0), (25, 4, 0), (48, 7, 1), (70, 8, 1)])
+@pytest.mark.slow
 def test_the_time_limit_holds_in_training_and_in_validation(tmp_path, monkeypatch, minutes, step, validations):
     """A step takes 2 minutes and a validation 30, so the epochs' steps end at 8 and 46, and the run at 76."""
     overrides = {"model.name": "faulty_net", "hardware.micro_batch": 8}

@@ -18,6 +18,7 @@ GOALS = {
 
 
 @pytest.mark.parametrize("name", TASKS)
+@pytest.mark.slow
 def test_it_learns_and_predicts_from_raw_files_as_it_validated(table_shards, tmp_path, name):
     result = dualtrain.train(
         tiny_recipe(table_shards, tmp_path / "run", {"train.epochs": 12, "train.norm_batch": 16} | TASKS[name])

@@ -44,6 +44,7 @@ def test_compiled_blocks_give_the_same_pass_and_recomputing_them_compiles_nothin
     assert not counters["graph_break"]
 
 
+@pytest.mark.slow
 def test_more_blocks_of_one_kind_compile_nothing_more_whatever_their_stochastic_depth(graphs):
     one_pass(family_phase_model("resnet", "model.args.layers=[3,1,1,1]"), BACKEND, None, compiled=True)
     first = len(graphs)
@@ -51,6 +52,7 @@ def test_more_blocks_of_one_kind_compile_nothing_more_whatever_their_stochastic_
     assert len(graphs) == first == 8  # The input, the stem's two parts, two kinds of block in layer1, and three more.
 
 
+@pytest.mark.slow
 def test_recomputing_norms_draws_no_mask_anew(graphs, monkeypatch):
     partitioning = aot_autograd(fw_compiler=nop, partition_fn=min_cut_rematerialization_partition)
     monkeypatch.setattr(Inductor, "build", lambda _, graph, inputs, options: partitioning(graph, inputs))

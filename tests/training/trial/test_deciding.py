@@ -169,6 +169,7 @@ def test_auto_tries_what_is_left_to_it_when_the_run_repays_that(
     assert (len(attempts), tuple(ways_of(run))) == (tried, ways)
 
 
+@pytest.mark.slow
 def test_a_demanded_way_is_kept_with_a_warning_though_it_loses(recipe, attempts, monkeypatch, capsys):
     measure = Trial._run
     monkeypatch.setattr(Trial, "_run", lambda *arguments: replace(measure(*arguments), seconds=1.0))
@@ -177,6 +178,7 @@ def test_a_demanded_way_is_kept_with_a_warning_though_it_loses(recipe, attempts,
     assert ways_of(run) == ["compiled"]
 
 
+@pytest.mark.slow
 def test_compiling_is_tried_again_where_launches_hid_its_gain(recipe, attempts, monkeypatch):
     measure = Trial._run
 
