@@ -18,7 +18,7 @@ from dualtrain.console import tell, warn
 from dualtrain.errors import RunError, UserError
 from dualtrain.host.budget import plan_loader
 from dualtrain.inspection.subject import NO_MODEL, inspected_recipe
-from dualtrain.loading.augmenting import partner_shares, partners
+from dualtrain.loading.augmenting import blended
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
@@ -103,7 +103,7 @@ class Batches:
             targets = F.one_hot(targets[:, 0].long(), len(self.classes)).float() if mixed else targets[:, 0].long()
         elif self._main.kind == "binary":
             targets = torch.cat([1 - targets, targets], 1) if mixed or self._soft else targets[:, 0].long()
-        return targets + (partners(targets) - targets) * partner_shares(batch)[:, None] if mixed else targets
+        return blended(targets, batch) if mixed else targets
 
     def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         order = (0, 1, 3, 4, 2) if len(shape) == 5 and self._device.type != "xla" else range(len(shape))

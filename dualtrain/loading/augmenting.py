@@ -51,6 +51,11 @@ def partner_shares(batch: Batch) -> Tensor:
     return batch.draws[:, 0, columns.SHARE] * partners(batch.weights)
 
 
+def blended(values: Tensor, batch: Batch) -> Tensor:
+    """[N, columns], mixed with the partners' as the images are."""
+    return values + (partners(values) - values) * partner_shares(batch)[:, None]
+
+
 def _coordinates(images: Tensor) -> tuple[Tensor, Tensor]:
     rows, places = (torch.arange(size, device=images.device).float() for size in images.shape[2:])
     return rows[:, None], places

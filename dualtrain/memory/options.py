@@ -40,6 +40,10 @@ class Step:
         return self.call.cost if self.call and self.call.cost and not self.call.cost.passes_on else None
 
 
+def _is_deep(cost: PieceCost) -> bool:
+    return cost.learns and cost.kept_bytes > cost.results.bytes / 4
+
+
 class Options:
     def __init__(self, tracer: Tracer, most_norms: int) -> None:
         """Nothing with more BatchNorm layers than `most_norms` is run in parts."""
@@ -77,11 +81,10 @@ class Options:
 
     def all(self, aim: float) -> list[Option]:
         """`aim` is about the peak that they are for."""
-        self._aim = aim
         options = [Option(i, i + 1, step.kept, step.work, step.need) for i, step in enumerate(self.steps)]
         for index, step in enumerate(self.steps):
             if step.call and step.call.piece and step.cost and step.call.leaves_inputs:
-                options += self._of_block(index, step, step.call, step.call.piece, step.cost)
+                options += self._of_block(index, step, step.call, step.call.piece, step.cost, aim)
         for span in self._spans:
             options += self._of_span(span)
         return [option for option in options if option.saving not in self.refused]
@@ -102,14 +105,9 @@ class Options:
         for step, peak, earlier in zip(self.steps, self.peaks(plain), before, strict=False):
             step.need = max(peak - earlier, 0)
         # A block that is recomputed keeps inputs that the plain one may drop.
-        inputs = {
-            each for call in blocks if call.cost and call.cost.learns and self._is_deep(call) for each in call.inputs
-        }
+        inputs = {each for call in blocks if call.cost and _is_deep(call.cost) for each in call.inputs}
         for stored in inputs.difference(plain.kept):
             self.steps[self._index(stored.born)].kept += stored.size
-
-    def _is_deep(self, call: Call) -> bool:
-        return bool(call.cost and call.cost.kept_bytes > call.cost.results.bytes / 4)
 
     def _totals(self) -> tuple[list[int], list[int]]:
         """Before each step, the count of norms and the bytes of trained weights."""
@@ -117,7 +115,9 @@ class Options:
         weights = (sum(p.nbytes for p in module.parameters() if p.requires_grad) for module in modules)
         return list(accumulate(map(batch_norms, modules), initial=0)), list(accumulate(weights, initial=0))
 
-    def _of_block(self, index: int, step: Step, call: Call, piece: Piece, plain: PieceCost) -> Iterator[Option]:
+    def _of_block(
+        self, index: int, step: Step, call: Call, piece: Piece, plain: PieceCost, aim: float
+    ) -> Iterator[Option]:
         def option(rung: str, kept: float, peak: float, work: float) -> Option:
             saving = replace(piece, rung=rung, compiled=piece.compiled and rung not in CHUNKS)
             if cost := self._measured.get(self._tracer.pieces.key(saving)):
@@ -137,7 +137,7 @@ class Options:
             kept = min(plain.product_bytes, 0.6 * plain.kept_bytes)
             again = plain.product_bytes if piece.compiled else max(forward - plain.product_work, 0.2 * forward)
             yield option(NORMS, kept, plain.peak_bytes, plain.work + again)
-        if plain.learns and step.need + piece.arguments.bytes > _TIGHT * self._aim and separable_front(block):
+        if plain.learns and step.need + piece.arguments.bytes > _TIGHT * aim and separable_front(block):
             for rung, count in list(CHUNKS.items())[: 2 if piece.arguments.samples > 2 else None]:
                 yield option(rung, 0, plain.peak_bytes * (0.4 + 0.6 / count), plain.work + (2 + count / 20) * forward)
         yield from self._in_parts([call], index, index + 1, step.kept - plain.kept_bytes)

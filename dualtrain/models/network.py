@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dualtrain.backends.protocol import DTYPES, Backend, Traits
 from dualtrain.errors import UserError
-from dualtrain.loading.augmenting import augmented, partner_shares, partners
+from dualtrain.loading.augmenting import augmented, blended
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.resample import resample
 from dualtrain.models.heads import feature_cells, task_head
@@ -53,9 +53,7 @@ class Network(nn.Module):
         return self.outputs(self.images(batch).flip(flip) if flip else self.images(batch), batch, features)
 
     def outputs(self, images: Tensor, batch: Batch, features: bool = False) -> Tensor:
-        inputs = batch.inputs
-        if self.training and self._recipe.augment.mixes:
-            inputs = inputs + (partners(inputs) - inputs) * partner_shares(batch)[:, None]
+        inputs = blended(batch.inputs, batch) if self.training and self._recipe.augment.mixes else batch.inputs
         return run_model(self.model, images, batch.sizes[..., 0] > 0, inputs, features, self._narrow)
 
     def images(self, batch: Batch) -> Tensor:
