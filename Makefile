@@ -126,7 +126,7 @@ check-versions: .venv-oldest/.installed .venv-newest/.installed
 .venv-python%/bin/python:
 	$(CONDA_CREATE) "$(CURDIR)/.venv-python$*" python=$*
 
-.venv/.installed: requirements/eager.txt requirements/dicom.txt requirements/cloud.txt
+.venv/.installed: requirements/eager.txt requirements/dicom.txt requirements/cloud.txt requirements/neighbours.txt
 .venv-xla/.installed: requirements/xla.txt
 .venv-oldest/.installed: requirements/oldest.txt requirements/dicom.txt | $(filter .venv-%,$(OLDEST_PYTHON))
 .venv-oldest/.installed: override PYTHON = $(OLDEST_PYTHON)

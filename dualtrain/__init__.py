@@ -11,11 +11,19 @@ if TYPE_CHECKING:
     from dualtrain.commands.demo import DemoResult as DemoResult
     from dualtrain.commands.demo import demo as demo
     from dualtrain.commands.embed import embed as embed
+    from dualtrain.commands.evaluate import evaluate as evaluate
+    from dualtrain.commands.explain import ExplainResult as ExplainResult
+    from dualtrain.commands.explain import HeatMap as HeatMap
+    from dualtrain.commands.explain import explain as explain
+    from dualtrain.commands.export import ExportResult as ExportResult
+    from dualtrain.commands.export import export as export
     from dualtrain.commands.find_lr import RateResult as RateResult
     from dualtrain.commands.find_lr import find_lr as find_lr
     from dualtrain.commands.fit_memory import MemoryPlan as MemoryPlan
     from dualtrain.commands.fit_memory import fit_memory as fit_memory
     from dualtrain.commands.init import init as init
+    from dualtrain.commands.load import Predictor as Predictor
+    from dualtrain.commands.load import load as load
     from dualtrain.commands.pack import PackResult as PackResult
     from dualtrain.commands.pack import pack as pack
     from dualtrain.commands.plan import PlanResult as PlanResult
@@ -25,12 +33,16 @@ if TYPE_CHECKING:
     from dualtrain.commands.probe import ProbeResult as ProbeResult
     from dualtrain.commands.probe import probe as probe
     from dualtrain.commands.report import report as report
+    from dualtrain.commands.sweep import SweepResult as SweepResult
+    from dualtrain.commands.sweep import sweep as sweep
     from dualtrain.commands.train import RunResult as RunResult
     from dualtrain.commands.train import train as train
     from dualtrain.diagnosis.checkup import doctor as doctor
     from dualtrain.diagnosis.findings import Finding as Finding
     from dualtrain.errors import RunError as RunError
     from dualtrain.errors import UserError as UserError
+    from dualtrain.evaluation.findings import Evaluation as Evaluation
+    from dualtrain.evaluation.resampling import Interval as Interval
     from dualtrain.images.roi import Roi as Roi
     from dualtrain.inference.features import Features as Features
     from dualtrain.inspection.inspection import InspectResult as InspectResult
@@ -60,6 +72,13 @@ _EXPORTS = {
     "diagnosis.findings": ("Finding",),
     "commands.fit_memory": ("fit_memory", "MemoryPlan"),
     "commands.batches": ("batches", "Batches"),
+    "commands.evaluate": ("evaluate",),
+    "evaluation.findings": ("Evaluation",),
+    "evaluation.resampling": ("Interval",),
+    "commands.sweep": ("sweep", "SweepResult"),
+    "commands.explain": ("explain", "ExplainResult", "HeatMap"),
+    "commands.load": ("load", "Predictor"),
+    "commands.export": ("export", "ExportResult"),
     "commands.init": ("init",),
     "commands.train": ("train", "RunResult"),
 }

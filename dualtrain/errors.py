@@ -19,6 +19,10 @@ class RunError(_Message):
     """A fault that ended work under way, such as a full disk. The command exits with status 1."""
 
 
+class Diverged(RunError):
+    """The numbers are no longer finite, and the same command would end so again."""
+
+
 class Shortage(RunError):
     """A device ran out of memory where the step can't be redone. All replicas may start again, with less."""
 

@@ -77,7 +77,7 @@ def test_each_command_works_or_says_what_it_needs(page, files, tmp_path, monkeyp
     text = "\n".join(commands(page))
     if page.name != "README.md":  # The other pages go on from its shards and run.
         dualtrain.pack("labels.csv", "shards/mine")
-    for run in re.findall(r"(?:predict|report|--roi-run) (runs/(?:mine|small|breasts))", text):
+    for run in set(re.findall(r" (runs/(?:mine|small|breasts))", text)):
         if page.name != "README.md":
             dualtrain.train("recipe.yaml", {"run.dir": run})
     if "model.name=" in text:

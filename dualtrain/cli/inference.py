@@ -16,13 +16,17 @@ RoiMasks = Annotated[Path | None, typer.Option(help="These images' masks, if the
 RoiRun = Annotated[str | None, typer.Option(help="The run that finds the regions, if it has moved.")]
 Table = Annotated[str | None, typer.Option(help="More columns for shards, joined by id.")]
 Flips = Annotated[str, typer.Option(metavar="none|horizontal|vertical|both", help="Average over mirrored images.")]
+SavedFlips = Annotated[
+    str | None, typer.Option("--flips", metavar="none|horizontal|vertical|both", help="Average over mirrored images.")
+]
+ImageSize = Annotated[str | None, typer.Option(metavar="N|HxW", help="In place of the run's train.image_size.")]
 Backend = Annotated[str, typer.Option(metavar="auto|cuda|cpu|xla")]
 Precision = Annotated[str, typer.Option(metavar="auto|bf16|fp16|fp32")]
 MicroBatch = Annotated[int | None, typer.Option(help="Images per forward pass.")]
 
 
 def predict(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Finished runs, whose scores are averaged.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Finished runs to average, or a saved blend.")],
     input: Annotated[str, typer.Option(help="Shards, a folder of images, one image, or a table of them.")],
     out: Annotated[str, typer.Option(help="The CSV file to write.")],
     images: Images = None,
@@ -30,7 +34,8 @@ def predict(
     roi_masks: RoiMasks = None,
     roi_run: RoiRun = None,
     table: Table = None,
-    flips: Flips = "none",
+    flips: SavedFlips = None,
+    image_size: ImageSize = None,
     pool_by: Annotated[str | None, typer.Option(metavar="A,B", help="One row for each group by these columns.")] = None,
     pool: Annotated[str | None, typer.Option(metavar="mean|max", help="Default: the run's task.pool.")] = None,
     threshold: Annotated[str | None, typer.Option(metavar="saved|X", help="Where a score means yes.")] = None,

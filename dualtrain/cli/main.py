@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import dualtrain
+from dualtrain.cli.comparing import evaluate, explain, export, sweep
 from dualtrain.cli.inference import embed, predict, probe
 from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
@@ -141,7 +142,11 @@ def find_lr(
         print(f"{f'Suggested: train.lr={result.suggestion:g}' if result.suggestion else fault}\nPlot: {result.plot}")
 
 
+app.command()(sweep)
+app.command()(evaluate)
 app.command()(predict)
+app.command()(explain)
+app.command()(export)
 app.command()(embed)
 app.command()(probe)
 

@@ -10,6 +10,7 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.data.dataset import Dataset, open_dataset
 from dualtrain.errors import UserError
+from dualtrain.frames import Frame
 from dualtrain.inference.ensemble import Ensemble, scoring_hardware
 from dualtrain.inference.features import Features, features_version, read_features, write_features
 from dualtrain.inference.inputs import RawOptions
@@ -18,7 +19,7 @@ from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, is_recipe, load_recipe
 from dualtrain.recipe.schema import Hardware
-from dualtrain.storage.addresses import check_paths
+from dualtrain.storage.addresses import check_paths, check_tables
 from dualtrain.storage.outputs import check_output
 
 
@@ -28,12 +29,12 @@ def embed(
     out: str | Path,
     overrides: Overrides = (),
     *,
-    input: str | Path | None = None,
+    input: str | Path | Frame | None = None,
     images: str | Path | None = None,
     image_column: str | None = None,
     roi_masks: str | Path | None = None,
     roi_run: str | Path | None = None,
-    table: str | Path | None = None,
+    table: str | Path | Frame | None = None,
     flips: str = "none",
     plugins: Plugins = (),
     backend: str = "auto",
@@ -44,7 +45,8 @@ def embed(
 
     `input` is as in `predict`. By default it is the data of the run or recipe.
     """
-    check_paths(model=None if is_recipe(model) else model, out=out, input=input, images=images, table=table)
+    check_paths(model=None if is_recipe(model) else model, out=out, images=images)
+    check_tables(input=input, table=table)
     hardware, files = scoring_hardware(backend, precision, micro_batch, "embed"), load_plugins(plugins)
     path = check_output(out, "features", lambda _: features_version(Path(out).expanduser()) is not None)
     member: Member
@@ -57,7 +59,11 @@ def embed(
     else:
         member = TrainedRun(str(model))
     source = (
-        str(input) if input else own if is_recipe(model) else Dataset(member.recipe.data, rules=member.recipe.run.rules)
+        input
+        if input is not None
+        else own
+        if is_recipe(model)
+        else Dataset(member.recipe.data, rules=member.recipe.run.rules)
     )
     launcher = choose_launcher(hardware)
     ensemble = Ensemble.on([member], source, RawOptions(images, image_column, roi_masks, roi_run, table), flips)

@@ -10,7 +10,9 @@ from typing import Literal
 from dualtrain.console import warn
 from dualtrain.data.parts import Part, parse_part, part_positions
 from dualtrain.data.shards import Manifest
+from dualtrain.data.tables.table import FRAME
 from dualtrain.errors import RunError, UserError
+from dualtrain.frames import Frame, is_frame
 from dualtrain.host.cgroups import usable_cores
 from dualtrain.images.roi import Roi
 from dualtrain.images.settings import Packing
@@ -23,7 +25,7 @@ from dualtrain.packing.listing import list_samples
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
 from dualtrain.packing.samples import Samples
 from dualtrain.packing.writer import ShardSetWriter
-from dualtrain.storage.addresses import check_paths, checked, is_remote
+from dualtrain.storage.addresses import check_paths, check_tables, checked, is_remote
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class PackResult:
 
 
 def pack(
-    source: str | Path,
+    source: str | Path | Frame,
     out: str | Path,
     *,
     images: str | Path | None = None,
@@ -65,13 +67,14 @@ def pack(
     workers: int | None = None,
     roi: Roi | None = None,
 ) -> PackResult:
-    """Pack a table of images, or a folder, zip or tar of class folders, into the new folder or fsspec address `out`.
+    """Pack a table or frame of images, or a folder, zip or tar of them, into the new folder or fsspec address `out`.
 
     `size` is the box that images are fitted into: N, "HxW" or (H, W). `shard_size` counts samples;
     without it a shard holds about 1 GB. `part` is "I/N" or (I, N). Unreadable images are left out, up to
     the share `max_unreadable`. `workers` defaults to all cores. The same call resumes an unfinished pack.
     """
-    check_paths(source=source, out=out, images=images)
+    check_tables(source=source)
+    check_paths(out=out, images=images)
     packing, part = Packing(_parse_size(size), format, quality, roi, bits), parse_part(part)
     unreadable.check_share(max_unreadable)
     for option, value, most in (("--shard-size", shard_size, 10**12), ("--workers", workers, 4096)):
@@ -80,12 +83,14 @@ def pack(
     bucket = Bucket(str(out)) if is_remote(out) else None
     folder = bucket.staging if bucket else Path(checked(out))
     check_free(folder)
-    source = Path(source).expanduser()
-    samples = list_samples(source, Path(images).expanduser() if images else None, image_column)
+    path = FRAME if is_frame(source) else Path(source).expanduser()
+    samples = list_samples(
+        source if is_frame(source) else path, Path(images).expanduser() if images else None, image_column
+    )
     for note in samples.notes:
         warn(note)
     cutter = Cutter(samples, packing, _activation_maps)
-    order = _Order(source, samples, cutter, part, shard_size, max_unreadable, workers or usable_cores())
+    order = _Order(path, samples, cutter, part, shard_size, max_unreadable, workers or usable_cores())
     try:
         with claim(folder) as manifest_file:
             if bucket:

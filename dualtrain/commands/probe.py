@@ -1,10 +1,11 @@
 """`dualtrain.probe`: a small model on fixed features, over the folds that training would use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from dualtrain.console import tell
 from dualtrain.data.dataset import open_dataset
@@ -17,23 +18,29 @@ from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
 from dualtrain.evaluation.metrics import check_metrics, measure
 from dualtrain.evaluation.scores import decide, in_units
+from dualtrain.frames import Tabular
 from dualtrain.inference.destination import predictions_file
 from dualtrain.inference.features import Features, read_features
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
-from dualtrain.runs.predictions import Predictions, write_predictions
+from dualtrain.runs.predictions import NO_PREDICTIONS, Predictions, write_predictions
 from dualtrain.storage.addresses import check_paths
 
 MAX_SVM_SAMPLES = 30_000
 
 
 @dataclass(frozen=True)
-class ProbeResult:
+class ProbeResult(Tabular):
     metrics: dict[str, float]
     """Out of fold."""
     path: Path
     test_path: Path | None
+    _table: Predictions = field(default=NO_PREDICTIONS, repr=False, compare=False)
+
+    def to_arrow(self) -> pa.Table:
+        """The out-of-fold predictions."""
+        return self._table.to_arrow()
 
 
 @naming_plugin_lines()
@@ -82,11 +89,11 @@ def probe(
         tested.append(scores[len(labels.validation) :])
     samples = np.concatenate([labels.validation for labels in folds])
     samples, scores = np.sort(samples), np.vstack(held)[np.argsort(samples)]
-    _write(path, _rows(known, samples).ids, scores, target)
+    table = _write(path, _rows(known, samples).ids, scores, target)
     if new and test_path:
         _write(test_path, new.ids, np.mean(tested, 0), target)
     pools = groups(dataset, task.pool_by, "task.pool_by", samples)[1] if task.pool_by else None
-    return ProbeResult(measure(task, target, folds[0].truth[samples], scores, pools), path, test_path)
+    return ProbeResult(measure(task, target, folds[0].truth[samples], scores, pools), path, test_path, table)
 
 
 def _rows(features: Features, rows: np.ndarray) -> Features:
@@ -137,5 +144,6 @@ def _chances(
     return chances
 
 
-def _write(path: Path, ids: list[str], scores: np.ndarray, target: LabelSpace) -> None:
-    write_predictions(path, Predictions(ids, decide(target, scores), target.names, scores))
+def _write(path: Path, ids: list[str], scores: np.ndarray, target: LabelSpace) -> Predictions:
+    write_predictions(path, table := Predictions(ids, decide(target, scores), target.names, scores))
+    return table

@@ -9,7 +9,7 @@ from dualtrain.data.tables.numbers import is_numeric, number, numbers
 from dualtrain.errors import UserError
 
 MAX_CATEGORIES = 256
-_FURTHEST_DEVIATIONS = 10
+FURTHEST_DEVIATIONS = 10
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Input:
         if self.categories is not None:
             return positions(table.column(self.column), self.categories)[:, None] == np.arange(self.width)
         values = (numbers(table, self.column, "data.inputs") - self.mean) / self.spread
-        values = values.clip(-_FURTHEST_DEVIATIONS, _FURTHEST_DEVIATIONS)
+        values = values.clip(-FURTHEST_DEVIATIONS, FURTHEST_DEVIATIONS)
         return np.stack([np.nan_to_num(values), np.isnan(values)], 1)
 
 

@@ -16,6 +16,7 @@ class Stream(IntEnum):
     SUBSET = 5
     BALANCE = 6
     FREEZE = 7
+    BLOCKS = 8
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:

@@ -71,7 +71,7 @@ def read_target(
     if kind == "regression":
         return by_columns, np.stack([numbers(table, name, key) for name in columns], 1)
     if len(columns) > 1:
-        values = np.stack([_shares(table, name, key, rules) for name in columns], 1)
+        values = np.stack([read_shares(table, name, key, rules) for name in columns], 1)
         return by_columns, _normalised(table, values, columns, key) if kind == "multiclass" else values
     names, codes = categories(table.column(columns[0]))
     if kind == "multilabel":
@@ -87,7 +87,7 @@ def read_target(
     return LabelSpace(kind, names, indexed=True), np.where(codes < 0, np.nan, codes).astype(np.float32)[:, None]
 
 
-def _presence(names: list[str], codes: np.ndarray) -> np.ndarray | None:
+def read_presences(names: list[str], codes: np.ndarray) -> np.ndarray | None:
     """In a column that holds only ticks, a blank means no."""
     values = read_presence(names)
     return None if values is None else np.array([*values, 0 if all(values) else np.nan])[codes]
@@ -95,7 +95,7 @@ def _presence(names: list[str], codes: np.ndarray) -> np.ndarray | None:
 
 def _yes_or_no(names: list[str], codes: np.ndarray, positive: str | None) -> tuple[LabelSpace, np.ndarray] | None:
     """Each class is called as its first spelling."""
-    meanings, values = read_presence(names), _presence(names, codes)
+    meanings, values = read_presence(names), read_presences(names, codes)
     if meanings is None or values is None or not {0, 1} <= set(values.tolist()):
         return None
     classes = [names[meanings.index(0)] if 0 in meanings else "0" if names == ["1"] else "no", names[meanings.index(1)]]
@@ -105,8 +105,8 @@ def _yes_or_no(names: list[str], codes: np.ndarray, positive: str | None) -> tup
     return LabelSpace("binary", classes[::-1] if flipped else classes), (1 - values if flipped else values)[:, None]
 
 
-def _shares(table: Columns, name: str, key: str, rules: int = 1) -> np.ndarray:
-    if rules > 1 and (present := _presence(*categories(table.column(name)))) is not None:
+def read_shares(table: Columns, name: str, key: str, rules: int = 1) -> np.ndarray:
+    if rules > 1 and (present := read_presences(*categories(table.column(name)))) is not None:
         return present
     values = numbers(table, name, key, "Write 1 and 0, or yes and no.")
     if len(wrong := np.flatnonzero((values < 0) | (values > 1))):
@@ -132,7 +132,7 @@ def _binary(table: Columns, name: str, key: str, positive: str | None) -> tuple[
     parsed = read_numbers(names)
     numeric = positive is None and all(value is not None and not (value < 0 or value > 1) for value in parsed)
     if numeric and len(set(filter(lambda value: value == value, parsed))) > 1:
-        return LabelSpace("binary", names if parsed == [0, 1] else ["0", "1"]), _shares(table, name, key)[:, None]
+        return LabelSpace("binary", names if parsed == [0, 1] else ["0", "1"]), read_shares(table, name, key)[:, None]
     if len(names) != 2 or positive not in (None, *names):
         need = "two classes, or numbers from 0 to 1" if len(names) != 2 else f"task.positive {positive!r} among them"
         raise UserError(f"{key}: {name} holds {quoted(names)}, and a binary task needs {need}.")

@@ -1,6 +1,7 @@
 """Which validation samples were wrong, by the threshold and the pools that the metrics use."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,8 @@ class Judged:
     errors: np.ndarray
     """How wrong each sample's decision is, from 0."""
     confusion: dict[str, Any] | None = None
+    curves: Callable[[], dict[str, Any]] = dict
+    """Made only for the last validation."""
 
 
 def judge(
@@ -35,8 +38,14 @@ def judge(
     """`pools` are those of the readable samples."""
     decisions, actual = decide(target, scores, threshold), describe(target, truth)
     errors = np.abs(scores - as_scores(target, truth)).sum(1) * np.not_equal(decisions, actual) * readable
+
+    def drawn() -> dict[str, Any]:
+        from dualtrain.evaluation.curves import curves
+
+        return curves(target, *compared(task, target, truth[readable], scores[readable], pools))
+
     if target.kind not in ("multiclass", "binary"):
-        return Judged(actual, decisions, errors)
+        return Judged(actual, decisions, errors, None, drawn)
     if pools is None:
         pairs = Counter((real, said) for real, said, counts in zip(actual, decisions, readable, strict=True) if counts)
     else:
@@ -52,4 +61,4 @@ def judge(
         "threshold": threshold if target.kind == "binary" else None,
         "pool_by": task.pool_by,
     }
-    return Judged(actual, decisions, errors, confusion)
+    return Judged(actual, decisions, errors, confusion, drawn)

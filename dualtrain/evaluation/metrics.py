@@ -16,20 +16,29 @@ Metric = Callable[[LabelSpace, np.ndarray, np.ndarray], float]
 """Of the target, the scores of a perfect model, and the model's."""
 
 
-def check_metrics(task: Task) -> None:
+def check_metrics(task: Task, key: str = "task.metrics") -> None:
     suited = [name for name, (_, kinds) in _METRICS.items() if task.kind in kinds] + ["loss"] * (
         task.kind != "retrieval"
     )
     for name in set(task.metric_names) - set(suited):
         if name in _METRICS or task.kind == "retrieval":
-            raise UserError(f"task.metrics: {name} does not suit a {task.kind} task. Use {', '.join(suited)}.")
-        require("metric", name, "task.metrics", suited)
+            raise UserError(f"{key}: {name} does not suit a {task.kind} task. Use {', '.join(suited)}.")
+        require("metric", name, key, suited)
 
 
 def lower_is_better(name: str) -> bool:
     if is_built_in(name):
         return name in ("rmse", "loss")
     return require("metric", name, "task.metrics").lower_is_better
+
+
+def is_share(name: str) -> bool:
+    """Whether it lies from 0 to 1."""
+    return name in _METRICS and name not in ("kappa", "rmse")
+
+
+def one_metric(name: str, target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+    return float(_METRICS[name][0](target, perfect, scores) if name in _METRICS else _by_plugin(name, perfect, scores))
 
 
 def measure(
@@ -40,13 +49,14 @@ def measure(
     names = [name for name in task.metric_names if name != "loss"]
     if not np.isfinite(scores).all():
         return dict.fromkeys(names, math.nan)
-    values = {
-        name: _METRICS[name][0](target, perfect, scores) if name in _METRICS else _by_plugin(name, perfect, scores)
-        for name in names
-    }
-    if target.kind in _YES_OR_NO:
-        values["threshold"] = best_f1(*map(np.ravel, _yes_or_no(target, perfect, scores)))[1]
-    return {name: float(value) for name, value in values.items()}
+    values = {name: one_metric(name, target, perfect, scores) for name in names}
+    if target.kind in YES_OR_NO:
+        values["threshold"] = tuned_threshold(target, perfect, scores)
+    return values
+
+
+def tuned_threshold(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+    return best_f1(*map(np.ravel, yes_or_no(target, perfect, scores)))[1]
 
 
 def compared(
@@ -57,7 +67,7 @@ def compared(
     if pools is None:
         return perfect, scores
     perfect = (
-        as_scores(target, pooled(truth, pools, "max")) if target.kind in _YES_OR_NO else pooled(perfect, pools, "mean")
+        as_scores(target, pooled(truth, pools, "max")) if target.kind in YES_OR_NO else pooled(perfect, pools, "mean")
     )
     return perfect, pooled_scores(target, scores, pools, task.pool)
 
@@ -93,7 +103,7 @@ def best_f1(truth: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
     return float(f1[best]), float(ranked[best] + max(0, ranked[best + 1])) / 2
 
 
-def _yes_or_no(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def yes_or_no(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if target.kind == "multiclass":
         return perfect.argmax(1)[:, None] == np.arange(perfect.shape[1]), scores
     first = int(target.kind == "binary")
@@ -103,7 +113,7 @@ def _yes_or_no(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> t
 def _accuracy(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     if target.kind == "multiclass":
         return np.mean(perfect.argmax(1) == scores.argmax(1))
-    truth, scores = _yes_or_no(target, perfect, scores)
+    truth, scores = yes_or_no(target, perfect, scores)
     return np.mean(truth == (scores >= 0.5))
 
 
@@ -113,7 +123,7 @@ def _by_column(function: str) -> Metric:
     def metric(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
         from sklearn import metrics
 
-        truth, scores = _yes_or_no(target, perfect, scores)
+        truth, scores = yes_or_no(target, perfect, scores)
         usable = np.flatnonzero(truth.any(0) & ~truth.all(0))
         values = [getattr(metrics, function)(truth[:, column], scores[:, column]) for column in usable]
         return float(np.mean(values)) if values else math.nan
@@ -123,24 +133,28 @@ def _by_column(function: str) -> Metric:
 
 def _f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     if target.kind != "multiclass":
-        return best_f1(*map(np.ravel, _yes_or_no(target, perfect, scores)))[0]
+        return best_f1(*map(np.ravel, yes_or_no(target, perfect, scores)))[0]
     from sklearn.metrics import f1_score
 
     return f1_score(perfect.argmax(1), scores.argmax(1), average="macro", zero_division=0)
 
 
 def _probabilistic_f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
-    truth, scores = _yes_or_no(target, perfect, scores)
+    truth, scores = yes_or_no(target, perfect, scores)
     return 2 * scores[truth].sum() / (scores.sum() + truth.sum()) if truth.any() else 0.0
 
 
+def grades(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The true and the predicted ones. Classes count by their order, and regression values are rounded."""
+    if target.kind != "regression":
+        return perfect.argmax(1), scores.argmax(1)
+    truth = perfect[:, 0].round()
+    return truth, scores[:, 0].round().clip(truth.min(), truth.max())
+
+
 def _kappa(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
-    """With quadratic weights. Classes count by their order, and regression values are rounded."""
-    if target.kind == "regression":
-        truth = perfect[:, 0].round()
-        predicted = scores[:, 0].round().clip(truth.min(), truth.max())
-    else:
-        truth, predicted = perfect.argmax(1), scores.argmax(1)
+    """With quadratic weights."""
+    truth, predicted = grades(target, perfect, scores)
     by_chance = truth.var() + predicted.var() + (truth.mean() - predicted.mean()) ** 2
     return 1 - np.mean((truth - predicted) ** 2) / by_chance if by_chance else math.nan
 
@@ -149,12 +163,16 @@ def _rmse(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     return np.sqrt(np.mean((perfect - scores) ** 2, 0)).mean()
 
 
-def _map5(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+def precisions_at_5(perfect: np.ndarray, scores: np.ndarray) -> np.ndarray:
     hits = np.argsort(-scores, 1, kind="stable")[:, :5] == perfect.argmax(1)[:, None]
-    return np.mean(hits @ (1 / np.arange(1, hits.shape[1] + 1)))
+    return hits @ (1 / np.arange(1, hits.shape[1] + 1))
 
 
-_YES_OR_NO = ("binary", "multilabel")
+def _map5(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+    return np.mean(precisions_at_5(perfect, scores))
+
+
+YES_OR_NO = ("binary", "multilabel")
 _CLASSIFYING = ("multiclass", "binary", "multilabel")
 _METRICS: dict[str, tuple[Metric, tuple[str, ...]]] = {
     "accuracy": (_accuracy, _CLASSIFYING),

@@ -1,5 +1,6 @@
 """Naming an image by its nearest neighbours in a gallery."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,29 @@ class Matches:
     identities: np.ndarray
     similarities: np.ndarray
 
-    def with_new(self, threshold: float) -> "Matches":
+    @property
+    def table(self) -> np.ndarray:
+        """Both side by side, as what stands for a run's scores."""
+        return np.hstack([self.identities, self.similarities])
+
+    @classmethod
+    def of_table(cls, table: np.ndarray) -> "Matches":
+        return cls(table[:, :TOP].astype(int), table[:, TOP:])
+
+    @classmethod
+    def of_texts(cls, texts: Sequence[str], similarities: np.ndarray, names: list[str], new_label: str) -> "Matches":
+        """What `with_new` and `texts` were given, less a fifth identity that NEW pushed out."""
+        places = {tuple(name.split(" ")): place for place, name in enumerate(names)}
+        places[tuple(new_label.split(" "))] = NEW
+        longest, identities = max(map(len, places)), np.full((len(texts), TOP), NONE)
+        for row, text in zip(identities, texts, strict=True):
+            words = tuple(text.split(" "))
+            for rank in range(TOP):
+                name = next((words[:count] for count in range(longest, 0, -1) if words[:count] in places), words[:1])
+                row[rank], words = places.get(name, NONE), words[len(name) :]
+        return _best(np.where(identities == NEW, NONE, identities), np.where(identities < 0, -2, similarities))
+
+    def with_new(self, threshold: float | np.ndarray) -> "Matches":
         """NEW goes before the first identity that is less similar than `threshold`."""
         identities = np.column_stack([self.identities, np.full(len(self.identities), NEW)])
         return _best(identities, np.column_stack([self.similarities, np.full(len(identities), threshold)]))

@@ -1,24 +1,13 @@
-"""A model's outputs as scores, and scores as predictions."""
+"""Scores in their units, pooled, and as predictions."""
 
 import numpy as np
-import torch
 
 from dualtrain.data.targets import LabelSpace
 from dualtrain.units import format_number
 
 _DIGITS_OF_A_SPREAD = 7
-
-
-def to_scores(target: LabelSpace, logits: torch.Tensor, scale: LabelSpace | None = None) -> torch.Tensor:
-    """[N, names]: probabilities, or values standardised as those of `scale` are. It also runs on a device."""
-    own = logits[:, : target.outputs]
-    if target.kind == "regression":
-        scale = scale or target
-        ratios, offsets = np.divide(target.spreads, scale.spreads), (target.means - scale.means) / scale.spreads
-        return own * own.new_tensor(ratios.tolist()) + own.new_tensor(offsets.tolist())
-    if target.kind == "binary":
-        return torch.cat([-own, own], 1).sigmoid()
-    return own.sigmoid() if target.kind == "multilabel" else own.softmax(1)
+LEAST_CHANCE = 3e-8
+"""What a float32 score of 1 may still lack of it."""
 
 
 def in_units(target: LabelSpace, scores: np.ndarray) -> np.ndarray:
@@ -45,6 +34,16 @@ def as_scores(target: LabelSpace, truth: np.ndarray) -> np.ndarray:
     if target.indexed:
         return (truth == np.arange(target.outputs)).astype(np.float32)
     return np.hstack([1 - truth, truth]) if target.kind == "binary" else truth
+
+
+def sample_losses(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """As validation's loss, with no smoothing, weight or margin."""
+    if target.kind == "regression":
+        return (((scores - perfect) / target.spreads) ** 2).mean(1)
+    surprises = -perfect * np.log(np.maximum(scores, 1e-38))
+    if target.kind != "multilabel":
+        return surprises.sum(1)
+    return (surprises - (1 - perfect) * np.log(np.maximum(1 - scores, LEAST_CHANCE))).mean(1)
 
 
 def describe(target: LabelSpace, truth: np.ndarray) -> list[str]:

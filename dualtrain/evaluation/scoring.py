@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
+from dualtrain.data.targets import LabelSpace
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.order import Share
@@ -20,6 +21,18 @@ class Scores:
     values: np.ndarray
     """Logits or features."""
     readable: np.ndarray
+
+
+def to_scores(target: LabelSpace, logits: Tensor, scale: LabelSpace | None = None) -> Tensor:
+    """[N, names]: probabilities, or values standardised as those of `scale` are. It also runs on a device."""
+    own = logits[:, : target.outputs]
+    if target.kind == "regression":
+        scale = scale or target
+        ratios, offsets = np.divide(target.spreads, scale.spreads), (target.means - scale.means) / scale.spreads
+        return own * own.new_tensor(ratios.tolist()) + own.new_tensor(offsets.tolist())
+    if target.kind == "binary":
+        return torch.cat([-own, own], 1).sigmoid()
+    return own.sigmoid() if target.kind == "multilabel" else own.softmax(1)
 
 
 def score(

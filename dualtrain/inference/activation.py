@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 
@@ -23,6 +22,7 @@ from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import empty_batch
 from dualtrain.models.heads import needs_task_head
 from dualtrain.packing.regions.maps import Region, bounds, thumbnail
+from dualtrain.reporting.heat import laid_over
 from dualtrain.storage.addresses import absolute
 
 _MAP_SIDE = 256
@@ -79,7 +79,8 @@ class ActivationMaps:
         if self._run.encoding.main.indexed:
             logits = logits - logits.mean(2, keepdim=True)
         evidence = (logits - logits.flatten(0, 1).median(0).values).amax(2).clamp(min=0).numpy()
-        interest = _over_image(evidence, batch.windows[0, 0].numpy() / np.tile(batch.sizes[0, 0].numpy(), 2))
+        window = batch.windows[0, 0].numpy() / np.tile(batch.sizes[0, 0].numpy(), 2)
+        interest = laid_over(evidence, window, (_MAP_SIDE, _MAP_SIDE))
         if not interest.max() > 0:
             return None
         shapes, _ = ndimage.label(interest >= _SHARE_OF_PEAK * interest.max())
@@ -106,13 +107,3 @@ class ActivationMaps:
         else:
             grid, cells = features.shape[1:], features.flatten(1).T[:, :, None, None]
         return model.forward_head(cells).view(*grid, -1)
-
-
-def _over_image(evidence: np.ndarray, window: np.ndarray) -> np.ndarray:
-    """From the model's frame to the image. `window` is the frame's top, left, height and width, as shares."""
-    (top, left, height, width), (rows, columns) = window, evidence.shape
-    extent = (-left / width * columns, -top / height * rows, (1 - left) / width * columns, (1 - top) / height * rows)
-    stretched = Image.fromarray(evidence).transform(
-        (_MAP_SIDE, _MAP_SIDE), Image.Transform.EXTENT, extent, Image.Resampling.BILINEAR
-    )
-    return np.asarray(stretched)

@@ -8,25 +8,33 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dualtrain.errors import UserError
+from dualtrain.frames import Tabular
 from dualtrain.storage.atomic import replacing
 
 FORMAT, VERSION = b"dualtrain-features", 1
 
 
 @dataclass(frozen=True)
-class Features:
+class Features(Tabular):
     path: Path
     ids: list[str]
     values: np.ndarray
     """float32 [ids, features]. An unreadable image's are zeros."""
     readable: np.ndarray
 
+    def to_arrow(self) -> pa.Table:
+        return _table(pa.array(self.ids), self.values, self.readable)
 
-def write_features(path: Path, ids: pa.Array, values: np.ndarray, readable: np.ndarray) -> None:
+
+def _table(ids: pa.Array, values: np.ndarray, readable: np.ndarray) -> pa.Table:
     features = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
     columns = {"id": ids, "readable": readable, "features": features}
+    return pa.table(columns, metadata={b"format": FORMAT, b"version": str(VERSION)})
+
+
+def write_features(path: Path, ids: pa.Array, values: np.ndarray, readable: np.ndarray) -> None:
     with replacing(path) as partial_path:
-        pq.write_table(pa.table(columns, metadata={b"format": FORMAT, b"version": str(VERSION)}), partial_path)
+        pq.write_table(_table(ids, values, readable), partial_path)
 
 
 def read_features(file: str | Path) -> Features:

@@ -7,6 +7,7 @@ from dualtrain.console import warn
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.opening import is_container
 from dualtrain.errors import UserError
+from dualtrain.frames import Frame, is_frame
 from dualtrain.images.files import File, count_extensions, is_image, list_files, skipped_notes, split_images
 from dualtrain.images.roi import Roi
 from dualtrain.images.settings import Packing
@@ -14,7 +15,8 @@ from dualtrain.inference.raw import RawSamples
 from dualtrain.inference.trained import Member
 from dualtrain.packing.listing import list_samples
 from dualtrain.packing.samples import Samples
-from dualtrain.recipe.schema import Data, Source
+from dualtrain.recipe.frame_tables import saved_frame
+from dualtrain.recipe.schema import Data, Hardware, Source
 
 
 @dataclass(frozen=True)
@@ -23,23 +25,26 @@ class RawOptions:
     image_column: str | None = None
     roi_masks: str | Path | None = None
     roi_run: str | Path | None = None
-    table: str | Path | None = None
+    table: str | Path | Frame | None = None
+    labelled: bool = False
+    """Whether a folder's subfolders and metadata are read as columns."""
 
 
-def open_input(run: Member, address: str, options: RawOptions) -> Dataset | RawSamples:
+def open_input(run: Member, address: str | Path | Frame, options: RawOptions) -> Dataset | RawSamples:
     notes: list[str] = []
     source: Dataset | RawSamples
-    if is_container(address):
-        if options != RawOptions(table=options.table):
+    table = saved_frame(options.table, Hardware().cache_dir) if is_frame(options.table) else options.table
+    if not is_frame(address) and is_container(str(address)):
+        if options.images or options.image_column or options.roi_masks or options.roi_run:
             raise UserError(f"{address} is packed already, so --images, --image-column and --roi options don't apply.")
-        source = _packed(run, address, str(options.table) if options.table else None)
+        source = _packed(run, str(address), str(table) if table else None)
         notes = source.notes
-    elif options.table:
+    elif table:
         raise UserError("--table adds columns to shards. For raw images, give the table itself as --input.")
     else:
-        samples = raw_files(Path(address).expanduser(), options)
+        samples = raw_files(address, options)
         notes += samples.notes
-        source = RawSamples(samples, _packing(run, options), run.recipe.data.views, notes)
+        source = RawSamples(samples, packing_for(run, options), run.recipe.data.views, notes)
     for note in notes:
         warn(note)
     return source
@@ -63,11 +68,15 @@ def _packed(run: Member, address: str, table: str | None) -> Dataset:
     return dataset
 
 
-def raw_files(path: Path, options: RawOptions) -> Samples:
+def raw_files(address: str | Path | Frame, options: RawOptions) -> Samples:
+    images = Path(options.images).expanduser() if options.images else None
+    if is_frame(address):
+        return list_samples(address, images, options.image_column)
+    path = Path(address).expanduser()
     if not path.exists():
         raise UserError(f"{path} does not exist. Give shards, a folder of images, one image, or a table.")
-    if path.is_file() and not is_image(path):
-        return list_samples(path, Path(options.images).expanduser() if options.images else None, options.image_column)
+    if not is_image(path) if path.is_file() else options.labelled:
+        return list_samples(path, images, options.image_column)
     if options.images or options.image_column:
         raise UserError(f"--images and --image-column go with a table, and {path} is none.")
     if path.is_file():
@@ -77,7 +86,7 @@ def raw_files(path: Path, options: RawOptions) -> Samples:
     return Samples(path.absolute(), names, names, {}, notes=skipped_notes(path, count_extensions(others)))
 
 
-def _packing(run: Member, options: RawOptions) -> Packing:
+def packing_for(run: Member, options: RawOptions) -> Packing:
     roi = run.packing.roi or Roi(foreground=True)  # Which takes neither option.
     if bool(roi.masks) != bool(options.roi_masks):
         need = "was trained on regions from masks: give" if roi.masks else "uses no masks: drop"

@@ -1,8 +1,9 @@
 """Raw files as samples, packed as they are needed, by a run's own steps. No packed copy is kept."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import astuple, replace
 from itertools import islice
 from typing import Any
@@ -14,7 +15,7 @@ from dualtrain.console import warn
 from dualtrain.data.indexed import find_column
 from dualtrain.data.views import ViewTable, group_views
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import PackedImage, packed_shape
+from dualtrain.images.codecs import PackedImage, packed_shape, read_pixels
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UNREADABLE_SHAPE, ImageShapes, UnreadableImage, joint_shapes
 from dualtrain.inference.activation import ActivationMaps
@@ -22,7 +23,8 @@ from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader, Request
-from dualtrain.packing.regions.cutting import Cutter
+from dualtrain.packing.regions.cutting import Cutter, RunFinder
+from dualtrain.packing.regions.maps import Place
 from dualtrain.packing.samples import Samples
 from dualtrain.recipe.schema import Views
 
@@ -32,8 +34,15 @@ _HEADER_THREADS = 8  # Headers cost latency rather than CPU, above all on mounte
 class RawSamples:
     """An ImageSource whose sizes are upper bounds until `cut` has made a sample. Each is then read once."""
 
-    def __init__(self, samples: Samples, packing: Packing, views: Views | None, notes: list[str]) -> None:
-        self._samples, self._packing, self._cutter = samples, packing, Cutter(samples, packing, ActivationMaps)
+    def __init__(
+        self,
+        samples: Samples,
+        packing: Packing,
+        views: Views | None,
+        notes: list[str],
+        finder_of: Callable[[str, str | None], RunFinder] = ActivationMaps,
+    ) -> None:
+        self._samples, self._packing, self._cutter = samples, packing, Cutter(samples, packing, finder_of)
         self.ids, self._files = pa.array(samples.ids, pa.string()), np.arange(len(samples))[:, None]
         self._views: ViewTable | None = None
         if views is not None:
@@ -88,6 +97,13 @@ class RawSamples:
         sizes[:] = 0
         for view, image in enumerate(images):
             sizes[view], self._made[first + view] = (image.shape.height, image.shape.width), image.data
+
+    def originals(self, sample: int) -> Iterator[tuple[str, np.ndarray, list[Place]]]:
+        """Each of its readable files: the id, the pixels, and the places of its views, in their order."""
+        for file in self._files[sample][self._files[sample] >= 0]:
+            with suppress(UnreadableImage, OSError):
+                pixels = read_pixels(self._samples.path(file))
+                yield self._samples.ids[file], pixels, self._cutter.places(file, pixels)[0]
 
     def read(self, index: int) -> bytes:
         made = self._made.pop(index)

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from dualtrain.console import warn
-from dualtrain.data.tables.table import read_table
+import pyarrow as pa
+
+from dualtrain.console import tell
+from dualtrain.data.tables.table import FRAME, read_table
 from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
-from dualtrain.runs.predictions import Predictions, write_rows
+from dualtrain.frames import Frame, is_frame
+from dualtrain.runs.predictions import Predictions
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,8 @@ class Submission:
     ids: list[str]
 
     @classmethod
-    def read(cls, address: str | Path) -> "Submission":
-        columns = read_table(address).columns
+    def read(cls, source: str | Path | Frame) -> "Submission":
+        columns, address = read_table(source).columns, FRAME if is_frame(source) else source
         if len(columns) < 2:
             raise UserError(f"--like {address} needs a column of ids, and at least one to fill in.")
         return cls(str(address), list(columns), next(iter(columns.values())))
@@ -62,14 +65,11 @@ class Submission:
             raise UserError(f"--like {self.address} has a column {unknown[0]}, and the run predicts {known}.")
         return [names.index(name.casefold()) for name in wanted]
 
-    def write(self, path: Path, table: Predictions, rows: list[int], sources: list[int | None]) -> None:
+    def filled(self, table: Predictions, rows: list[int], sources: list[int | None]) -> pa.Table:
         if left := len(table.ids) - len(set(rows)):
-            warn(f"{left} of the {len(table.ids)} predictions have no row in {self.address}, and were left out.")
-        lines = (
-            [name, *(table.predictions[row] if at is None else table.scores[row, at] for at in sources)]
-            for name, row in zip(self.ids, rows, strict=True)
-        )
-        write_rows(path, self.header, lines)
+            tell([f"{left} of the {len(table.ids)} predictions have no row in {self.address}, and were left out."])
+        columns = [[table.predictions[row] for row in rows] if at is None else table.scores[rows, at] for at in sources]
+        return pa.table([self.ids, *columns], self.header)
 
 
 def _without_extension(name: str) -> str:

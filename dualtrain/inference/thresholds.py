@@ -15,12 +15,13 @@ from dualtrain.runs.reading import each_run, readable
 from dualtrain.storage.addresses import absolute, base_name
 
 
-def choose_threshold(runs: list[TrainedRun], given: float | str | None) -> float:
+def choose_threshold(runs: list[TrainedRun], given: float | str | None, tuned: float | None = None) -> float:
+    """`tuned` is a blend's."""
     kind = runs[0].recipe.task.kind
     if given is not None and kind in ("multiclass", "regression"):
         raise UserError(f"--threshold does not apply to a {kind} run.")
     if given == "saved" or (given is None and kind == "retrieval"):
-        return float(np.mean([_tuned(folder) for folder in _validated(runs)]))
+        return float(np.mean([_tuned(folder) for folder in _validated(runs)]) if tuned is None else tuned)
     value, lowest = 0.5 if given is None else number(str(given)), -1 if kind == "retrieval" else 0
     if value is None or math.isnan(value) or not lowest <= value <= 1:
         raise UserError(f"--threshold is {given!r}: expected saved, or a number from {lowest} to 1.")

@@ -2,23 +2,27 @@
 
 from dataclasses import dataclass
 
+from torch import nn
+
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import tell
 from dualtrain.data.labels import Encoding
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
-from dualtrain.models.build import build_model, check_model
+from dualtrain.models.build import build_model, check_model, resize_model
 from dualtrain.models.network import Network, place_model
 from dualtrain.plugins import code_of
 from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.values import ImageSizeLike, parse_image_size
 from dualtrain.runs.continuing import edited_plugins
 from dualtrain.runs.initial_weights import load_initial_weights
-from dualtrain.runs.reading import trained_run
+from dualtrain.runs.trained_weights import trained_run
 
 
 class TrainedRun:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, image_size: ImageSizeLike | None = None) -> None:
+        """`image_size` takes the place of the one that it was trained at."""
         self._weights = trained_run(address)
         self.folder, self.weights_file = self._weights.folder, self._weights.path
         self.address, self.card = address, self.folder.card()
@@ -26,17 +30,27 @@ class TrainedRun:
         # A run folder may be someone else's, and its recipe must not make timm open other files.
         check_model(self.recipe.model.model_copy(update={"pretrained": False}))
         self.packing = Packing.from_json(self.card.packing)
+        self._trained_size = self.recipe.train.image_size
+        if image_size is not None:
+            train = self.recipe.train.model_copy(update={"image_size": parse_image_size(image_size)})
+            self.recipe = self.recipe.model_copy(update={"train": train})
         code = code_of(self.recipe.plugin_names)
         if self.folder.code() and (edited := edited_plugins(code, self.folder.code())):
             tell([f"The plugin {' and '.join(edited)} differs from the copy in {address}, with which it was trained."])
 
-    def network(self, backend: Backend) -> Network:
-        model = build_model(self.recipe.model, self.encoding, [self.recipe.train.image_size], views=self.card.views)
+    def model(self) -> nn.Module:
+        """On the CPU, with torch's own kernels."""
+        model = build_model(self.recipe.model, self.encoding, [self._trained_size], views=self.card.views)
         try:
             model.load_state_dict(self._weights.read())
         except RuntimeError as error:
             raise UserError(f"{self.weights_file} is damaged or not this run's: {error}") from None
-        return Network(place_model(model, backend), self.recipe, backend).eval()
+        if self.recipe.train.image_size != self._trained_size:
+            resize_model(model, self.recipe.model.name, self.recipe.train.image_size)
+        return model.eval()
+
+    def network(self, backend: Backend) -> Network:
+        return Network(place_model(self.model(), backend), self.recipe, backend).eval()
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,9 @@ def resample(batch: Batch, frame: tuple[int, int], dtype: torch.dtype, sparse: b
             images = _summed(images, windows[:, axis], windows[:, axis + 2], sizes[:, axis], frame[axis], most)
         return images.float().div_(white)  # After both turns the channels come first.
     product = torch.matmul if white == 255 else _product_of_16_bits
-    columns = _interpolation(windows[:, 1], windows[:, 3], sizes[:, 1], frame[1], width).to(images.dtype)
+    columns = interpolation(windows[:, 1], windows[:, 3], sizes[:, 1], frame[1], width).to(images.dtype)
     images = product(columns, images.reshape(count, channels * height, width).transpose(1, 2))
-    rows = _interpolation(windows[:, 0], windows[:, 2], sizes[:, 0], frame[0], height).to(images.dtype)
+    rows = interpolation(windows[:, 0], windows[:, 2], sizes[:, 0], frame[0], height).to(images.dtype)
     return product(rows[:, None], images.transpose(1, 2).reshape(count, channels, height, frame[1])).float() / white
 
 
@@ -59,7 +59,7 @@ def _summed(images: Tensor, start: Tensor, extent: Tensor, size: Tensor, outputs
     count, inputs = images.shape[:2]
     taps = min(inputs, int(2 * most_shrinking) + 2)
     first = (_centres(start, extent, outputs) - taps / 2).round().clamp(0, inputs - taps)
-    weights = _interpolation(start, extent, size, outputs, taps, first).to(images.dtype)
+    weights = interpolation(start, extent, size, outputs, taps, first).to(images.dtype)
     rows = first.long() + torch.arange(taps, device=images.device)
     samples = torch.arange(count, device=images.device).view(-1, 1, 1)
     if torch.compiler.is_compiling():  # This becomes one kernel, which converts the pixels as it reads them.
@@ -74,7 +74,7 @@ def _centres(start: Tensor, extent: Tensor, outputs: int) -> Tensor:
     return start.view(-1, 1, 1) + (torch.arange(outputs, device=start.device).view(1, -1, 1) + 0.5) * stride
 
 
-def _interpolation(
+def interpolation(
     start: Tensor, extent: Tensor, size: Tensor, outputs: int, inputs: int, first: Tensor | None = None
 ) -> Tensor:
     """[N, outputs, inputs]: bilinear weights, widened when shrinking so that nothing aliases.

@@ -1,5 +1,6 @@
 """A timm model from the recipe's `model` section."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from timm.models import get_pretrained_cfg, split_model_name_tag
 from torch import nn
 
 from dualtrain.data.labels import Encoding
-from dualtrain.errors import RunError, UserError, suggest
+from dualtrain.errors import RunError, UserError, one_line, suggest
 from dualtrain.models.blocks import SkipPixels
 from dualtrain.models.heads import TASK_HEAD, TaskHead, needs_task_head
 from dualtrain.plugins import registered
@@ -121,6 +122,19 @@ def build_model(
             ) from error
     _unstride_narrow_convolutions(model)
     return model
+
+
+def resize_model(model: Any, name: str, size: tuple[int, int]) -> None:
+    """Make a trained model take another size. A transformer's positions are interpolated."""
+    try:
+        if hasattr(model, "set_input_size"):
+            model.set_input_size(img_size=size)
+        with torch.no_grad():
+            copy.deepcopy(model).eval().to("meta")(torch.empty(1, 3, *size, device="meta"))
+    except NotImplementedError:
+        pass  # An operator that can't be tried without values.
+    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+        raise UserError(f"--image-size: {name} can't take {size[0]}x{size[1]} px: {one_line(error)}.") from error
 
 
 def _unstride_narrow_convolutions(model: nn.Module) -> None:

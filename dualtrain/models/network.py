@@ -32,6 +32,12 @@ def place_model(model: nn.Module, backend: Backend) -> nn.Module:
     return model.to(backend.device)
 
 
+def normalisation_of(model: nn.Module) -> list[float]:
+    """Each channel's mean, and then each one's spread."""
+    config = getattr(model, "pretrained_cfg", {})
+    return [*config.get("mean", [0.5] * 3), *config.get("std", [0.5] * 3)]
+
+
 class Network(nn.Module):
     """Wraps a model that is already on the device, for one stage's recipe. It adds no state of its own."""
 
@@ -41,9 +47,7 @@ class Network(nn.Module):
         super().__init__()
         self._images_at_once = images_at_once
         self.model, self._recipe, self._backend = model, recipe, backend
-        config = getattr(model, "pretrained_cfg", {})
-        mean, std = config.get("mean", [0.5] * 3), config.get("std", [0.5] * 3)
-        self._normalisation = backend.constant([*mean, *std])
+        self._normalisation = backend.constant(normalisation_of(model))
         self._compiled_images = (
             backend.compile(partial(model_input, recipe, backend.traits, True)) if compiled else None
         )
@@ -107,17 +111,26 @@ def run_model(
     narrow: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> Tensor:
     """`present` is bool [N, views]. Only the backbone runs within `narrow`."""
-    head = task_head(model)
     with narrow():
-        if head is None:
-            output = model.forward_head(model.forward_features(images), pre_logits=True) if features else model(images)
-        else:
-            output = feature_cells(model, images) if head.gem else model(images)
+        output = run_backbone(model, images, features)
+    return run_head(model, output, present, inputs, features)
+
+
+def run_backbone(model: Any, images: Tensor, features: bool = False) -> Tensor:
+    """All that sees one image at a time. Without a head of ours, that is the whole model."""
+    if (head := task_head(model)) is None:
+        output = model.forward_head(model.forward_features(images), pre_logits=True) if features else model(images)
+    else:
+        output = feature_cells(model, images) if head.gem else model(images)
     if not isinstance(output, Tensor):
         raise UserError(
             f"model.name must return one tensor, and returns a {type(output).__name__}. Wrap it in a plugin."
         )
-    if head is None:
+    return output
+
+
+def run_head(model: nn.Module, output: Tensor, present: Tensor, inputs: Tensor, features: bool = False) -> Tensor:
+    if (head := task_head(model)) is None:
         return output.float()
     # An unreadable sample has no view. Its blank first one keeps the pooling finite.
     output = head.features(output, present | (torch.arange(present.shape[1], device=present.device) == 0), inputs)

@@ -8,6 +8,7 @@ from dualtrain.data.containers.kinds import START_BYTES, Kind, kind_of
 from dualtrain.data.shards import is_shard_set
 from dualtrain.data.tables.table import read_table
 from dualtrain.errors import UserError
+from dualtrain.frames import Frame, is_frame
 from dualtrain.images.files import File, is_image, list_files
 from dualtrain.packing.archives import ArchivedFile, Tar, Zip
 from dualtrain.packing.embedded import count_rows, embedded_samples, image_columns
@@ -20,7 +21,9 @@ _EXPECTED = "Give a CSV, TSV, JSON Lines or Parquet table, or a folder, zip or t
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
-def list_samples(source: Path, images: Path | None, image_column: str | None) -> Samples:
+def list_samples(source: Path | Frame, images: Path | None, image_column: str | None) -> Samples:
+    if is_frame(source):
+        return table_samples(read_table(source), images, image_column)
     for place in (source, images):
         if place is not None and is_remote(place):
             raise UserError(f"{checked(place)} is remote, and raw images are read from a disk. Download or mount it.")

@@ -1,5 +1,6 @@
 """What every kind of source is reduced to before packing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,11 +24,15 @@ class Samples:
     """What holds the files, if `folder` is not a folder."""
     notes: list[str] = field(default_factory=list)
     """What was left out of the source, for the user."""
+    held: Mapping[int, File] = field(default_factory=dict)
+    """By position, the files that lie in memory."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def path(self, index: int) -> File:
+        if index in self.held:
+            return self.held[index]
         return ArchivedFile(self.archive, self.files[index]) if self.archive else self.folder / self.files[index]
 
     def describe(self, index: int) -> str:

@@ -11,8 +11,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from dualtrain.errors import UserError, shortened
+from dualtrain.frames import is_frame
+from dualtrain.recipe.frame_tables import saved_frame
 from dualtrain.recipe.other_names import meant_key
-from dualtrain.recipe.schema import Data, Recipe
+from dualtrain.recipe.schema import Data, Hardware, Recipe
 
 RecipeLike = str | Path | Recipe | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -83,13 +85,14 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     content = {section: _plain(keys) for section, keys in content.items() if keys is not None}
     if isinstance(overrides, str):
         overrides = [overrides]
-    assignments = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides))
+    assignments = list(overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides))
     _check_size(assignments)
     if any(key.split(".")[0] == "stages" and value for key, value in assignments):
         with suppress(KeyError, TypeError):
             del content["train"]["epochs"]  # It was the sum of other stages.
     for key, value in assignments:
         _assign(content, key, _plain(value))
+    _save_frame(content)
     _assume_folds(content)
     _assume_epochs(content)
     return check(Recipe, content, f"{where} with its overrides" if overrides else where)
@@ -130,6 +133,12 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
+def _save_frame(content: dict[str, Any]) -> None:
+    data, hardware = content.get("data"), content.get("hardware") or {}
+    if isinstance(data, dict) and is_frame(data.get("table")):
+        data["table"] = saved_frame(data["table"], check(Hardware, hardware, "hardware").cache_dir)
+
+
 def _assume_folds(content: dict[str, Any]) -> None:
     """`fold` or `group` alone refines the default split."""
     data = content.get("data")
@@ -168,7 +177,7 @@ def _read(path: Path) -> dict[str, Any]:
     return content
 
 
-def _parse(override: str) -> tuple[str, Any]:
+def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"The override {override!r} is not KEY=VALUE, such as train.lr=1e-3.")

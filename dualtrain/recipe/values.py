@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from os import PathLike
 from typing import Annotated, Any, Literal
 
@@ -9,12 +10,14 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WithJsonSchema,
     WrapValidator,
 )
 
+from dualtrain.errors import UserError
 from dualtrain.units import parse_bytes, parse_seconds
 
 MAX_COUNT, MAX_STEP, MAX_SIDE = 1_000_000, 10**12, 65_536
@@ -155,3 +158,16 @@ Size = Annotated[str, _size_or()]
 HostMemory = Annotated[str, _size_or("auto")]
 DeviceMemory = Annotated[str, _size_or("auto", "min")]
 Duration = Annotated[str, AfterValidator(_duration)]
+ImageSizeLike = int | str | tuple[int, int]
+
+
+def parse_image_size(size: ImageSizeLike) -> tuple[int, int]:
+    try:
+        return TypeAdapter(ImageSize).validate_python(size)
+    except ValidationError:
+        raise UserError(f"--image-size is {size!r}: expected N or HxW in pixels, up to {MAX_SIDE:,}.") from None
+
+
+def comma_listed(names: str | Sequence[str]) -> list[str]:
+    """From an option such as `--metrics f1,roc_auc`, or from Python's list."""
+    return [name.strip() for name in (names.split(",") if isinstance(names, str) else names) if name.strip()]

@@ -11,10 +11,16 @@ from typing import Any
 
 from dualtrain.reporting.advice import advice
 from dualtrain.reporting.charts import COLOURS, Line, line_chart
+from dualtrain.reporting.standings import Standings
 from dualtrain.units import format_bytes, format_figure, format_seconds
 
 START = "<!doctype html>\n<!-- dualtrain report -->"
 _MOST_POINTS = 1000
+_CURVES = {
+    "roc": ("ROC: the share of positives found", "the share of negatives taken for positive"),
+    "precision": ("Precision", "recall"),
+    "calibration": ("Calibration: the share that is positive", "score"),
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class AllFolds:
             yield name, self.out_of_fold.get(name), spread
 
 
-def render(runs: list[RunRecord], wholes: Sequence[AllFolds] = ()) -> str:
+def render(runs: list[RunRecord], wholes: Sequence[AllFolds] = (), standings: Standings | None = None) -> str:
     from jinja2 import Environment
 
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -69,6 +75,8 @@ def render(runs: list[RunRecord], wholes: Sequence[AllFolds] = ()) -> str:
         differing=[key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)],
         charts=_charts(runs, colours),
         wholes=wholes,
+        standings=standings,
+        curves=_curves,
         palette=COLOURS,
     )
 
@@ -85,9 +93,24 @@ def _charts(runs: list[RunRecord], colours: list[str]) -> dict[str, str]:
     charts = {}
     for title, parts in series.items():
         lines = [_line(run, *part, colour) for run, colour in zip(runs, colours, strict=True) for part in parts]
-        line_chart([line for line in lines if line.x], "epoch").savefig(svg := io.BytesIO(), format="svg")
-        charts[title] = base64.b64encode(svg.getvalue()).decode()
+        charts[title] = _svg([line for line in lines if line.x], "epoch")
     return charts
+
+
+def _curves(by_class: dict[str, dict[str, list[list[float]]]]) -> dict[str, str]:
+    charts = {}
+    for kind, (title, x_label) in _CURVES.items():
+        lines = [
+            Line(each[kind][0], each[kind][1], colour, kind == "calibration")
+            for each, colour in zip(by_class.values(), COLOURS, strict=False)
+        ]
+        charts[title] = _svg([Line([0, 1], [0, 1], "#d1d5db")] * (kind != "precision") + lines, x_label)
+    return charts
+
+
+def _svg(lines: list[Line], x_label: str) -> str:
+    line_chart(lines, x_label).savefig(svg := io.BytesIO(), format="svg")
+    return base64.b64encode(svg.getvalue()).decode()
 
 
 def _line(run: RunRecord, kind: str, name: str, colour: str) -> Line:

@@ -18,6 +18,8 @@ class DataCard:
     samples: int
     fingerprint: str
     split_fingerprint: str
+    bits: int | None = None
+    """Of its deepest image. Before version 3 it was not recorded."""
 
     @property
     def classes(self) -> list[str]:
@@ -26,6 +28,7 @@ class DataCard:
     @classmethod
     def from_json(cls, content: dict[str, Any], recipe: Recipe) -> "DataCard":
         fields = {name: content[name] for name in ("packing", "samples", "fingerprint", "split_fingerprint")}
+        fields["bits"] = content.get("bits")
         if "encoding" in content:
             encoding = content["encoding"]
             # Version 1 has the separator in the recipe alone.

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from dualtrain.console import warn
 from dualtrain.errors import UserError
+from dualtrain.runs.folder import list_checkpoints
 from dualtrain.storage.atomic import replacing, writing
 from dualtrain.units import format_bytes
 
@@ -31,12 +32,6 @@ class Snapshot:
 
     tensors: dict[str, Tensor]
     outline: dict[str, Any]
-
-
-def list_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
-    found = {path.stem.removeprefix("step-"): path for path in folder.glob("step-*.safetensors")}
-    return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
 
 
 def checksum(tensors: dict[str, Tensor], text: str = "") -> int:

@@ -7,9 +7,8 @@ from typing import Any
 
 from dualtrain.console import say, warn
 from dualtrain.errors import UserError
-from dualtrain.runs.checkpoints import list_checkpoints
 from dualtrain.runs.continuing import Intent, check_continues
-from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.mirror import WRITTEN, Mirror
 from dualtrain.runs.repairing import damaged_results, marked_run_ids
 from dualtrain.storage.addresses import absolute, is_remote

@@ -10,6 +10,7 @@ from typing import Any
 
 from dualtrain.console import speaks_for_all, warn
 from dualtrain.errors import UserError
+from dualtrain.models.build import timm_arguments
 from dualtrain.recipe.comparison import differences, learning_settings
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
@@ -38,7 +39,8 @@ class Intent:
         return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
     def begin(self, folder: RunFolder, run_id: str | None) -> None:
-        folder.begin(self.recipe, self.card, self.code, run_id)
+        timm = timm_arguments(self.recipe, self.card.encoding, self.card.views)
+        folder.begin(self.recipe, self.card, self.code, run_id, timm)
 
 
 def check_continues(folder: RunFolder, intent: Intent) -> None:

@@ -14,18 +14,22 @@ from typing import IO, Any
 from dualtrain.console import warn
 from dualtrain.data.dataset import absolute_addresses
 from dualtrain.errors import UserError
-from dualtrain.models.build import timm_arguments
 from dualtrain.recipe.loading import check, dump_recipe, load_recipe
 from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.values import TRUTH_WORDS
 from dualtrain.runs.card import DataCard
-from dualtrain.runs.checkpoints import list_checkpoints
 from dualtrain.storage.addresses import checked
 from dualtrain.storage.atomic import write_json, write_text, writing
 
-FORMAT, VERSION = "dualtrain-run", 2
+FORMAT, VERSION = "dualtrain-run", 3
 FOLDS_FORMAT, FOLDS_VERSION = "dualtrain-folds", 1
 _LOCK_SECONDS = 3
+
+
+def list_checkpoints(folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    found = {path.stem.removeprefix("step-"): path for path in folder.glob("step-*.safetensors")}
+    return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
 
 
 class RunFolder:
@@ -42,6 +46,7 @@ class RunFolder:
         self.summary_file = self.path / "summary.json"
         self.weights_file = self.path / "model.safetensors"
         self.predictions_file = self.path / "predictions.csv"
+        self.truth_file = self.path / "truth.parquet"
         self.gallery_file = self.path / "gallery.safetensors"
         self.review_file = self.path / "review.json"
         self.report_file = self.path / "report.html"
@@ -57,6 +62,7 @@ class RunFolder:
             self.metrics_file,
             self.weights_file,
             self.predictions_file,
+            self.truth_file,
             self.gallery_file,
             self.review_file,
             self.report_file,
@@ -144,10 +150,13 @@ class RunFolder:
                     leftover.unlink()
             yield
 
-    def begin(self, recipe: Recipe, card: DataCard, code: dict[str, str], run_id: str | None) -> None:
+    def begin(
+        self, recipe: Recipe, card: DataCard, code: dict[str, str], run_id: str | None, timm: dict[str, Any] | None
+    ) -> None:
+        """`timm` are the arguments with which timm builds the model."""
         norm_batch = {} if recipe.stages else {"train.norm_batch": recipe.train.norm_group}
         resolved = load_recipe(recipe, absolute_addresses(recipe.data) | norm_batch)
-        record = {"id": run_id, "timm": timm_arguments(recipe, card.encoding, card.views), "plugins": code}
+        record = {"id": run_id, "timm": timm, "plugins": code}
         record |= {"data": asdict(card), "recipe": resolved.model_dump(mode="json")}
         write_json(self.card_file, {"format": FORMAT, "version": VERSION, **record})
         write_text(self.recipe_file, dump_recipe(resolved))

@@ -13,7 +13,7 @@ from dualtrain.console import say
 from dualtrain.errors import UserError
 from dualtrain.models.heads import TASK_HEAD, head_names
 from dualtrain.runs.checkpoints import FORMAT, read_checkpoint
-from dualtrain.runs.reading import trained_run, validated_weights
+from dualtrain.runs.trained_weights import trained_run, validated_weights
 from dualtrain.runs.weights import read_weights_file
 
 

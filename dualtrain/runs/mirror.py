@@ -3,15 +3,15 @@
 import hashlib
 import secrets
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from dualtrain.errors import RunError, UserError
-from dualtrain.runs.checkpoints import list_checkpoints
-from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.storage import transfer
-from dualtrain.storage.addresses import checked, join
+from dualtrain.storage.addresses import checked, is_remote, join
 from dualtrain.storage.cache import cache_folder
 from dualtrain.storage.retries import reason
 
@@ -89,6 +89,20 @@ class Mirror:
                 f"Can't {verb} {self.address}: {reason(error)}. Check the address and the credentials, and run the "
                 "same command again."
             ) from error
+
+
+def put(address: str, name: str, write: Callable[[Path], None]) -> None:
+    """Write one file into a folder that holds runs, here or in a bucket."""
+    try:
+        if is_remote(address):
+            with tempfile.TemporaryDirectory() as scratch:
+                write(Path(scratch) / name)
+                transfer.upload(Path(scratch) / name, join(address, name))
+        else:
+            Path(checked(address)).mkdir(parents=True, exist_ok=True)
+            write(Path(checked(address)) / name)
+    except OSError as error:
+        raise UserError(f"Can't write to run.dir {address}: {reason(error)}. Mend that, or choose another.") from error
 
 
 def _stamp(path: Path) -> tuple[int, int]:

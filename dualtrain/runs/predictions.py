@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from dualtrain.console import warn
 from dualtrain.storage.atomic import replacing
@@ -25,11 +26,26 @@ class Predictions:
     scores: np.ndarray
     """[ids, names]"""
 
+    def to_arrow(self) -> pa.Table:
+        scores = {f"score_{name}": column for name, column in zip(self.names, self.scores.T, strict=True)}
+        return pa.table(dict(zip(LEADING_COLUMNS, (self.ids, self.predictions), strict=True)) | scores)
+
+
+NO_PREDICTIONS = Predictions([], [], [], np.empty((0, 0)))
+
 
 def write_predictions(path: Path, table: Predictions) -> None:
     header = [*LEADING_COLUMNS, *(f"score_{name}" for name in table.names)]
     rows = zip(table.ids, table.predictions, table.scores, strict=True)
     write_rows(path, header, ([name, prediction, *row] for name, prediction, row in rows))
+
+
+def write_table(path: Path, table: pa.Table) -> None:
+    write_rows(path, table.column_names, zip(*(column.to_numpy() for column in table.columns), strict=True))
+
+
+def as_written(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
@@ -38,10 +54,9 @@ def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | 
     def cell(value: str | float) -> str:
         if not isinstance(value, str):
             return format_number(value)
-        if _FORMULA.match(value):
+        if (text := as_written(value)) != value:
             formulas.add(value)
-            return f"'{value}"
-        return value
+        return text
 
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)

@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from dualtrain.errors import UserError
-from dualtrain.runs.checkpoints import Snapshot, list_checkpoints, read_newest, read_tensors
-from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.checkpoints import Snapshot, read_newest, read_tensors
+from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.gallery import read_gallery
 from dualtrain.runs.metrics_log import MetricsLog
 from dualtrain.runs.predictions import read_predictions
+from dualtrain.runs.truth import read_truth
 from dualtrain.runs.weights import read_final_weights
 
 _LONG_AGO = 10**9
@@ -24,6 +25,7 @@ def damaged_results(folder: RunFolder, validated: Sequence[str]) -> list[Path]:
         folder.predictions_file: partial(_check_rows, validated) if recipe.data.validation else None,
         folder.gallery_file: (lambda _: read_gallery(folder)) if recipe.task.kind == "retrieval" else None,
         folder.review_file: folder.read_json if folder.review_file.exists() else None,
+        folder.truth_file: (lambda _: read_truth(folder)) if folder.truth_file.exists() else None,
         folder.plan_file: folder.read_json if folder.plan_file.exists() else None,
     }
     damaged = []

@@ -8,12 +8,18 @@ from dualtrain.console import warn
 from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import learning_settings
 from dualtrain.reporting.page import AllFolds, RunRecord, render
+from dualtrain.reporting.standings import Standings
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.metrics_log import MetricsLog
 from dualtrain.storage.atomic import write_text
 
 
-def write_report(path: Path, runs: list[tuple[RunFolder, dict[str, Any]]], wholes: Sequence[AllFolds] = ()) -> None:
+def write_report(
+    path: Path,
+    runs: list[tuple[RunFolder, dict[str, Any]]],
+    wholes: Sequence[AllFolds] = (),
+    standings: Standings | None = None,
+) -> None:
     """Each run comes with its summary, which is empty while it is under way."""
     records = [
         RunRecord(
@@ -26,7 +32,7 @@ def write_report(path: Path, runs: list[tuple[RunFolder, dict[str, Any]]], whole
         )
         for folder, summary in runs
     ]
-    write_text(path, render(records, wholes))
+    write_text(path, render(records, wholes, standings))
 
 
 def read_if_there(folder: RunFolder, path: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from dualtrain.errors import UserError, shortened
+from dualtrain.frames import is_frame
 
 # These run a command, fill in templates, unpickle their own records, or wrap a protocol that may.
 _UNSAFE = "pipe|blockcache|cached|filecache|simplecache|reference|dask|generic|dir|asyncwrapper|async_wrapper"
@@ -42,6 +43,11 @@ def check_paths(**arguments: object) -> None:
         text = str(value)
         if "\0" in text or len(text) > _LONGEST_PATH or (not is_remote(text) and _has_long_name(text)):
             raise UserError(f"{name} is not a path: {shortened(text)!r} is too long, or holds a zero byte.")
+
+
+def check_tables(**arguments: object) -> None:
+    """The same, where a frame will do too."""
+    check_paths(**{name: value for name, value in arguments.items() if not is_frame(value)})
 
 
 def _has_long_name(path: str) -> bool:

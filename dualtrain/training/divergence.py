@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dualtrain.errors import RunError
+from dualtrain.errors import Diverged, RunError
 from dualtrain.training.state import Progress
 from dualtrain.training.step import Outcome
 
@@ -95,7 +95,7 @@ class Divergence:
         )
 
     def _error(self, cause: str) -> RunError:
-        return RunError(
+        return Diverged(
             f"The run has diverged: {cause}. The checkpoints from before that are kept. The same command would repeat "
             f"this: {self.remedy}"
         )

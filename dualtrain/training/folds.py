@@ -2,7 +2,6 @@
 
 import math
 import re
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,16 +22,14 @@ from dualtrain.host.heap import release_memory
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.page import AllFolds
-from dualtrain.runs.checkpoints import list_checkpoints
-from dualtrain.runs.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder
+from dualtrain.runs.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder, list_checkpoints
 from dualtrain.runs.metrics_log import nulled
+from dualtrain.runs.mirror import put
 from dualtrain.runs.predictions import Predictions, read_predictions, write_predictions
 from dualtrain.runs.reading import begun_runs, each_run, readable
 from dualtrain.runs.report import write_report
-from dualtrain.storage import transfer
 from dualtrain.storage.addresses import is_remote, join
 from dualtrain.storage.atomic import write_json
-from dualtrain.storage.retries import reason
 from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica
 from dualtrain.units import format_bytes, format_metrics
@@ -142,19 +139,7 @@ class Folds:
         return Predictions(ids, [decided[row] for row in order], parts[0].names, scores), metrics
 
     def _put(self, file: Path, write: Callable[[Path], None]) -> None:
-        address = self.recipe.run.dir
-        try:
-            if is_remote(address):
-                with tempfile.TemporaryDirectory() as scratch:
-                    write(Path(scratch) / file.name)
-                    transfer.upload(Path(scratch) / file.name, join(address, file.name))
-            else:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                write(file)
-        except OSError as error:
-            raise UserError(
-                f"Can't write to run.dir {address}: {reason(error)}. Mend that, or choose another."
-            ) from error
+        put(self.recipe.run.dir, file.name, write)
 
 
 def fold_recipes(recipe: Recipe, dataset: Dataset) -> list[Recipe]:

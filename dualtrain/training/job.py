@@ -91,6 +91,7 @@ class Job:
             samples=len(self.dataset),
             fingerprint=self.dataset.fingerprint,
             split_fingerprint=self.labels.split_fingerprint,
+            bits=self.dataset.shapes.bits,
         )
 
 

@@ -5,17 +5,21 @@ from typing import Any
 
 from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.console import say, tell, warn
+from dualtrain.host.budget import host_budget_bytes
 from dualtrain.host.watch import HostWatch
-from dualtrain.runs.checkpoints import Snapshot, checksum, list_checkpoints, read_checkpoint
+from dualtrain.loading.framing import Framing
+from dualtrain.runs.checkpoints import Snapshot, checksum, read_checkpoint
 from dualtrain.runs.claiming import drop_checkpoints
-from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.gallery import save_gallery
 from dualtrain.runs.metrics_log import nulled
-from dualtrain.runs.mistakes import review
+from dualtrain.runs.mistakes import Explained, review
 from dualtrain.runs.predictions import write_predictions
 from dualtrain.runs.report import write_report
+from dualtrain.runs.truth import validated_cases, write_truth
 from dualtrain.runs.weights import save_weights
 from dualtrain.storage.atomic import write_json
+from dualtrain.training.explaining import Explainer
 from dualtrain.training.idle_keys import idle_in_the_end
 from dualtrain.training.job import Job
 from dualtrain.training.loop import Loop
@@ -73,19 +77,21 @@ def conclude(job: Job, loop: Loop, reason: str | None, folder: RunFolder | None,
         "replica_checksums": list(checksums),
     }
     # All wait for the files, which the caller may go on to read, and all hear of a full disk.
-    on_writer(loop.backend, lambda: _write_results(folder, job, loop, summary) if folder else None)
+    on_writer(loop.backend, lambda: _write_results(folder, job, loop, summary, watch) if folder else None)
     return summary
 
 
-def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, Any]) -> None:
+def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, Any], watch: HostWatch) -> None:
     step, reason = summary["step"], summary["stop_reason"]
     if len(set(summary["replica_checksums"])) > 1:
         warn("The replicas ended with different weights; those of rank 0 are saved.")
     if loop.checkpoints is not None:
         loop.checkpoints.wait()
     if reason is None:
-        save_weights(folder, loop.state.weights(averaged=True), step)
-        _write_validation(folder, job, loop.validation)
+        save_weights(folder, weights := loop.state.weights(averaged=True), step)
+        spare = loop.flags.seconds_left, host_budget_bytes(job.recipe.hardware) - watch.peak_bytes
+        explainer = Explainer(job.recipe.stage_recipes()[-1], job.dataset, job.labels, weights, loop.backend, *spare)
+        _write_validation(folder, job, loop.validation, explainer if job.recipe.run.report else lambda _: iter(()))
     if job.recipe.run.report:
         write_report(folder.report_file, [(folder, summary)])
     write_json(folder.summary_file, summary)  # Last, so that `finished` vouches for the other files.
@@ -103,17 +109,18 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
         say(f"Stopped at step {step} ({reason}), with a checkpoint. {ADVICE[reason]}")
 
 
-def _write_validation(folder: RunFolder, job: Job, validation: ValidationResult | None) -> None:
+def _write_validation(folder: RunFolder, job: Job, validation: ValidationResult | None, explained: Explained) -> None:
     if validation is None:
         return
     if validation.gallery is not None:
         save_gallery(folder, validation.gallery)
     if validation.predictions is not None:
         write_predictions(folder.predictions_file, validation.predictions)
-        assert validation.judged is not None
+        assert validation.judged is not None and validation.readable is not None
+        write_truth(folder, validated_cases(job.recipe, job.dataset, job.labels), validation.readable)
+        ids, framing = validation.predictions.ids, Framing.of(job.recipe.stage_recipes()[-1])
         write_json(
-            folder.review_file,
-            review(validation.judged, validation.predictions.ids, job.dataset, job.labels.validation),
+            folder.review_file, review(validation.judged, ids, job.dataset, job.labels.validation, framing, explained)
         )
 
 

@@ -1,7 +1,7 @@
 """Where each phase and epoch lies in steps, and the learning rate as a function of the optimizer step."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
@@ -37,6 +37,9 @@ class Schedule:
     def epochs(self, step: int) -> Fraction:
         index = self.phase_at(step)
         return self.phases[index].epochs.start + Fraction(step - self.starts[index], self._steps_per_epoch[index])
+
+    def step_after(self, epochs: int) -> int:
+        return bisect_left(range(self.total_steps), Fraction(epochs), key=self.epochs)
 
     def ends_epoch(self, step: int) -> bool:
         return step > 0 and self.epochs(step).denominator == 1

@@ -1,5 +1,6 @@
 """Why a run ends early. Each replica raises its own flags, and they are summed in the step's one reduction."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -41,6 +42,10 @@ class StopFlags:
         self._shed_at: float | None = None
         self.reason: str | None = None
         """Set, on all replicas at once, when the run must stop."""
+
+    @property
+    def seconds_left(self) -> float:
+        return math.inf if self._deadline is None else self._deadline - time.time()
 
     def own(self) -> list[float]:
         """This replica's, as a 0 or 1 for each `Flag`."""

@@ -12,8 +12,8 @@ from dualtrain.data.labels import Labels
 from dualtrain.evaluation.judging import Judged, judge
 from dualtrain.evaluation.metrics import measure
 from dualtrain.evaluation.retrieval import NEW, RANKS, Gallery, best_threshold, match
-from dualtrain.evaluation.scores import decide, in_units, to_scores
-from dualtrain.evaluation.scoring import Scores
+from dualtrain.evaluation.scores import decide, in_units
+from dualtrain.evaluation.scoring import Scores, to_scores
 from dualtrain.models.losses import plain_loss
 from dualtrain.recipe.task import Task
 from dualtrain.runs.predictions import Predictions
@@ -30,6 +30,8 @@ class ValidationResult:
     judged: Judged | None = None
     gallery: Gallery | None = None
     finite: bool = True
+    readable: np.ndarray | None = None
+    """Of the predictions' samples."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Validator:
         metrics["loss"] = plain_loss(target, torch.from_numpy(logits), torch.from_numpy(learned))
         table = Predictions(self.ids.take(samples).to_pylist(), decide(target, scores), target.names, scores)
         judged = judge(task, target, truth, scores, readable, pools, metrics.get("threshold", 0.5))
-        return ValidationResult(metrics, table, judged, finite=bool(np.isfinite(logits).all()))
+        return ValidationResult(metrics, table, judged, finite=bool(np.isfinite(logits).all()), readable=readable)
 
     def _retrieve(self, score: Score) -> ValidationResult | None:
         """The training samples are the gallery."""
@@ -82,7 +84,7 @@ class Validator:
         table = Predictions(ids, matches.texts(labels.classes, task.new_label), RANKS, matches.similarities)
         actual = [task.new_label if each == NEW else labels.classes[each] for each in truth.tolist()]
         judged = Judged(actual, list(table.predictions), (1 - precisions) * (2 + matches.similarities[:, 0]) * readable)
-        return ValidationResult(metrics, table, judged, gallery, bool(finite))
+        return ValidationResult(metrics, table, judged, gallery, bool(finite), readable)
 
     def _checked(self, score: Score, samples: np.ndarray) -> Scores | None:
         if (outputs := score(samples)) is not None:

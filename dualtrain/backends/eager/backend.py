@@ -40,6 +40,10 @@ class EagerBackend:
         self.rank = dist.get_rank() if self._distributed else 0
         self.replicas = dist.get_world_size() if self._distributed else 1
 
+    def stand_apart(self) -> None:
+        """From now on it works by itself, whatever ranks its process has joined."""
+        self._distributed, self.rank, self.replicas = False, 0, 1
+
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # Decoders produce interleaved channels, so this layout makes their output one plain copy.
         order = (0, 1, 3, 4, 2) if len(shape) == 5 else tuple(range(len(shape)))

@@ -9,12 +9,15 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 from dualtrain.data.tables.json_lines import is_json, read_json_lines
-from dualtrain.data.tables.parquet import read_parquet
+from dualtrain.data.tables.parquet import as_columns, read_parquet
 from dualtrain.errors import UserError
+from dualtrain.frames import Frame, as_arrow, is_frame
 from dualtrain.storage.addresses import checked
 from dualtrain.storage.retries import reason
 from dualtrain.storage.transfer import read_file
 
+FRAME = Path("the frame")
+"""What messages call one. Its images are looked for from the working directory."""
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _ROWS_TO_JUDGE_BY = 200
 
@@ -30,7 +33,9 @@ class Table:
     header_row: int
 
 
-def read_table(address: str | Path) -> Table:
+def read_table(address: str | Path | Frame) -> Table:
+    if is_frame(address):
+        return _typed_table(FRAME, as_columns(FRAME, as_arrow(address)))
     path = Path(checked(address))
     try:
         data = read_file(checked(address))
@@ -41,15 +46,14 @@ def read_table(address: str | Path) -> Table:
 
 def parse_table(path: Path, data: bytes) -> Table:
     if path.suffix.lower() in (".parquet", ".pq") or data[:4] == data[-4:] == b"PAR1":
-        return _parquet_table(path, data)
+        return _typed_table(path, read_parquet(path, data))
     lines = _lines(path, data)
     if (path.suffix.lower() in (".jsonl", ".ndjson") and any(map(str.strip, lines))) or is_json("".join(lines[:50])):
         return Table(path, *read_json_lines(path, lines), 0)
     return _text_table(path, lines)
 
 
-def _parquet_table(path: Path, data: bytes) -> Table:
-    columns = read_parquet(path, data)
+def _typed_table(path: Path, columns: dict[str, list[str]]) -> Table:
     rows = [number for number, cells in enumerate(zip(*columns.values(), strict=True), 1) if any(cells)]
     if not rows:
         raise UserError(f"{path} has no rows. It needs one row per image.")

@@ -9,11 +9,10 @@ import numpy as np
 
 from dualtrain.errors import UserError
 from dualtrain.images.codecs import PackedImage, pack_image, pack_pixels, read_pixels
-from dualtrain.images.roi import Roi
 from dualtrain.images.settings import Packing
 from dualtrain.packing.regions.boxes import Boxes
 from dualtrain.packing.regions.foreground import find_foreground
-from dualtrain.packing.regions.maps import Region, best_tiles
+from dualtrain.packing.regions.maps import Place, Region, best_tiles
 from dualtrain.packing.regions.masks import Masks
 from dualtrain.packing.samples import Samples
 
@@ -66,19 +65,25 @@ class Cutter:
         if roi is None:
             return PackedSample([pack_image(path, packing)])
         pixels = read_pixels(path)
-        region = self._find(index, pixels) if roi.finds else None
-        parts = [pixels] if region is None else _parts(pixels, region, roi)
-        if roi.mirror and _on_other_side(region if roi.foreground else find_foreground(pixels), roi.mirror):
-            parts = [part[:, ::-1] for part in parts]
+        places, whole = self.places(index, pixels)
         if roi.patches:
             packing = replace(packing, size=(roi.patch_size, roi.patch_size))  # Which shrinks a whole image only.
-        return PackedSample([pack_pixels(part, packing) for part in parts], whole=roi.finds and region is None)
+        return PackedSample([pack_pixels(place.cut(pixels), packing) for place in places], whole)
 
-
-def _parts(pixels: np.ndarray, region: Region, roi: Roi) -> list[np.ndarray]:
-    if roi.patches is None:
-        return [region.box.cut(pixels, roi.margin)]
-    return [tile.cut(pixels) for tile in best_tiles(region.interest, pixels.shape, roi.patch_size, roi.patches)]
+    def places(self, index: int, pixels: np.ndarray) -> tuple[list[Place], bool]:
+        """With whether a region was looked for in vain."""
+        roi, size = self.packing.roi, pixels.shape
+        if roi is None:
+            return [Place(slice(0, size[0]), slice(0, size[1]))], False
+        region = self._find(index, pixels) if roi.finds else None
+        if region is None:
+            parts = [(slice(0, size[0]), slice(0, size[1]))]
+        elif roi.patches is None:
+            parts = [region.box.whole(size, roi.margin)]
+        else:
+            parts = [tile.whole(size) for tile in best_tiles(region.interest, size, roi.patch_size, roi.patches)]
+        mirrored = roi.mirror and _on_other_side(region if roi.foreground else find_foreground(pixels), roi.mirror)
+        return [Place(*part, bool(mirrored)) for part in parts], roi.finds and region is None
 
 
 def _on_other_side(foreground: Region | None, side: str) -> bool:

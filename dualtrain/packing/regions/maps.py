@@ -18,11 +18,26 @@ class Box(NamedTuple):
     bottom: float
     right: float
 
-    def cut(self, pixels: np.ndarray, margin: float = 0) -> np.ndarray:
+    def whole(self, size: tuple[int, ...], margin: float = 0) -> tuple[slice, slice]:
+        """Its rows and columns within an image of `size`."""
         extra = margin * max(self.bottom - self.top, self.right - self.left)
         top, left = (max(0, int(np.floor(start - extra))) for start in self[:2])
-        bottom, right = (int(np.ceil(end + extra)) for end in self[2:])
-        return pixels[top:bottom, left:right]
+        bottom, right = (min(side, int(np.ceil(end + extra))) for side, end in zip(size, self[2:], strict=False))
+        return slice(top, bottom), slice(left, right)
+
+    def cut(self, pixels: np.ndarray, margin: float = 0) -> np.ndarray:
+        return pixels[self.whole(pixels.shape, margin)]
+
+
+class Place(NamedTuple):
+    """Where a packed image lies in its upright original."""
+
+    rows: slice
+    columns: slice
+    mirrored: bool = False
+
+    def cut(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels[self.rows, self.columns][:, :: -1 if self.mirrored else 1]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,165 @@
+"""`dualtrain.explain`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from dualtrain.backends.eager.apart import backend_apart, exact_as
+from dualtrain.console import tell
+from dualtrain.data.dataset import Dataset
+from dualtrain.errors import RunError, UserError, quoted, suggest
+from dualtrain.evaluation.assessing import Assessor
+from dualtrain.frames import Frame, Tabular
+from dualtrain.inference.committee import Committee
+from dualtrain.inference.ensemble import Ensemble
+from dualtrain.inference.explaining import drawings
+from dualtrain.inference.inputs import RawOptions
+from dualtrain.plugin_guard import naming_plugin_lines
+from dualtrain.plugins import Plugins, load_plugins
+from dualtrain.reporting.heat import coloured
+from dualtrain.runs.blend_file import is_blend
+from dualtrain.runs.mistakes import MISTAKES
+from dualtrain.runs.predictions import write_table
+from dualtrain.runs.validated import own_data, stored_validation
+from dualtrain.storage.addresses import check_paths, check_tables
+from dualtrain.storage.atomic import writing
+from dualtrain.storage.outputs import check_output
+
+_INDEX, _COLUMNS = "heat-maps.csv", ("id", "image", "label", "score", "peak_x", "peak_y", "strength", "file")
+_PICTURE = re.compile(r"\d{4,}-[\w.-]*\.heat\.jpg")
+_KEPT_SIDE = 256
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    id: str
+    """The sample's."""
+    image: str
+    """Differs from `id` where a sample has several files."""
+    label: str
+    """The class, label or column that is explained."""
+    score: float
+    peak: tuple[int, int]
+    """x and y, in the pixels of the upright image."""
+    heat: np.ndarray
+    """float32, stretched over the whole image, and at most 256 a side. A sample's strongest place is 1."""
+    path: Path
+
+
+@dataclass(frozen=True)
+class ExplainResult(Tabular):
+    path: Path
+    maps: list[HeatMap]
+
+    def to_arrow(self) -> pa.Table:
+        rows = [(m.id, m.image, m.label, m.score, *m.peak, float(m.heat.max()), m.path.name) for m in self.maps]
+        return pa.table(dict(zip(_COLUMNS, zip(*rows, strict=True), strict=True)))
+
+
+@naming_plugin_lines()
+def explain(
+    run: str | Path,
+    input: str | Path | Frame | None = None,
+    out: str | Path = "heat-maps",
+    *,
+    label: str | None = None,
+    limit: int | None = None,
+    images: str | Path | None = None,
+    image_column: str | None = None,
+    roi_masks: str | Path | None = None,
+    roi_run: str | Path | None = None,
+    table: str | Path | Frame | None = None,
+    plugins: Plugins = (),
+    device: str = "auto",
+) -> ExplainResult:
+    """Draw where a run finds its evidence, on the images of `input`, or on its worst validation samples."""
+    check_paths(run=run, out=out, images=images, roi_masks=roi_masks, roi_run=roi_run)
+    check_tables(input=input, table=table)
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise UserError(f"--limit is {limit!r}: expected a count from 1.")
+    if is_blend(str(run)):
+        raise UserError(f"{run} is a file. explain takes one run's folder, also for a blend: name one of its runs.")
+    load_plugins(plugins)
+    committee, backend = Committee.open(run), backend_apart(device, "fp32")
+    names = committee.target.names
+    if label is not None and str(label) not in names:
+        raise UserError(f"--label: {run} predicts {quoted(names)}, not {label!r}.{suggest(str(label), names)}")
+    if input is not None:
+        ensemble = committee.on(input, RawOptions(images, image_column, roi_masks, roi_run, table))
+        ensembles, ranks = [replace(ensemble, samples=ensemble.samples[:limit])], {}
+    elif images or image_column or roi_masks or roi_run or table is not None:
+        raise UserError("--images, --image-column, --table and the --roi options go with --input.")
+    else:
+        ranks = {sample: (rank, fold) for rank, (sample, fold) in enumerate(_worst(str(run), limit or MISTAKES))}
+        ensembles = list(_by_fold(committee, ranks))
+    folder, maps = _emptied(out), []
+    try:
+        with exact_as("fp32"):
+            for ensemble in ensembles:
+                for each in drawings(ensemble, None if label is None else names.index(str(label)), backend):
+                    rank, sample = ranks.get(each.sample, (each.sample,))[0], ensemble.source.ids[each.sample].as_py()
+                    path = _free_name(folder, rank + 1, each.image)
+                    with writing(path):
+                        coloured(each.picture, each.heat).save(path, "JPEG", quality=90)
+                    found = HeatMap(sample, each.image, names[each.name], each.score, each.peak, _kept(each.heat), path)
+                    maps.append((rank, found))
+    except RuntimeError as error:
+        if not backend.is_out_of_memory(error):
+            raise
+        raise RunError(
+            "A heat map takes a backward pass in fp32, which does not fit here. Try --device cpu."
+        ) from error
+    if not maps:
+        raise UserError("None of the images is readable, so nothing was drawn.")
+    result = ExplainResult(folder, [each for _, each in sorted(maps, key=lambda pair: pair[0])])
+    write_table(folder / _INDEX, result.to_arrow())
+    if committee.runs[0].packing.roi and isinstance(ensembles[0].source, Dataset):
+        tell([], ["Shards hold only the regions, so the maps are drawn on those. Raw images get them on the whole."])
+    return result
+
+
+def _worst(address: str, count: int) -> list[tuple[int, int]]:
+    """Each one's place in the data, and its fold."""
+    scored = stored_validation(address)
+    assessor = Assessor(scored.recipe.task, scored.target, scored.cases)
+    losses = assessor.losses(scored.scores, np.full(len(scored.scores), assessor.threshold(scored.scores) or 0))
+    rows = [row for row in np.argsort(-losses, kind="stable") if scored.readable[row]][:count]
+    return list(zip(scored.cases.samples[rows].tolist(), scored.cases.folds[rows].tolist(), strict=True))
+
+
+def _by_fold(committee: Committee, ranks: dict[int, tuple[int, int]]) -> Iterator[Ensemble]:
+    """A sample is explained by the model that did not train on it."""
+    dataset = own_data(committee.runs[0].folder, "explain without --input")
+    for number, run in enumerate(committee.runs):
+        if samples := [sample for sample, (_, fold) in ranks.items() if fold == number]:
+            ensemble = Ensemble.on([run], dataset, RawOptions(), "none")
+            yield replace(ensemble, samples=np.array(samples))
+
+
+def _emptied(out: str | Path) -> Path:
+    """Only the pictures of an earlier call are removed."""
+    if Path(out).expanduser().is_file():
+        raise UserError(f"--out {out} is a file: name a folder.")
+    index = check_output(f"{out}/{_INDEX}", "heat maps", lambda start: start.startswith(",".join(_COLUMNS).encode()))
+    for path in index.parent.iterdir():
+        if _PICTURE.fullmatch(path.name):
+            path.unlink()
+    return index.parent
+
+
+def _free_name(folder: Path, number: int, image: str) -> Path:
+    stem = f"{number:04d}-" + re.sub(r"[^\w.-]+", "_", image.removesuffix(Path(image).suffix))[-50:]
+    names = (folder / f"{stem}{f'-{repeat}' * (repeat > 1)}.heat.jpg" for repeat in range(1, 10**9))
+    return next(path for path in names if not path.exists())
+
+
+def _kept(heat: np.ndarray) -> np.ndarray:
+    """Small, since there may be thousands. Its strongest place keeps its value."""
+    small = Image.fromarray(heat)
+    small.thumbnail((_KEPT_SIDE, _KEPT_SIDE), Image.Resampling.BOX, None)
+    return np.asarray(small) * (heat.max() / (np.asarray(small).max() or 1))

@@ -1,0 +1,204 @@
+"""`dualtrain.export`."""
+
+import copy
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from dualtrain.commands.load import Predictor
+from dualtrain.console import tell
+from dualtrain.errors import RunError, UserError, one_line
+from dualtrain.images.settings import Packing
+from dualtrain.inference.committee import Committee
+from dualtrain.inference.exporting import graphs, timm_folder
+from dualtrain.inference.exporting.portable import Portable
+from dualtrain.inference.exporting.trials import Trial, trials
+from dualtrain.inference.given import SAMPLE
+from dualtrain.inference.inputs import RawOptions
+from dualtrain.inference.trained import TrainedRun
+from dualtrain.loading.framing import Framing
+from dualtrain.plugin_guard import naming_plugin_lines
+from dualtrain.plugins import Plugins, load_plugins
+from dualtrain.recipe.schema import Hardware, Views
+from dualtrain.recipe.values import ImageSizeLike
+from dualtrain.runs.blend_file import is_blend
+from dualtrain.runs.validated import own_data
+from dualtrain.storage.addresses import check_paths, is_remote
+from dualtrain.storage.atomic import replacing, writing
+
+FORMAT, VERSION = "dualtrain-export", 1
+TOLERANCE = 1e-4
+_BY_EXTENSION = {".onnx": "onnx", ".pt2": "torch", ".pt": "torch", "": "timm"}
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    path: Path
+    format: str
+    classes: list[str]
+    inputs: dict[str, str]
+    """Each one's type and axes."""
+    steps: list[str]
+    """What was done in packing, and is the caller's to repeat."""
+    difference: float
+    """The largest from `predict`'s scores, on the images that it was checked with."""
+
+
+@naming_plugin_lines()
+def export(
+    run: str | Path,
+    out: str | Path,
+    *,
+    format: Literal["onnx", "torch", "timm"] | None = None,
+    flips: str = "none",
+    image_size: ImageSizeLike | None = None,
+    plugins: Plugins = (),
+) -> ExportResult:
+    """Write a run, or the mean of its folds, so that it works without dualtrain. By default `out` tells the format."""
+    check_paths(run=run, out=out)
+    path = Path(out).expanduser()
+    kind = format or _BY_EXTENSION.get(path.suffix.lower())
+    if kind not in ("onnx", "torch", "timm"):
+        raise UserError("Give --format onnx, torch or timm.")
+    if kind == "onnx":
+        graphs.check_onnx()
+    if is_blend(str(run)):
+        raise UserError(f"{run} is a file. export takes one run's folder, also for a blend: export each of its runs.")
+    _check_destination(out, kind)
+    load_plugins(plugins)
+    given = Committee.open(run, flips, image_size)
+    if kind == "timm" and (len(given.runs) > 1 or flips != "none"):
+        raise UserError(
+            f"--format timm holds one bare model: name one, such as {given.runs[0].address}, without --flips."
+        )
+    committee, bits = replace(given, runs=list(map(_after_cutting, given.runs))), _bits(given.runs[0])
+    steps, module = list(_caller_steps(given.runs[0], bits, kind)), Portable(committee, bits)
+    first = committee.runs[0]
+    numbers = [each for each in first.encoding.inputs if each.categories is None]
+    tried = list(trials(first.recipe.train.image_size, bits, first.card.views, numbers, module.category_columns))
+    inputs = {name: _described(name, values, "sizes" in tried[0].inputs) for name, values in tried[0].inputs.items()}
+    predictor = Predictor(committee, Hardware(precision="fp32", micro_batch=1), "cpu", RawOptions())
+    if kind == "timm":
+        with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+            module.models[0] = timm_folder.write_timm(Path(scratch), given.runs[0], steps)
+            difference = _checked(predictor, committee, tried, lambda each: graphs.run_module(module, each))
+            path.mkdir(exist_ok=True)
+            for name in timm_folder.FILES:
+                (Path(scratch) / name).replace(path / name)
+        inputs = {}
+    else:
+        about = {"format": FORMAT, "version": VERSION, "task": committee.task.kind, "inputs": inputs, "steps": steps}
+        about |= {"numbers": module.number_columns, "categories": module.category_columns, "flips": flips}
+        about |= {
+            "threshold": (first.folder.finished_summary() or {}).get("metrics", {}).get("threshold")
+            and committee.threshold("saved")
+        }
+        with replacing(path) as partial:
+            runner = _written(kind, partial, module, tried[0], {"classes": predictor.classes, "dualtrain": about})
+            difference = _checked(predictor, committee, tried, runner)
+    return ExportResult(path, kind, predictor.classes, inputs, steps, difference)
+
+
+def _check_destination(out: str | Path, kind: str) -> None:
+    """It replaces only an earlier export."""
+    path = Path(out).expanduser()
+    if is_remote(out):
+        raise UserError(f"{out} must be local. Write it here, and then upload it.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if kind == "timm" and path.is_dir():
+            config = path / "config.json"
+            free = not any(path.iterdir()) or (
+                config.is_file() and b'"exported_by": "dualtrain"' in config.read_bytes()
+            )
+        else:
+            free = not path.exists() or (kind != "timm" and path.is_file() and FORMAT.encode() in path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Can't write {path}: {error.strerror}.") from None
+    if not free:
+        raise UserError(f"{path} exists, and is not an earlier export in this format: choose another name.")
+
+
+def _after_cutting(run: TrainedRun) -> TrainedRun:
+    """The run as it takes the caller's crops and patches, with nothing lost to JPEG."""
+    plain, roi = copy.copy(run), run.packing.roi
+    plain.packing = Packing((roi.patch_size,) * 2 if roi and roi.patches else run.packing.size, "png")
+    views = Views.model_construct(by=[SAMPLE], count=run.card.views) if run.card.views > 1 else None
+    plain.recipe = run.recipe.model_copy(update={"data": run.recipe.data.model_copy(update={"views": views})})
+    return plain
+
+
+def _bits(run: TrainedRun) -> int:
+    try:
+        return run.card.bits or own_data(run.folder, "").shapes.bits
+    except UserError:
+        tell([f"{run.address} did not record its images' depth, and its data is gone. The export takes 8 bits."])
+        return 8
+
+
+def _caller_steps(run: TrainedRun, bits: int, kind: str) -> Iterator[str]:
+    packing, roi, views = run.packing, run.packing.roi, run.recipe.data.views
+    if roi and roi.finds:
+        option = next(f"--roi-{name}" for name in ("foreground", "boxes", "masks", "run") if getattr(roi, name))
+        yield (
+            f"Cut out up to {roi.patches} patches of {roi.patch_size} px from the region, as `pack {option}` did."
+            if roi.patches
+            else f"Cut out the region, with a margin of {roi.margin:.0%}, as `pack {option}` did."
+        )
+    if roi and roi.mirror:
+        yield f"Mirror each image whose foreground does not lie on the {roi.mirror}, as `pack --mirror` did."
+    if views:
+        yield f"Give up to {views.count} views of one {' and '.join(views.by)} as one sample."
+    if packing.bits == 8:
+        yield "Scale images of 16 bits to 8, by dividing by 257."
+    if kind == "timm" and packing.size:
+        yield f"Shrink larger images to fit {packing.size[0]}x{packing.size[1]} px, with a bicubic filter."
+    if kind == "timm" and bits == 16:
+        yield "Divide images of 16 bits by 65535, and repeat their one channel three times."
+    if bits == 8 and packing.format != "png" and (roi or packing.size or packing.format):
+        which = "the images" if roi or packing.format else "the images that it shrank"
+        yield f"`pack` stored {which} as JPEG of quality {packing.quality}. Without that, their scores differ a little."
+    twice = np.multiply(run.recipe.train.image_size, 2 / np.sqrt(run.recipe.augment.crop_scale[0]))
+    box = (roi.patch_size,) * 2 if roi and roi.patches else packing.size
+    if packing.format != "png" and (box is None or Framing.of(run.recipe).reductions(np.array([box]))[0] > 1):
+        yield (
+            f"`predict` decodes a JPEG from about {twice[0]:.0f}x{twice[1]:.0f} px straight to a smaller size. Decoded "
+            "whole, its scores differ a little."
+        )
+
+
+def _described(name: str, values: np.ndarray, bags: bool) -> str:
+    return f"{values.dtype} [{', '.join([*graphs.free_axes(name, bags), str(values.shape[-1])])}]"
+
+
+def _written(kind: str, path: Path, module: Portable, trial: Trial, metadata: dict[str, Any]) -> graphs.Runner:
+    try:
+        return (graphs.write_onnx if kind == "onnx" else graphs.write_torch)(path, module, trial.inputs, metadata)
+    except (UserError, OSError):
+        raise
+    except Exception as error:
+        other = " Try --format torch." if kind == "onnx" else ""
+        cause = error.__cause__ or error  # The exporter's own message only says where to report it.
+        raise RunError(f"torch {torch.__version__} can't export this model ({one_line(cause)}).{other}") from error
+
+
+def _checked(predictor: Predictor, committee: Committee, tried: list[Trial], runner: graphs.Runner) -> float:
+    """A regression's values are compared in units of their spread, where that is above 1."""
+    differences = []
+    for trial in tried:
+        try:
+            scores = runner(trial.inputs)
+        except Exception as error:
+            raise RunError(
+                f"The export fails on images of {trial.inputs['images'].shape}, so it was not kept ({one_line(error)})."
+            ) from error
+        gaps = np.abs(scores - predictor(trial.images, trial.table))
+        differences.append((gaps / np.maximum(1, committee.target.spreads or 1)).max())
+    if not (difference := float(np.max(differences))) <= TOLERANCE:
+        raise RunError(f"The export's scores differ from predict's by {difference:.2g}, so it was not kept.")
+    return difference

@@ -1,0 +1,118 @@
+"""`dualtrain.load`: trained models that stay on a device, for your own program to call."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from dualtrain.backends.eager.apart import backend_apart, exact_as
+from dualtrain.console import tell
+from dualtrain.errors import UserError, quoted
+from dualtrain.evaluation.retrieval import Gallery, Matches
+from dualtrain.evaluation.scores import decide
+from dualtrain.frames import Frame
+from dualtrain.inference.activation import ActivationMaps
+from dualtrain.inference.committee import Committee, Runs, matches_of
+from dualtrain.inference.ensemble import Ensemble, Outputs, scoring_hardware
+from dualtrain.inference.given import SAMPLE, given_samples
+from dualtrain.inference.inputs import RawOptions, packing_for
+from dualtrain.inference.raw import RawSamples
+from dualtrain.inference.trained import Member
+from dualtrain.plugin_guard import naming_plugin_lines
+from dualtrain.plugins import Plugins, load_plugins
+from dualtrain.recipe.schema import Hardware
+from dualtrain.recipe.values import ImageSizeLike
+from dualtrain.storage.addresses import check_paths
+
+Columns = Frame | Mapping[str, Sequence[Any]] | None
+
+
+class Predictor:
+    """Call it on a list of paths, PIL images or arrays. For a run with `data.views`, each item is a list of those.
+
+    `table` has a row for each item, with the columns of `data.inputs` and of `--roi-boxes`.
+    """
+
+    def __init__(
+        self, committee: Committee, hardware: Hardware, device: str | torch.device, options: RawOptions
+    ) -> None:
+        self._committee, self._hardware, self._options = committee, hardware, options
+        self._backend, self._finder_of = backend_apart(device, hardware.precision), cache(ActivationMaps)
+        self._networks = [run.network(self._backend) for run in committee.runs]
+        self.classes: list[str] = list(committee.target.names)
+        """The scores' columns. For retrieval, the identities."""
+        models = [network.model for network in self._networks]
+        self.module: nn.Module = models[0] if len(models) == 1 else nn.ModuleList(models).eval()
+        """The trained model, or a list of them. It takes normalised images and gives logits."""
+
+    def __call__(self, images: Iterable[Any], table: Columns = None) -> np.ndarray:
+        """[images, classes]: the scores that `predict` writes."""
+        if self._committee.task.kind == "retrieval":
+            return self._matches(images, table, None).similarities
+        return self._committee.scores(self._outputs(images, table, features=False))
+
+    def predict(self, images: Iterable[Any], table: Columns = None, threshold: float | str | None = None) -> list[str]:
+        """The column `prediction`."""
+        target, task = self._committee.target, self._committee.task
+        if task.kind == "retrieval":
+            return self._matches(images, table, threshold).texts(target.names, task.new_label)
+        return decide(target, self(images, table), self._committee.threshold(threshold))
+
+    def features(self, images: Iterable[Any], table: Columns = None) -> np.ndarray:
+        """As `embed` gives them. Those of several models stand side by side."""
+        return np.hstack(self._outputs(images, table, features=True).values)
+
+    @cached_property
+    def _known(self) -> tuple[list[Gallery], float]:
+        return self._committee.galleries(), self._committee.threshold(None)
+
+    def _matches(self, images: Iterable[Any], table: Columns, threshold: float | str | None) -> Matches:
+        if threshold is None:
+            galleries, cut = self._known
+        else:
+            galleries, cut = self._committee.galleries(), self._committee.threshold(threshold)
+        return matches_of(self._outputs(images, table, features=True), galleries).with_new(cut)
+
+    @naming_plugin_lines()
+    def _outputs(self, images: Iterable[Any], table: Columns, features: bool) -> Outputs:
+        committee = self._committee
+        samples = given_samples(images, table, bags=committee.runs[0].recipe.data.views is not None)
+
+        def source_for(run: Member) -> RawSamples:
+            views, notes = run.recipe.data.views, list[str]()
+            views = views and views.model_copy(update={"by": [SAMPLE]})
+            source = RawSamples(samples, packing_for(run, self._options), views, notes, self._finder_of)
+            tell(notes)
+            return source
+
+        ensemble = replace(Ensemble.of(committee.runs, source_for, committee.flips), teams=committee.teams)
+        with exact_as(self._backend.traits.precision):
+            outputs = ensemble.outputs(self._hardware, self._backend, features, self._networks)
+        if not outputs.readable.all():
+            raise UserError(f"Can't read {quoted(ensemble.source.ids.filter(~outputs.readable).to_pylist())}.")
+        return outputs
+
+
+@naming_plugin_lines()
+def load(
+    run: Runs,
+    *,
+    device: str | torch.device = "auto",
+    precision: str = "auto",
+    flips: str | None = None,
+    image_size: ImageSizeLike | None = None,
+    micro_batch: int | None = None,
+    roi_masks: str | Path | None = None,
+    roi_run: str | Path | None = None,
+    plugins: Plugins = (),
+) -> Predictor:
+    """A finished run, all folds of one, several runs, or a saved blend, on the CPU or one GPU."""
+    check_paths(roi_masks=roi_masks, roi_run=roi_run)
+    hardware, _ = scoring_hardware("auto", precision, micro_batch, "load"), load_plugins(plugins)
+    committee = Committee.open(run, flips, image_size)
+    return Predictor(committee, hardware, device, RawOptions(roi_masks=roi_masks, roi_run=roi_run))

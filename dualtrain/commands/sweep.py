@@ -1,0 +1,241 @@
+"""`dualtrain.sweep`. It keeps no state of its own: what is left to do follows from its runs' folders."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from dualtrain.backends.eager.restarting import first_start
+from dualtrain.commands.train import RunResult, train
+from dualtrain.console import speaks_for_all, tell
+from dualtrain.errors import Diverged, UserError
+from dualtrain.evaluation.metrics import lower_is_better
+from dualtrain.evaluation.seeds import gaps, seed_noise
+from dualtrain.frames import Tabular
+from dualtrain.host.clock import call_start
+from dualtrain.plugin_guard import naming_plugin_lines
+from dualtrain.plugins import Plugins, load_plugins
+from dualtrain.recipe.grid import Setting, Values, settings
+from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.reporting.page import START
+from dualtrain.reporting.standings import Standing, Standings
+from dualtrain.runs.metrics_log import MetricsLog
+from dualtrain.runs.mirror import put
+from dualtrain.runs.predictions import write_table
+from dualtrain.runs.reading import each_run, readable
+from dualtrain.runs.report import read_if_there, write_report
+from dualtrain.storage.addresses import is_remote, join
+from dualtrain.storage.outputs import check_output
+from dualtrain.training.job import Job
+
+_TABLE, _TABLE_START = "sweep.csv", b"setting,seeds,"
+
+
+@dataclass(frozen=True)
+class SweepResult(Standings, Tabular):
+    status: str
+    """`finished`, or `stopped` by the time limit or a signal."""
+    address: str
+    """The folder of its runs, sweep.csv and report.html."""
+
+    def to_arrow(self) -> pa.Table:
+        rows = [
+            {"setting": row.title, "seeds": len(row.scores), self.metric: row.mean}
+            | {name: getattr(row, name) for name in ("spread", "difference", "margin", "halfway", "verdict")}
+            | {key: value if isinstance(value, float) else str(value) for key, value in row.values.items()}
+            for row in self.rows
+        ]
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        return pa.table(
+            {name: each if len(set(map(type, each))) == 1 else list(map(str, each)) for name, each in columns.items()}
+        )
+
+
+@dataclass
+class _Entrant:
+    setting: Setting
+    runs: dict[int, str]
+    """By seed."""
+    middle_step: int
+    """Where half its epochs end."""
+    halfway: float = math.nan
+    out: str | None = None
+    """Why it does not go on."""
+    scores: dict[str, float] = field(default_factory=dict)
+
+
+@naming_plugin_lines()
+def sweep(
+    recipe: RecipeLike,
+    values: Values,
+    overrides: Overrides = (),
+    *,
+    seeds: int = 3,
+    halve: bool = False,
+    started: float | None = None,
+    plugins: Plugins = (),
+) -> SweepResult:
+    """Train each combination of `values`, such as `{"train.lr": [1e-3, 3e-3]}`, with several seeds, below `run.dir`.
+
+    `run.time_limit` holds for them all, and the same call goes on. With `halve`, the worse half stops halfway.
+    """
+    started = first_start(call_start() if started is None else started)
+    if type(seeds) is not int or seeds < 1:
+        raise UserError(f"--seeds is {seeds!r}: expected a count from 1.")
+    base, files = load_recipe(recipe, overrides), load_plugins(plugins)
+    _check_folder(address := base.run.dir)
+    if base.run.stop_at_step:
+        raise UserError("run.stop_at_step would leave each run of the sweep unfinished. Lower train.epochs instead.")
+    entrants = _entrants(settings(base, values, seeds), range(base.run.seed, base.run.seed + seeds), halve, files)
+    metric = entrants[0].setting.recipe.task.metric_names[0]
+    sign, go = (
+        -1 if lower_is_better(metric) else 1,
+        partial(_train_all, entrants, partial(train, started=started, plugins=files)),
+    )
+    finished = True
+    if halve and (finished := go(to_the_middle=True)):
+        _stop_the_worse_half(entrants, metric, sign)
+    finished = finished and go(to_the_middle=False)
+    standings = _standings(entrants, metric, sign)
+    result = SweepResult(**vars(standings), status="finished" if finished else "stopped", address=address)
+    if speaks_for_all():
+        put(address, _TABLE, partial(write_table, table=result.to_arrow()))
+        put(address, "report.html", partial(_write_report, entrants, standings))
+    return result
+
+
+def _check_folder(address: str) -> None:
+    folder = readable(address, lambda each: [each.folds_file])
+    if folder.is_run() or folder.folds():
+        raise UserError(
+            f"run.dir {address} holds a run. Give the sweep a folder of its own, as in run.dir={address}-sweep."
+        )
+    if not is_remote(address):
+        check_output(folder.path / _TABLE, "a sweep", lambda start: start.startswith(_TABLE_START), "run.dir")
+        check_output(folder.report_file, "a report", lambda start: start.startswith(START.encode()), "run.dir")
+
+
+def _entrants(given: list[Setting], seeds: range, halve: bool, plugins: tuple[Path, ...]) -> list[_Entrant]:
+    """Each setting is checked against its data and its model, before the first takes an hour."""
+    entrants, questions = [], set()
+    for setting in given:
+        recipe = setting.recipe
+        if recipe.data.validation is None or (halve and recipe.train.epochs < 2):
+            raise UserError("A sweep needs data.validation, and --halve at least 2 train.epochs.")
+        if recipe.task.metric_names[0] != given[0].recipe.task.metric_names[0]:
+            raise UserError("The settings differ in their first metric. Set one in task.metrics.")
+        try:
+            job = Job.prepare(recipe, plugins=plugins)
+        except UserError as error:
+            raise UserError(f"With {setting.title}: {error}") from error
+        questions.add(tuple(job.dataset.ids.take(job.labels.validation).to_pylist()))
+        runs = {seed: join(join(recipe.run.dir, setting.folder), f"seed-{seed}") for seed in seeds}
+        entrants.append(_Entrant(setting, runs, job.schedule.step_after(recipe.train.epochs // 2)))
+    if len(questions) > 1:
+        tell(["The settings validate on different samples, which may be what sets them apart."])
+    return entrants
+
+
+def _train_all(entrants: list[_Entrant], run: Callable[..., RunResult], to_the_middle: bool) -> bool:
+    """False if it was stopped. Seed by seed, so that a sweep which is cut short has tried every setting."""
+    for seed in entrants[0].runs:
+        for entrant in (each for each in entrants if each.out is None):
+            address, recipe = entrant.runs[seed], entrant.setting.recipe
+            if to_the_middle and any(row["step"] >= entrant.middle_step for row in _validations(address)):
+                continue
+            earlier = recipe.run.resume_from and join(
+                join(recipe.run.resume_from, entrant.setting.folder), f"seed-{seed}"
+            )
+            keys = {
+                "run.dir": address,
+                "run.seed": seed,
+                "run.stop_at_step": entrant.middle_step if to_the_middle else None,
+            }
+            keys["run.resume_from"] = (
+                earlier if earlier and readable(each_run(earlier)[0], lambda _: []).is_run() else None
+            )
+            tell([], [f"Sweep: {entrant.setting.title}, seed {seed}" + ", to the middle" * to_the_middle + "."])
+            try:
+                reason = run(recipe, keys).summary["stop_reason"]
+            except Diverged as error:
+                tell([f"{entrant.setting.title} is left out of the sweep. {error}"])
+                entrant.out, reason = "diverged", None
+            if reason not in (None, "stop_at_step"):
+                return False
+    return True
+
+
+def _validations(address: str) -> list[dict[str, Any]]:
+    """Of all folds, the first's."""
+    folder = readable(each_run(address)[0], lambda each: [each.metrics_file])
+    return [row for row in MetricsLog(folder.metrics_file).rows() if row["kind"] == "validation"]
+
+
+def _stop_the_worse_half(entrants: list[_Entrant], metric: str, sign: int) -> None:
+    for entrant in (each for each in entrants if each.out is None):
+        logs = (
+            [row for row in _validations(run) if row["step"] <= entrant.middle_step] for run in entrant.runs.values()
+        )
+        entrant.halfway = statistics.fmean(math.nan if log[-1].get(metric) is None else log[-1][metric] for log in logs)
+    ranked = sorted(entrants, key=lambda each: math.inf if math.isnan(each.halfway) else -sign * each.halfway)
+    kept = ranked[: math.ceil(len(ranked) / 2)]
+    for entrant in ranked[len(kept) :]:
+        if entrant.halfway != kept[-1].halfway:  # A tie is no reason.
+            entrant.out = entrant.out or "stopped early"
+
+
+def _standings(entrants: list[_Entrant], metric: str, sign: int) -> Standings:
+    for entrant in entrants:
+        for run in entrant.runs.values():
+            summary = readable(run, lambda each: [each.summary_file, each.folds_file]).finished_summary()
+            if summary and summary["metrics"].get(metric) is None:
+                entrant.out = entrant.out or "undefined"
+            elif summary:
+                entrant.scores[run] = summary["metrics"][metric]
+    ranked = [each for each in entrants if each.scores and each.out in (None, "stopped early")]
+    ranked.sort(key=lambda each: -sign * statistics.fmean(each.scores.values()))
+    scores = [list(each.scores.values()) for each in ranked]
+    rows: list[Standing] = []
+    for entrant, own, gap in zip(ranked, scores, gaps(scores, 0), strict=True):
+        verdict = "noise unknown" if math.isnan(gap.margin) else "worse" if gap.is_clear else "within noise"
+        spread = statistics.stdev(own) if len(own) > 1 else math.nan
+        figures = (gap.value, gap.margin, verdict) if rows else (0.0, math.nan, "best")
+        rows.append(_standing(entrant, statistics.fmean(own), spread, *figures))
+    rest = [each for each in entrants if not any(each is other for other in ranked)]
+    rows += [_standing(each, math.nan, math.nan, math.nan, math.nan, each.out or "unfinished") for each in rest]
+    return Standings(metric, rows, seed_noise(scores))
+
+
+def _standing(entrant: _Entrant, mean: float, spread: float, gap: float, margin: float, verdict: str) -> Standing:
+    setting, scores = entrant.setting, entrant.scores
+    return Standing(
+        setting.title,
+        setting.values,
+        list(scores),
+        list(scores.values()),
+        mean,
+        spread,
+        gap,
+        margin,
+        verdict,
+        entrant.halfway,
+    )
+
+
+def _write_report(entrants: list[_Entrant], standings: Standings, path: Path) -> None:
+    """The curves of each setting's first seed, and of its first fold."""
+    by_title = {each.setting.title: next(iter(each.runs.values())) for each in entrants}
+    folders = [
+        readable(
+            each_run(by_title[row.title])[0],
+            lambda each: [each.summary_file, each.metrics_file, each.plan_file, each.review_file],
+        )
+        for row in standings.rows
+    ]
+    begun = [(folder, read_if_there(folder, folder.summary_file)) for folder in folders if folder.is_run()]
+    write_report(path, begun, standings=standings)

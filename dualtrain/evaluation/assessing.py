@@ -1,0 +1,111 @@
+"""The metrics of some scores on labelled samples, each with its values in the same draws."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dualtrain.data.targets import LabelSpace
+from dualtrain.evaluation.cases import Cases
+from dualtrain.evaluation.metrics import YES_OR_NO, compared, is_share, one_metric, tuned_threshold, yes_or_no
+from dualtrain.evaluation.resampled_metrics import resampled
+from dualtrain.evaluation.resampling import TAIL, Draws, Estimate, Interval
+from dualtrain.evaluation.retrieval import Matches, best_threshold
+from dualtrain.evaluation.scores import as_scores, sample_losses
+from dualtrain.recipe.task import Task
+
+
+@dataclass(frozen=True)
+class Assessor:
+    """For retrieval, the scores are a `Matches.table`."""
+
+    task: Task
+    target: LabelSpace
+    cases: Cases
+
+    @cached_property
+    def perfect(self) -> np.ndarray:
+        return as_scores(self.target, self.cases.truth)
+
+    @cached_property
+    def _draws(self) -> Draws:
+        return Draws.bootstrap(self.cases)
+
+    @cached_property
+    def _firsts(self) -> np.ndarray:
+        """A sample of each row that the metrics count."""
+        members = self.cases.members
+        return np.arange(len(self.cases)) if members is None else np.unique(members, return_index=True)[1]
+
+    def among(self, rows: np.ndarray) -> "Assessor":
+        return replace(self, cases=self.cases.take(rows))
+
+    def threshold(self, scores: np.ndarray, without: int | None = None) -> float | None:
+        """The best on all samples, or `without` one part. None for a task that has none."""
+        rows = self.cases.parts != without
+        if self.task.kind == "retrieval":
+            return best_threshold(Matches.of_table(scores[rows]), self.cases.truth[rows, 0])
+        if self.task.kind not in YES_OR_NO:
+            return None
+        return tuned_threshold(self.target, *(part[rows[self._firsts]] for part in self._compared(scores)))
+
+    def held_out_thresholds(self, scores: np.ndarray | list[np.ndarray]) -> np.ndarray:
+        """For each sample, the one that is best on the other parts. A list has a table of scores for each part."""
+        parts = self.cases.parts
+        if not (self.task.kind == "retrieval" or (self.task.kind in YES_OR_NO and "f1" in self.task.metric_names)):
+            return np.full(len(parts), 0.5)
+        tables = scores if isinstance(scores, list) else [scores] * (parts.max() + 1)
+        return np.array([self.threshold(table, part) for part, table in enumerate(tables)])[parts]
+
+    def losses(self, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        """For retrieval, what each sample lacks of a MAP@5 of 1."""
+        if self.task.kind == "retrieval":
+            return 1 - Matches.of_table(scores).with_new(thresholds).precisions(self.cases.truth[:, 0])
+        return sample_losses(self.target, self.perfect, scores)
+
+    def estimate(self, name: str, scores: np.ndarray, thresholds: np.ndarray) -> Estimate:
+        if name == "loss" or self.task.kind == "retrieval":
+            values = self.losses(scores, thresholds)
+            means = self._draws.means((values if name == "loss" else 1 - values)[:, None])[:, 0]
+            return Estimate(float(means[0]), means)
+        perfect, scores = self._compared(scores)
+        if name == "f1" and self.task.kind in YES_OR_NO:  # Of plain decisions, pF1 is F1.
+            name, scores = "pf1", (scores >= thresholds[self._firsts, None]).astype(np.float64)
+        return Estimate(
+            one_metric(name, self.target, perfect, scores),
+            resampled(name, self.target, perfect, scores, self._draws.of_rows(self._firsts)),
+        )
+
+    def estimates(self, scores: np.ndarray, thresholds: np.ndarray) -> dict[str, Estimate]:
+        return {name: self.estimate(name, scores, thresholds) for name in self.task.metric_names}
+
+    def intervals(self, estimates: dict[str, Estimate]) -> dict[str, Interval]:
+        return {name: self._interval(name, estimate) for name, estimate in estimates.items()}
+
+    def without_each_part(self, scores: np.ndarray) -> np.ndarray:
+        """The first metric on all samples, and then without each part in turn."""
+        name, draws = self.task.metric_names[0], Draws.leaving_out(self.cases.parts)
+        if name == "loss":
+            return draws.means(sample_losses(self.target, self.perfect, scores)[:, None])[:, 0]
+        return resampled(name, self.target, *self._compared(scores), draws.of_rows(self._firsts))
+
+    def _compared(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.cases.members is None:
+            return self.perfect, scores
+        return compared(self.task, self.target, self.cases.truth, scores, self.cases.members)
+
+    def _interval(self, name: str, estimate: Estimate) -> Interval:
+        """No draw holds a mistake that the samples lack. So a flawless share gets the binomial's exact bound."""
+        interval = estimate.interval()
+        if not is_share(name):
+            return interval
+        unseen = 1 - TAIL ** (1 / self._witnesses(name)) if interval.high - interval.low < 1e-6 else 0
+        low, high = np.clip([interval.low - unseen, interval.high + unseen], 0, 1).tolist()
+        return Interval(interval.value, low, high)
+
+    def _witnesses(self, name: str) -> int:
+        """The units in which a mistake could have shown: for most metrics, those of the rarest class."""
+        if name in ("accuracy", "map5"):
+            return self.cases.unit_count
+        truth = yes_or_no(self.target, self.perfect, self.perfect)[0]
+        return min(len(set(self.cases.units[column])) for column in np.hstack([truth, ~truth]).T if column.any())

@@ -1,0 +1,116 @@
+"""Several runs' scores as one, and the search for the best such blend."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dualtrain.data.targets import LabelSpace
+from dualtrain.evaluation.assessing import Assessor
+from dualtrain.evaluation.metrics import YES_OR_NO, lower_is_better
+from dualtrain.evaluation.scores import as_scores
+from dualtrain.evaluation.temperature import tempered
+
+_QUANTILES = 257
+_MOST_RANKED_LABELS = 100
+
+
+@dataclass(frozen=True)
+class Blend:
+    weights: np.ndarray
+    quantiles: np.ndarray | None = None
+    """For a blend of ranks: [runs, labels, levels] of the scores that it was fitted on, with 0 and 1 at the ends.
+
+    So an image's rank does not depend on the images beside it. The mean rank is turned back into a probability.
+    """
+    temperature: float = 1.0
+
+    @property
+    def method(self) -> str:
+        return "scores" if self.quantiles is None else "ranks"
+
+    def __call__(self, target: LabelSpace, tables: Sequence[np.ndarray]) -> np.ndarray:
+        terms = np.stack(tables) if self.quantiles is None else _ranks(tables, self.quantiles)
+        return tempered(target, self.of_terms(target, terms), self.temperature)
+
+    def of_terms(self, target: LabelSpace, terms: np.ndarray) -> np.ndarray:
+        """From the runs' scores or ranks, without the temperature."""
+        mean = np.tensordot(self.weights, terms, 1)
+        if self.quantiles is None:
+            return mean
+        scales = np.tensordot(self.weights, self.quantiles, 1)
+        chances = [np.interp(ranks, _levels(scale), scale) for ranks, scale in zip(mean.T, scales, strict=True)]
+        return as_scores(target, np.stack(chances, 1))
+
+
+def best_blends(assessor: Assessor, tables: list[np.ndarray]) -> Iterator[tuple[Blend, np.ndarray]]:
+    """The best on all samples, and then without each part in turn. Each comes with its scores of all samples.
+
+    Weights are fitted by least squares, which is smooth and so overfits less than a search for the metric would.
+    The first metric then chooses between those, equal weights, and each run alone.
+    """
+    target, count, parts = assessor.target, len(tables), assessor.cases.parts
+    sign = -1 if lower_is_better(assessor.task.metric_names[0]) else 1
+    scores, quantiles = np.stack(tables), _quantiles(target, tables)
+    ranks = scores if quantiles is None else _ranks(tables, quantiles)
+    errors = (scores - assessor.perfect) / (target.spreads or 1)
+
+    def scored(blend: Blend) -> np.ndarray:
+        return blend.of_terms(target, scores if blend.quantiles is None else ranks)
+
+    def judged(blend: Blend) -> tuple[Blend, np.ndarray]:
+        return blend, np.nan_to_num(sign * assessor.without_each_part(scored(blend)), nan=-np.inf)
+
+    equal, *alone = (judged(Blend(weights)) for weights in (np.full(count, 1 / count), *np.eye(count)))
+    for turn, rows in enumerate(parts != part for part in range(-1, parts.max() + 1)):
+        fitted = [Blend(_least_error(errors[:, rows].reshape(count, -1)))]
+        if quantiles is not None:
+            fitted.append(Blend(_best_fit(ranks[:, rows], assessor.perfect[rows, -ranks.shape[2] :]), quantiles))
+        best = max([equal, *map(judged, fitted), *alone], key=lambda pair: pair[1][turn])[0]
+        yield best, scored(best)
+
+
+def _quantiles(target: LabelSpace, tables: list[np.ndarray]) -> np.ndarray | None:
+    """None where ranks would not do: several classes' no longer add up to 1, and values lose their unit."""
+    if target.kind not in YES_OR_NO or target.outputs > _MOST_RANKED_LABELS:
+        return None
+    places = np.linspace(0, len(tables[0]) - 1, _QUANTILES).round().astype(int)
+    inner = np.stack([np.sort(table[:, -target.outputs :].T)[:, places] for table in tables])
+    return np.pad(inner, ((0, 0), (0, 0), (1, 1)), constant_values=(0, 1))
+
+
+def _levels(quantiles: np.ndarray) -> np.ndarray:
+    return np.linspace(0, 1, len(quantiles))
+
+
+def _ranks(tables: Sequence[np.ndarray], quantiles: np.ndarray) -> np.ndarray:
+    def ranked(column: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        values, places, counts = np.unique(scale, return_inverse=True, return_counts=True)
+        return np.interp(column, values, np.bincount(places, _levels(scale)) / counts)
+
+    return np.array(
+        [list(map(ranked, table.T[-len(own) :], own)) for table, own in zip(tables, quantiles, strict=True)]
+    ).transpose(0, 2, 1)
+
+
+def _least_error(errors: np.ndarray) -> np.ndarray:
+    """The weights that add up to 1 and leave the least squared error. One more observation asks for that sum."""
+    products = errors @ errors.T
+    return _weights(np.pad(products / (products.max() or 1), (0, 1)) + 1)
+
+
+def _best_fit(ranks: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """The weights whose sum correlates best with the truth."""
+    columns = np.concatenate([ranks, truth[None]])
+    centred = (columns - columns.mean(1, keepdims=True)).reshape(len(columns), -1)
+    return _weights(centred @ centred.T)
+
+
+def _weights(products: np.ndarray) -> np.ndarray:
+    """Least squares without negative weights, from the products of the terms and, last, their aim."""
+    from scipy.optimize import nnls
+
+    values, vectors = np.linalg.eigh(products)
+    root = (vectors * np.sqrt(values.clip(0))).T
+    weights = nnls(root[:, :-1], root[:, -1], maxiter=100 * len(root))[0]
+    return weights / weights.sum() if weights.any() else np.full(len(weights), 1 / len(weights))

@@ -1,0 +1,34 @@
+"""ROC, precision-recall and calibration curves, with few enough points to store."""
+
+from typing import Any
+
+import numpy as np
+
+from dualtrain.data.targets import LabelSpace
+from dualtrain.evaluation.metrics import yes_or_no
+from dualtrain.evaluation.resampled_metrics import ranked_counts
+from dualtrain.evaluation.resampling import Draws
+
+_MOST_CLASSES, _BINS = 8, 10
+
+
+def curves(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> dict[str, dict[str, Any]]:
+    """For the most frequent classes or labels, each against the rest: the x and the y of each curve."""
+    if target.kind == "regression" or not np.isfinite(scores).all():
+        return {}
+    truth, scores = yes_or_no(target, perfect, scores)
+    names, everything = target.names[-truth.shape[1] :], Draws(np.zeros(len(truth), int), np.ones((1, 1), np.float32))
+    usable = [column for column in np.argsort(-truth.sum(0), kind="stable") if 0 < truth[:, column].mean() < 1]
+    result = {}
+    for column in sorted(usable[:_MOST_CLASSES]):
+        real, said = truth[:, column], scores[:, column]
+        (found,), (false,) = ranked_counts(real, said, everything)
+        recall, chosen = found / found[-1], found + false > 0
+        bins = [rows for each in range(_BINS) if (rows := np.minimum(said * _BINS // 1, _BINS - 1) == each).any()]
+        points = {
+            "roc": [false / false[-1], recall],
+            "precision": [recall[chosen], found[chosen] / (found + false)[chosen]],
+            "calibration": [[said[rows].mean() for rows in bins], [real[rows].mean() for rows in bins]],
+        }
+        result[names[column]] = {kind: np.array(each, float).round(4).tolist() for kind, each in points.items()}
+    return result

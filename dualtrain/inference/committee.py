@@ -1,0 +1,89 @@
+"""What a RUN argument stands for: a run, all folds of one, several, or a saved blend."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from dualtrain.console import tell
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.targets import LabelSpace
+from dualtrain.errors import UserError
+from dualtrain.evaluation.retrieval import Gallery, Matches, match
+from dualtrain.evaluation.scores import in_units
+from dualtrain.frames import Frame
+from dualtrain.inference.ensemble import Ensemble, Outputs
+from dualtrain.inference.inputs import RawOptions
+from dualtrain.inference.thresholds import choose_threshold
+from dualtrain.inference.trained import TrainedRun
+from dualtrain.recipe.task import Task
+from dualtrain.recipe.values import ImageSizeLike, listed
+from dualtrain.runs.blend_file import SavedBlend, is_blend, read_blend
+from dualtrain.runs.gallery import read_gallery
+from dualtrain.runs.reading import begun_runs
+from dualtrain.storage.addresses import check_paths
+
+Runs = str | Path | Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class Committee:
+    runs: list[TrainedRun]
+    teams: list[int]
+    """Each run's place in the blend."""
+    saved: SavedBlend | None
+    flips: str
+
+    @classmethod
+    def open(cls, given: Runs, flips: str | None = None, image_size: ImageSizeLike | None = None) -> "Committee":
+        """A blend brings the flips and the size that it was fitted with."""
+        for each in listed(given):
+            check_paths(run=each)
+        addresses, saved = list(map(str, listed(given))), None
+        if not addresses:
+            raise UserError("Name at least one run.")
+        if blends := list(filter(is_blend, addresses)):
+            saved = read_blend(blends[0])
+            if len(addresses) > 1:
+                raise UserError(f"{blends[0]} is a blend, which names its own runs: give it alone.")
+            addresses, flips, image_size = saved.runs, flips or saved.flips, image_size or saved.image_size
+        pairs = [(place, run) for place, address in enumerate(addresses) for run in begun_runs(address)]
+        runs = [TrainedRun(address, image_size) for _, address in pairs]
+        for run in runs:
+            if (run.encoding.main.kind, run.card.classes) != (runs[0].encoding.main.kind, runs[0].card.classes):
+                raise UserError(
+                    f"{run.address} has another task or other classes than {runs[0].address}: leave one out."
+                )
+            if image_size and (box := run.packing.size) and max(run.recipe.train.image_size) > max(box):
+                tell([f"The run's images are first shrunk to {box[0]}x{box[1]} px, so --image-size adds no detail."])
+        return cls(runs, [place if saved else 0 for place, _ in pairs], saved, flips or "none")
+
+    @property
+    def task(self) -> Task:
+        return self.runs[0].recipe.task
+
+    @property
+    def target(self) -> LabelSpace:
+        return self.runs[0].encoding.main
+
+    def on(self, input: str | Path | Frame | Dataset, options: RawOptions) -> Ensemble:
+        return replace(Ensemble.on(self.runs, input, options, self.flips), teams=self.teams)
+
+    def threshold(self, given: float | str | None) -> float:
+        return choose_threshold(self.runs, given, self.saved.threshold if self.saved else None)
+
+    def galleries(self) -> list[Gallery]:
+        return [read_gallery(run.folder) for run in self.runs]
+
+    def scores(self, outputs: Outputs) -> np.ndarray:
+        """An unreadable sample's are the training set's means."""
+        values = outputs.values
+        scores = self.saved.blend(self.target, values).astype(np.float32) if self.saved else values[0]
+        scores = in_units(self.target, scores)
+        scores[~outputs.readable] = np.mean([run.encoding.main.means for run in self.runs], 0)
+        return scores
+
+
+def matches_of(outputs: Outputs, galleries: list[Gallery]) -> Matches:
+    return match([values * outputs.readable[:, None] for values in outputs.values], galleries)

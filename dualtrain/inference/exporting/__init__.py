@@ -1,0 +1,1 @@
+"""A run as a file or a folder that needs no dualtrain."""

@@ -1,0 +1,80 @@
+"""What `pack` and the loader do to an image's size, as operators that take any size and can be exported."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.resample import centred, interpolation
+
+
+@dataclass(frozen=True)
+class Framer:
+    framing: Framing
+    box: tuple[int, int] | None
+    """What `pack` fits an image into."""
+    bits: int
+
+    def __call__(self, pixels: Tensor, sizes: Tensor) -> Tensor:
+        """From [N, H, W, C], of which each image fills float64 `sizes` [N, 2], to [N, C, *frame] from 0 to 1."""
+        images, frame = pixels.permute(0, 3, 1, 2).float(), self.framing.frame
+        if self.box:
+            images, sizes = self._shrunk(images, sizes)
+        if self.box is None or self.framing.reductions(np.array([self.box]))[0] > 1:
+            images, sizes = self._reduced(images, sizes)
+        sizes = sizes.float()
+        windows = centred(sizes, frame, self.framing.fit)
+        for axis in (1, 0):
+            weights = interpolation(
+                windows[:, axis], windows[:, axis + 2], sizes[:, axis], frame[axis], images.shape[3]
+            )
+            images = weights[:, None] @ images.transpose(2, 3)
+        return images / (2**self.bits - 1)
+
+    def _shrunk(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """As Pillow's bicubic filter, which rounds 8 bits after each axis."""
+        assert self.box is not None
+        scale = torch.minimum(self.box[0] / sizes[:, :1], self.box[1] / sizes[:, 1:]).clamp(max=1)
+        fitted = (sizes * scale).round().clamp(min=1)
+        for axis in (1, 0):
+            size, stride = sizes[:, axis, None, None], (sizes / fitted)[:, axis, None, None]
+            centres, sources = (_up_to(fitted[:, axis])[:, None] + 0.5) * stride, torch.arange(images.shape[3]) + 0.5
+            x = ((sources - centres) / stride).abs().float()
+            weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5)
+            weights = weights * ((x < 2) & (sources < size))
+            images = (weights / weights.sum(2, keepdim=True).clamp(min=1e-3))[:, None] @ images.transpose(2, 3)
+            if self.bits == 8 or axis == 0:
+                images = (images + 0.5).floor().clamp(0, 2**self.bits - 1)
+        return images, fitted
+
+    def _reduced(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """As `Framing.reductions`, and the averaging of whole pixels by which a PNG is decoded smaller."""
+        (height, width), pick = self.framing.frame, torch.maximum if self.framing.fit == "pad" else torch.minimum
+        spare = pick(sizes[:, :1] / height, sizes[:, 1:] / width) * self.framing.augment.crop_scale[0] ** 0.5
+        factor = (1 + (spare >= 2).long() + 2 * (spare >= 4).long() + 4 * (spare >= 8).long()).double()
+        sums, counts = images.long(), []
+        for axis in (1, 0):
+            size = sizes[:, axis, None]
+            starts = _up_to((size / factor).ceil()) * factor
+            starts, stops = torch.minimum(starts, size).long(), torch.minimum(starts + factor, size).long()
+            totals = F.pad(sums.cumsum(3), (1, 0))
+            before, after = (
+                totals.gather(3, each[:, None, None].expand(*totals.shape[:3], -1)) for each in (starts, stops)
+            )
+            sums = (after - before).transpose(2, 3)
+            counts.append((stops - starts).clamp(min=1))
+        count = (counts[1][:, :, None] * counts[0][:, None])[:, None]
+        # Pillow divides 8 bits by a multiplication, whose factor is rounded down.
+        sums = sums + count // 2
+        means = sums * (torch.full_like(count, 2**24) // count) // 2**24 if self.bits == 8 else sums // count
+        return means.float(), sizes / factor
+
+
+def _up_to(counts: Tensor) -> Tensor:
+    """0, 1 and so on, for the largest of them."""
+    most = counts.max().long().item()
+    torch._check(most >= 1)
+    return torch.arange(most).double()

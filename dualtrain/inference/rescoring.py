@@ -1,0 +1,134 @@
+"""Scores for `evaluate` that are not stored: on other labelled data, or on the validation samples in another way."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from dualtrain.backends.protocol import Backend
+from dualtrain.backends.selection import choose_launcher
+from dualtrain.console import tell
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.known_labels import read_known
+from dualtrain.data.labels import read_labels
+from dualtrain.data.tables.cells import Columns
+from dualtrain.errors import UserError
+from dualtrain.evaluation.retrieval import NEW
+from dualtrain.frames import Frame
+from dualtrain.inference.committee import Committee, matches_of
+from dualtrain.inference.ensemble import Ensemble
+from dualtrain.inference.inputs import RawOptions
+from dualtrain.plugin_guard import with_plugins
+from dualtrain.recipe.schema import Hardware
+from dualtrain.recipe.values import ImageSizeLike, listed
+from dualtrain.runs.reading import begun_runs
+from dualtrain.runs.truth import cases_of
+from dualtrain.runs.validated import Scored, own_data, stored_fold
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """One table of scores to make."""
+
+    committee: Committee
+    ensemble: Ensemble
+    blank: Scored
+    """All but the scores."""
+
+    def run(self, hardware: Hardware, backend: Backend) -> Scored:
+        retrieves = self.committee.task.kind == "retrieval"
+        outputs = self.ensemble.outputs(hardware, backend, features=retrieves)
+        scores = matches_of(outputs, self.committee.galleries()).table if retrieves else self.committee.scores(outputs)
+        return replace(self.blank, scores=scores, readable=outputs.readable)
+
+
+def on_validation(address: str, flips: str | None, image_size: ImageSizeLike | None) -> list[Scoring]:
+    """Each fold on the samples that it held out."""
+    scorings, dataset = [], None
+    for fold in begun_runs(address):
+        stored, committee = stored_fold(fold), Committee.open(fold, flips, image_size)
+        dataset = dataset or own_data(committee.runs[0].folder, "--flips or --image-size without --input")
+        scorings.append(
+            Scoring(committee, replace(committee.on(dataset, RawOptions()), samples=stored.cases.samples), stored)
+        )
+    return scorings
+
+
+def on_input(
+    committee: Committee, name: str, input: str | Path | Frame, options: RawOptions, label: list[str]
+) -> Scoring:
+    """`label` names other columns than those of training."""
+    ensemble, recipe, target = committee.on(input, options), committee.runs[0].recipe, committee.target
+    source, trained = ensemble.source, listed(recipe.data.label)
+    if label and len(label) != len(trained):
+        raise UserError(f"--label names {len(label)} column(s), and {name} was trained on {', '.join(trained)}.")
+    truth = read_known(source, label or trained, target, recipe.task)
+    samples = np.flatnonzero(~np.isnan(truth).any(1))
+    if not len(samples):
+        raise UserError(
+            f"No sample of --input has a label in {', '.join(label or trained)}. Name the column in --label."
+        )
+    if blank := len(truth) - len(samples):
+        tell([f"{blank:,} of the {len(truth):,} samples have no label, and are left out."])
+    if target.kind == "retrieval":
+        truth = np.where(
+            np.isin(truth, np.concatenate([each.identities for each in committee.galleries()])), truth, NEW
+        )
+    _warn_if_trained_on(committee, source, samples)
+    group = recipe.data.validation.group if recipe.data.validation else None
+    if group and not _has(source, group):
+        tell([f"--input has no column {group}, so the intervals take its samples as unrelated. --group names another."])
+        group = None
+    cases = cases_of(source, samples, truth[samples], group, recipe.task.pool_by)
+    threshold = None
+    with suppress(UserError):  # Without one, it is tuned on the other parts of the input.
+        threshold = committee.threshold("saved")
+    scored = Scored(name, recipe, target, cases, np.empty(0), np.empty(0), threshold)
+    return Scoring(committee, replace(ensemble, samples=samples), scored)
+
+
+def score_all(scorings: list[list[Scoring]], hardware: Hardware, plugins: tuple[Path, ...]) -> list[list[Scored]]:
+    """In one launch, with one run's models on the device at a time."""
+    return choose_launcher(hardware).launch(partial(with_plugins, plugins, partial(_run_all, scorings, hardware)))
+
+
+def _run_all(scorings: list[list[Scoring]], hardware: Hardware, backend: Backend) -> list[list[Scored]]:
+    return [[scoring.run(hardware, backend) for scoring in each] for each in scorings]
+
+
+def _has(source: Columns, column: str) -> bool:
+    try:
+        source.column(column)
+    except UserError:
+        return False
+    return True
+
+
+def _warn_if_trained_on(committee: Committee, source: Columns, samples: np.ndarray) -> None:
+    """Shards are compared by their images' content, and raw files by their ids."""
+    with suppress(UserError):  # The training data may be gone.
+        datasets = {each.card.fingerprint: each.recipe for each in committee.runs}
+        opened = {fingerprint: Dataset.of(recipe) for fingerprint, recipe in datasets.items()}
+        seen = np.zeros(len(source.ids), bool)
+        for run in committee.runs:
+            own = opened[run.card.fingerprint]
+            training = read_labels(own, run.recipe.data, run.recipe.task).training
+            if isinstance(source, Dataset) and source.packing == own.packing:
+                seen |= np.isin(_first_keys(source), _first_keys(own)[training])
+            else:
+                names = set(own.ids.take(training).to_pylist())
+                seen |= [name in names for name in source.ids.to_pylist()]
+        if count := int(seen[samples].sum()):
+            example = source.ids[int(samples[seen[samples].argmax()])]
+            tell(
+                [
+                    f"{count:,} of the {len(samples):,} samples, such as {example}, have the image or the id of a "
+                    "training sample. If they were trained on, the figures are too good."
+                ]
+            )
+
+
+def _first_keys(dataset: Dataset) -> np.ndarray:
+    return dataset.content_keys if dataset.views is None else dataset.content_keys[dataset.views.images[:, 0]]

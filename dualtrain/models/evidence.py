@@ -1,0 +1,151 @@
+"""Where in its images a model finds the evidence for one output.
+
+At several depths, a position's evidence is what the output would lose, to first order, if its features were those of
+the image's typical position. That needs no particular head or architecture, and it is in the output's own unit, so
+depths can be added and a sample's views compared.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dualtrain.data.targets import LabelSpace
+from dualtrain.loading.batch import Batch
+from dualtrain.models.blocks import find_blocks
+from dualtrain.models.heads import TASK_HEAD
+from dualtrain.models.network import Network, run_backbone, run_head
+
+_DEPTHS = 4
+_FIRST_DEPTH = 0.25
+"""A share of the blocks. Earlier ones see too little to mean a class, and would need the most memory."""
+_FINEST_CELLS, _MAP_SIDE = 64, 256
+_AsPlanes = Callable[[Tensor], Tensor]
+"""From a block's output for one image to [features, rows, columns]."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    name: int
+    """The place among the target's names of what is explained."""
+    logits: Tensor
+    maps: list[np.ndarray]
+    """For each view, stretched over the model's frame. Evidence against is 0."""
+
+
+def find_evidence(
+    network: Network, batch: Batch, target: LabelSpace, name: int | None, check: Callable[[], None] = lambda: None
+) -> Evidence:
+    """For a batch of one sample, one view at a time. `check` is called after each block, and may raise.
+
+    By default it explains the best class or label, a binary task's positive class, or the first column.
+    """
+    model, present = network.model.requires_grad_(False), batch.sizes[..., 0] > 0
+    parts = [part for _, part in network.cut(batch, 1)][: int(present.sum())]
+    blocks = [model.get_submodule(each) for each in find_blocks(model) if not each.startswith(TASK_HEAD)]
+    calls: list[tuple[nn.Module, torch.Size]] = []
+
+    def record(block: nn.Module, _: Any, output: Any) -> None:
+        check()
+        if isinstance(output, Tensor) and next(block.parameters(), None) is not None:
+            calls.append((block, output.shape))
+
+    with torch.no_grad(), _hooked([(block, record) for block in blocks]):
+        outputs = torch.cat([run_backbone(model, network.images(part)) for part in parts]).requires_grad_()
+    with torch.enable_grad():
+        logits = run_head(model, outputs, present[:, : len(parts)], batch.inputs)
+        own = logits[0, : target.outputs]
+        if name is None:
+            name = {"binary": 1, "regression": 0}.get(target.kind, int(own.argmax()))
+        (pulls,) = torch.autograd.grad(_margin(target, own, name), outputs)
+        maps = []
+        for part, pull in zip(parts, pulls.split(1), strict=True):
+            with _hooked([(block, lambda *_: check()) for block in blocks]):
+                maps.append(_map(model, network.images(part), calls[: len(calls) // len(parts)], pull))
+    return Evidence(name, logits.detach(), maps)
+
+
+def _margin(target: LabelSpace, logits: Tensor, name: int) -> Tensor:
+    """A class's log-odds against the others. Unlike a probability, it does not flatten out as the model grows sure."""
+    if target.kind == "binary":
+        return logits[0] if name else -logits[0]
+    if target.kind in ("multilabel", "regression"):
+        return logits[name]
+    return logits[name] - torch.cat([logits[:name], logits[name + 1 :]]).logsumexp(0)
+
+
+def _map(model: nn.Module, image: Tensor, calls: list[tuple[nn.Module, torch.Size]], pull: Tensor) -> np.ndarray:
+    frame = image.shape[2], image.shape[3]
+    spatial = [(block, planes) for block, shape in calls if (planes := _as_planes(model, shape, frame))]
+    places = np.linspace(_FIRST_DEPTH * (len(spatial) - 1), len(spatial) - 1, _DEPTHS * bool(spatial)).round()
+    size = [max(1, round(side * _MAP_SIDE / max(frame))) for side in frame]
+    total = torch.zeros(size, device=image.device)
+
+    def tap(planes: _AsPlanes, output: Tensor) -> Tensor:
+        features = planes(output.detach())
+        unusual = features - features.flatten(1).median(1).values[:, None, None]
+
+        def add(gradient: Tensor) -> None:
+            cells = (unusual * planes(gradient)).sum(0)
+            total.add_(_spread(cells * cells.numel(), size))
+
+        tapped = output if output.requires_grad else output.detach().requires_grad_()
+        tapped.register_hook(add)
+        return tapped.clone()  # What follows may work in place.
+
+    taps = dict(spatial[int(place)] for place in places)
+    with _hooked([(block, partial(lambda each, *call: tap(each, call[2]), planes)) for block, planes in taps.items()]):
+        run_backbone(model, image if taps else tap(lambda each: each[0], image)).backward(pull)
+    return total.relu().cpu().numpy()
+
+
+def _spread(cells: Tensor, size: list[int]) -> Tensor:
+    """Smoothed, since a fine layer's evidence is speckled."""
+    cells = cells[None, None]
+    if (step := math.ceil(max(cells.shape) / _FINEST_CELLS)) > 1:
+        cells = F.avg_pool2d(cells, step, ceil_mode=True)
+    if max(cells.shape) > 16:
+        weights = cells.new_tensor([0.25, 0.5, 0.25])
+        cells = F.conv2d(cells, torch.outer(weights, weights)[None, None], padding=1)
+    return F.interpolate(cells, size, mode="bicubic")[0, 0]
+
+
+def _as_planes(model: nn.Module, shape: torch.Size, frame: tuple[int, int]) -> _AsPlanes | None:
+    """None unless a tensor of this shape lies over the frame."""
+    if shape[0] != 1:
+        return None
+    strides = range(1, max(frame))
+    grids = [(rounded(frame[0] / each), rounded(frame[1] / each)) for each in strides for rounded in (int, math.ceil)]
+    grids = [grid for grid in grids if math.prod(grid) > 1]
+
+    def covers(rows: int, columns: int) -> bool:
+        return rows * columns > 1 and abs(rows * frame[1] - columns * frame[0]) <= 2 * max(frame)
+
+    if len(shape) == 4:
+        last = covers(*shape[1:3]) and (not covers(*shape[2:]) or getattr(model, "output_fmt", "") == "NHWC")
+        if last or covers(*shape[2:]):
+            return lambda each: each[0].permute(2, 0, 1) if last else each[0]
+    if len(shape) == 3 and not hasattr(model, "unroll"):  # Hiera shuffles its tokens.
+        for prefix in (getattr(model, "num_prefix_tokens", 0), 0, 1):
+            if grid := next((grid for grid in grids if math.prod(grid) == shape[1] - prefix), None):
+                return partial(_tokens, prefix, grid)
+    return None
+
+
+def _tokens(prefix: int, grid: tuple[int, int], tensor: Tensor) -> Tensor:
+    return tensor[0, prefix:].T.unflatten(1, grid)
+
+
+@contextmanager
+def _hooked(hooks: list[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
+    with ExitStack() as handles:
+        for module, hook in hooks:
+            handles.enter_context(module.register_forward_hook(hook))
+        yield

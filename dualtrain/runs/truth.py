@@ -1,0 +1,62 @@
+"""truth.parquet: the labels and groups of a run's validation samples. With it, `evaluate` needs no data."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dualtrain.data.labels import Labels
+from dualtrain.data.tables.cells import Columns, groups
+from dualtrain.errors import UserError
+from dualtrain.evaluation.cases import Cases
+from dualtrain.evaluation.retrieval import NEW
+from dualtrain.recipe.schema import Recipe
+from dualtrain.runs.folder import RunFolder
+from dualtrain.storage.atomic import replacing
+
+FORMAT, VERSION = b"dualtrain-truth", 1
+
+
+def cases_of(table: Columns, samples: np.ndarray, truth: np.ndarray, group: str | None, pool_by: list[str]) -> Cases:
+    """Of one fold. `truth` is that of the `samples`."""
+    blank = pools = np.full(len(samples), "", object)
+    if pool_by:
+        groups(table, pool_by, "task.pool_by", samples)  # Which refuses blank cells.
+        cells = zip(*(table.column(name).take(samples).to_pylist() for name in pool_by), strict=True)
+        pools = np.array(["\t".join(row) for row in cells], object)
+    names = np.array(table.column(group).take(samples).to_pylist(), object) if group else blank
+    ids = np.array(table.ids.take(samples).to_pylist(), object)
+    return Cases(ids, samples, truth.astype(np.float64), names, pools, np.zeros(len(samples), int))
+
+
+def validated_cases(recipe: Recipe, table: Columns, labels: Labels) -> Cases:
+    truth, split = labels.truth[labels.validation], recipe.data.validation
+    if recipe.task.kind == "retrieval":
+        truth = np.where(np.isin(truth, labels.truth[labels.training]), truth, NEW)
+    return cases_of(table, labels.validation, truth, split.group if split else None, recipe.task.pool_by)
+
+
+def write_truth(folder: RunFolder, cases: Cases, readable: np.ndarray) -> None:
+    truth = pa.FixedSizeListArray.from_arrays(cases.truth.ravel(), cases.truth.shape[1])
+    columns = {"id": cases.ids, "sample": cases.samples, "truth": truth, "group": cases.groups, "pool": cases.pools}
+    metadata = {b"format": FORMAT, b"version": str(VERSION), b"run": str(folder.run_id())}
+    with replacing(folder.truth_file) as partial:
+        pq.write_table(pa.table(columns | {"readable": readable}, metadata=metadata), partial, write_page_checksum=True)
+
+
+def read_truth(folder: RunFolder) -> tuple[Cases, np.ndarray]:
+    """With whether each was readable. Raises ValueError if the file is damaged, or another run's."""
+    try:
+        with pq.ParquetFile(folder.truth_file, page_checksum_verification=True) as file:
+            table = file.read()
+        metadata = table.schema.metadata or {}
+        if int(metadata[b"version"]) > VERSION:
+            raise UserError(f"{folder.truth_file} was written by a newer dualtrain: upgrade to open it.")
+        if metadata[b"run"].decode() != str(folder.run_id()):
+            raise ValueError("another run wrote it")
+        truth = table["truth"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+        ids, samples, names, pools, readable = (
+            table[name].to_numpy() for name in ("id", "sample", "group", "pool", "readable")
+        )
+    except (OSError, KeyError, pa.ArrowException) as error:
+        raise ValueError(str(error)) from error
+    return Cases(ids, samples, truth, names, pools, np.zeros(len(table), int)), readable
