@@ -96,7 +96,7 @@ def probe(
 ) -> None:
     """Fit an SVM or a linear model to features, over the recipe's folds."""
     options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
-    options["recipe"] = load_with_recipe("probe", recipe, options.pop("overrides", None))
+    options["recipe"] = dualtrain.load_recipe(recipe, options.pop("overrides", None) or ())
     result = dualtrain.probe(**options)
     print(f"Out of fold: {format_metrics(result.metrics)}")
     print(f"Wrote {result.path}" + (f" and {result.test_path}." if result.test_path else "."))

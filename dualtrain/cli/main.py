@@ -157,7 +157,6 @@ def report(
     out: Annotated[str, typer.Option(help="The page to write.")] = "report.html",
 ) -> None:
     """Show a run, or compare several, on one offline page."""
-    load_command("report")
     print(f"Wrote {dualtrain.report(runs, out)}.")
 
 

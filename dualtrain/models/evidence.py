@@ -1,8 +1,8 @@
 """Where in its images a model finds the evidence for one output.
 
-At several depths, a position's evidence is what the output would lose, to first order, if its features were those of
-the image's typical position. That needs no particular head or architecture, and it is in the output's own unit, so
-depths can be added and a sample's views compared.
+In the pixels and at several depths, a position's evidence is what the output would lose, to first order, if its
+features were those of the image's typical position. That needs no particular head or architecture. Which depth tells
+the truth differs from model to model, so each map counts by what the output really loses when its peak is painted over.
 """
 
 import math
@@ -27,6 +27,8 @@ _DEPTHS = 4
 _FIRST_DEPTH = 0.25
 """A share of the blocks. Earlier ones see too little to mean a class, and would need the most memory."""
 _FINEST_CELLS, _MAP_SIDE = 64, 256
+_SPECKLE = 15
+_PAINTED_SHARE = 0.025
 _AsPlanes = Callable[[Tensor], Tensor]
 """From a block's output for one image to [features, rows, columns]."""
 
@@ -82,28 +84,54 @@ def _margin(target: LabelSpace, logits: Tensor, name: int) -> Tensor:
 
 
 def _map(model: nn.Module, image: Tensor, calls: list[tuple[nn.Module, torch.Size]], pull: Tensor) -> np.ndarray:
+    """Its peak is the greatest of those losses, so that a sample's views can be compared."""
+    maps, whole = _proposals(model, image, calls, pull)
+    with torch.no_grad():
+        losses = [((whole - run_backbone(model, _painted_over(image, each))) * pull).sum() for each in maps]
+    weights = torch.stack(losses).relu()
+    total = sum(_peaking_at_1(each) * weight**2 for each, weight in zip(maps, _peaking_at_1(weights), strict=True))
+    return (_peaking_at_1(torch.as_tensor(total)) * weights.max()).float().cpu().numpy()
+
+
+def _peaking_at_1(values: Tensor) -> Tensor:
+    return values / values.max().clamp(min=1e-30)
+
+
+def _painted_over(image: Tensor, heat: Tensor) -> Tensor:
+    """With a disc of its median colour at the peak."""
+    place = divmod(int(heat.argmax()), heat.shape[1])
+    rows, columns = (
+        torch.arange(side, device=image.device) + 0.5 - (at + 0.5) * side / cells
+        for side, at, cells in zip(image.shape[2:], place, heat.shape, strict=True)
+    )
+    disc = rows[:, None] ** 2 + columns**2 <= max(1, _PAINTED_SHARE * len(rows) * len(columns) / math.pi)
+    return torch.where(disc, image.flatten(2).median(2).values[..., None, None], image)
+
+
+def _proposals(
+    model: nn.Module, image: Tensor, calls: list[tuple[nn.Module, torch.Size]], pull: Tensor
+) -> tuple[list[Tensor], Tensor]:
+    """A map for each depth, and the backbone's output."""
     frame = image.shape[2], image.shape[3]
     spatial = [(block, planes) for block, shape in calls if (planes := _as_planes(model, shape, frame))]
     places = np.linspace(_FIRST_DEPTH * (len(spatial) - 1), len(spatial) - 1, _DEPTHS * bool(spatial)).round()
-    size = [max(1, round(side * _MAP_SIDE / max(frame))) for side in frame]
-    total = torch.zeros(size, device=image.device)
+    size, maps = [max(1, round(side * _MAP_SIDE / max(frame))) for side in frame], []
 
     def tap(planes: _AsPlanes, output: Tensor) -> Tensor:
         features = planes(output.detach())
         unusual = features - features.flatten(1).median(1).values[:, None, None]
-
-        def add(gradient: Tensor) -> None:
-            cells = (unusual * planes(gradient)).sum(0)
-            total.add_(_spread(cells * cells.numel(), size))
-
         tapped = output if output.requires_grad else output.detach().requires_grad_()
-        tapped.register_hook(add)
+        # Feature by feature: before a normalisation, their sum is 0 wherever one thing outshines the rest.
+        tapped.register_hook(lambda gradient: maps.append(_spread((unusual * planes(gradient)).relu().sum(0), size)))
         return tapped.clone()  # What follows may work in place.
 
     taps = dict(spatial[int(place)] for place in places)
     with _hooked([(block, partial(lambda each, *call: tap(each, call[2]), planes)) for block, planes in taps.items()]):
-        run_backbone(model, image if taps else tap(lambda each: each[0], image)).backward(pull)
-    return total.relu().cpu().numpy()
+        output = run_backbone(model, tap(lambda each: each[0], image))
+        output.backward(pull)
+    for _ in range(2):  # The pixels' map, which comes last.
+        maps[-1] = F.avg_pool2d(maps[-1][None], _SPECKLE, 1, _SPECKLE // 2)[0]
+    return [each.relu() for each in maps], output.detach()
 
 
 def _spread(cells: Tensor, size: list[int]) -> Tensor:

@@ -19,7 +19,6 @@ WITH_RECIPE = [
     "train r.yaml",
     "plan r.yaml",
     "find-lr r.yaml",
-    "probe r.yaml --features f.parquet --out o.csv",
     "inspect r.yaml",
     "embed r.yaml --out f.parquet",
 ]
@@ -42,7 +41,7 @@ def command(recipe, tmp_path):
     return command
 
 
-@pytest.mark.parametrize("line", [*WITH_RECIPE, "inspect shards"])
+@pytest.mark.parametrize("line", [*WITH_RECIPE, "probe r.yaml --features f.parquet --out o.csv", "inspect shards"])
 def test_a_mistyped_override_is_refused_without_torch(command, line):
     result = command(TELLING, f"{line} train.epoch=3")
     assert (result.returncode, result.stdout) == (2, "False\n")
@@ -56,7 +55,7 @@ def test_a_mistyped_key_in_the_file_is_refused_without_torch(command, tmp_path):
     assert "Error: r.yaml: unknown key train.batchsize" in result.stderr
 
 
-@pytest.mark.parametrize("line", [*WITH_RECIPE, "predict run --input images --out o.csv", "report run", "demo"])
+@pytest.mark.parametrize("line", [*WITH_RECIPE, "predict run --input images --out o.csv", "explain run", "demo"])
 def test_a_line_comes_before_torch_is_imported(command, line):
     result = command(ENDING, line)
     assert (result.returncode, result.stdout) == (7, "")

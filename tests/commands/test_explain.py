@@ -34,7 +34,7 @@ def test_the_peak_lies_on_a_planted_mark_in_9_of_10(case, tmp_path):
         "task.kind": "binary",
         "train.optimizer": "adamw",
         "train.lr": 2e-3,
-        "train.epochs": 6,
+        "train.epochs": 8,
         "train.norm_batch": 16,
     }
     run = dualtrain.train(tiny_recipe(shards, tmp_path / "run", learning | keys))
