@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import dualtrain
-from dualtrain.cli.loading import load_command, load_with_recipe
+from dualtrain.cli.loading import load_command
 from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
 from dualtrain.units import format_metrics
 

@@ -2,7 +2,7 @@
 
 In the pixels and at several depths, a position's evidence is what the output would lose, to first order, if its
 features were those of the image's typical position. That needs no particular head or architecture. Which depth tells
-the truth differs from model to model, so each map counts by what the output really loses when its peak is painted over.
+the truth differs from model to model, so each map counts by what the spot at its peak is really worth to the output.
 """
 
 import math
@@ -28,7 +28,9 @@ _FIRST_DEPTH = 0.25
 """A share of the blocks. Earlier ones see too little to mean a class, and would need the most memory."""
 _FINEST_CELLS, _MAP_SIDE = 64, 256
 _SPECKLE = 15
-_PAINTED_SHARE = 0.025
+_SPOT_SHARE = 0.025
+_FADED = 0.2
+"""A model that is sure has no gradient left where its evidence is. In a faded image it has."""
 _AsPlanes = Callable[[Tensor], Tensor]
 """From a block's output for one image to [features, rows, columns]."""
 
@@ -84,34 +86,39 @@ def _margin(target: LabelSpace, logits: Tensor, name: int) -> Tensor:
 
 
 def _map(model: nn.Module, image: Tensor, calls: list[tuple[nn.Module, torch.Size]], pull: Tensor) -> np.ndarray:
-    """Its peak is the greatest of those losses, so that a sample's views can be compared."""
-    maps, whole = _proposals(model, image, calls, pull)
-    with torch.no_grad():
-        losses = [((whole - run_backbone(model, _painted_over(image, each))) * pull).sum() for each in maps]
-    weights = torch.stack(losses).relu()
-    total = sum(_peaking_at_1(each) * weight**2 for each, weight in zip(maps, _peaking_at_1(weights), strict=True))
-    return (_peaking_at_1(torch.as_tensor(total)) * weights.max()).float().cpu().numpy()
+    """Its peak is the greatest worth of a spot, so that a sample's views can be compared."""
+    blank = image.flatten(2).median(2).values[..., None, None].expand_as(image)
+    maps = [each for share in (1, _FADED) for each in _proposals(model, blank.lerp(image, share), calls, pull)]
+    radius = max(1, math.sqrt(_SPOT_SHARE * image[0, 0].numel() / math.pi))
+    rows, columns = (torch.arange(side, device=image.device) + 0.5 for side in image.shape[2:])
+    tried: dict[tuple[float, float], Tensor] = {}
+
+    @torch.no_grad()
+    def output(shown: Tensor) -> Tensor:
+        return (run_backbone(model, shown) * pull).sum()
+
+    def worth(heat: Tensor) -> Tensor:
+        """What the output loses when the spot is painted over, and what it gains when only the spot is shown."""
+        y, x = ((at + 0.5) * len(rows) / len(heat) for at in divmod(int(heat.argmax()), heat.shape[1]))
+        y, x = next((place for place in tried if math.dist(place, (y, x)) < radius / 4), (y, x))
+        if (y, x) not in tried:
+            spot = (rows[:, None] - y) ** 2 + (columns - x) ** 2 <= radius**2
+            tried[y, x] = output(torch.where(spot, image, blank)) - output(torch.where(spot, blank, image))
+        return tried[y, x]
+
+    weights = (torch.stack(list(map(worth, maps))) + output(image) - output(blank)).relu() / 2
+    total = (torch.stack(list(map(_peaking_at_1, maps))) * _peaking_at_1(weights)[:, None, None] ** 4).sum(0)
+    return (_peaking_at_1(total) * weights.max()).cpu().numpy()
 
 
 def _peaking_at_1(values: Tensor) -> Tensor:
     return values / values.max().clamp(min=1e-30)
 
 
-def _painted_over(image: Tensor, heat: Tensor) -> Tensor:
-    """With a disc of its median colour at the peak."""
-    place = divmod(int(heat.argmax()), heat.shape[1])
-    rows, columns = (
-        torch.arange(side, device=image.device) + 0.5 - (at + 0.5) * side / cells
-        for side, at, cells in zip(image.shape[2:], place, heat.shape, strict=True)
-    )
-    disc = rows[:, None] ** 2 + columns**2 <= max(1, _PAINTED_SHARE * len(rows) * len(columns) / math.pi)
-    return torch.where(disc, image.flatten(2).median(2).values[..., None, None], image)
-
-
 def _proposals(
     model: nn.Module, image: Tensor, calls: list[tuple[nn.Module, torch.Size]], pull: Tensor
-) -> tuple[list[Tensor], Tensor]:
-    """A map for each depth, and the backbone's output."""
+) -> list[Tensor]:
+    """A map for each depth."""
     frame = image.shape[2], image.shape[3]
     spatial = [(block, planes) for block, shape in calls if (planes := _as_planes(model, shape, frame))]
     places = np.linspace(_FIRST_DEPTH * (len(spatial) - 1), len(spatial) - 1, _DEPTHS * bool(spatial)).round()
@@ -127,11 +134,10 @@ def _proposals(
 
     taps = dict(spatial[int(place)] for place in places)
     with _hooked([(block, partial(lambda each, *call: tap(each, call[2]), planes)) for block, planes in taps.items()]):
-        output = run_backbone(model, tap(lambda each: each[0], image))
-        output.backward(pull)
+        run_backbone(model, tap(lambda each: each[0], image)).backward(pull)
     for _ in range(2):  # The pixels' map, which comes last.
         maps[-1] = F.avg_pool2d(maps[-1][None], _SPECKLE, 1, _SPECKLE // 2)[0]
-    return [each.relu() for each in maps], output.detach()
+    return [each.relu() for each in maps]
 
 
 def _spread(cells: Tensor, size: list[int]) -> Tensor:

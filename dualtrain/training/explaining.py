@@ -53,14 +53,14 @@ class Explainer:
         spare = min(self.host_bytes_left, psutil.virtual_memory().available) // 2
         spare -= sum(tensor.nbytes for tensor in self.weights.values())
 
-        views = 1  # They go through one by one.
+        passes = 1  # Two for each view, one after the other.
 
         def check() -> None:
             if time.monotonic() > deadline or kept[0] > spare:
                 raise RunError("they would take too much time or memory")
 
         def count(tensor: Tensor) -> Tensor:
-            kept[0] += tensor.nbytes * tensor.is_cpu // views
+            kept[0] += tensor.nbytes * tensor.is_cpu // passes
             return tensor.detach()
 
         check()
@@ -71,7 +71,7 @@ class Explainer:
         loader = Loader(self.dataset, framing, workers=1, prefetch=0, allocate=backend.staging, warn=lambda _: None)
         with closing(loader):
             for batch in map(backend.place, loader.batches(requests)):
-                kept[0], views = 0, int((batch.sizes[..., 0] > 0).sum())
+                kept[0], passes = 0, 2 * int((batch.sizes[..., 0] > 0).sum())
                 with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
                     evidence = find_evidence(network, batch, encoding.main, None, check)
                 yield encoding.main.names[evidence.name], evidence.maps
