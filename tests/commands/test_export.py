@@ -58,7 +58,7 @@ def test_the_framing_is_packs_and_the_loaders_for_any_size(fit, bits):
 
     random, framing = np.random.default_rng(0), Framing((12, 16), fit, Augment(crop_scale=(0.8, 1)))
     for box in (None, (20, 20), (90, 70)):
-        for size in random.integers(3, 200, (4, 2)):
+        for size in [*random.integers(3, 200, (4, 2)), np.array([149, 49])]:
             pixels = random.integers(2**bits, size=(*size, 3 if bits == 8 else 1), dtype=f"uint{bits}")
             packed = pack_pixels(pixels.squeeze(2) if bits == 16 else pixels, Packing(box, "png"))
             shapes = ImageShapes(np.array([[packed.shape.height, packed.shape.width]]), pixels.shape[2], bits)
@@ -69,7 +69,7 @@ def test_the_framing_is_packs_and_the_loaders_for_any_size(fit, bits):
             (batch,) = loader.batches(scoring_requests(np.arange(1), framing, shapes.sizes, Share(0, 1, 1)))
             ours = Framer(framing, box, bits)(torch.from_numpy(pixels)[None], torch.tensor(size[None]).double())
             errors = (ours - resample(batch, framing.frame, torch.float32)).abs()
-            assert errors.mean() < 2e-5 and errors.max() <= 1 / 255, (box, size)
+            assert errors.max() < (1e-5 if bits == 8 else 1e-4), (box, size)
 
 
 @pytest.mark.slow

@@ -20,9 +20,9 @@ class Trial:
 def trials(
     frame: tuple[int, int], bits: int, views: int, numbers: list[Input], categories: dict[str, list[str]]
 ) -> Iterator[Trial]:
-    """The first is fit for tracing, since no axis has a length of 1. The second is large enough to be reduced."""
+    """The first is fit for tracing, since no axis has a length of 1. Two are large enough to be reduced."""
     random = np.random.default_rng(0)
-    for count, shares, most in ((2, (0.9, 1.3), 3), (1, (2.3, 2.1), 1), (3, (0.7, 0.4), 2)):
+    for count, shares, most in ((2, (0.9, 1.3), 3), (1, (2.3, 2.1), 1), (3, (0.7, 0.4), 2), (1, (3.1, 0.6), 1)):
         height, width = (max(9, round(side * share)) | 1 for side, share in zip(frame, shares, strict=True))
         sizes = np.array([height, width]) - 2 * np.arange(min(most, views))[:, None] + np.zeros((count, 1, 1), int)
         sizes[1:, -1] *= sizes.shape[1] == 1  # A sample that lacks a view.
