@@ -97,12 +97,14 @@ def explain(
     else:
         ranks = {sample: (rank, fold) for rank, (sample, fold) in enumerate(_worst(str(run), limit or MISTAKES))}
         ensembles = list(_by_fold(committee, ranks))
-    folder, maps = _emptied(out), []
+    folder, maps = _folder(out, input), list[tuple[int, HeatMap]]()
     try:
         with exact_as("fp32"):
             for ensemble in ensembles:
                 for each in drawings(ensemble, None if label is None else names.index(str(label)), backend):
                     rank, sample = ranks.get(each.sample, (each.sample,))[0], ensemble.source.ids[each.sample].as_py()
+                    if not maps:
+                        _remove_pictures(folder)
                     path = _free_name(folder, rank + 1, each.image)
                     with writing(path):
                         coloured(each.picture, each.heat).save(path, "JPEG", quality=90)
@@ -141,15 +143,21 @@ def _by_fold(committee: Committee, ranks: dict[int, tuple[int, int]]) -> Iterato
             yield replace(ensemble, samples=np.array(samples))
 
 
-def _emptied(out: str | Path) -> Path:
-    """Only the pictures of an earlier call are removed."""
-    if Path(out).expanduser().is_file():
+def _folder(out: str | Path, input: str | Path | Frame | None) -> Path:
+    folder = Path(out).expanduser()
+    if folder.is_file():
         raise UserError(f"--out {out} is a file: name a folder.")
+    if isinstance(input, str | Path) and folder.resolve().is_relative_to(Path(input).expanduser().resolve()):
+        raise UserError(f"--out {out} lies within --input, where the pictures would count as images: name another.")
     index = check_output(f"{out}/{_INDEX}", "heat maps", lambda start: start.startswith(",".join(_COLUMNS).encode()))
-    for path in index.parent.iterdir():
+    return index.parent
+
+
+def _remove_pictures(folder: Path) -> None:
+    """Only those of an earlier call."""
+    for path in folder.iterdir():
         if _PICTURE.fullmatch(path.name):
             path.unlink()
-    return index.parent
 
 
 def _free_name(folder: Path, number: int, image: str) -> Path:

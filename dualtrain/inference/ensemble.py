@@ -126,7 +126,7 @@ class Ensemble:
             for team, each in zip(dict.fromkeys(own), part.values, strict=True):
                 sums[team] = sums[team] + each if team in sums else each
         values = [sums[team] / teams.count(team) for team in sorted(sums)]
-        if not readable.any():
+        if not readable.any() and loaded is None:
             raise UserError(f"None of the {count} images is readable, so nothing was written.")
         if len(broken := np.flatnonzero(readable & ~np.all([np.isfinite(each).all(1) for each in values], 0))):
             example = self.source.ids[self.samples[broken[0]]]

@@ -118,7 +118,7 @@ def _only(table: Table, pairs: list[tuple[FileLookup, str]]) -> tuple[FileLookup
         raise UserError(
             f"The columns {' and '.join(columns)} of {table.path} each name files. Choose with --image-column."
         )
-    if len(pairs) > 1:
+    if len(pairs) > 1 and not all(os.path.isabs(cell) for cell in table.columns[columns[0]] if cell):
         folders = " and in ".join(str(lookup.folder) for lookup, _ in pairs)
         raise UserError(
             f"The images of {table.path} are found in {folders}. Choose with --images, or name several with a *, as "

@@ -94,3 +94,13 @@ def test_the_report_has_curves_and_the_heat_maps_that_there_was_time_for(recipe,
     rows, (x, y) = read_table(run.dir / "predictions.csv"), review["curves"]["red"]["roc"]
     area = roc_auc_score([int(row["id"][:4]) % 3 == 2 for row in rows], [float(row["score_red"]) for row in rows])
     assert (np.diff(x) * np.add(y[1:], y[:-1])).sum() / 2 == pytest.approx(area, abs=1e-3)
+
+
+def test_a_call_that_draws_nothing_keeps_the_earlier_pictures(recipe, tmp_path):
+    run = dualtrain.train(recipe, {"train.epochs": 1})
+    (kept,) = dualtrain.explain(run.dir, out=tmp_path / "maps", limit=1).maps
+    (tmp_path / "bad.png").write_text("no image")
+    for given, message in ((tmp_path / "bad.png", "readable"), (tmp_path, "lies within --input")):
+        with pytest.raises(dualtrain.UserError, match=message):
+            dualtrain.explain(run.dir, given, tmp_path / "maps")
+    assert kept.path.exists()
