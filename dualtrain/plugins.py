@@ -1,4 +1,4 @@
-"""A user's own models, losses, metrics and augmentations, by name. Only `--plugin` runs code, never a recipe."""
+"""A user's own models, losses and other functions, by name. Only `--plugin` runs code, never a recipe."""
 
 import importlib.machinery
 import importlib.util
@@ -14,9 +14,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
+from dualtrain.arguments import args_of, check_arguments, name_of
 from dualtrain.errors import UserError, suggest
 
-Kind = Literal["model", "loss", "metric", "augmentation"]
+Kind = Literal["model", "loss", "metric", "augmentation", "transform", "optimizer", "schedule"]
+KEYS: dict[Kind, str] = {
+    "model": "model.name",
+    "loss": "task.loss",
+    "metric": "task.metrics",
+    "augmentation": "augment.custom",
+    "transform": "augment.transforms",
+    "optimizer": "train.optimizer",
+    "schedule": "train.schedule",
+}
+# How many arguments each gets by position, and which by name. Any other gets two by position.
+_GIVEN: dict[Kind, tuple[int, tuple[str, ...]]] = {
+    "model": (0, ("num_classes", "pretrained")),
+    "optimizer": (1, ("lr",)),
+    "schedule": (1, ()),
+}
 Plugins = Iterable[str | Path] | str | Path
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -46,7 +62,7 @@ def register(kind: Kind, name: str | None = None, *, lower_is_better: bool = Fal
 
 
 def registered(kind: Kind, name: str) -> Entry | None:
-    return _ENTRIES.get((kind, name))
+    return _ENTRIES.get((kind, name_of(name)))
 
 
 def require(kind: Kind, name: str, key: str, built_in: Iterable[str] = ()) -> Entry:
@@ -56,6 +72,18 @@ def require(kind: Kind, name: str, key: str, built_in: Iterable[str] = ()) -> En
     raise UserError(
         f"{key}: there is no {kind} {name}.{suggest(name, known)} If it is your own, give its file with --plugin."
     )
+
+
+def bound(kind: Kind, name: str) -> Callable[..., Any]:
+    """With the arguments that the recipe gives it."""
+    function, args = require(kind, name, KEYS[kind]).function, args_of(name)
+    return partial(function, **args) if args else function
+
+
+def check_plugin(kind: Kind, name: str, built_in: Iterable[str] = (), args: dict[str, Any] | None = None) -> None:
+    """`args` are for a kind that keeps them in a key of their own."""
+    function, what = require(kind, name, KEYS[kind], built_in).function, f"{KEYS[kind]}: {name_of(name)}"
+    check_arguments(function, args_of(name) if args is None else args, what, *_GIVEN.get(kind, (2, ())))
 
 
 def load_plugins(files: Plugins) -> tuple[Path, ...]:

@@ -16,6 +16,10 @@ from tests.support.tiny import CLASSES, tiny_pixels
 CONFIGS = Path(__file__).parents[1] / "configs"
 SMALL = "model.name=tiny_norm_net model.pretrained=false train.batch_size=8 train.norm_batch=8 train.lr=0.03"
 BRIEF = f"{SMALL} train.image_size=16 train.epochs=4 data.validation.folds=2"
+TINY_DINO = (
+    "model.pretrained=false 'model.args={depth: 2, embed_dim: 32, num_heads: 2, init_values: 1}' train.image_size=28 "
+    "train.batch_size=8 train.lr=3e-3 augment.policy_chance=0.3"
+)
 
 
 @pytest.fixture
@@ -92,6 +96,34 @@ def test_melanoma(run_commands):
     assert read_summary("runs/melanoma")["metrics"]["roc_auc"] > 0.75 and scores.argmax() == 2
 
 
+def test_chest_films_with_uncertain_labels(run_commands):
+    findings = ["Atelectasis", "Cardiomegaly", "Consolidation", "Edema", "Pleural Effusion"]
+    for part, numbers in (("train", range(96)), ("valid", range(96, 120))):
+        rows = []
+        for n in numbers:
+            save(part, f"{n}.jpg", tiny_pixels(n)[..., 0] // 2 + np.uint8(100 * (n % 2)))
+            cells = [["", "0.0"][n % 4 // 2], "1.0"][n % 2]
+            labels = {name: "-1.0" if (n + place) % 10 == 1 else cells for place, name in enumerate(findings)}
+            rows.append({"Path": f"{part}/{n}.jpg", "patient": n // 4} | labels)
+        write_table(Path(f"{part}.csv"), rows)
+    run_commands("chest.yaml", BRIEF)
+    assert read_summary("runs/chest")["metrics"]["roc_auc"] > 0.85
+
+
+def test_several_targets(run_commands):
+    def truth(n):
+        return {"kind": ["coat", "long skirt"][n % 3 == 0], "colour": CLASSES[n % 3], "pattern": "ab"[n % 3 == 2]}
+
+    for n in range(108):
+        save("train" if n < 96 else "test", f"{n}.png", tiny_pixels(n))
+    rows = [{"image": f"{n}.png", **truth(n), "trust": 1 - n % 2 / 2} for n in range(96)]
+    write_table(Path("train.csv"), [row | {"pattern": ""} if n % 4 == 0 else row for n, row in enumerate(rows)])
+    write_table(Path("sample_submission.csv"), [{"image": f"{n}.png", **truth(0)} for n in range(96, 108)])
+    run_commands("targets.yaml", f"{BRIEF} train.lr_scale.backbone=0.5 model.drop_path=0")
+    assert read_summary("runs/garments")["metrics"]["recall/colour"] > 0.8
+    assert sum(row == {"image": f"{n}.png", **truth(n)} for n, row in enumerate(read_table("submission.csv"), 96)) > 8
+
+
 def test_whales(run_commands):
     colours = np.random.default_rng(0).permutation(
         [(r, g, b) for r in (30, 120, 210) for g in (30, 120, 210) for b in (30, 210)]
@@ -118,12 +150,13 @@ def test_whales(run_commands):
     [
         ("starter.yaml", BRIEF),
         ("probe.yaml", BRIEF),
+        ("dinov2.yaml", TINY_DINO),
         (
             "progressive.yaml",
             SMALL + "".join(f" stages.{n}.image_size={size}" for n, size in enumerate((8, 8, 12, 16))),
         ),
     ],
-    ids=["starter", "probe", "progressive"],
+    ids=["starter", "probe", "dinov2", "progressive"],
 )
 def test_recipes_for_a_table_of_classes(run_commands, name, overrides):
     for n in range(120):

@@ -21,6 +21,12 @@ from dualtrain.memory.planner import choose_phase
 SIZE, MICRO_BATCH = 1024, 8
 MODEL_TARGETS = {"efficientnet_b2": 6.4e9, "resnet50": 8.3e9, "convnext_tiny": 8.3e9}
 INPUT_TARGET = 0.15e9
+AUGMENTED_TARGET = 0.4e9
+ALL_AUGMENTATIONS = [
+    *(f"augment.{key}=0.2" for key in ("zoom", "shift", "saturation", "hue", "mixup", "cutmix")),
+    *(f"augment.{key}=0.5" for key in ("gamma", "blur", "sharpen", "noise", "elastic")),
+    *("augment.quarter_turns=true", "augment.shear=10", "augment.policy=rand", "augment.erase_boxes=8"),
+]
 
 
 def parse() -> argparse.Namespace:
@@ -31,15 +37,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--micro-batch", type=int, default=MICRO_BATCH)
     parser.add_argument("--chip", choices=CHIPS, default="sm_90", help="whose code Inductor writes")
     parser.add_argument("--build", action="store_true", help="also compile each Triton kernel to machine code")
+    parser.add_argument("--all-augmentations", action="store_true", help="turn on all that run on the device")
     parser.add_argument("--json", action="store_true")
     return parser.parse_intermixed_args()
 
 
 def count(options: argparse.Namespace) -> dict[str, Any]:
-    chip, phase_model = (
-        CHIPS[options.chip],
-        phase_model_of(options.model, options.size, options.micro_batch, options.overrides),
-    )
+    chip, overrides = CHIPS[options.chip], [*ALL_AUGMENTATIONS * options.all_augmentations, *options.overrides]
+    phase_model = phase_model_of(options.model, options.size, options.micro_batch, overrides)
     target = named_target(chip.target, phase_model.recipe.hardware.precision)
     plan = choose_phase(phase_model, target)
     print(f"Lowering {options.model} for {options.chip}, which takes minutes: {plan.describe()}.", file=sys.stderr)
@@ -97,6 +102,8 @@ def misses(options: argparse.Namespace, figures: dict[str, Any]) -> list[str]:
         [],
     ):
         limits = {"tuned_model_bytes": MODEL_TARGETS[options.model], "tuned_input_bytes": INPUT_TARGET}
+    if options.all_augmentations and options.size == SIZE:
+        limits["tuned_input_bytes"] = AUGMENTED_TARGET
     missed = [f"{name} is above {limit / 1e9:g} GB." for name, limit in limits.items() if figures[name] > limit]
     return missed + ["Some kernels do not build."] * (figures["built_kernels"] not in (None, figures["triton_kernels"]))
 

@@ -10,7 +10,6 @@ import numpy as np
 import timm
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from dualtrain.backends.protocol import Traits
@@ -18,7 +17,7 @@ from dualtrain.console import tell, warn
 from dualtrain.errors import RunError, UserError
 from dualtrain.host.budget import plan_loader
 from dualtrain.inspection.subject import NO_MODEL, inspected_recipe
-from dualtrain.loading.augmenting import blended
+from dualtrain.loading.augmenting import blended, check_augment_plugins
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
@@ -26,13 +25,16 @@ from dualtrain.loading.loader import Loader, Request
 from dualtrain.loading.order import Share
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.models.build import check_model
+from dualtrain.models.losses import dense
 from dualtrain.models.network import model_input
-from dualtrain.plugins import Plugins, load_plugins, registered, require
+from dualtrain.models.origins import as_architecture
+from dualtrain.plugins import Plugins, load_plugins, registered
 from dualtrain.recipe.loading import Overrides, RecipeLike
 from dualtrain.training.job import Job
 from dualtrain.training.phases import training_requests
 
 Split = Literal["train", "validation"]
+_IGNORE_INDEX = -100
 
 
 class Batches:
@@ -44,7 +46,7 @@ class Batches:
         self._job, self._trains, self._step, self._device = job, split == "train", step, device
         self._rank, self._replicas = place
         self._scale, self._main = torch.tensor(scale, device=device), job.labels.encoding.main
-        self._soft = bool((job.labels.targets[:, 0] % 1).any())
+        self._soft = bool((np.nan_to_num(job.labels.targets[:, 0]) % 1).any())
         self.classes: list[str] = job.labels.classes
         """What a target's index, or its columns, stand for."""
         self.steps_per_epoch: int = len(job.labels.training) // job.schedule.phases[0].recipe.train.batch_size
@@ -98,11 +100,14 @@ class Batches:
                 yield _readable(host, images, self._targets(batch, self._trains and recipe.augment.mixes))
 
     def _targets(self, batch: Batch, mixed: bool) -> Tensor:
+        """A blank class is cross-entropy's `ignore_index`, and any other blank is NaN."""
         targets = batch.targets
+        if (self._main.indexed or (self._main.kind == "binary" and not self._soft)) and not mixed:
+            return targets[:, 0].nan_to_num(_IGNORE_INDEX).long()
         if self._main.indexed:
-            targets = F.one_hot(targets[:, 0].long(), len(self.classes)).float() if mixed else targets[:, 0].long()
+            targets = dense(self._main, targets) + 0 * targets
         elif self._main.kind == "binary":
-            targets = torch.cat([1 - targets, targets], 1) if mixed or self._soft else targets[:, 0].long()
+            targets = torch.cat([1 - targets, targets], 1)
         return blended(targets, batch) if mixed else targets
 
     def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -157,12 +162,16 @@ def batches(
         if size % (replicas * (1 + recipe.augment.mixes)):
             pairs = ", in the pairs that mixup and CutMix need" * recipe.augment.mixes
             raise UserError(f"train.batch_size {size} can't be shared equally by {replicas} replica(s){pairs}.")
-    for name in recipe.augment.custom:
-        require("augmentation", name, "augment.custom")
+    for stage in recipe.stage_recipes():
+        check_augment_plugins(stage.augment)
     if rank == 0:
         left_out = [
             key
-            for key, given in (("data.inputs", recipe.data.inputs), ("task.auxiliary", recipe.task.auxiliary))
+            for key, given in (
+                ("data.inputs", recipe.data.inputs),
+                ("data.weight", recipe.data.weight),
+                ("task.auxiliary", recipe.task.auxiliary),
+            )
             if given
         ]
         tell([*job.doubts, *(f"batches gives images and the main target, and leaves {key} out." for key in left_out)])
@@ -172,7 +181,8 @@ def batches(
 
 def _scale(job: Job, mean: Sequence[float] | None, std: Sequence[float] | None) -> list[float]:
     """By default, what the recipe's model was trained with, and for shards ImageNet's."""
-    settings, config = job.recipe.model, None
+    settings, config = as_architecture(job.recipe.model), None
+    mean, std = settings.mean if mean is None else mean, settings.std if std is None else std
     if (mean is None or std is None) and settings.name != NO_MODEL and not registered("model", settings.name):
         check_model(settings.model_copy(update={"pretrained": False}))
         config = timm.models.get_pretrained_cfg(settings.name)

@@ -77,6 +77,8 @@ def evaluate(
         raise UserError("--out and --save name one file: choose two.")
     if input is None and (label or images or image_column or roi_masks or roi_run):
         raise UserError("--label, --images, --image-column and the --roi options go with --input.")
+    if path and path.suffix.lower() == ".parquet":
+        raise UserError(f"--out is written as CSV, not as {path.name}. From Python, `rows` is an Arrow table.")
     cells, anew = _stored_cells(addresses[0], table), input is not None or flips not in (None, "none") or size
     if anew:
         from dualtrain.inference import rescoring
@@ -102,7 +104,8 @@ def evaluate(
     assessor, slices = _question(scored[0], metrics, by, group, cells, bool(save))
     entries = [Entry(run.name, run.scores, _thresholds(assessor, run)) for run in scored]
     result, blend = compare(assessor, entries, slices)
-    rows = worst_first(assessor, entries, result.runs[0].name)
+    split = scored[0].recipe.data.validation if input is None else None  # Of all folds, it is the first one's.
+    rows = worst_first(assessor, entries, result.runs[0].name, split.fold if split and split.fold != "all" else 0)
     if path and speaks_for_all():
         write_table(path, rows)
     if blend_path and speaks_for_all():
@@ -131,12 +134,18 @@ def _question(
 ) -> tuple[Assessor, dict[str, np.ndarray]]:
     task, cases = run.recipe.task, run.cases
     names = comma_listed(metrics) or [*task.metric_names, *["loss"] * (task.kind != "retrieval")]
-    task = task.model_copy(update={"metrics": list(dict.fromkeys(names))})
+    own = {str(name): name for name in task.metric_names}  # With the arguments that the recipe gives them.
+    task = task.model_copy(update={"metrics": [own.get(str(name), name) for name in dict.fromkeys(names)]})
     check_metrics(task, "--metrics")
     if saves and task.kind == "retrieval":
         raise UserError("--save does not apply to retrieval. `predict` averages the runs that it is given.")
     if group:
         cases = replace(cases, groups=np.array(cells(group, cases).to_pylist(), object))
+        if len(loose := cases.ids[cases.groups == ""]):
+            raise UserError(
+                f"--group {group} is blank, or has no row, for {len(loose):,} of the {len(cases):,} samples, such as "
+                f"{loose[0]}. They would count as unrelated. Fill them in."
+            )
     if cases.unit_count < 2:
         raise UserError("The samples are all of one group, and an interval needs several. Name a column in --group.")
     values, codes = categories(cells(by, cases)) if by else ([], np.empty(0))
@@ -152,7 +161,10 @@ def _stored_cells(address: str, table: str | Path | Frame | None) -> _Cells:
             folder = readable(begun_runs(address)[0], lambda _: [])
             return own_data(folder, f"Without --table, column {name}").column(name).take(cases.samples)
         given, ids = read_table(table), pa.array(cases.ids, pa.string())
-        columns = join_table(given, None, ids, {}, [])
+        try:
+            columns = join_table(given, None, ids, {}, [])
+        except UserError as error:
+            raise UserError(str(error).replace("data.table:", "--table:")) from None
         return columns[find_column(name, list(columns), given.path)]
 
     return cells

@@ -15,7 +15,7 @@ from dualtrain.console import tell
 from dualtrain.data.tables.cells import categories, refuse_blanks
 from dualtrain.errors import UserError
 from dualtrain.evaluation.retrieval import RANKS, Gallery
-from dualtrain.evaluation.scores import decide, pooled_scores
+from dualtrain.evaluation.scores import pooled_scores
 from dualtrain.frames import Frame, Tabular
 from dualtrain.inference.committee import Committee, matches_of
 from dualtrain.inference.destination import predictions_file
@@ -125,7 +125,7 @@ class _Work:
     pool: str
     threshold: float
     like: Submission | None
-    sources: list[int | None]
+    sources: list[int | str | None]
     out: Path | None
 
     def run(self, hardware: Hardware, backend: Backend) -> PredictResult:
@@ -157,4 +157,4 @@ class _Work:
         if (pools := self.rows.pools) is not None:
             counted = readable | ~np.isin(pools, pools[readable])  # A fallback counts only where nothing else does.
             scores = pooled_scores(target, scores[counted], pools[counted], self.pool)
-        return Predictions(self.rows.ids, decide(target, scores, self.threshold), target.names, scores)
+        return Predictions.of(target, self.rows.ids, scores, self.threshold)

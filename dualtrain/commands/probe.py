@@ -17,7 +17,7 @@ from dualtrain.data.tables.cells import groups
 from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
 from dualtrain.evaluation.metrics import check_metrics, measure
-from dualtrain.evaluation.scores import decide, in_units
+from dualtrain.evaluation.scores import in_units
 from dualtrain.frames import Tabular
 from dualtrain.inference.destination import predictions_file
 from dualtrain.inference.features import Features, read_features
@@ -68,6 +68,7 @@ def probe(
     if split is None or task.kind == "retrieval":
         raise UserError("probe needs data.validation, and a task other than retrieval.")
     check_metrics(task)
+    tell(["probe counts every sample alike, and leaves data.weight out."] * (data.weight is not None))
     path, test_path = predictions_file(out), None if test_out is None else predictions_file(test_out)
     if test_path and test_path.resolve() == path.resolve():
         raise UserError("--out and --test-out name one file: choose two.")
@@ -114,17 +115,24 @@ def _fitted_scores(model: str, c: float, labels: Labels, known: Features, querie
     given = known.values[samples]
     centre, spread = given.mean(0), given.std(0) + 1e-6
     given, queries = (given - centre) / spread, (queries - centre) / spread
+    truth = labels.targets[samples, : target.width]
+
+    def chances(classes: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
+        return _chances(model, c, given[known], classes[known].astype(int), count, queries)
+
     if target.kind == "regression":
         from sklearn.linear_model import Ridge
         from sklearn.svm import SVR
 
         regressor = SVR(C=c) if model == "svm" else Ridge(given.shape[1] / c / 10)
-        values = [regressor.fit(given, column).predict(queries) for column in labels.targets[samples, : target.width].T]
+        values = [regressor.fit(given[each == each], each[each == each]).predict(queries) for each in truth.T]
         return in_units(target, np.stack(values, 1))
     if target.kind == "multilabel":
-        columns = labels.truth[samples].T >= 0.5
-        return np.stack([_chances(model, c, given, column.astype(int), 2, queries)[:, 1] for column in columns], 1)
-    return _chances(model, c, given, labels.strata[samples], len(target.names), queries)
+        return np.stack([chances(each >= 0.5, each == each, 2)[:, 1] for each in truth.T], 1)
+    if target.kind == "multitarget":
+        parts = [truth[:, place] for place, _ in target.parts]
+        return np.hstack([chances(each.argmax(1), ~np.isnan(each[:, 0]), each.shape[1]) for each in parts])
+    return chances(labels.strata[samples], ~np.isnan(truth[:, 0]), len(target.names))
 
 
 def _chances(
@@ -145,5 +153,5 @@ def _chances(
 
 
 def _write(path: Path, ids: list[str], scores: np.ndarray, target: LabelSpace) -> Predictions:
-    write_predictions(path, table := Predictions(ids, decide(target, scores), target.names, scores))
+    write_predictions(path, table := Predictions.of(target, ids, scores))
     return table

@@ -6,7 +6,7 @@ from dualtrain.data.label_lists import are_lists, read_lists, split_cells
 from dualtrain.data.presence import read_presence
 from dualtrain.data.tables.cells import Columns, categories
 from dualtrain.data.tables.numbers import number
-from dualtrain.data.targets import LabelSpace, read_presences, read_shares, read_target
+from dualtrain.data.targets import LabelSpace, one_hot, read_presences, read_shares, read_target
 from dualtrain.errors import UserError, quoted
 from dualtrain.recipe.schema import RULES
 from dualtrain.recipe.task import Task
@@ -16,6 +16,11 @@ _KEY = "--input"
 
 def read_known(table: Columns, columns: list[str], target: LabelSpace, task: Task) -> np.ndarray:
     """As `Labels.truth`, with NaN for a blank cell. An identity that the run has not seen is -1."""
+    if target.kind == "multitarget":
+        own = [
+            (read_known(table, [name], part, task), part) for name, (_, part) in zip(columns, target.parts, strict=True)
+        ]
+        return np.hstack([one_hot(np.nan_to_num(codes[:, 0], nan=-1), part.outputs) for codes, part in own])
     if target.kind == "regression" or len(columns) > 1:
         return read_target(table, columns, target.kind, _KEY, task, RULES)[1]
     cells, codes = categories(table.column(columns[0]))

@@ -24,9 +24,16 @@ _WITH_UNIT = re.compile(r"[$\u20ac\u00a3<>~]?\s*[+-]?\d[\d.,]*\s*[^\W\d]{0,4}[%\
 
 def describe_labels(labels: Labels) -> str:
     """What is about to be learned, for a look before step 1."""
+    share = np.isnan(labels.truth).mean()
+    return _described(labels) + f" {share:.1%} of the labels are unknown, and add no loss and no metric." * bool(share)
+
+
+def _described(labels: Labels) -> str:
     target = labels.encoding.main
     if target.kind == "regression":
-        ranges = zip(target.names, labels.truth.min(0).tolist(), labels.truth.max(0).tolist(), strict=True)
+        ranges = zip(
+            target.names, np.nanmin(labels.truth, 0).tolist(), np.nanmax(labels.truth, 0).tolist(), strict=True
+        )
         return (
             "Values: "
             + ", ".join(f"{shortened(name)} from {low:.12g} to {high:.12g}" for name, low, high in ranges)
@@ -47,6 +54,9 @@ def label_doubts(dataset: Dataset, data: Data, task: Task, labels: Labels) -> It
         key, own = ("task.auxiliary", listed(task.auxiliary[number_ - 1].label)) if number_ else ("data.label", columns)
         if target.kind == "regression":
             yield from _of_numbers(dataset, key, own)
+        elif target.kind == "multitarget":
+            for column, (_, part) in zip(own, target.parts, strict=True):
+                yield from near_misses(key, column, part.names, "classes")
         elif len(own) == 1:
             yield from near_misses(key, own[0], target.names, "classes")
     for each in labels.encoding.inputs:
@@ -64,11 +74,11 @@ def label_doubts(dataset: Dataset, data: Data, task: Task, labels: Labels) -> It
                 "are not plain numbers."
             )
     if task.kind == "regression":
-        if constant := [name for name, values in zip(columns, labels.truth.T, strict=True) if np.ptp(values) == 0]:
+        if constant := [name for name, values in zip(columns, labels.truth.T, strict=True) if np.nanstd(values) == 0]:
             yield f"data.label: {constant[0]} is the same for every sample."
     elif task.kind != "retrieval":
         yield from _of_counts(labels)
-        if len(columns) == 1:
+        if len(columns) == 1 and task.kind != "multitarget":
             cells = categories(dataset.column(columns[0]))[0]
             yield from (
                 _of_lists(cells, task, labels, dataset.rules)
@@ -108,8 +118,8 @@ def look_alikes(names: list[str]) -> list[list[str]]:
 def _counts(labels: Labels, samples: np.ndarray) -> np.ndarray:
     target, truth = labels.encoding.main, labels.truth[samples]
     if target.indexed:
-        return np.bincount(truth[:, 0].astype(int), minlength=len(target.names))
-    return np.array([len(truth) - truth.sum(), truth.sum()]) if target.kind == "binary" else truth.sum(0)
+        return np.bincount(truth[~np.isnan(truth)].astype(int), minlength=len(target.names))
+    return np.nansum(np.hstack([1 - truth, truth]) if target.kind == "binary" else truth, 0)
 
 
 def _of_numbers(dataset: Dataset, key: str, columns: list[str]) -> Iterator[str]:
@@ -129,7 +139,9 @@ def _of_counts(labels: Labels) -> Iterator[str]:
             "split."
         )
     if labels.encoding.main.kind == "multilabel" and (
-        always := [name for name, count in zip(names, trained, strict=True) if count == len(labels.training)]
+        always := [
+            name for name, cells in zip(names, labels.truth[labels.training].T, strict=True) if not (cells < 1).any()
+        ]
     ):
         yield f"data.label: every training sample has {quoted(always)}. Check that the cells mean what they seem to."
 

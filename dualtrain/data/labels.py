@@ -1,15 +1,17 @@
 """A data set's columns as a task: targets, extra inputs and the split."""
 
 import hashlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.inputs import Input, encode_inputs, fit_input
+from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.splits import split
-from dualtrain.data.tables.cells import groups, refuse_blanks
+from dualtrain.data.tables.cells import Columns, groups, refuse_blanks
+from dualtrain.data.tables.numbers import numbers
 from dualtrain.data.targets import LabelSpace, read_target, strata
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Data, Recipe
@@ -24,6 +26,8 @@ class Encoding:
     targets: list[LabelSpace]
     """The main one, then the auxiliary ones."""
     inputs: list[Input] = field(default_factory=list)
+    weighted: bool = False
+    """Whether each sample's weight follows its targets."""
 
     @property
     def main(self) -> LabelSpace:
@@ -35,7 +39,7 @@ class Encoding:
 
     @property
     def target_width(self) -> int:
-        return sum(target.width for target in self.targets)
+        return sum(target.width for target in self.targets) + self.weighted
 
     @property
     def input_width(self) -> int:
@@ -46,7 +50,11 @@ class Encoding:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Encoding":
-        return cls([LabelSpace(**each) for each in content["targets"]], [Input(**each) for each in content["inputs"]])
+        targets, inputs = (
+            [LabelSpace(**each) for each in content["targets"]],
+            [Input(**each) for each in content["inputs"]],
+        )
+        return cls(targets, inputs, content.get("weighted", False))
 
     @classmethod
     def assumed(cls, recipe: Recipe, classes: int) -> "Encoding":
@@ -58,7 +66,12 @@ class Encoding:
             count = 2 if kind == "binary" or targets else classes
             indexed = kind in ("multiclass", "retrieval")
             targets.append(LabelSpace(kind, names[:count], indexed, [1] * count, count, [1] * count))
-        return cls(targets, [Input(name) for name in recipe.data.inputs])
+        if task.kind == "multitarget":
+            several = LabelSpace.of_columns(dict.fromkeys(listed(recipe.data.label), names[:classes]))
+            targets[0] = replace(
+                several, names=[*names, *several.names][: several.outputs], counts=[1] * several.outputs
+            )
+        return cls(targets, [Input(name) for name in recipe.data.inputs], recipe.data.weight is not None)
 
 
 @dataclass(frozen=True)
@@ -76,7 +89,7 @@ class Labels:
     pools: np.ndarray | None
     """Each validation sample's group by `task.pool_by`."""
     notes: list[str]
-    """What the split left out."""
+    """What the split left out, and what the label map did not find."""
 
     @property
     def classes(self) -> list[str]:
@@ -89,29 +102,32 @@ class Labels:
 
 def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Labels:
     task, columns, rules = task or Task(), listed(data.label), dataset.rules
-    main, truth = read_target(dataset, columns, task.kind, "data.label", task, rules)
-    for name, values in zip(columns, truth.T, strict=False):
-        refuse_blanks(dataset, np.isnan(values), name, "data.label")
+    cells, others = LabelCells(dataset, data, columns), [name for each in task.auxiliary for name in listed(each.label)]
+    notes = list(cells.idle_entries([*columns, *others]))
+    main, truth = read_target(cells, columns, task.kind, "data.label", task, rules)
+    truth = cells.masked(truth)
+    _check_blanks(cells, main, truth)
     if task.kind == "retrieval" and task.new_label in main.names:
         raise UserError(f"task.new_label {task.new_label!r} is an identity in data.label. Choose another word.")
     if leaked := {name.casefold() for name in columns} & {name.casefold() for name in data.inputs}:
         raise UserError(f"data.inputs holds {leaked.pop()}, which is the label. Remove it.")
     classes = strata(main, truth)
-    notes: list[str] = []
     training, validation = split(dataset, data, task, classes, notes)
     read = [(main, truth)]
     read += [
-        read_target(dataset, listed(each.label), each.kind, "task.auxiliary", task, rules) for each in task.auxiliary
+        read_target(cells, listed(each.label), each.kind, "task.auxiliary", task, rules) for each in task.auxiliary
     ]
     fitted = [target.fitted(values[training], rules) for target, values in read]
     learned = np.hstack([target.learned(values) for target, (_, values) in zip(fitted, read, strict=True)])
     if len(read) == 1 and main.indexed:
         learned = truth  # One array, not two.
+    if data.weight is not None:
+        learned = np.hstack([learned, _weights(dataset, data.weight, training)[:, None]])
     inputs = [fit_input(dataset, name, name in data.categorical, training, rules) for name in data.inputs]
     pools = groups(dataset, task.pool_by, "task.pool_by", validation)[1] if task.pool_by else None
     encoded = encode_inputs(dataset, inputs)
     return Labels(
-        Encoding(fitted, inputs),
+        Encoding(fitted, inputs, data.weight is not None),
         truth,
         learned.astype(np.float32, copy=False),
         encoded,
@@ -121,3 +137,27 @@ def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Label
         pools,
         notes,
     )
+
+
+def _check_blanks(cells: LabelCells, target: LabelSpace, truth: np.ndarray) -> None:
+    firsts = truth[:, [place.start for place, _ in target.parts]] if target.sizes else truth
+    remedy = " data.blank_labels=ignore trains on what is known." * (target.kind != "retrieval")
+    for name, blank in zip(cells.main, np.isnan(firsts).T, strict=False):
+        if blank.all():
+            refuse_blanks(cells, blank, name, "data.label")
+        if cells.data.blank_labels == "refuse" and blank.any():
+            # Soft labels are blank together.
+            causes = cells.main if target.kind == "multiclass" else [name]
+            refuse_blanks(cells, blank & ~np.any(list(map(cells.unknown, causes)), 0), name, "data.label", remedy)
+
+
+def _weights(table: Columns, name: str, training: np.ndarray) -> np.ndarray:
+    values, trained = numbers(table, name, "data.weight"), np.isin(np.arange(len(table.ids)), training)
+    refuse_blanks(table, np.isnan(values) & trained, name, "data.weight")
+    if len(wrong := np.flatnonzero((values < 0) & trained)):
+        raise UserError(
+            f"data.weight: {name} is {values[wrong[0]]:g} for {table.ids[wrong[0]]}, and must be 0 or more."
+        )
+    if not values[trained].any():
+        raise UserError(f"data.weight: {name} is 0 for every training sample.")
+    return np.nan_to_num(values)

@@ -1,6 +1,7 @@
 """Label columns as the numbers that a model learns."""
 
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -28,6 +29,32 @@ class LabelSpace:
     """Of regression columns, which the model learns standardised."""
     separator: str = " "
     """Between the labels or values of one prediction."""
+    columns: list[str] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    """Of a multi-target task: each column, and how many of the names, which read `column=class`, are its classes."""
+
+    @classmethod
+    def of_columns(cls, classes: dict[str, list[str]], separator: str = " ") -> "LabelSpace":
+        names = [f"{column}={name}" for column, own in classes.items() for name in own]
+        return cls(
+            "multitarget", names, separator=separator, columns=list(classes), sizes=list(map(len, classes.values()))
+        )
+
+    @property
+    def parts(self) -> list[tuple[slice, "LabelSpace"]]:
+        """Each of those columns' outputs, as a multi-class target."""
+        places = [slice(*each) for each in pairwise([0, *accumulate(self.sizes)])]
+        return [
+            (place, LabelSpace("multiclass", [name[len(column) + 1 :] for name in self.names[place]]))
+            for column, place in zip(self.columns, places, strict=True)
+        ]
+
+    @property
+    def even_chances(self) -> np.ndarray:
+        """For each name."""
+        if self.kind == "multitarget":
+            return 1 / np.repeat(self.sizes, self.sizes)
+        return np.full(len(self.names), 0.5 if self.kind == "multilabel" else 1 / len(self.names))
 
     @property
     def outputs(self) -> int:
@@ -70,6 +97,8 @@ def read_target(
     by_columns = LabelSpace(kind, columns, separator=task.separator or " ")
     if kind == "regression":
         return by_columns, np.stack([numbers(table, name, key) for name in columns], 1)
+    if kind == "multitarget":
+        return _several(table, columns, key, by_columns.separator)
     if len(columns) > 1:
         values = np.stack([read_shares(table, name, key, rules) for name in columns], 1)
         return by_columns, _normalised(table, values, columns, key) if kind == "multiclass" else values
@@ -85,6 +114,27 @@ def read_target(
     if kind == "binary":
         return _binary(table, columns[0], key, positive)
     return LabelSpace(kind, names, indexed=True), np.where(codes < 0, np.nan, codes).astype(np.float32)[:, None]
+
+
+def _several(table: Columns, columns: list[str], key: str, separator: str) -> tuple[LabelSpace, np.ndarray]:
+    found = {name: categories(table.column(name)) for name in columns}
+    for name, (classes, _) in found.items():
+        if len(classes) < 2:
+            raise UserError(
+                f"{key}: every sample's {name} is {quoted(classes) or 'blank'}; training needs two classes."
+            )
+    target = LabelSpace.of_columns({name: classes for name, (classes, _) in found.items()}, separator)
+    if len(target.names) * len(table.ids) > MAX_DENSE_CELLS:
+        raise UserError(
+            f"{key} holds {len(target.names):,} classes for {len(table.ids):,} samples, and the limit is "
+            f"{MAX_DENSE_CELLS:,} pairs of them. Is one column a column of ids?"
+        )
+    return target, np.hstack([one_hot(codes, len(classes)) for classes, codes in found.values()])
+
+
+def one_hot(codes: np.ndarray, size: int) -> np.ndarray:
+    """A blank cell's row is NaN."""
+    return np.where(codes[:, None] < 0, np.float32(np.nan), codes[:, None] == np.arange(size))
 
 
 def read_presences(names: list[str], codes: np.ndarray) -> np.ndarray | None:
@@ -158,11 +208,16 @@ def _listed(cells: list[str], codes: np.ndarray, separator: str | None, key: str
 
 def strata(target: LabelSpace, values: np.ndarray) -> np.ndarray:
     """A class for each sample, by which folds and subsets are balanced."""
-    if target.kind == "regression":
-        bins = min(10, max(1, len(values) // 20))
-        return np.searchsorted(np.quantile(values[:, 0], np.arange(1, bins) / bins), values[:, 0]).astype(np.int32)
-    if target.kind == "multilabel":  # The rarest of its labels.
+    if target.kind in ("multilabel", "multitarget"):  # The rarest of its labels.
         present = values >= 0.5
         rarity = np.where(present, present.sum(0, dtype=np.int32), np.int32(len(values) + 1))
         return np.where(present.any(1), rarity.argmin(1), values.shape[1]).astype(np.int32)
+    if (blank := np.isnan(values[:, 0])).any():  # They form one more.
+        known = strata(target, values[~blank])
+        classes = np.full(len(values), known.max() + 1, np.int32)
+        classes[~blank] = known
+        return classes
+    if target.kind == "regression":
+        bins = min(10, max(1, len(values) // 20))
+        return np.searchsorted(np.quantile(values[:, 0], np.arange(1, bins) / bins), values[:, 0]).astype(np.int32)
     return (values[:, 0] + 0.5 if target.width == 1 else values.argmax(1)).astype(np.int32)

@@ -5,9 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
+from dualtrain.arguments import name_of
 from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.cases import Cases
-from dualtrain.evaluation.metrics import YES_OR_NO, compared, is_share, one_metric, tuned_threshold, yes_or_no
+from dualtrain.evaluation.definitions import YES_OR_NO, yes_or_no
+from dualtrain.evaluation.metrics import compared, for_each_target, is_share, one_metric, tuned_threshold
 from dualtrain.evaluation.resampled_metrics import resampled
 from dualtrain.evaluation.resampling import TAIL, Draws, Estimate, Interval
 from dualtrain.evaluation.retrieval import Matches, best_threshold
@@ -77,10 +79,19 @@ class Assessor:
         )
 
     def estimates(self, scores: np.ndarray, thresholds: np.ndarray) -> dict[str, Estimate]:
-        return {name: self.estimate(name, scores, thresholds) for name in self.task.metric_names}
+        found = {str(name): self.estimate(name, scores, thresholds) for name in self.task.metric_names}
+        for label, (name, place, part) in for_each_target(self.task.metric_names, self.target).items():
+            found[label] = self._of_target(place, part).estimate(name, scores[:, place], thresholds)
+        return found
 
     def intervals(self, estimates: dict[str, Estimate]) -> dict[str, Interval]:
-        return {name: self._interval(name, estimate) for name, estimate in estimates.items()}
+        names = self.task.metric_names
+        metrics = {label: each[0] for label, each in for_each_target(names, self.target).items()}
+        metrics |= {str(name): name for name in names}
+        return {label: self._interval(metrics.get(label, label), each) for label, each in estimates.items()}
+
+    def _of_target(self, place: slice, part: LabelSpace) -> "Assessor":
+        return Assessor(self.task, part, replace(self.cases, truth=self.cases.truth[:, place]))
 
     def without_each_part(self, scores: np.ndarray) -> np.ndarray:
         """The first metric on all samples, and then without each part in turn."""
@@ -105,7 +116,9 @@ class Assessor:
 
     def _witnesses(self, name: str) -> int:
         """The units in which a mistake could have shown: for most metrics, those of the rarest class."""
-        if name in ("accuracy", "map5"):
+        if name_of(name) in ("accuracy", "map5", "top_k"):
             return self.cases.unit_count
         truth = yes_or_no(self.target, self.perfect, self.perfect)[0]
-        return min(len(set(self.cases.units[column])) for column in np.hstack([truth, ~truth]).T if column.any())
+        known = ~np.isnan(self.perfect[:, -truth.shape[1] :])
+        sides = np.hstack([truth & known, ~truth & known]).T
+        return min((len(set(self.cases.units[column])) for column in sides if column.any()), default=1)

@@ -7,7 +7,8 @@ import numpy as np
 
 from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.assessing import Assessor
-from dualtrain.evaluation.metrics import YES_OR_NO, lower_is_better
+from dualtrain.evaluation.definitions import YES_OR_NO
+from dualtrain.evaluation.metrics import lower_is_better
 from dualtrain.evaluation.scores import as_scores
 from dualtrain.evaluation.temperature import tempered
 
@@ -53,7 +54,7 @@ def best_blends(assessor: Assessor, tables: list[np.ndarray]) -> Iterator[tuple[
     sign = -1 if lower_is_better(assessor.task.metric_names[0]) else 1
     scores, quantiles = np.stack(tables), _quantiles(target, tables)
     ranks = scores if quantiles is None else _ranks(tables, quantiles)
-    errors = (scores - assessor.perfect) / (target.spreads or 1)
+    errors = np.nan_to_num((scores - assessor.perfect) / (target.spreads or 1))
 
     def scored(blend: Blend) -> np.ndarray:
         return blend.of_terms(target, scores if blend.quantiles is None else ranks)
@@ -66,7 +67,8 @@ def best_blends(assessor: Assessor, tables: list[np.ndarray]) -> Iterator[tuple[
         fitted = [Blend(_least_error(errors[:, rows].reshape(count, -1)))]
         if quantiles is not None:
             fitted.append(Blend(_best_fit(ranks[:, rows], assessor.perfect[rows, -ranks.shape[2] :]), quantiles))
-        best = max([equal, *map(judged, fitted), *alone], key=lambda pair: pair[1][turn])[0]
+        blends = (judged(each) for each in fitted if np.count_nonzero(each.weights) > 1)
+        best = max([equal, *blends, *alone], key=lambda pair: pair[1][turn])[0]
         yield best, scored(best)
 
 
@@ -101,8 +103,11 @@ def _least_error(errors: np.ndarray) -> np.ndarray:
 
 def _best_fit(ranks: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """The weights whose sum correlates best with the truth."""
-    columns = np.concatenate([ranks, truth[None]])
-    centred = (columns - columns.mean(1, keepdims=True)).reshape(len(columns), -1)
+    known = ~np.isnan(truth)
+    columns = np.concatenate([ranks, np.nan_to_num(truth)[None]]) * known
+    centred = ((columns - columns.sum(1, keepdims=True) / np.maximum(1, known.sum(0))) * known).reshape(
+        len(columns), -1
+    )
     return _weights(centred @ centred.T)
 
 

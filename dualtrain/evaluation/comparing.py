@@ -33,7 +33,7 @@ def compare(assessor: Assessor, entries: list[Entry], slices: dict[str, np.ndarr
             name: Slice(len(rows), part.intervals(part.estimates(entry.scores[rows], entry.thresholds[rows])))
             for name, (rows, part) in parts.items()
         }
-        gaps = {name: (estimate - estimates[order[0]][name]).interval() for name, estimate in own.items()}
+        gaps = {name: estimate.gap(estimates[order[0]][name]) for name, estimate in own.items()}
         return RunScore(entry.name, assessor.intervals(own), gaps, by)
 
     # What is fitted on all samples, and then what is fitted without each part.
@@ -44,9 +44,9 @@ def compare(assessor: Assessor, entries: list[Entry], slices: dict[str, np.ndarr
         held_out = _held_out(assessor, [scores for _, scores in fits[1:]])
         entry = Entry("blend", held_out, assessor.held_out_thresholds([scores for _, scores in fits[1:]]))
         own = assessor.estimates(entry.scores, entry.thresholds)
-        constant = np.broadcast_to(assessor.perfect.mean(0), held_out.shape)
+        constant = np.broadcast_to(np.ma.masked_invalid(assessor.perfect).mean(0).filled(0), held_out.shape)
         rivals = estimates[order[0]][first], assessor.estimate(first, constant, assessor.held_out_thresholds(constant))
-        gaps = [(own[first] - rival).interval() for rival in rivals]
+        gaps = [own[first].gap(rival) for rival in rivals]
         blend_score = BlendScore(
             **vars(scored(entry, own)),
             method=fits[0][0].method,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dualtrain.data.targets import LabelSpace
-from dualtrain.evaluation.metrics import yes_or_no
+from dualtrain.evaluation.definitions import yes_or_no
 from dualtrain.evaluation.resampled_metrics import ranked_counts
 from dualtrain.evaluation.resampling import Draws
 
@@ -17,11 +17,15 @@ def curves(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> dict[
     if target.kind == "regression" or not np.isfinite(scores).all():
         return {}
     truth, scores = yes_or_no(target, perfect, scores)
-    names, everything = target.names[-truth.shape[1] :], Draws(np.zeros(len(truth), int), np.ones((1, 1), np.float32))
-    usable = [column for column in np.argsort(-truth.sum(0), kind="stable") if 0 < truth[:, column].mean() < 1]
+    names, known = target.names[-truth.shape[1] :], ~np.isnan(perfect[:, -truth.shape[1] :])
+    positives = (truth & known).sum(0)
+    usable = [
+        column for column in np.argsort(-positives, kind="stable") if 0 < positives[column] < known[:, column].sum()
+    ]
     result = {}
     for column in sorted(usable[:_MOST_CLASSES]):
-        real, said = truth[:, column], scores[:, column]
+        real, said = truth[known[:, column], column], scores[known[:, column], column]
+        everything = Draws(np.zeros(len(real), int), np.ones((1, 1), np.float32))
         (found,), (false,) = ranked_counts(real, said, everything)
         recall, chosen = found / found[-1], found + false > 0
         bins = [rows for each in range(_BINS) if (rows := np.minimum(said * _BINS // 1, _BINS - 1) == each).any()]

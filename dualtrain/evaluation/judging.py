@@ -37,7 +37,11 @@ def judge(
 ) -> Judged:
     """`pools` are those of the readable samples."""
     decisions, actual = decide(target, scores, threshold), describe(target, truth)
-    errors = np.abs(scores - as_scores(target, truth)).sum(1) * np.not_equal(decisions, actual) * readable
+    perfect = as_scores(target, truth)
+    blank = np.isnan(perfect)
+    filled = np.where(blank, scores, perfect)  # What is said of a blank label is never wrong.
+    wrong = np.not_equal(decisions, decide(target, filled, threshold) if blank.any() else actual)
+    errors = np.abs(scores - filled).sum(1) * wrong * readable
 
     def drawn() -> dict[str, Any]:
         from dualtrain.evaluation.curves import curves
@@ -47,10 +51,12 @@ def judge(
     if target.kind not in ("multiclass", "binary"):
         return Judged(actual, decisions, errors, None, drawn)
     if pools is None:
-        pairs = Counter((real, said) for real, said, counts in zip(actual, decisions, readable, strict=True) if counts)
+        counted = readable & ~blank.any(1)
+        pairs = Counter((real, said) for real, said, counts in zip(actual, decisions, counted, strict=True) if counts)
     else:
         perfect, pooled = compared(task, target, truth[readable], scores[readable], pools)
-        pairs = Counter(zip(decide(target, perfect), decide(target, pooled, threshold), strict=True))
+        known = ~np.isnan(perfect).any(1)
+        pairs = Counter(zip(decide(target, perfect[known]), decide(target, pooled[known], threshold), strict=True))
     blame = Counter(name for pair in pairs.elements() if pair[0] != pair[1] for name in pair)
     most = set(sorted(target.names, key=lambda name: -blame[name])[:_CONFUSED_CLASSES])
     shown = [name for name in target.names if name in most]

@@ -1,19 +1,24 @@
 """Each metric in all draws at once, from sums over blocks. scikit-learn would take minutes for as many.
 
-The tests hold each of these to its namesake in metrics.py.
+The tests hold each of these to its namesake in definitions.py.
 """
 
 import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from dualtrain.arguments import args_of, name_of
 from dualtrain.data.targets import LabelSpace
-from dualtrain.evaluation.metrics import grades, one_metric, precisions_at_5, yes_or_no
+from dualtrain.evaluation.definitions import decided, grades, precisions_at_5, within_top, yes_or_no
+from dualtrain.evaluation.metrics import one_metric
+from dualtrain.evaluation.pieces import pieces
 from dualtrain.evaluation.resampling import Draws
 
-Resampled = Callable[[LabelSpace, np.ndarray, np.ndarray, Draws], np.ndarray]
+Resampled = Callable[..., np.ndarray]
+"""Of the target, the scores of a perfect model, the model's, the draws, and the recipe's arguments."""
 _MOST_EDGES = 128
 """With more positive samples, neighbours in rank count as tied. An interval needs only how a figure varies."""
 
@@ -22,7 +27,12 @@ def resampled(name: str, target: LabelSpace, perfect: np.ndarray, scores: np.nda
     """NaN in a draw that leaves it undefined."""
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _RESAMPLED.get(name, partial(_one_by_one, name))(target, perfect, scores, draws).astype(np.float64)
+        known = _RESAMPLED.get(name_of(name))
+        metric = partial(known, **args_of(name)) if known else partial(_one_by_one, name)
+        values = [
+            metric(*each[:3], draws.of_rows(each.rows)) for each in pieces(name_of(name), target, perfect, scores)
+        ]
+        return np.nanmean([np.full(len(draws.weights), np.nan), *values], 0)
 
 
 def ranked_counts(truth: np.ndarray, scores: np.ndarray, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
@@ -37,7 +47,7 @@ def ranked_counts(truth: np.ndarray, scores: np.ndarray, draws: Draws) -> tuple[
 
 
 def _one_by_one(name: str, target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, draws: Draws) -> np.ndarray:
-    """A plugin's."""
+    """A plugin's, or Spearman's."""
 
     def of(weights: np.ndarray) -> float:
         rows = np.repeat(np.arange(len(scores)), weights[draws.blocks].astype(int))
@@ -63,6 +73,67 @@ def _by_column(function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Resa
 def _area(found: np.ndarray, false: np.ndarray) -> np.ndarray:
     twice = (np.diff(false) * (found[:, 1:] + found[:, :-1])).sum(1, np.float64)
     return twice / 2 / found[:, -1] / false[:, -1]
+
+
+def _partial_auc(
+    target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, draws: Draws, max_fpr: float = 0.2
+) -> np.ndarray:
+    def area(found: np.ndarray, false: np.ndarray) -> np.ndarray:
+        x, y = false / false[:, -1:], found / found[:, -1:]
+        widths = np.diff(np.minimum(x, max_fpr))
+        under = (widths * (y[:, :-1] + np.diff(y) * widths / np.maximum(np.diff(x), 1e-30) / 2)).sum(1, np.float64)
+        return (1 + (under - max_fpr**2 / 2) / (max_fpr - max_fpr**2 / 2)) / 2
+
+    return _by_column(area)(target, perfect, scores, draws)
+
+
+class _Counts(NamedTuple):
+    """[draws, classes or labels]"""
+
+    right: np.ndarray
+    real: np.ndarray
+    said: np.ndarray
+    total: np.ndarray
+
+    @property
+    def specificity(self) -> np.ndarray:
+        return 1 - (self.said - self.right) / (self.total - self.real)
+
+    @property
+    def covariances(self) -> list[np.ndarray]:
+        """Times the total squared: of the truth with the prediction, and of each with itself."""
+        right, real, said, total = self
+        return [right * total - real * said, real * (total - real), said * (total - said)]
+
+
+def _of_decisions(
+    of_columns: Callable[[_Counts], np.ndarray], of_classes: Callable[[_Counts], np.ndarray] | None = None
+) -> Resampled:
+    def metric(
+        target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, draws: Draws, threshold: float = 0.5
+    ) -> np.ndarray:
+        truth, said = decided(target, perfect, scores, threshold)
+        counts = _Counts(*map(draws.sums, (truth & said, truth, said, np.ones((len(truth), 1)))))
+        values = (of_classes if of_classes and target.kind == "multiclass" else of_columns)(counts)
+        return np.nanmean(np.where((counts.real > 0) & (counts.real < counts.total), values, np.nan), 1)
+
+    return metric
+
+
+def _pearson(together: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return together / np.sqrt(np.maximum(one * other, 1e-300))
+
+
+def _correlation(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, draws: Draws) -> np.ndarray:
+    x, y = ((each - each.mean(0)) / each.std(0) for each in (perfect, scores))
+    both, xx, yy, x, y = map(draws.means, (x * y, x**2, y**2, x, y))
+    return np.nanmean(
+        np.where(np.minimum(xx - x**2, yy - y**2) > 1e-9, _pearson(both - x * y, xx - x**2, yy - y**2), np.nan), 1
+    )
+
+
+def _top_k(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, draws: Draws, k: int = 5) -> np.ndarray:
+    return draws.means(within_top(perfect, scores, k)[:, None])[:, 0]
 
 
 def _average_precision(found: np.ndarray, false: np.ndarray) -> np.ndarray:
@@ -108,4 +179,15 @@ _RESAMPLED: dict[str, Resampled] = {
     "kappa": _kappa,
     "rmse": lambda _, perfect, scores, draws: np.sqrt(draws.means((perfect - scores) ** 2)).mean(1),
     "map5": lambda _, perfect, scores, draws: draws.means(precisions_at_5(perfect, scores)[:, None])[:, 0],
+    "balanced_accuracy": _of_decisions(lambda n: (n.right / n.real + n.specificity) / 2, lambda n: n.right / n.real),
+    "recall": _of_decisions(lambda n: n.right / n.real),
+    "precision": _of_decisions(lambda n: n.right / np.maximum(n.said, 1)),
+    "specificity": _of_decisions(lambda n: n.specificity),
+    "mcc": _of_decisions(
+        lambda n: _pearson(*n.covariances), lambda n: _pearson(*(each.sum(1, keepdims=True) for each in n.covariances))
+    ),
+    "partial_auc": _partial_auc,
+    "top_k": _top_k,
+    "mae": lambda _, perfect, scores, draws: draws.means(np.abs(perfect - scores)).mean(1),
+    "correlation": _correlation,
 }

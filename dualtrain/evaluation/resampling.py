@@ -44,7 +44,7 @@ class Draws:
         drawn = np.bincount(picks.ravel(), minlength=_DRAWS * count).reshape(_DRAWS, count)
         return replace(jackknife, weights=np.vstack([jackknife.weights, drawn], dtype=np.float32))
 
-    def of_rows(self, rows: np.ndarray) -> "Draws":
+    def of_rows(self, rows: np.ndarray | slice) -> "Draws":
         return replace(self, blocks=self.blocks[rows])
 
     def sums(self, values: np.ndarray) -> np.ndarray:
@@ -55,7 +55,8 @@ class Draws:
 
     def means(self, values: np.ndarray) -> np.ndarray:
         """The same, without the values that are NaN."""
-        return self.sums(np.nan_to_num(values)) / self.sums(~np.isnan(values))
+        with np.errstate(invalid="ignore"):
+            return self.sums(np.nan_to_num(values)) / self.sums(~np.isnan(values))
 
     def counts(self, codes: np.ndarray, size: int) -> np.ndarray:
         """[draws, size]: how many rows have each code."""
@@ -71,6 +72,18 @@ class Estimate:
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value - other.value, self.draws - other.draws)
+
+    def gap(self, other: "Estimate") -> Interval:
+        """The paired difference. Where few blocks tell the two apart, as a sign test has it, it holds 0."""
+        difference = self - other
+        interval = difference.interval()
+        # What each block adds to it: its pseudo-value in the jackknife.
+        left_out = difference.draws[1:-_DRAWS]
+        shares = len(left_out) * difference.draws[0] - (len(left_out) - 1) * left_out
+        telling = np.count_nonzero(~(np.abs(shares) <= 1e-6 * np.nanmax(np.abs([0, *shares]))))
+        if 0.5**telling > TAIL and not math.isnan(interval.low):
+            return Interval(interval.value, min(0.0, interval.low), max(0.0, interval.high))
+        return interval
 
     def interval(self) -> Interval:
         """Corrected for bias and skew (BCa), and widened as by Student's t, which matters for few groups."""

@@ -6,6 +6,7 @@ from dualtrain.data.targets import LabelSpace
 from dualtrain.units import format_number
 
 _DIGITS_OF_A_SPREAD = 7
+UNKNOWN = "?"
 LEAST_CHANCE = 3e-8
 """What a float32 score of 1 may still lack of it."""
 
@@ -25,31 +26,43 @@ def decide(target: LabelSpace, scores: np.ndarray, threshold: float = 0.5) -> li
         return [separator.join(map(format_number, row)) for row in scores]
     if target.kind == "multilabel":
         return [separator.join(target.names[label] for label in np.flatnonzero(row >= threshold)) for row in scores]
+    if target.kind == "multitarget":
+        return list(map(separator.join, zip(*decide_each(target, scores).values(), strict=True)))
     chosen = scores[:, 1] >= threshold if target.kind == "binary" else scores.argmax(1)
     return [target.names[position] for position in chosen.tolist()]
 
 
+def decide_each(target: LabelSpace, scores: np.ndarray) -> dict[str, list[str]]:
+    """By the columns of a multi-target task. Empty for any other."""
+    return {name: describe(part, scores[:, at]) for name, (at, part) in zip(target.columns, target.parts, strict=True)}
+
+
 def as_scores(target: LabelSpace, truth: np.ndarray) -> np.ndarray:
-    """The scores of a model that is never wrong."""
+    """The scores of a model that is never wrong. NaN where a label is blank."""
     if target.indexed:
-        return (truth == np.arange(target.outputs)).astype(np.float32)
+        return np.where(np.isnan(truth), np.float32(np.nan), truth == np.arange(target.outputs))
     return np.hstack([1 - truth, truth]) if target.kind == "binary" else truth
 
 
 def sample_losses(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """As validation's loss, with no smoothing, weight or margin."""
+    """As validation's loss, with no smoothing, weight or margin. NaN for a sample without a label."""
     if target.kind == "regression":
-        return (((scores - perfect) / target.spreads) ** 2).mean(1)
-    surprises = -perfect * np.log(np.maximum(scores, 1e-38))
-    if target.kind != "multilabel":
-        return surprises.sum(1)
-    return (surprises - (1 - perfect) * np.log(np.maximum(1 - scores, LEAST_CHANCE))).mean(1)
+        losses = ((scores - perfect) / target.spreads) ** 2
+    else:
+        losses = -perfect * np.log(np.maximum(scores, 1e-38))
+    if target.kind == "multilabel":
+        losses = losses - (1 - perfect) * np.log(np.maximum(1 - scores, LEAST_CHANCE))
+    terms = target.outputs if target.kind in ("regression", "multilabel") else len(target.sizes) or 1
+    blank = np.isnan(perfect)
+    return np.where(blank.all(1), np.nan, np.where(blank, 0, losses).sum(1) / terms)
 
 
 def describe(target: LabelSpace, truth: np.ndarray) -> list[str]:
     if target.indexed:
-        return [target.names[int(position)] for position in truth[:, 0]]
-    return decide(target, as_scores(target, truth))
+        texts = [target.names[position] for position in np.nan_to_num(truth[:, 0]).astype(int).tolist()]
+    else:
+        texts = decide(target, as_scores(target, truth))
+    return [UNKNOWN if blank else text for text, blank in zip(texts, np.isnan(truth).all(1).tolist(), strict=True)]
 
 
 def pooled(values: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:
@@ -59,6 +72,12 @@ def pooled(values: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:
     if how == "max":
         return np.maximum.reduceat(values[order], starts)
     return np.add.reduceat(values[order].astype(np.float64), starts) / counts[:, None]
+
+
+def pooled_truth(values: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:
+    """Without the blank labels. NaN where a group has no other."""
+    known = pooled(~np.isnan(values), members, how)
+    return pooled(np.nan_to_num(values), members, how) / np.where(known, known, np.nan)
 
 
 def pooled_scores(target: LabelSpace, scores: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:

@@ -32,6 +32,8 @@ def to_scores(target: LabelSpace, logits: Tensor, scale: LabelSpace | None = Non
         return own * own.new_tensor(ratios.tolist()) + own.new_tensor(offsets.tolist())
     if target.kind == "binary":
         return torch.cat([-own, own], 1).sigmoid()
+    if target.kind == "multitarget":
+        return torch.cat([each.softmax(1) for each in own.split(target.sizes, 1)], 1)
     return own.sigmoid() if target.kind == "multilabel" else own.softmax(1)
 
 

@@ -18,7 +18,8 @@ def fit_temperature(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray)
     from scipy.optimize import brentq
 
     logits, share = _logits(target, scores).astype(np.float32), 1 / (len(scores) + 1)
-    truth = perfect * (1 - share) + share / (2 if target.kind == "multilabel" else scores.shape[1])
+    logits[np.isnan(perfect)] = 0  # So a blank label adds nothing to either sum.
+    truth = np.nan_to_num(perfect) * (1 - share) + share * target.even_chances
     wanted, limit = (truth * logits).sum(dtype=np.float64), float(np.log(_FURTHEST))
 
     def slope(log_temperature: float) -> float:
@@ -37,4 +38,6 @@ def _logits(target: LabelSpace, scores: np.ndarray) -> np.ndarray:
 
 
 def _chances(target: LabelSpace, logits: np.ndarray) -> np.ndarray:
+    if target.kind == "multitarget":
+        return np.hstack([special.softmax(logits[:, place], 1) for place, _ in target.parts])
     return special.expit(logits) if target.kind == "multilabel" else special.softmax(logits, 1)

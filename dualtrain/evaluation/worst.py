@@ -11,7 +11,7 @@ from dualtrain.evaluation.scores import decide, describe
 START = b"id,truth,prediction,loss,fold,group,score_"
 
 
-def worst_first(assessor: Assessor, entries: list[Entry], best: str) -> pa.Table:
+def worst_first(assessor: Assessor, entries: list[Entry], best: str, first_fold: int = 0) -> pa.Table:
     """Of several runs, the mean scores: a wrong label is one that all of them contradict."""
     task, target, cases = assessor.task, assessor.target, assessor.cases
     entry = next(each for each in entries if each.name == best)
@@ -35,7 +35,7 @@ def worst_first(assessor: Assessor, entries: list[Entry], best: str) -> pa.Table
         "truth": truth,
         "prediction": said,
         "loss": losses,
-        "fold": cases.folds,
+        "fold": cases.folds + first_fold,
         "group": groups,
     }
     columns |= {f"score_{name}": column for name, column in zip(names, scores.T, strict=True)}

@@ -12,6 +12,7 @@ from dualtrain.backends.selection import choose_launcher
 from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.known_labels import read_known
+from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.labels import read_labels
 from dualtrain.data.tables.cells import Columns
 from dualtrain.errors import UserError
@@ -64,8 +65,12 @@ def on_input(
     source, trained = ensemble.source, listed(recipe.data.label)
     if label and len(label) != len(trained):
         raise UserError(f"--label names {len(label)} column(s), and {name} was trained on {', '.join(trained)}.")
-    truth = read_known(source, label or trained, target, recipe.task)
-    samples = np.flatnonzero(~np.isnan(truth).any(1))
+    if not label and len(trained) == 1 and not _has(source, trained[0]) and _has(source, "label"):
+        tell([], [f"--input has no column {trained[0]}, so the labels are taken from its column label."])
+        label = ["label"]
+    cells = LabelCells(source, recipe.data, label or trained)
+    truth = cells.masked(read_known(cells, cells.main, target, recipe.task))
+    samples = np.flatnonzero(~np.isnan(truth).all(1))
     if not len(samples):
         raise UserError(
             f"No sample of --input has a label in {', '.join(label or trained)}. Name the column in --label."

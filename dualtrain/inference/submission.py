@@ -52,23 +52,29 @@ class Submission:
             f"samples' ids look like {ids[0]}. Check --input, or give --pool-by."
         )
 
-    def sources(self, target: LabelSpace, thresholded: bool) -> list[int | None]:
-        """For each column to fill in, the score that goes there, or None for the prediction."""
+    def sources(self, target: LabelSpace, thresholded: bool) -> list[int | str | None]:
+        """For each column to fill in: the place of a score, the name of a target, or None for the prediction."""
         wanted, names = self.header[1:], [name.casefold() for name in target.names]
+        targets = {column.casefold(): column for column in target.columns}
+        if all(name.casefold() in targets for name in wanted):
+            return [targets[name.casefold()] for name in wanted]
         if len(wanted) == 1 and target.kind == "binary":
             named = wanted[0].casefold()
             return [None if thresholded else names.index(named) if named in names else 1]
         if len(wanted) == 1 and (target.kind != "regression" or len(names) == 1) and wanted[0].casefold() not in names:
             return [None]
         if unknown := [name for name in wanted if name.casefold() not in names or target.kind == "retrieval"]:
-            known = ", ".join(target.names[:10])
+            known = ", ".join((target.columns or target.names)[:10])
             raise UserError(f"--like {self.address} has a column {unknown[0]}, and the run predicts {known}.")
         return [names.index(name.casefold()) for name in wanted]
 
-    def filled(self, table: Predictions, rows: list[int], sources: list[int | None]) -> pa.Table:
+    def filled(self, table: Predictions, rows: list[int], sources: list[int | str | None]) -> pa.Table:
         if left := len(table.ids) - len(set(rows)):
             tell([f"{left} of the {len(table.ids)} predictions have no row in {self.address}, and were left out."])
-        columns = [[table.predictions[row] for row in rows] if at is None else table.scores[rows, at] for at in sources]
+        texts: dict[str | None, Sequence[str]] = {None: table.predictions} | dict(table.by_target)
+        columns = [
+            table.scores[rows, at] if isinstance(at, int) else [texts[at][row] for row in rows] for at in sources
+        ]
         return pa.table([self.ids, *columns], self.header)
 
 

@@ -18,7 +18,7 @@ from dualtrain.storage.addresses import absolute, base_name
 def choose_threshold(runs: list[TrainedRun], given: float | str | None, tuned: float | None = None) -> float:
     """`tuned` is a blend's."""
     kind = runs[0].recipe.task.kind
-    if given is not None and kind in ("multiclass", "regression"):
+    if given is not None and kind in ("multiclass", "multitarget", "regression"):
         raise UserError(f"--threshold does not apply to a {kind} run.")
     if given == "saved" or (given is None and kind == "retrieval"):
         return float(np.mean([_tuned(folder) for folder in _validated(runs)]) if tuned is None else tuned)

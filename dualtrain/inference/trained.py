@@ -12,6 +12,7 @@ from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
 from dualtrain.models.build import build_model, check_model, resize_model
 from dualtrain.models.network import Network, place_model
+from dualtrain.models.origins import is_stored
 from dualtrain.plugins import code_of
 from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.values import ImageSizeLike, parse_image_size
@@ -26,8 +27,10 @@ class TrainedRun:
         self._weights = trained_run(address)
         self.folder, self.weights_file = self._weights.folder, self._weights.path
         self.address, self.card = address, self.folder.card()
-        self.recipe, self.encoding = self.folder.recipe().stage_recipes()[-1], self.card.encoding
+        self.recipe, self.encoding = self.folder.standalone_recipe().stage_recipes()[-1], self.card.encoding
         # A run folder may be someone else's, and its recipe must not make timm open other files.
+        if is_stored(self.recipe.model.name):
+            raise UserError(f"{self.folder.card_file} is damaged: it does not say what {self.recipe.model.name} is.")
         check_model(self.recipe.model.model_copy(update={"pretrained": False}))
         self.packing = Packing.from_json(self.card.packing)
         self._trained_size = self.recipe.train.image_size
@@ -76,7 +79,7 @@ class Backbone:
         pretrained = settings.pretrained and not settings.init_from and backend.rank == 0
         model = build_model(settings, self.encoding, [size], pretrained=pretrained, views=self.views)
         if start := settings.init_from:
-            on_writer(backend, lambda: load_initial_weights(model, start, []))
+            on_writer(backend, lambda: load_initial_weights(model, start, [], settings.init_ema))
         model = place_model(model, backend)
         backend.broadcast(list(model.state_dict().values()))
         return Network(model, self.recipe, backend).eval()

@@ -1,44 +1,68 @@
 """Augmentation on the device. Shapes and operators follow from the recipe alone; all chance is in `Batch.draws`."""
 
+from functools import reduce
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dualtrain.loading import draws as columns
+from dualtrain.loading import effects
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.warping import warped_by_shears
-from dualtrain.plugins import require
+from dualtrain.plugins import bound, check_plugin
 from dualtrain.recipe.schema import Augment
 
 _LUMA = (0.299, 0.587, 0.114)
 
 
 @torch.no_grad()
-def augmented(images: Tensor, batch: Batch, augment: Augment, by_shears: bool = False) -> Tensor:
-    """`images` is [N * views, C, H, W] in float32 from 0 to 1. `by_shears` does without `grid_sample`."""
-    draws = batch.draws.flatten(0, 1)
+def augmented(images: Tensor, batch: Batch, augment: Augment, lazy: bool = False) -> Tensor:
+    """`images` is [N * views, C, H, W] in float32 from 0 to 1. `lazy` does without what a TPU is slow at."""
+    draws, policy = batch.draws.flatten(0, 1), augment.policy != "none"
     values = draws[..., None, None, None]  # A column of these broadcasts over an image.
     if augment.quarter_turns:
         turns = values[:, columns.TURNS]
         images = torch.where((turns == 1) | (turns == 3), images.transpose(2, 3).flip(2), images)
         images = torch.where(turns >= 2, images.flip(2, 3), images)
-    if augment.rotate or augment.shear or augment.zoom or augment.shift:
-        matrix = draws[:, columns.AFFINE]
-        images = (
-            warped_by_shears(images, matrix, augment.rotate, augment.shear) if by_shears else _warped(images, matrix)
+    if augment.rotate or augment.shear or augment.zoom or augment.shift or policy:
+        matrix, limits = draws[:, columns.AFFINE], (augment.rotate, augment.shear, policy)
+        images = warped_by_shears(images, matrix, *limits) if lazy else _warped(images, matrix)
+    if augment.elastic:
+        images = effects.distorted(images, draws[:, columns.ELASTIC], augment.elastic_shift, lazy)
+    if augment.blur or augment.sharpen or policy:
+        sigma, detail, widest = values[:, columns.BLUR], values[:, columns.SHARPEN], augment.blur_sigma
+        images = effects.filtered(images, sigma, detail, widest if augment.blur else 0, lazy).clamp(0, 1)
+    if policy:
+        images = effects.spread_levels(images, values[:, columns.AUTOCONTRAST], values[:, columns.EQUALIZE], lazy)
+    if augment.brightness or augment.contrast or augment.saturation or augment.hue or policy:
+        images = _recoloured(images, augment, policy, *values[:, columns.COLOUR].unbind(1))
+    if policy:
+        images = effects.solarized(
+            effects.posterized(images, values[:, columns.POSTERIZE]), values[:, columns.SOLARIZE]
         )
-    if augment.brightness or augment.contrast or augment.saturation or augment.hue:
-        images = _recoloured(images, augment, *values[:, columns.COLOUR].unbind(1))
+    if augment.gamma:  # Straight below the first level, where a root would magnify rounding.
+        images = images * images.clamp(min=1 / 255).pow(values[:, columns.GAMMA] - 1)
+    if augment.noise:
+        images = effects.noisy(images, values[:, columns.NOISE], values[:, columns.NOISE_KEY]).clamp(0, 1)
     for name in augment.custom:
-        images = require("augmentation", name, "augment.custom").function(images, draws[:, columns.CUSTOM])
+        images = bound("augmentation", name)(images, draws[:, columns.CUSTOM])
     if augment.erase:
-        images = images * ~_inside(images, values[:, columns.ERASE])
+        boxes = values[:, columns.ERASE].split(4, 1)[: augment.erase_boxes]
+        images = images * ~reduce(torch.logical_or, [_inside(images, box) for box in boxes])
     if augment.mixes:
         share = torch.maximum(_inside(images, values[:, columns.CUT]).float(), values[:, columns.BLEND])
         readable = partners(batch.weights)[:, None].expand(-1, batch.draws.shape[1]).reshape(-1, 1, 1, 1)
         others = partners(images.unflatten(0, batch.draws.shape[:2])).flatten(0, 1)
         images = images + (others - images) * (share * readable)
     return images
+
+
+def check_augment_plugins(augment: Augment) -> None:
+    for name in augment.custom:
+        check_plugin("augmentation", name)
+    for name in augment.transforms:
+        check_plugin("transform", name)
 
 
 def partners(values: Tensor) -> Tensor:
@@ -75,12 +99,18 @@ def _warped(images: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _recoloured(
-    images: Tensor, augment: Augment, brightness: Tensor, contrast: Tensor, saturation: Tensor, hue: Tensor
+    images: Tensor,
+    augment: Augment,
+    policy: bool,
+    brightness: Tensor,
+    contrast: Tensor,
+    saturation: Tensor,
+    hue: Tensor,
 ) -> Tensor:
     images = images * brightness
-    if augment.contrast:
+    if augment.contrast or policy:
         images = images * contrast + images.mean((1, 2, 3), keepdim=True) * (1 - contrast)
-    if augment.saturation and images.shape[1] == 3:
+    if (augment.saturation or policy) and images.shape[1] == 3:
         grey = sum(weight * channel for weight, channel in zip(_LUMA, images.split(1, 1), strict=True))
         images = images * saturation + grey * (1 - saturation)
     if augment.hue and images.shape[1] == 3:  # A rotation about the grey axis.

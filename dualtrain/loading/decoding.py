@@ -25,6 +25,8 @@ class Canvas:
     def holding(cls, shapes: ImageShapes, framing: Framing) -> "Canvas":
         sizes = shapes.sizes.reshape(-1, 2)
         height, width = (-(-sizes // framing.reductions(sizes)[:, None])).max(axis=0).tolist()
+        if framing.augment.transforms:  # One may turn the image.
+            height = width = max(height, width)
         # Multiples of 8 keep the resampling products on a GPU's matrix units.
         return cls(shapes.channels, -(-height // 8) * 8, -(-width // 8) * 8, shapes.bits, shapes.views)
 

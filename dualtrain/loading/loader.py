@@ -9,18 +9,20 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
 import torch
 
 from dualtrain.data.source import ImageSource
-from dualtrain.errors import RunError
+from dualtrain.errors import RunError, UserError
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.loading import draws
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas, decode_into
 from dualtrain.loading.framing import Framing
+from dualtrain.loading.transforming import Transformers
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 _SAMPLES_A_TASK = 8
@@ -38,6 +40,8 @@ class Request:
     """False for the filling of a last batch, which is not read."""
     inputs: np.ndarray | None = None
     draws: np.ndarray | None = None
+    place: tuple[int, int, np.ndarray] | None = None
+    """In training: the seed, the step, and the samples' positions in the whole batch."""
 
 
 def empty_batch(canvas: Canvas, count: int, allocate: Allocate, targets: int = 1, inputs: int = 0) -> Batch:
@@ -75,6 +79,8 @@ class Loader:
         self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="dualtrain-loader")
         self._decoding = threading.Semaphore(workers)
         self._reported: set[int] = set()
+        self._workers = workers
+        self._transformers: Transformers | None = None
 
     def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
         remaining = iter(requests)
@@ -94,6 +100,9 @@ class Loader:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+        if self._transformers:
+            self._transformers.close()
+            self._transformers = None
 
     def _start(self, request: Request) -> tuple[Batch, list[Future[None]]]:
         sizes = self.source.shapes.sizes[request.samples].reshape(len(request.samples), -1, 2)
@@ -110,27 +119,51 @@ class Loader:
         slots = np.flatnonzero(request.wanted)
         filled[slots], weights[slots] = sizes[slots] / reductions[slots, :, None], 1
 
+        transforms = request.place is not None and self.framing.augment.transforms
+        if transforms and not self._transformers:
+            self._transformers = Transformers(transforms, self.canvas, self._workers)
+
+        def decode(slot: int, view: int, encoded: bytes) -> None:
+            size, reduction = sizes[slot, view], int(reductions[slot, view])
+            if not transforms:
+                return decode_into(pixels[slot, view], encoded, size, reduction)
+            assert request.place and self._transformers
+            (seed, step, positions), before = request.place, tuple((-(-size // reduction)).tolist())
+            position = int(positions[slot]) * sizes.shape[1] + view
+            with self._transformers.one() as transformer:
+                decode_into(transformer.pixels, encoded, size, reduction)
+                (height, width), unsteady = transformer(before, (seed, step, position))
+                pixels[slot, view, :height, :width] = transformer.pixels[:height, :width]
+            if unsteady:
+                self._transformers.doubt(unsteady)
+            if (height, width) != before:
+                filled[slot, view] = height, width
+                window = self.framing.augmented(np.array([[height, width]]), seed, step, np.array([position]))
+                batch.windows.numpy()[slot, view] = window[0]
+
         def load(some: list[int]) -> None:
             for slot in some:
-                if not self._load(int(request.samples[slot]), pixels[slot], sizes[slot], reductions[slot].tolist()):
+                if not self._load(int(request.samples[slot]), sizes[slot], partial(decode, slot)):
                     filled[slot], weights[slot] = 0, 0  # The device reads a size of 0 as black.
 
         # For a small image, handing it to a thread costs half as much as decoding it.
         tasks = min(len(slots), max(2 * self._threads, len(slots) // _SAMPLES_A_TASK))
         return batch, [self._pool.submit(load, slots[first::tasks].tolist()) for first in range(tasks)]
 
-    def _load(self, sample: int, canvas: np.ndarray, sizes: np.ndarray, reductions: list[int]) -> bool:
+    def _load(self, sample: int, sizes: np.ndarray, decode: Callable[[int, bytes], None]) -> bool:
         try:
             for view, size in enumerate(sizes):
                 if size[0]:
                     encoded = self.source.read(sample * len(sizes) + view)
                     with self._decoding:
-                        decode_into(canvas[view], encoded, size, reductions[view])
+                        decode(view, encoded)
         except UnreadableImage as error:
             if sample not in self._reported:
                 self._reported.add(sample)
                 self._warn(f"{self.source.ids[sample]} is unreadable: {error}")
             return False
+        except UserError as error:
+            raise UserError(f"{error} The image was {self.source.ids[sample]}.") from None
         except Exception as error:
             raise RunError(
                 f"A loader worker failed on {self.source.ids[sample]}: {type(error).__name__}: {error}"

@@ -29,9 +29,8 @@ class TrainingRequests:
             for index in range(share.passes(len(batch))):
                 mine = share.positions(index)
                 samples, inputs = batch[mine], None if self.inputs is None else self.inputs[batch[mine]]
-                yield Request(
-                    samples, windows[mine], self.targets[samples], np.ones(len(mine), bool), inputs, draws[mine]
-                )
+                wanted, place = np.ones(len(mine), bool), (self.seed, step, mine)
+                yield Request(samples, windows[mine], self.targets[samples], wanted, inputs, draws[mine], place)
 
 
 def scoring_requests(

@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dualtrain.loading import policies
+
 
 @dataclass(frozen=True)
 class _Slopes:
@@ -26,23 +28,30 @@ class _Slopes:
 
 
 @cache
-def _steepest(rotate: float, shear: float) -> _Slopes:
+def _steepest(rotate: float, shear: float, policy: bool) -> _Slopes:
+    rotate += policy * policies.DEGREES
     angle, slope = (
-        np.radians(np.linspace(-rotate, rotate, 1441))[:, None],
-        np.tan(np.radians(np.linspace(-shear, shear, 91))),
+        np.radians(np.linspace(-rotate, rotate, 1441))[:, None, None, None],
+        np.tan(np.radians(np.linspace(-shear, shear, 13 if policy else 91)))[:, None, None],
     )
     a, b = np.cos(angle) + 0 * slope, -np.sin(angle) + 0 * slope
     d, e = np.sin(angle) + slope * a, a + slope * b
+    if policy:
+        slopes = np.linspace(-policies.SLOPE, policies.SLOPE, 5)
+        a, d = a + b * slopes[:, None], d + e * slopes[:, None]
+        a, b, d, e = np.broadcast_arrays(a, b + a * slopes, d, e + d * slopes)
     swapped = np.abs(b) > np.abs(e)
     (a, d), (b, e) = np.where(swapped, [d, a], [a, d]), np.where(swapped, [e, b], [b, e])
     down, sideways = np.abs(b / e).max(), np.abs(d * e / (a * e - b * d)).max()
-    margin = 1.02 if swapped.any() else 1.001  # The steepest map may lie between two that were tried.
+    margin = (
+        1.05 if policy else 1.02 if swapped.any() else 1.001
+    )  # The steepest map may lie between two that were tried.
     return _Slopes(float(down * margin), float(sideways * margin), bool(swapped.any()))
 
 
-def warped_by_shears(images: Tensor, matrix: Tensor, rotate: float, shear: float) -> Tensor:
-    """As `grid_sample`. `matrix` is [N, 6], as `draws.AFFINE`, and lies within the degrees `rotate` and `shear`."""
-    limits, (height, width) = _steepest(rotate, shear), images.shape[2:]
+def warped_by_shears(images: Tensor, matrix: Tensor, rotate: float, shear: float, policy: bool = False) -> Tensor:
+    """As `grid_sample`. `matrix` is [N, 6], as `draws.AFFINE` for the degrees `rotate` and `shear`, and a `policy`."""
+    limits, (height, width) = _steepest(rotate, shear, policy), images.shape[2:]
     a, b, c, d, e, f = matrix[..., None, None].unbind(1)
     # From here on, the source's pixels are counted from a whole one near its middle.
     middle = [max(height, width) // 2] * 2 if limits.transposes else [height // 2, width // 2]

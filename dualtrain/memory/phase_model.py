@@ -11,6 +11,7 @@ from dualtrain.backends.protocol import Traits
 from dualtrain.data.labels import Encoding
 from dualtrain.errors import UserError
 from dualtrain.loading import draws
+from dualtrain.loading.augmenting import check_augment_plugins
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.loader import Allocate, empty_batch
@@ -18,13 +19,14 @@ from dualtrain.memory.layout import Layout
 from dualtrain.models.blocks import reached_leaves
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.freezing import frozen_names, set_frozen
+from dualtrain.models.lora import add_lora, is_update
 from dualtrain.models.network import run_model
 from dualtrain.models.norm import live_norms, regroup_norms
 from dualtrain.models.optimizers import check_optimizer
 from dualtrain.models.survey import Survey, modules_in_eval_mode, survey
-from dualtrain.plugins import require
+from dualtrain.plugins import bound, check_plugin
 from dualtrain.recipe.phases import phases
-from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.schema import SCHEDULES, Recipe
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,11 @@ class PhaseModel:
             pretrained=pretrained,
             views=self.canvas.views,
         )
+        if lora := self.recipe.model.lora:
+            add_lora(model, lora, self.recipe.run.seed)
         regroup_norms(model, traits)
         fixed = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-        set_frozen(model, [*self.frozen, *(fixed if self.recipe.run.rules > 1 else ())])
+        set_frozen(model, [*self.frozen, *(fixed if self.recipe.run.rules > 1 or lora else ())])
         return model
 
     def layout(self, replicas: int) -> Layout:
@@ -78,6 +82,8 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
     """Run the model on shapes, so that whatever it refuses is refused before any work."""
     check_model(recipe.model)
     check_optimizer(recipe.train)
+    if recipe.train.schedule not in SCHEDULES:
+        check_plugin("schedule", recipe.train.schedule, SCHEDULES)
     sizes = tuple(stage.train.image_size for stage in recipe.stage_recipes())
     drafts = [
         PhaseModel(phase.recipe, encoding, canvas_of(phase.recipe), sizes, stage=phase.stage, title=phase.title)
@@ -88,6 +94,9 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
     in_eval_mode = modules_in_eval_mode(model)
     reached = reached_leaves([_logits(model.eval(), drafts[0], 2)])
     unused = [name for name, parameter in model.named_parameters() if id(parameter) not in reached]
+    updates = [name for name, _ in model.named_parameters() if is_update(name)]
+    if recipe.model.lora and (idle := [name.rpartition(".")[0] for name in updates if name in unused]):
+        _refuse_bypassed(model, idle, drafts[0])
     phase_models: list[PhaseModel] = []
     for draft, phase in zip(drafts, phases(recipe), strict=True):
         named = frozen_names(model, draft.recipe.train.freeze)
@@ -110,6 +119,17 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
             replace(draft, frozen=frozen, stateless=stateless, uses_batch_statistics=live, survey=found)
         )
     return phase_models
+
+
+def _refuse_bypassed(model: nn.Module, layers: list[str], phase_model: PhaseModel) -> None:
+    """Of layers whose updates the loss does not reach. It does no harm where it doesn't reach their weights either."""
+    weights = {name: model.get_parameter(f"{name}.weight").requires_grad_() for name in layers}
+    reached = reached_leaves([_logits(model, phase_model, 2)])
+    if read := [name for name, weight in weights.items() if id(weight) in reached]:
+        raise UserError(
+            f"model.lora: the model reads the weight of {read[0]} without calling that layer, so an update would do "
+            "nothing. Name other layers in model.lora.layers."
+        )
 
 
 def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:
@@ -139,7 +159,7 @@ def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:
 def _check_augmentations(phase_model: PhaseModel) -> None:
     images = torch.empty(2, phase_model.canvas.channels, *phase_model.recipe.train.image_size, device="meta")
     chances = torch.empty(2, draws.WIDTH, device="meta")[:, draws.CUSTOM]
+    check_augment_plugins(phase_model.recipe.augment)
     for name in phase_model.recipe.augment.custom:
-        function = require("augmentation", name, "augment.custom").function
-        if getattr(function(images, chances), "shape", None) != images.shape:
+        if getattr(bound("augmentation", name)(images, chances), "shape", None) != images.shape:
             raise UserError(f"augment.custom: {name} must return a tensor of the images' shape, {list(images.shape)}.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from dualtrain.backends.protocol import DTYPES, Target, Traits
+from dualtrain.backends.protocol import DTYPES, Target
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.memory.fused import FusingBackend
 from dualtrain.memory.ladder import MOST_NORMS, Rung, climb
@@ -23,7 +23,7 @@ from dualtrain.models.blocks import compilable_blocks
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network, memory_format
 from dualtrain.models.norm import RunningStatistics
-from dualtrain.models.optimizers import build_optimizer
+from dualtrain.models.optimizers import toy_optimizer
 
 
 @dataclass(frozen=True)
@@ -145,9 +145,7 @@ class PhaseTracer:
         gradients = [torch.ones_like(parameter) for parameter in toy.parameters()]
         for parameter, gradient in zip(toy.parameters(), gradients, strict=True):
             parameter.grad = gradient
-        optimizer = build_optimizer(
-            toy, self._phase_model.recipe.train.model_copy(update={"layer_decay": None}), Traits("fp32")
-        )
+        optimizer = toy_optimizer(toy, self._phase_model.recipe.train)
         meter = LiveBytes([*toy.parameters(), *gradients])
         before = meter.current
         with meter:

@@ -20,6 +20,7 @@ from dualtrain.errors import UserError
 from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.memory.plan import PhasePlan
 from dualtrain.memory.ways import WAYS
+from dualtrain.models.origins import as_architecture, origin_of
 from dualtrain.plugins import loaded_plugins, registered
 from dualtrain.recipe.schema import Recipe
 from dualtrain.storage.cache import cache_folder
@@ -27,14 +28,17 @@ from dualtrain.storage.cache import cache_folder
 _WITHOUT_EFFECT: Any = {
     "data": True,
     "run": True,
-    "model": {"pretrained", "init_from"},
+    "model": {"pretrained", "init_from", "init_ema", "mean", "std"},
     "train": {"epochs", "lr", "weight_decay", "layer_decay", "clip_grad", "label_smoothing", "warmup_epochs"}
     | {"schedule", "schedule_per_stage", "step_at", "step_factor", "cycle_momentum", "balance", "patience"}
-    | {"final_weights"},
+    | {"final_weights", "lr_scale"},
     "hardware": True,
     "augment": True,
 }
 """On a pass's memory and time. What matters of the last two is added by itself."""
+
+_SHAPING = {"custom", "blur_sigma", "elastic_shift", "erase_boxes"}
+"""The keys of `augment` of which the value matters, and not only whether they are on."""
 
 _SAME_BUDGET = 1.1
 """A card's free memory differs from run to run. With this much more, a better plan may fit."""
@@ -52,15 +56,16 @@ def versions() -> dict[str, str]:
 
 
 def own_functions(recipe: Recipe) -> list[Callable[..., Any]]:
-    """The user's code that runs within a pass."""
+    """The user's code that runs within a step."""
     entries = [registered("model", recipe.model.name), registered("loss", recipe.task.loss)]
+    entries.append(registered("optimizer", recipe.train.optimizer))
     functions = [
         entry.function
         for entry in (*entries, *(registered("augmentation", name) for name in recipe.augment.custom))
         if entry
     ]
     if not entries[0]:
-        constructor = timm.models.model_entrypoint(timm.models.get_arch_name(recipe.model.name))
+        constructor = timm.models.model_entrypoint(timm.models.get_arch_name(as_architecture(recipe.model).name))
         functions += [constructor] * (not constructor.__module__.startswith("timm."))
     return functions
 
@@ -83,8 +88,10 @@ class PlanCache:
             versions(),
             recipe.model_dump(mode="json", exclude=_WITHOUT_EFFECT),
             recipe.hardware.model_dump(include={"micro_batch", "memory", *(way.key for way in WAYS)}),
-            {key: bool(value) for key, value in recipe.augment},
-            recipe.augment.custom,
+            {key: bool(value) and value != "none" for key, value in recipe.augment},
+            recipe.augment.model_dump(mode="json", include=_SHAPING),
+            origin_of(recipe.model),
+            [recipe.data.masks_labels, encoding.weighted],
             _source(own_functions(recipe)),
             [phase_model.canvas, phase_model.sizes, phase_model.frozen, sorted(phase_model.stateless)],
             [encoding.input_width, [(each.kind, each.outputs, each.width) for each in encoding.targets]],

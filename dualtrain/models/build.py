@@ -15,32 +15,26 @@ from dualtrain.data.labels import Encoding
 from dualtrain.errors import RunError, UserError, one_line, suggest
 from dualtrain.models.blocks import SkipPixels
 from dualtrain.models.heads import TASK_HEAD, TaskHead, needs_task_head
-from dualtrain.plugins import registered
+from dualtrain.models.origins import RESERVED_ARGUMENTS, as_architecture, is_stored, timm_name
+from dualtrain.plugins import check_plugin, registered
 from dualtrain.recipe.schema import Model, Recipe
 
-# These would contradict the recipe, or make timm open a file that the recipe names.
-_RESERVED_ARGUMENTS = (
-    "num_classes",
-    "in_chans",
-    "img_size",
-    "features_only",
-    "checkpoint_path",
-    "cache_dir",
-    "pretrained",
-    "pretrained_cfg",
-    "pretrained_cfg_overlay",
-    "scriptable",
-    "device",
-    "dtype",
-)
 # Initialisation draws from the process's one CPU generator, and replicas may be threads.
 _GENERATOR_LOCK = threading.Lock()
 _WIDEST_CPU_VECTOR_FLOATS = 16
 
 
 def check_model(settings: Model) -> None:
+    if any(len(each) not in (1, 3) for each in (settings.mean, settings.std) if each):
+        raise UserError("model.mean and model.std must each be one number or three.")
     if registered("model", settings.name):
-        return
+        return check_plugin("model", settings.name, args=settings.args)
+    if is_stored(settings.name):
+        return check_model(as_architecture(settings).model_copy(update={"pretrained": False}))
+    if "/" in settings.name:
+        raise UserError(
+            f"model.name: write hf-hub:{settings.name} for the Hub, or local-dir:{settings.name} for a folder."
+        )
     architecture, _ = split_model_name_tag(settings.name)
     if not timm.is_model(architecture):
         remedy = suggest(architecture, timm.list_models()) + " If it is your own, give its file with --plugin."
@@ -52,7 +46,7 @@ def check_model(settings: Model) -> None:
         raise UserError(f"model.name: timm has no weights {settings.name}. It has: {known}.") from None
     if settings.pretrained and not settings.init_from and not (config and config.has_weights):
         raise UserError(f"timm has no weights for {settings.name}: set model.pretrained=false.")
-    for name in _RESERVED_ARGUMENTS:
+    for name in RESERVED_ARGUMENTS:
         if name in settings.args:
             raise UserError(f"model.args can't set {name}: remove it.")
 
@@ -78,7 +72,14 @@ def timm_arguments(recipe: Recipe, encoding: Encoding, views: int) -> dict[str, 
     if registered("model", recipe.model.name) or needs_task_head(recipe.model, encoding, views):
         return None
     sizes = [recipe.stage_recipes()[-1].train.image_size]
-    return {"model_name": recipe.model.name, **model_arguments(recipe.model, encoding, sizes, views)}
+    settings = as_architecture(recipe.model)
+    overlay = {"pretrained_cfg_overlay": scales} if (scales := own_scales(settings)) else {}
+    return {"model_name": settings.name, **model_arguments(settings, encoding, sizes, views), **overlay}
+
+
+def own_scales(settings: Model) -> dict[str, list[float]]:
+    """What the recipe changes of the model's `pretrained_cfg`."""
+    return {key: each * (3 // len(each)) for key in ("mean", "std") if (each := getattr(settings, key))}
 
 
 def build_model(
@@ -95,8 +96,9 @@ def build_model(
     It is made for the last of the image `sizes`, and takes the others too if it can.
     """
     headed, own = needs_task_head(settings, encoding, views), registered("model", settings.name)
-    arguments = model_arguments(settings, encoding, sizes, views)
-    create = own.function if own else partial(timm.create_model, settings.name)
+    plain = as_architecture(settings)
+    arguments = model_arguments(plain, encoding, sizes, views)
+    create = own.function if own else partial(timm.create_model, timm_name(settings.name) if pretrained else plain.name)
     with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
@@ -120,6 +122,10 @@ def build_model(
                 f"{type(error).__name__}: {error}"
                 + (". This model takes only one size, in all stages." if "dynamic_img_size" in str(error) else "")
             ) from error
+    if scales := own_scales(plain):
+        vars(model).update(
+            dict.fromkeys(("pretrained_cfg", "default_cfg"), getattr(model, "pretrained_cfg", {}) | scales)
+        )
     _unstride_narrow_convolutions(model)
     return model
 

@@ -82,6 +82,9 @@ def _margin(target: LabelSpace, logits: Tensor, name: int) -> Tensor:
         return logits[0] if name else -logits[0]
     if target.kind in ("multilabel", "regression"):
         return logits[name]
+    if target.kind == "multitarget":
+        place, part = next(each for each in target.parts if name < each[0].stop)
+        return _margin(part, logits[place], name - place.start)
     return logits[name] - torch.cat([logits[:name], logits[name + 1 :]]).logsumexp(0)
 
 

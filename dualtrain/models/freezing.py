@@ -4,16 +4,17 @@ from collections.abc import Collection
 
 from torch import nn
 
-from dualtrain.errors import UserError, suggest
+from dualtrain.errors import UserError
 from dualtrain.models.heads import head_names
 from dualtrain.models.norm import mark_frozen_norms
+from dualtrain.models.patterns import matching
 from dualtrain.recipe.values import Freeze
 
 
 def frozen_names(model: nn.Module, freeze: Freeze) -> list[str]:
     names = [name for name, _ in model.named_parameters()]
     if isinstance(freeze, list):
-        frozen = _below(names, freeze)
+        frozen = matching(names, freeze, "train.freeze")
     elif freeze == "backbone":
         head = head_names(model)
         frozen = [name for name in names if name not in head]
@@ -31,12 +32,3 @@ def set_frozen(model: nn.Module, names: Collection[str]) -> None:
         parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
         parameter.grad = None
     mark_frozen_norms(model)
-
-
-def _below(names: list[str], modules: list[str]) -> list[str]:
-    known = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
-    for module in modules:
-        if module not in known:
-            top = ", ".join(dict.fromkeys(name.split(".")[0] for name in names))
-            raise UserError(f"train.freeze: the model has no {module}. Its parts are {top}.{suggest(module, known)}")
-    return [name for name in names if f"{name}.".startswith(tuple(f"{module}." for module in modules))]

@@ -7,18 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dualtrain.arguments import args_of
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.labels import Encoding
 from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError, suggest
 from dualtrain.loading.augmenting import partner_shares, partners
 from dualtrain.loading.batch import Batch
-from dualtrain.plugins import require
+from dualtrain.plugins import bound, check_plugin
 from dualtrain.recipe.schema import ArcFace, Recipe
 from dualtrain.recipe.task import Task
 
 _FOR_CLASSES, _FOR_NUMBERS = ("auto", "cross_entropy", "focal"), ("auto", "mse", "l1", "huber")
 BUILT_IN_LOSSES = _FOR_CLASSES + _FOR_NUMBERS
+_EXCLUSIVE = ("multiclass", "retrieval", "multitarget")
 
 
 class Objective:
@@ -30,7 +32,13 @@ class Objective:
         if self._task.loss in BUILT_IN_LOSSES and self._task.loss not in known:
             raise UserError(f"task.loss {self._task.loss} does not suit {self._task.kind}: use {', '.join(known)}.")
         if self._task.loss not in known:
-            self._own = require("loss", self._task.loss, "task.loss", known).function
+            check_plugin("loss", self._task.loss, known)
+            self._own = bound("loss", self._task.loss)
+        elif args_of(self._task.loss):
+            raise UserError(f"task.loss {self._task.loss} is built in, and takes no args. Focal's is task.focal_gamma.")
+        self._masks, self._weighted = recipe.data.masks_labels, encoding.weighted
+        if self._task.kind == "multitarget":
+            self._even = backend.constant(encoding.main.even_chances.tolist())
         weights = class_weights(self._task, encoding.main)
         self._weights = None if weights is None else backend.constant(weights.tolist())
         if self._arcface is not None:
@@ -46,32 +54,52 @@ class Objective:
 
     def _per_sample(self, logits: Tensor, values: Tensor) -> Tensor:
         outputs = logits.split([target.outputs for target in self._targets], 1)
-        truths = values.split([target.width for target in self._targets], 1)
-        total = self._main(outputs[0], dense(self._targets[0], truths[0]))
+        truths = values.split([target.width for target in self._targets] + [1] * self._weighted, 1)
+        total = self._main(outputs[0], truths[0])
         for each, target, output, truth in zip(
-            self._task.auxiliary, self._targets[1:], outputs[1:], truths[1:], strict=True
+            self._task.auxiliary, self._targets[1:], outputs[1:], truths[1:], strict=False
         ):
-            known = truth == truth
-            losses = plain_losses(target.kind, output, dense(target, torch.where(known, truth, 0)))
-            total = total + each.weight * _joined(target.kind, losses * known)
-        return total
+            total = total + each.weight * _known_losses(target, output, truth)
+        return total * truths[-1][:, 0] if self._weighted else total
 
-    def _main(self, logits: Tensor, truth: Tensor) -> Tensor:
-        task = self._task
+    def _main(self, logits: Tensor, values: Tensor) -> Tensor:
+        target, known = self._targets[0], values == values if self._masks else None
+        losses = self._for_each_output(
+            logits, dense(target, values if known is None else torch.where(known, values, 0))
+        )
+        if losses.dim() == 2:
+            return _joined(target, losses if known is None else losses * known)
+        if known is not None and target.kind in ("multilabel", "regression") and target.outputs > 1:
+            raise UserError(
+                f"task.loss {self._task.loss} must return one loss for each output, [N, {target.outputs}], so that "
+                "those of blank labels can be left out."
+            )
+        return losses if known is None else losses * known[:, 0]
+
+    def _for_each_output(self, logits: Tensor, truth: Tensor) -> Tensor:
+        """A plugin may give one for each sample instead."""
+        task, target = self._task, self._targets[0]
         if self._arcface is not None:
             logits = with_margin(logits / self._arcface.scale, truth, self._margins) * self._arcface.scale
         if task.kind == "regression" and self._own is None:
             distance = (logits - truth).abs()
             near = distance.clamp(max=1)
             by_name = {"l1": distance, "huber": near * (distance - near / 2)}
-            return by_name.get(task.loss, (logits - truth).square()).mean(1)
-        exclusive = task.kind in ("multiclass", "retrieval")
-        if task.kind != "regression":
-            truth = truth * (1 - self._smoothing) + self._smoothing / (truth.shape[1] if exclusive else 2)
+            return by_name.get(task.loss, (logits - truth).square())
+        if task.kind == "multitarget":
+            truth = truth * (1 - self._smoothing) + self._smoothing * self._even
+        elif task.kind != "regression":
+            truth = truth * (1 - self._smoothing) + self._smoothing / (truth.shape[1] if task.kind in _EXCLUSIVE else 2)
+        if self._own is not None and task.kind == "multitarget":
+            own = [self._by_plugin(logits[:, at], truth[:, at]).view(len(truth), -1) for at, _ in target.parts]
+            shared = [
+                each.expand(-1, size) / (size / each.shape[1]) for each, size in zip(own, target.sizes, strict=True)
+            ]
+            return torch.cat(shared, 1)
         if self._own is not None:
             return self._by_plugin(logits, truth)
-        if exclusive:
-            return self._surprise(logits.log_softmax(1), truth, self._weights).sum(1)
+        if task.kind in _EXCLUSIVE:
+            return self._surprise(log_chances(target, logits), truth, self._weights)
         negative, positive = (None, self._weights)
         if self._weights is not None and task.kind == "binary":
             negative, positive = self._weights.split(1)
@@ -79,12 +107,12 @@ class Objective:
             self._surprise(F.logsigmoid(logits), truth, positive),
             self._surprise(F.logsigmoid(-logits), 1 - truth, negative),
         )
-        return (yes + no).mean(1)
+        return yes + no
 
-    def _surprise(self, log_chances: Tensor, truth: Tensor, weights: Tensor | None) -> Tensor:
-        losses = -truth * log_chances
+    def _surprise(self, logs: Tensor, truth: Tensor, weights: Tensor | None) -> Tensor:
+        losses = -truth * logs
         if self._task.loss == "focal":  # The floor keeps the gradient finite for a gamma below 1.
-            losses = losses * ((1 - log_chances.exp()).clamp(min=1e-12).log() * self._task.focal_gamma).exp()
+            losses = losses * ((1 - logs.exp()).clamp(min=1e-12).log() * self._task.focal_gamma).exp()
         return losses if weights is None else losses * weights
 
     def _by_plugin(self, logits: Tensor, truth: Tensor) -> Tensor:
@@ -92,7 +120,7 @@ class Objective:
         if self._weights is not None:
             raise UserError("task.class_weights applies to the built-in losses only: weigh the classes in your own.")
         losses = self._own(logits, truth)
-        if not isinstance(losses, Tensor) or losses.shape != logits.shape[:1]:
+        if not isinstance(losses, Tensor) or losses.shape not in (logits.shape[:1], logits.shape):
             raise UserError(f"task.loss {self._task.loss} must return one loss per sample, not their mean or sum.")
         if logits.requires_grad and not losses.requires_grad:
             raise UserError(
@@ -108,24 +136,37 @@ def dense(target: LabelSpace, values: Tensor) -> Tensor:
     return (values == torch.arange(target.outputs, device=values.device).float()).float()
 
 
-def plain_losses(kind: str, logits: Tensor, truth: Tensor) -> Tensor:
-    """For each output."""
-    if kind == "regression":
-        return (logits - truth).square()
-    if kind in ("multiclass", "retrieval"):
-        return -truth * logits.log_softmax(1)
-    return -truth * F.logsigmoid(logits) - (1 - truth) * F.logsigmoid(-logits)
+def log_chances(target: LabelSpace, logits: Tensor) -> Tensor:
+    """Of classes that exclude each other, within each target."""
+    if target.kind != "multitarget":
+        return logits.log_softmax(1)
+    return torch.cat([each.log_softmax(1) for each in logits.split(target.sizes, 1)], 1)
+
+
+def _known_losses(target: LabelSpace, logits: Tensor, values: Tensor) -> Tensor:
+    """For each sample, with no smoothing, weight or margin. A blank label adds nothing."""
+    known = values == values
+    truth = dense(target, torch.where(known, values, 0))
+    if target.kind == "regression":
+        losses = (logits - truth).square()
+    elif target.kind in _EXCLUSIVE:
+        losses = -truth * log_chances(target, logits)
+    else:
+        losses = -truth * F.logsigmoid(logits) - (1 - truth) * F.logsigmoid(-logits)
+    return _joined(target, losses * known)
 
 
 def plain_loss(target: LabelSpace, logits: Tensor, values: Tensor) -> float:
-    """The mean over samples, with no smoothing, weight or margin."""
+    """The mean of those, over the samples that have a label."""
     if target.indexed:  # Without a table of samples by classes.
-        return F.cross_entropy(logits, values[:, 0].long()).item()
-    return _joined(target.kind, plain_losses(target.kind, logits, values)).mean().item()
+        return F.cross_entropy(logits, values[:, 0].nan_to_num(-1).long(), ignore_index=-1).item()
+    return _known_losses(target, logits, values)[~values.isnan().all(1)].mean().item()
 
 
-def _joined(kind: str, losses: Tensor) -> Tensor:
-    return losses.sum(1) if kind in ("multiclass", "retrieval") else losses.mean(1)
+def _joined(target: LabelSpace, losses: Tensor) -> Tensor:
+    if target.kind == "multitarget":
+        return losses.sum(1) / len(target.sizes)
+    return losses.sum(1) if target.kind in _EXCLUSIVE else losses.mean(1)
 
 
 def with_margin(cosines: Tensor, truth: Tensor, margins: Tensor) -> Tensor:
@@ -151,6 +192,8 @@ def class_weights(task: Task, target: LabelSpace) -> np.ndarray | None:
         counts = np.maximum(1, target.counts)
         if task.kind == "multilabel":
             return np.maximum(1, target.samples - counts) / counts
+        if task.kind == "multitarget":
+            return target.samples * target.even_chances / counts
         return target.samples / (np.count_nonzero(target.counts) * counts)
     for name in task.class_weights.keys() - set(target.names):
         raise UserError(f"task.class_weights: there is no class {name}.{suggest(name, target.names)}")

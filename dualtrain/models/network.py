@@ -96,7 +96,7 @@ def model_input(recipe: Recipe, traits: Traits, augmenting: bool, normalisation:
     mean, std = normalisation.view(2, -1, 1, 1)
     images = resample(batch, recipe.train.image_size, traits.resample_dtype, traits.sparse_resampling)
     if augmenting:
-        images = augmented(images, batch, recipe.augment, by_shears=traits.lazy)
+        images = augmented(images, batch, recipe.augment, traits.lazy)
     images = (images - mean).div_(std)  # Grey widens to three channels here.
     # Autocast would narrow them for the first layer anyway; doing it here frees the wide copy.
     return images.to(DTYPES[traits.precision], memory_format=memory_format(traits), copy=True)

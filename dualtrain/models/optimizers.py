@@ -1,6 +1,7 @@
-"""A timm optimizer from the recipe's `train` section."""
+"""A timm optimizer, or a plugin's, from the recipe's `train` section."""
 
 import inspect
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch import nn
 
 from dualtrain.backends.protocol import Traits
 from dualtrain.errors import UserError, shortened, suggest
+from dualtrain.models.heads import head_names
+from dualtrain.models.patterns import matching
+from dualtrain.plugins import check_plugin, registered
 from dualtrain.recipe.schema import Train
 
 DEVICE_OPTIONS = ("fused", "foreach", "capturable")
@@ -18,27 +22,40 @@ _FUSED_ON_EVERY_DEVICE = (torch.optim.Adam, torch.optim.AdamW)
 
 def check_optimizer(train: Train) -> None:
     """Take one step on a toy model, so that a wrong name or argument is refused before any work."""
-    name = train.optimizer.lower().removeprefix("lookahead_")
-    known = [str(option) for option in list_optimizers()]
-    if name not in known:
-        raise UserError(f"train.optimizer: timm has no optimizer {train.optimizer}.{suggest(name, known)}")
-    if get_optimizer_info(name).second_order:
-        raise UserError(f"train.optimizer: {name} needs second derivatives, which dualtrain does not take.")
     for option in DEVICE_OPTIONS:
         if option in train.optimizer_args:
             raise UserError(f"train.optimizer_args can't set {option}: the backend chooses it.")
-    for option, parameter in inspect.signature(get_optimizer_class(name, bind_defaults=False)).parameters.items():
-        if isinstance(parameter.default, bool) and isinstance(text := train.optimizer_args.get(option), str):
-            raise UserError(f"train.optimizer_args.{option} is {shortened(text)!r}: expected true or false.")
+    if registered("optimizer", train.optimizer):
+        check_plugin("optimizer", train.optimizer, args=train.optimizer_args)
+    else:
+        _check_timms(train)
     toy = _toy()
     for weight in toy.parameters():
         weight.grad = torch.ones_like(weight)
     try:
-        build_optimizer(toy, train.model_copy(update={"layer_decay": None}), Traits("fp32")).step()
+        toy_optimizer(toy, train).step()
     except Exception as error:
         raise UserError(
             f"train.optimizer {train.optimizer} can't run with train.optimizer_args {train.optimizer_args}: {error}"
         ) from error
+
+
+def _check_timms(train: Train) -> None:
+    name = train.optimizer.lower().removeprefix("lookahead_")
+    known = [str(option) for option in list_optimizers()]
+    if name not in known:
+        remedy = f"{suggest(name, known)} If it is your own, give its file with --plugin."
+        raise UserError(f"train.optimizer: timm has no optimizer {train.optimizer}.{remedy}")
+    if get_optimizer_info(name).second_order:
+        raise UserError(f"train.optimizer: {name} needs second derivatives, which dualtrain does not take.")
+    for option, parameter in inspect.signature(get_optimizer_class(name, bind_defaults=False)).parameters.items():
+        if isinstance(parameter.default, bool) and isinstance(text := train.optimizer_args.get(option), str):
+            raise UserError(f"train.optimizer_args.{option} is {shortened(text)!r}: expected true or false.")
+
+
+def toy_optimizer(toy: nn.Module, train: Train) -> torch.optim.Optimizer:
+    """For a module without the model's layers."""
+    return build_optimizer(toy, train.model_copy(update={"layer_decay": None, "lr_scale": {}}), Traits("fp32"))
 
 
 def _toy() -> nn.Module:
@@ -47,24 +64,59 @@ def _toy() -> nn.Module:
 
 def ignored_options(train: Train) -> set[str]:
     """Those that timm takes for any optimizer, and passes on only to some."""
-    defaults = build_optimizer(_toy(), train.model_copy(update={"layer_decay": None}), Traits("fp32")).defaults
+    defaults = toy_optimizer(_toy(), train).defaults
     return {"momentum", "betas", "eps"} - defaults.keys()
 
 
 def build_optimizer(model: nn.Module, train: Train, traits: Traits) -> torch.optim.Optimizer:
-    kind = get_optimizer_class(train.optimizer.lower().removeprefix("lookahead_"), bind_defaults=False)
+    own = registered("optimizer", train.optimizer)
+    timm_name = train.optimizer.lower().removeprefix("lookahead_")
+    kind = own.function if own else get_optimizer_class(timm_name, bind_defaults=False)
     options: dict[str, Any] = {
         option: value
         for option, value in traits.optimizer_options.items()
         if option in inspect.signature(kind).parameters and (option != "fused" or kind in _FUSED_ON_EVERY_DEVICE)
-    }
-    if train.layer_decay:
-        options["layer_decay"] = train.layer_decay
-    optimizer = create_optimizer_v2(
-        model, train.optimizer, train.lr, train.weight_decay, **options, **train.optimizer_args
-    )
+    } | train.optimizer_args
+    layers: dict[str, Any] = {"layer_decay": train.layer_decay} if train.layer_decay else {}
+    if own:
+        groups = _groups(model, create_optimizer_v2(model, "sgd", train.lr, train.weight_decay, **layers), train)
+        if not isinstance(optimizer := own.function(groups, lr=train.lr, **options), torch.optim.Optimizer):
+            raise UserError(f"it returns a {type(optimizer).__name__}, not a torch.optim.Optimizer")
+        return optimizer
+    optimizer = create_optimizer_v2(model, train.optimizer, train.lr, train.weight_decay, **layers, **options)
+    if train.lr_scale:
+        groups = _groups(model, optimizer, train)
+        optimizer = create_optimizer_v2(groups, train.optimizer, train.lr, train.weight_decay, **options)
     _uncompile(optimizer)
     return optimizer
+
+
+def _groups(model: nn.Module, timms: torch.optim.Optimizer, train: Train) -> list[dict[str, Any]]:
+    """timm's, each split by `train.lr_scale`."""
+    factors = rate_factors(model, train.lr_scale)
+    by_id = {id(parameter): factors.get(name, 1) for name, parameter in model.named_parameters()}
+    groups = []
+    for group in timms.param_groups:
+        parts = defaultdict(list)
+        for parameter in group["params"]:
+            parts[by_id[id(parameter)] * group.get("lr_scale", 1)].append(parameter)
+        settings = {key: group[key] for key in ("weight_decay", "use_fallback") if key in group}
+        groups += [{"params": parameters, "lr_scale": scale, **settings} for scale, parameters in parts.items()]
+    return groups
+
+
+def rate_factors(model: nn.Module, scales: dict[str, float]) -> dict[str, float]:
+    """By parameter. Where patterns overlap, the one that matches the fewest tensors counts."""
+    if not scales:
+        return {}
+    names, head = [name for name, _ in model.named_parameters()], head_names(model)
+    parts = {"head": [name for name in names if name in head], "backbone": [name for name in names if name not in head]}
+    found = {pattern: parts.get(pattern) or matching(names, [pattern], "train.lr_scale") for pattern in sorted(scales)}
+    return {
+        name: scales[pattern]
+        for pattern in sorted(found, key=lambda each: -len(found[each]))
+        for name in found[pattern]
+    }
 
 
 def _uncompile(optimizer: torch.optim.Optimizer) -> None:

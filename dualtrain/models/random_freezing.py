@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.data.randomness import Stream, uniform
+from dualtrain.loading.hashing import KEYS, hashed
 from dualtrain.models.heads import head_names
 from dualtrain.recipe.schema import RandomFreeze
-
-_KEYS = 2**24  # What float32 holds exactly.
 
 
 class RandomFreezing:
@@ -26,29 +25,17 @@ class RandomFreezing:
         chances = uniform(
             Stream.FREEZE, self._seed, step if settings.per == "step" else epoch, np.array([*self._parameters])
         )
-        return (chances < settings.share if settings.unit == "tensor" else np.floor(chances * _KEYS)).tolist()
+        return (chances < settings.share if settings.unit == "tensor" else np.floor(chances * KEYS)).tolist()
 
     def masks(self, draws: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each parameter, and where it is held."""
-        parameters, limit = self._parameters.values(), round(self._settings.share * _KEYS)
+        parameters, limit = self._parameters.values(), round(self._settings.share * KEYS)
         if self._settings.unit == "tensor":
             return list(zip(parameters, (draws > 0).unbind(), strict=False))
         return [
-            (parameter, _hashed(parameter, key) < limit)
+            (parameter, hashed(parameter.shape, key) < limit)
             for parameter, key in zip(parameters, draws.int().unbind(), strict=False)
         ]
-
-
-def _hashed(like: Tensor, key: Tensor) -> Tensor:
-    """24 bits for each element, in 32-bit integer arithmetic, which is the same on every device."""
-    # Axis by axis, since XLA would hold one long range as a constant of the parameter's size.
-    bits = torch.zeros((), dtype=torch.int32, device=like.device)
-    for size in like.shape:
-        bits = bits[..., None] * size + torch.arange(size, dtype=torch.int32, device=like.device)
-    for multiplier in (0x7FEB352D, 0x31848BAB, 0x2C1B3C6D):
-        bits = ((bits + key) * multiplier) & 0x7FFFFFFF  # XLA shifts by dividing, which differs below 0.
-        bits = bits ^ (bits >> 15)
-    return bits & (_KEYS - 1)
 
 
 def drop_gradients(masks: list[tuple[Tensor, Tensor]]) -> None:

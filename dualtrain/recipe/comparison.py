@@ -13,6 +13,27 @@ _FREE_TO_CHANGE: Any = {
 }
 
 
+_LATER_KEYS = {
+    "data": "label_map blank_labels weight",
+    "model": "init_ema mean std lora",
+    "augment": "gamma gamma_limit blur blur_sigma sharpen sharpen_amount noise noise_sigma elastic elastic_shift "
+    "policy policy_chance policy_ops policy_magnitude erase_boxes transforms",
+    "train": "lr_scale",
+}
+"""Those that were added after runs had begun to take their ids from their settings."""
+
+
+def identifying_settings(recipe: Recipe) -> dict[str, Any]:
+    """Without the later keys that it leaves alone, so that a run's id is the same in every version."""
+    settings = learning_settings(recipe)
+    for name, keys in _LATER_KEYS.items():
+        section = getattr(recipe, name)
+        for key in keys.split():
+            if getattr(section, key) == type(section).model_fields[key].default:
+                del settings[f"{name}.{key}"]
+    return settings
+
+
 def learning_settings(recipe: Recipe) -> dict[str, Any]:
     """The keys that decide the result, by their dotted names."""
     content = recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE)

@@ -7,6 +7,15 @@ from typing import Any
 from dualtrain.recipe.schema import Augment, Recipe, Stage
 
 _DEFAULTS = Recipe.model_validate({"data": {"path": "none"}, "model": {"name": "none"}})
+_SETTINGS = {
+    "gamma": "augment.gamma_limit",
+    "blur": "augment.blur_sigma",
+    "sharpen": "augment.sharpen_amount",
+    "noise": "augment.noise_sigma",
+    "elastic": "augment.elastic_shift",
+    "policy": "augment.policy_chance",
+    "erase": "augment.erase_boxes",
+}
 
 
 def is_set(recipe: Recipe, key: str) -> bool:
@@ -25,7 +34,7 @@ def idle(recipe: Recipe, reasons: list[tuple[str, Any, str]]) -> Iterator[str]:
 def idle_keys(recipe: Recipe) -> Iterator[str]:
     data, task, model, train = recipe.data, recipe.task, recipe.model, recipe.train
     augments = [stage.augment for stage in recipe.stage_recipes()]
-    joins = task.kind == "multilabel" or (task.kind == "regression" and isinstance(data.label, list))
+    joins = task.kind in ("multilabel", "multitarget") or (task.kind == "regression" and isinstance(data.label, list))
     joins |= any(each.kind == "multilabel" for each in task.auxiliary)
     mixes = any(each.mixes and each.mix_chance for each in augments)
     last = recipe.stages[-1].epochs if recipe.stages else train.epochs
@@ -44,6 +53,12 @@ def idle_keys(recipe: Recipe) -> Iterator[str]:
         ("model.drop_path", "drop_path_rate" in model.args, "model.args.drop_path_rate replaces it"),
         ("augment.mix_chance", not any(each.mixes for each in augments), "there is no augment.mixup or augment.cutmix"),
         ("augment.mixup augment.cutmix", not mixes and not recipe.augment.mix_chance, "augment.mix_chance is 0"),
+        (
+            "augment.policy_ops augment.policy_magnitude",
+            all(each.policy != "rand" for each in augments),
+            "augment.policy is not rand",
+        ),
+        ("model.init_ema", model.init_from is None, "there is no model.init_from"),
         ("train.step_at train.step_factor", train.schedule != "step", "train.schedule is not step"),
         ("train.step_at", train.schedule == "step" and train.step_factor == 1, "train.step_factor is 1"),
         ("train.cycle_momentum", train.schedule != "one_cycle", "train.schedule is not one_cycle"),
@@ -60,6 +75,8 @@ def idle_keys(recipe: Recipe) -> Iterator[str]:
             "the run ends before that many epochs can pass",
         ),
     ]
+    for key, settings in _SETTINGS.items():
+        reasons.append((settings, all(getattr(each, key) in (0, "none") for each in augments), f"augment.{key} is off"))
     if recipe.stages:
         for name in Stage.model_fields.keys() - {"epochs", "augment"}:
             reasons.append(

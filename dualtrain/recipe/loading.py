@@ -20,6 +20,9 @@ RecipeLike = str | Path | Recipe | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 MAX_RECIPE_BYTES, MAX_RECIPE_VALUES = 1_000_000, 500_000
 
+_DOTTED_KEYS = ("train.lr_scale.",)
+"""Sections whose own keys may hold dots."""
+
 Checked = TypeVar("Checked", bound=BaseModel)
 
 
@@ -193,7 +196,7 @@ def parse_override(override: str) -> tuple[str, Any]:
 
 def _assign(content: Any, key: str, value: Any) -> None:
     """A number in the key is a position in a list, as in stages.0.epochs."""
-    parts = key.split(".")
+    parts = key.split(".", 2 if key.startswith(_DOTTED_KEYS) else -1)
     for depth, part in enumerate(parts):
         if isinstance(content, list) and not (part.isdecimal() and len(part) < 10 and int(part) < len(content)):
             raise UserError(f"Can't override {key}: {parts[depth - 1]} is a list of {len(content)}, counted from 0.")
@@ -204,6 +207,8 @@ def _assign(content: Any, key: str, value: Any) -> None:
             content[place] = value
         elif isinstance(content, dict) and content.get(place) is None:
             content[place] = {}
+        elif isinstance(content[place], str) and parts[depth + 1] == "args":
+            content[place] = {"name": content[place]}
         content = content[place]
 
 

@@ -1,10 +1,13 @@
 """Every key of a recipe, with its default and its meaning."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, ValidationError, WrapValidator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationError, WrapValidator, model_validator
 
+from dualtrain.arguments import args_of
 from dualtrain.plugins import Kind
+from dualtrain.recipe.augment import Augment as Augment
+from dualtrain.recipe.label_map import LabelMap
 from dualtrain.recipe.section import Section
 from dualtrain.recipe.task import Task
 from dualtrain.recipe.values import (
@@ -21,14 +24,17 @@ from dualtrain.recipe.values import (
     ImageSize,
     Margin,
     Name,
+    Named,
     NameList,
     Names,
+    Scales,
     Share,
     ShareRange,
     Size,
     Switch,
     Text,
     WorkersOrAuto,
+    args_apart,
     expecting,
     sources_or_text,
 )
@@ -38,6 +44,7 @@ RULES = 2
 """The newest of `run.rules`."""
 Fit = Literal["pad", "stretch", "crop"]
 Precision = Literal["bf16", "fp16", "fp32"]
+SCHEDULES = ("cosine", "constant", "step", "one_cycle")
 
 
 class Validation(Section):
@@ -89,6 +96,13 @@ class Data(Section):
     )
     views: Views | None = Field(None, description="Several images as one sample.")
     label: Columns = Field("label", description="The column that holds the class or value, or [several](tasks.md).")
+    label_map: LabelMap = Field(
+        {}, description="[What label cells stand for](tasks.md#uncertain-and-blank-labels), as in `{-1: 1, null: 0}`."
+    )
+    blank_labels: Literal["refuse", "ignore"] = Field(
+        "refuse", description="With `ignore`, a blank label adds no loss and no metric."
+    )
+    weight: Name | None = Field(None, description="A column by which each training sample's loss is multiplied.")
     inputs: NameList = Field([], description="Columns that the model gets beside the image, such as `[age, sex]`.")
     categorical: NameList = Field([], description="Those of `inputs` whose numbers stand for categories.")
     fraction: Share = Field(1.0, description="Use only this share, stratified and in whole groups, for a quick trial.")
@@ -110,6 +124,15 @@ class Data(Section):
         return self
 
     @property
+    def masks_labels(self) -> bool:
+        """Whether a cell of `label` may count as unknown."""
+        maps: list[dict[str, Any]] = [
+            self.label_map,
+            *(each for each in self.label_map.values() if isinstance(each, dict)),
+        ]
+        return self.blank_labels == "ignore" or any("" in each.values() for each in maps)
+
+    @property
     def sources(self) -> list[Source]:
         return [Source(path=self.path)] if isinstance(self.path, str) else self.path
 
@@ -122,14 +145,29 @@ class ArcFace(Section):
     subcenters: int = Field(1, ge=1, le=16, description="Centres per class. The nearest counts.")
 
 
+class Lora(Section):
+    rank: int = Field(8, ge=1, le=1024, description="Of each layer's update.")
+    alpha: PositiveFloat | None = Field(None, description="The update is scaled by `alpha / rank`, by default by 1.")
+    layers: NameList = Field([], description="Patterns, such as `blocks.*.attn`. By default, every linear layer.")
+    also_train: NameList = Field(
+        [], description="Patterns of what is trained in full beside the head, such as `*norm*`."
+    )
+
+
 class Model(Section):
-    name: Name = Field(description="A timm model, such as `efficientnet_b2.ra_in1k`.")
+    name: Name = Field(
+        description="A timm model, such as `efficientnet_b2.ra_in1k`, `hf-hub:OWNER/NAME` or `local-dir:FOLDER`."
+    )
     pretrained: bool = Field(True, description="Start from timm's weights.")
     args: Arguments = Field({}, description="Passed to `timm.create_model`, such as `{output_stride: 16}`.")
     view_pool: Literal["mean", "max", "attention"] = Field(
         "mean", description="How the features of a sample's patches or views become one."
     )
     init_from: Name | None = Field(None, description="Start from a run or a weights file instead, with no download.")
+    init_ema: bool = Field(True, description="Where that file holds both, take the averaged weights.")
+    mean: Scales | None = Field(None, description="Subtracted from the pixels, of 0 to 1. By default, the model's own.")
+    std: Scales | None = Field(None, description="They are then divided by this. Each is one number, or one a channel.")
+    lora: Lora | None = Field(None, description="Train [low-rank updates](weights.md#lora). `{}` takes the defaults.")
     dropout: float = Field(0, ge=0, lt=1, description="The share of features dropped before the classifier.")
     drop_path: float = Field(0, ge=0, lt=1, description="Stochastic depth: the last block's chance to be skipped.")
     pool: Literal["default", "gem"] = Field("default", description="`gem` pools the feature map by a learned power.")
@@ -138,33 +176,16 @@ class Model(Section):
     )
     arcface: ArcFace | None = Field(None, description="Classify by angle, with a margin. `{}` takes the defaults.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _name_and_args(cls, value: Any) -> Any:
+        return args_apart(value, "name", "args")
 
-class Augment(Section):
-    crop_scale: ShareRange = Field(
-        (1.0, 1.0),
-        description="A random crop keeps this share of the area, and changes the aspect ratio by up to 4:3.",
-    )
-    flip: Literal["none", "horizontal", "vertical", "both"] = Field(
-        "none", description="Mirror half of the images along these axes."
-    )
-    quarter_turns: bool = Field(False, description="Turn by 0, 90, 180 or 270 degrees. It needs a square frame.")
-    rotate: float = Field(0, ge=0, le=180, description="Rotate by up to this many degrees either way.")
-    shear: float = Field(0, ge=0, le=45, description="Shear by up to this many degrees.")
-    zoom: float = Field(0, ge=0, lt=1, description="Enlarge or shrink by up to this share.")
-    shift: float = Field(0, ge=0, le=0.5, description="Move by up to this share of the frame.")
-    brightness: float = Field(0, ge=0, le=1, description="Change by up to this share.")
-    contrast: float = Field(0, ge=0, le=1, description="Change by up to this share.")
-    saturation: float = Field(0, ge=0, le=1, description="Change by up to this share.")
-    hue: float = Field(0, ge=0, le=0.5, description="Turn the colours by up to this share of a circle.")
-    erase: float = Field(0, ge=0, le=1, description="The chance that a box of 2 to 25% of the frame turns black.")
-    mixup: float = Field(0, ge=0, description="Blend pairs of samples, by a Beta distribution with this alpha.")
-    cutmix: float = Field(0, ge=0, description="Swap a box between them, likewise. With both, half the pairs get each.")
-    mix_chance: float = Field(1, ge=0, le=1, description="The chance that a pair is mixed.")
-    custom: NameList = Field([], description="Augmentations of [plugins](plugins.md).")
-
-    @property
-    def mixes(self) -> bool:
-        return bool(self.mixup or self.cutmix)
+    @model_validator(mode="after")
+    def _consistent(self) -> "Model":
+        if self.std and min(self.std) <= 0:
+            raise ValueError("model.std must be above 0")
+        return self
 
 
 class RandomFreeze(Section):
@@ -182,13 +203,18 @@ class Train(Section):
         "to 32 at 512 px, falling with the area to 8 at 1024 px.",
     )
     epochs: int = Field(10, ge=1, le=MAX_COUNT, description="Passes over the training samples.")
-    optimizer: Name = Field("adamw", description="A timm optimizer.")
+    optimizer: Name = Field("adamw", description="A timm optimizer, or a plugin's.")
     optimizer_args: Arguments = Field({}, description="Passed to the optimizer, such as `{eps: 1e-6}`.")
     lr: float = Field(1e-3, gt=0, description="The learning rate after warm-up.")
     weight_decay: float = Field(0.01, ge=0, description="Not applied to biases and normalisation layers.")
     layer_decay: Share | None = Field(None, description="Each layer's rate is this share of the next one's.")
-    schedule: Literal["cosine", "constant", "step", "one_cycle"] = Field(
-        "cosine", description="The [rate](training.md#schedules) after warm-up."
+    lr_scale: dict[Name, PositiveFloat] = Field(
+        {}, description="[Factors of the rate](training.md#a-rate-for-each-part), as in `{backbone: 0.1}`."
+    )
+    schedule: Named = Field(
+        "cosine",
+        description="The [rate](training.md#schedules) after warm-up: `cosine`, `constant`, `step`, `one_cycle`, or a "
+        "plugin's.",
     )
     schedule_per_stage: bool = Field(False, description="Start warm-up and schedule afresh in each stage.")
     step_at: list[Share] = Field([0.6, 0.85], description="The shares of the epochs after which `step` falls.")
@@ -200,7 +226,7 @@ class Train(Section):
     freeze: Freeze = Field(
         0,
         description="Parameters that stay fixed: a count or a fraction of the leading tensors, module "
-        "names, or `backbone`. Frozen BatchNorm layers use and keep their running statistics.",
+        "names or patterns, or `backbone`. Frozen BatchNorm layers use and keep their running statistics.",
     )
     unfreeze_epochs: int = Field(
         0, ge=0, le=MAX_COUNT, description="`freeze` thaws from its end over this many epochs."
@@ -227,8 +253,15 @@ class Train(Section):
         limit = min(32, max(8, 32 * 512**2 // (height * width)))
         return max(size for size in range(1, limit + 1) if self.batch_size % size == 0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _name_and_args(cls, value: Any) -> Any:
+        return args_apart(value, "optimizer", "optimizer_args")
+
     @model_validator(mode="after")
     def _consistent(self) -> "Train":
+        if self.schedule in SCHEDULES and args_of(self.schedule):
+            raise ValueError(f"train.schedule {self.schedule} is built in, and has keys of its own in place of args")
         if self.batch_size % self.norm_group:
             divisors = [str(n) for n in range(1, min(self.batch_size, 512) + 1) if self.batch_size % n == 0]
             raise ValueError(
@@ -336,8 +369,12 @@ class Recipe(Section):
     def plugin_names(self) -> list[tuple[Kind, str]]:
         """All that it names which a plugin may have registered."""
         names: list[tuple[Kind, str]] = [("model", self.model.name), ("loss", self.task.loss)]
+        names += [("optimizer", self.train.optimizer), ("schedule", self.train.schedule)]
         names += [("metric", name) for name in self.task.metric_names]
-        return names + [("augmentation", name) for stage in self.stage_recipes() for name in stage.augment.custom]
+        for augment in (stage.augment for stage in self.stage_recipes()):
+            names += [("augmentation", name) for name in augment.custom]
+            names += [("transform", name) for name in augment.transforms]
+        return names
 
     def stage_recipes(self) -> list["Recipe"]:
         """Each stage as a recipe without stages. The last describes the finished model."""
@@ -371,6 +408,8 @@ class Recipe(Section):
             raise ValueError("train.unfreeze_epochs has nothing to thaw: set train.freeze")
         if self.data.validation is None and (train.patience or train.final_weights == "best"):
             raise ValueError("train.patience and train.final_weights=best need data.validation")
+        if kind == "retrieval" and self.data.masks_labels:
+            raise ValueError("retrieval needs every sample's identity: leave the others out with data.where")
         if self.model.arcface and (kind not in ("multiclass", "retrieval") or isinstance(self.data.label, list)):
             raise ValueError("model.arcface needs one column of classes, and task.kind multiclass or retrieval")
         return self

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
+from dualtrain.arguments import Call, args_of, name_of
 from dualtrain.recipe.section import Section
-from dualtrain.recipe.values import Columns, Name, NameList, Text, expecting
+from dualtrain.recipe.values import Columns, Name, Named, NamedList, NameList, Text, expecting
 
-TaskKind = Literal["multiclass", "binary", "multilabel", "regression", "retrieval"]
+TaskKind = Literal["multiclass", "binary", "multilabel", "multitarget", "regression", "retrieval"]
 ClassWeights = Annotated[
     Literal["balanced"] | dict[str, PositiveFloat] | None, expecting("balanced, or weights above 0 such as {cat: 2}")
 ]
@@ -15,6 +16,7 @@ _DEFAULT_METRICS = {
     "multiclass": ["accuracy"],
     "binary": ["roc_auc", "accuracy"],
     "multilabel": ["roc_auc", "f1"],
+    "multitarget": ["accuracy"],
     "regression": ["rmse"],
     "retrieval": ["map5"],
 }
@@ -35,19 +37,29 @@ class Task(Section):
         "cells](tasks.md#several-labels).",
     )
     new_label: Name = Field("new", description="What retrieval calls an identity that the gallery lacks.")
-    loss: Name = Field(
+    loss: Named = Field(
         "auto", description="`cross_entropy` or `focal`; for regression `mse`, `l1` or `huber`; or a plugin's."
     )
     focal_gamma: float = Field(2, ge=0, description="How much the focal loss discounts easy samples.")
     class_weights: ClassWeights = Field(None, description="`balanced`, or weights by class, such as `{1: 20}`.")
     auxiliary: list[Auxiliary] = Field([], description="More targets, which are learned but not predicted.")
-    metrics: NameList = Field([], description="[Metrics](tasks.md#metrics) to report. The first decides what is best.")
+    metrics: NamedList = Field([], description="[Metrics](tasks.md#metrics) to report. The first decides what is best.")
     pool_by: NameList = Field([], description="Compute the metrics after pooling the samples that share these columns.")
     pool: Literal["mean", "max"] = Field("mean", description="How their scores become one.")
 
     @property
     def metric_names(self) -> list[str]:
         return self.metrics or _DEFAULT_METRICS[self.kind]
+
+    @field_validator("metrics")
+    @classmethod
+    def _told_apart(cls, metrics: list[str]) -> list[str]:
+        """A metric that is named twice is reported with its arguments, as `top_k_3`."""
+        names = list(map(name_of, metrics))
+        return [
+            Call.of(name, args, "_".join(map(str, [name, *args.values()]))) if args and names.count(name) > 1 else each
+            for each, name, args in zip(metrics, names, map(args_of, metrics), strict=True)
+        ]
 
     @model_validator(mode="after")
     def _consistent(self) -> "Task":

@@ -10,6 +10,8 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    PlainSerializer,
+    PlainValidator,
     TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -17,6 +19,7 @@ from pydantic import (
     WrapValidator,
 )
 
+from dualtrain.arguments import Call, args_of, name_of
 from dualtrain.errors import UserError
 from dualtrain.units import parse_bytes, parse_seconds
 
@@ -73,7 +76,7 @@ def _freeze(value: Any) -> Any:
     is_fraction = type(value) is float and math.isfinite(value) and 0 <= value < 1
     is_names = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
     if not (is_count or is_fraction or is_names):
-        raise ValueError("expected a count, a fraction below 1, module names or backbone")
+        raise ValueError("expected a count, a fraction below 1, names or patterns of modules, or backbone")
     return value
 
 
@@ -110,6 +113,33 @@ def sources_or_text(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError(f"entry {int(problem['loc'][1]) + 1}{where}: {problem['msg'].lower()}") from None
 
 
+def _called(value: Any) -> str:
+    """Without arguments, a name stays plain text."""
+    if isinstance(value, str) and value:
+        return value
+    entry = value if isinstance(value, dict) else {}
+    name, args = entry.get("name"), entry.get("args") or {}
+    if not (name and isinstance(name, str) and isinstance(args, dict) and entry.keys() <= {"name", "args"}):
+        raise ValueError("expected a name, or {name: NAME, args: {KEY: VALUE}}")
+    return Call.of(name, {str(key): _typed(each) for key, each in args.items()}) if args else name
+
+
+def _as_written(name: str) -> Any:
+    return {"name": name_of(name), "args": args_of(name)} if args_of(name) else name
+
+
+def args_apart(section: Any, name_key: str, args_key: str) -> Any:
+    """For a name whose arguments have a key of their own, and may also be written as any other's are."""
+    if not isinstance(section, dict) or not isinstance(section.get(name_key), dict):
+        return section
+    call = _called(section[name_key])
+    return section | {name_key: name_of(call), args_key: (section.get(args_key) or {}) | args_of(call)}
+
+
+def _one_or_more(value: Any) -> Any:
+    return [] if value is None else listed(value)
+
+
 def _written_as(*types: str) -> WithJsonSchema:
     """For editors, where more forms are accepted than the checked value has."""
     return WithJsonSchema({"type": list(types)})
@@ -120,9 +150,13 @@ Text = Annotated[str, _written_as("string", "number", "boolean")]
 Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(listed), _written_as("string", "array")]
 NameList = Annotated[
     list[Name],
-    BeforeValidator(lambda value: [] if value is None else listed(value)),
+    BeforeValidator(_one_or_more),
     _written_as("string", "array", "null"),
 ]
+Named = Annotated[str, PlainValidator(_called), PlainSerializer(_as_written), _written_as("string", "object")]
+NamedList = Annotated[list[Named], BeforeValidator(_one_or_more), _written_as("string", "object", "array", "null")]
+Scales = Annotated[list[float], Field(min_length=1), BeforeValidator(listed), _written_as("number", "array")]
+Chance = Annotated[float, Field(ge=0, le=1)]
 Columns = Annotated[Name | Annotated[list[Name], Field(min_length=1)], expecting("a column or a list of columns")]
 Share = Annotated[float, Field(gt=0, le=1)]
 CountOrAuto = Annotated[

@@ -39,7 +39,11 @@ def _check_alike(one: Scored, other: Scored) -> None:
             f"share {len(ours & theirs):,}{example}. A difference could come from the samples. Train with the same "
             "data.validation, or give --input data that neither was trained on."
         )
-    if len(wrong := np.flatnonzero(~np.isclose(one.cases.truth, other.cases.truth, rtol=1e-9, atol=1e-7).all(1))):
+    if len(
+        wrong := np.flatnonzero(
+            ~np.isclose(one.cases.truth, other.cases.truth, rtol=1e-9, atol=1e-7, equal_nan=True).all(1)
+        )
+    ):
         raise UserError(
             f"{both} have different labels for {len(wrong):,} sample(s), such as {one.cases.ids[wrong[0]]}. Give "
             "--input, to score both on the same labels."

@@ -11,7 +11,8 @@ from typing import Any
 from dualtrain.console import speaks_for_all, warn
 from dualtrain.errors import UserError
 from dualtrain.models.build import timm_arguments
-from dualtrain.recipe.comparison import differences, learning_settings
+from dualtrain.models.origins import origin_of
+from dualtrain.recipe.comparison import differences, identifying_settings, learning_settings
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.card import DataCard
@@ -31,7 +32,7 @@ class Intent:
     @property
     def digest(self) -> str:
         content = [
-            learning_settings(self.recipe),
+            identifying_settings(self.recipe),
             self.card.fingerprint,
             self.card.split_fingerprint,
             sorted(self.code.values()),
@@ -40,7 +41,7 @@ class Intent:
 
     def begin(self, folder: RunFolder, run_id: str | None) -> None:
         timm = timm_arguments(self.recipe, self.card.encoding, self.card.views)
-        folder.begin(self.recipe, self.card, self.code, run_id, timm)
+        folder.begin(self.recipe, self.card, self.code, run_id, timm, origin_of(self.recipe.model))
 
 
 def check_continues(folder: RunFolder, intent: Intent) -> None:

@@ -15,7 +15,7 @@ from dualtrain.console import warn
 from dualtrain.data.dataset import absolute_addresses
 from dualtrain.errors import UserError
 from dualtrain.recipe.loading import check, dump_recipe, load_recipe
-from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.schema import Model, Recipe
 from dualtrain.recipe.values import TRUTH_WORDS
 from dualtrain.runs.card import DataCard
 from dualtrain.storage.addresses import checked
@@ -97,6 +97,14 @@ class RunFolder:
         content = record.get("recipe", {})
         return check(Recipe, _as_version_1_read_it(content) if record["version"] == 1 else content, str(self.card_file))
 
+    def standalone_recipe(self) -> Recipe:
+        """A model from the Hub or from a folder is named by its architecture, so that neither is needed again."""
+        origin = self._record().get("origin") or {}
+        recipe = self.recipe()
+        return recipe.model_copy(
+            update={"model": check(Model, recipe.model.model_dump() | origin, str(self.card_file))}
+        )
+
     def run_id(self) -> str | None:
         """What its weights and checkpoints are marked with. None for a run that version 1 wrote."""
         return self._record().get("id")
@@ -151,12 +159,18 @@ class RunFolder:
             yield
 
     def begin(
-        self, recipe: Recipe, card: DataCard, code: dict[str, str], run_id: str | None, timm: dict[str, Any] | None
+        self,
+        recipe: Recipe,
+        card: DataCard,
+        code: dict[str, str],
+        run_id: str | None,
+        timm: dict[str, Any] | None,
+        origin: dict[str, Any],
     ) -> None:
-        """`timm` are the arguments with which timm builds the model."""
+        """`timm` are the arguments with which timm builds the model, and `origin` is for `standalone_recipe`."""
         norm_batch = {} if recipe.stages else {"train.norm_batch": recipe.train.norm_group}
         resolved = load_recipe(recipe, absolute_addresses(recipe.data) | norm_batch)
-        record = {"id": run_id, "timm": timm, "plugins": code}
+        record = {"id": run_id, "timm": timm, "origin": origin, "plugins": code}
         record |= {"data": asdict(card), "recipe": resolved.model_dump(mode="json")}
         write_json(self.card_file, {"format": FORMAT, "version": VERSION, **record})
         write_text(self.recipe_file, dump_recipe(resolved))

@@ -2,14 +2,16 @@
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from dualtrain.console import warn
+from dualtrain.data.targets import LabelSpace
+from dualtrain.evaluation.scores import decide, decide_each
 from dualtrain.storage.atomic import replacing
 from dualtrain.units import format_number
 
@@ -25,10 +27,20 @@ class Predictions:
     names: Sequence[str]
     scores: np.ndarray
     """[ids, names]"""
+    by_target: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """A multi-target task's predictions, which also get a column each."""
+
+    @classmethod
+    def of(cls, target: LabelSpace, ids: Sequence[str], scores: np.ndarray, threshold: float = 0.5) -> "Predictions":
+        return cls(ids, decide(target, scores, threshold), target.names, scores, decide_each(target, scores))
 
     def to_arrow(self) -> pa.Table:
         scores = {f"score_{name}": column for name, column in zip(self.names, self.scores.T, strict=True)}
-        return pa.table(dict(zip(LEADING_COLUMNS, (self.ids, self.predictions), strict=True)) | scores)
+        return pa.table(
+            dict(zip(LEADING_COLUMNS, (self.ids, self.predictions), strict=True))
+            | scores
+            | {f"prediction_{name}": each for name, each in self.by_target.items()}
+        )
 
 
 NO_PREDICTIONS = Predictions([], [], [], np.empty((0, 0)))
@@ -36,8 +48,9 @@ NO_PREDICTIONS = Predictions([], [], [], np.empty((0, 0)))
 
 def write_predictions(path: Path, table: Predictions) -> None:
     header = [*LEADING_COLUMNS, *(f"score_{name}" for name in table.names)]
-    rows = zip(table.ids, table.predictions, table.scores, strict=True)
-    write_rows(path, header, ([name, prediction, *row] for name, prediction, row in rows))
+    header += [f"prediction_{name}" for name in table.by_target]
+    rows = zip(table.ids, table.predictions, table.scores, *table.by_target.values(), strict=True)
+    write_rows(path, header, ([name, prediction, *row, *more] for name, prediction, row, *more in rows))
 
 
 def write_table(path: Path, table: pa.Table) -> None:
@@ -74,7 +87,6 @@ def read_predictions(path: Path) -> Predictions:
     csv.field_size_limit(max(csv.field_size_limit(), len(data)))
     with path.open(encoding="utf-8", newline="") as file:
         header, *rows = csv.reader(file)
-    names = [name.removeprefix("score_") for name in header[2:]]
-    return Predictions(
-        [row[0] for row in rows], [row[1] for row in rows], names, np.array([row[2:] for row in rows], float)
-    )
+    names = [name.removeprefix("score_") for name in header[2:] if not name.startswith("prediction_")]
+    scores = np.array([row[2 : len(row) - len(header) + 2 + len(names)] for row in rows], float)
+    return Predictions([row[0] for row in rows], [row[1] for row in rows], names, scores)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dualtrain.console import warn
 from dualtrain.errors import UserError
+from dualtrain.models.lora import merged
 from dualtrain.runs.checkpoints import Snapshot, read_checkpoint, read_newest
 from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.reading import begun_runs, readable
@@ -50,12 +51,9 @@ def trained_run(address: str) -> TrainedWeights:
     return TrainedWeights(folder, files[step])
 
 
-def validated_weights(checkpoint: Snapshot) -> dict[str, Tensor]:
-    """Those that validation saw: the average, where there is one."""
-    tensors = checkpoint.tensors
-    return {
-        name.removeprefix(part): tensors[name]
-        for part in ("model/", "average/")
-        for name in tensors
-        if name.startswith(part)
-    }
+def validated_weights(checkpoint: Snapshot, averaged: bool = True) -> dict[str, Tensor]:
+    """Those that validation saw: the average, where there is one, with LoRA's updates merged in."""
+    tensors, parts = checkpoint.tensors, ("model/", "average/")[: 1 + averaged]
+    return merged(
+        {name.removeprefix(part): tensors[name] for part in parts for name in tensors if name.startswith(part)}
+    )

@@ -23,7 +23,7 @@ def read_final_weights(folder: RunFolder) -> tuple[dict[str, Tensor], dict[str, 
         raise ValueError("another run or program wrote it")
     sums = (folder.finished_summary() or {}).get("replica_checksums")
     # The summary vouches for a file of version 1, unless that holds an average.
-    if sums and not folder.recipe().train.ema and checksum(tensors) != sums[0]:
+    if sums and not (folder.recipe().train.ema or folder.recipe().model.lora) and checksum(tensors) != sums[0]:
         raise ValueError("its checksum does not match summary.json's")
     return tensors, metadata
 

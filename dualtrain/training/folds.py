@@ -18,6 +18,7 @@ from dualtrain.data.splits import each_fold
 from dualtrain.data.tables.cells import groups
 from dualtrain.errors import UserError
 from dualtrain.evaluation.metrics import measure
+from dualtrain.evaluation.scores import decide_each
 from dualtrain.host.heap import release_memory
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
@@ -133,10 +134,11 @@ class Folds:
         metrics = {
             name: math.nan if None in each else float(np.average(each, weights=sizes)) for name, each in values.items()
         }
+        by_target = decide_each(first.labels.encoding.main, scores)
         if task.kind != "retrieval":
             pools = groups(first.dataset, task.pool_by, "task.pool_by", samples)[1] if task.pool_by else None
             metrics |= measure(task, first.labels.encoding.main, first.labels.truth[samples], scores, pools)
-        return Predictions(ids, [decided[row] for row in order], parts[0].names, scores), metrics
+        return Predictions(ids, [decided[row] for row in order], parts[0].names, scores, by_target), metrics
 
     def _put(self, file: Path, write: Callable[[Path], None]) -> None:
         put(self.recipe.run.dir, file.name, write)

@@ -42,6 +42,8 @@ def idle_for_data(recipe: Recipe, dataset: Dataset, labels: Labels) -> Iterator[
             ),
             ("data.fraction", len(labels.training) + len(labels.validation) == len(dataset), "it keeps every sample"),
             ("data.categorical", len(worded) == len(data.categorical), "words are categories anyway"),
+            ("data.blank_labels", not np.isnan(labels.truth).any(), "no label is blank"),
+            ("data.weight", (labels.targets[labels.training, -1] == 1).all(), "every weight is 1"),
             ("task.class_weights", weights is not None and np.allclose(weights, 1), "every weight is 1"),
             ("model.view_pool", dataset.shapes.views == 1, "each sample has one image"),
             ("augment.saturation augment.hue", dataset.shapes.channels == 1, "the images are grey"),
@@ -83,6 +85,11 @@ def idle_for_model(recipe: Recipe, phase_models: list[PhaseModel]) -> Iterator[s
                 "train.layer_decay",
                 not any(each.survey.decays_layers for each in phase_models),
                 "timm counts all that is trained as one layer",
+            ),
+            (
+                "train.lr_scale",
+                not any(each.survey.scales_rates for each in phase_models),
+                "it changes the rate of nothing that is trained",
             ),
             (
                 "train.int8_activations",

@@ -17,9 +17,9 @@ from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
 from dualtrain.memory.phase_model import PhaseModel, examine_phases
 from dualtrain.models.losses import BUILT_IN_LOSSES
-from dualtrain.plugins import code_of, registered, unused_entries
+from dualtrain.plugins import KEYS, code_of, registered, unused_entries
 from dualtrain.recipe.effects import idle_keys
-from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.schema import SCHEDULES, Recipe
 from dualtrain.runs.card import DataCard
 from dualtrain.runs.continuing import Intent
 from dualtrain.training.idle_keys import idle_for_data, idle_for_model, idle_for_schedule
@@ -48,6 +48,7 @@ class Job:
         labels, shapes = job.labels, job.dataset.shapes
         try_own_metrics(recipe.task, labels.encoding.main, labels.truth[labels.validation])
         phase_models = examine_phases(recipe, labels.encoding, lambda stage: Canvas.holding(shapes, Framing.of(stage)))
+        job.schedule.try_out()
         doubts = [*job.doubts, *_plugin_doubts(recipe, plugins, phase_models[0])]
         return replace(job, phase_models=phase_models, code=code_of(recipe.plugin_names, plugins), doubts=doubts)
 
@@ -97,13 +98,14 @@ class Job:
 
 def _plugin_doubts(recipe: Recipe, files: tuple[Path, ...], first: PhaseModel) -> Iterator[str]:
     for kind, name in recipe.plugin_names:
-        if registered(kind, name) and {"loss": name in BUILT_IN_LOSSES, "metric": is_built_in(name)}.get(kind):
+        built_in = {"loss": name in BUILT_IN_LOSSES, "metric": is_built_in(name), "schedule": name in SCHEDULES}
+        if registered(kind, name) and built_in.get(kind):
             yield f"The {kind} {name} is built in, so your own is not used. Register yours under another name."
     for path in unused_entries(recipe.plugin_names, files):
-        yield (
-            f"The recipe names nothing that {path.name} registers. Name it in model.name, task.loss, task.metrics or "
-            "augment.custom."
-        )
+        *keys, last = KEYS.values()
+        yield f"The recipe names nothing that {path.name} registers. Name it in {', '.join(keys)} or {last}."
+    if recipe.model.lora and not (recipe.model.pretrained or recipe.model.init_from):
+        yield "model.lora freezes a backbone that is not trained. Set model.pretrained=true or model.init_from."
     if names := first.survey.in_eval_mode:
         yield (
             f"{recipe.model.name} leaves {names[0]} in eval mode, and training turns that off. Freeze its weights, or "

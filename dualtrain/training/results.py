@@ -8,6 +8,7 @@ from dualtrain.console import say, tell, warn
 from dualtrain.host.budget import host_budget_bytes
 from dualtrain.host.watch import HostWatch
 from dualtrain.loading.framing import Framing
+from dualtrain.models.lora import merged
 from dualtrain.runs.checkpoints import Snapshot, checksum, read_checkpoint
 from dualtrain.runs.claiming import drop_checkpoints
 from dualtrain.runs.folder import RunFolder, list_checkpoints
@@ -88,7 +89,7 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
     if loop.checkpoints is not None:
         loop.checkpoints.wait()
     if reason is None:
-        save_weights(folder, weights := loop.state.weights(averaged=True), step)
+        save_weights(folder, weights := merged(loop.state.weights(averaged=True)), step)
         spare = loop.flags.seconds_left, host_budget_bytes(job.recipe.hardware) - watch.peak_bytes
         explainer = Explainer(job.recipe.stage_recipes()[-1], job.dataset, job.labels, weights, loop.backend, *spare)
         _write_validation(folder, job, loop.validation, explainer if job.recipe.run.report else lambda _: iter(()))

@@ -5,9 +5,12 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
+from numbers import Real
 
+from dualtrain.errors import UserError
+from dualtrain.plugins import bound
 from dualtrain.recipe.phases import phases
-from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.schema import SCHEDULES, Recipe
 
 _CYCLE_RISE, _CYCLE_START = 0.3, 1 / 25
 
@@ -29,6 +32,11 @@ class Schedule:
         self.starts = [0, *accumulate(lengths)]
         """Each phase's first step, and then the end."""
         self.total_steps = self.starts[-1]
+
+    def try_out(self) -> None:
+        """So that a plugin's mistake shows before step 1."""
+        for step in {*range(0, self.total_steps, max(1, self.total_steps // 100)), self.total_steps - 1}:
+            self.pace(step)
 
     def phase_at(self, step: int) -> int:
         """Of the step that follows `step` completed ones."""
@@ -60,10 +68,19 @@ class Schedule:
             rate = _CYCLE_START + (1 - _CYCLE_START) * height if cycles else height
         elif train.schedule == "step":
             rate = height = train.step_factor ** sum(now >= round(at * len(span), 9) for at in train.step_at)
+        elif train.schedule not in SCHEDULES:
+            rate = height = _by_plugin(train.schedule, float((now - warm) / (len(span) - warm)))
         else:
             rate = height = 1 if train.schedule == "constant" else _falling(float((now - warm) / (len(span) - warm)))
         low, high = train.cycle_momentum
         return Pace(peak * rate, high - (high - low) * height if cycles else None, epoch)
+
+
+def _by_plugin(name: str, share: float) -> float:
+    factor = bound("schedule", name)(share)
+    if not isinstance(factor, Real) or not 0 <= float(factor) < math.inf:
+        raise UserError(f"train.schedule: {name} must return a number from 0 up, and returns {factor!r} for {share:g}.")
+    return float(factor)
 
 
 def _falling(share: float) -> float:

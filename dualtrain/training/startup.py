@@ -28,7 +28,10 @@ def initial_state(backend: Backend, phase_models: list[PhaseModel], snapshot: Sn
     if settings.pretrained and snapshot is None and first.recipe.run.rules > 1 and registered("model", settings.name):
         on_writer(backend, partial(_check_frozen, model, first))
     if settings.init_from and snapshot is None:
-        on_writer(backend, partial(load_initial_weights, model, settings.init_from, first.encoding.main.names))
+        on_writer(
+            backend,
+            partial(load_initial_weights, model, settings.init_from, first.encoding.main.names, settings.init_ema),
+        )
     model = place_model(model, backend)
     if snapshot is None:
         backend.broadcast(list(model.state_dict().values()))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dualtrain.models.lora import is_update
 from dualtrain.models.optimizers import DEVICE_OPTIONS
 from dualtrain.runs.checkpoints import Snapshot
 from dualtrain.training.average import Average
@@ -95,9 +96,13 @@ class State:
         return Snapshot(tensors, outline)
 
     def restore_weights(self, snapshot: Snapshot) -> None:
-        self.model.load_state_dict({name: snapshot.tensors[f"model/{name}"] for name in self.model.state_dict()})
+        # Final weights have LoRA's updates merged in. The model's own are then still those that add nothing.
+        updates = {name: tensor for name, tensor in self.model.state_dict().items() if is_update(name)}
+        tensors = {f"{part}/{name}": each for part in ("model", "average") for name, each in updates.items()}
+        tensors |= snapshot.tensors
+        self.model.load_state_dict({name: tensors[f"model/{name}"] for name in self.model.state_dict()})
         for name, tensor in self.average.tensors.items() if self.average else ():
-            tensor.copy_(snapshot.tensors[f"average/{name}"])
+            tensor.copy_(tensors[f"average/{name}"])
 
     def restore(self, snapshot: Snapshot) -> None:
         saved = dict(snapshot.outline["progress"])

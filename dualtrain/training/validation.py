@@ -12,7 +12,7 @@ from dualtrain.data.labels import Labels
 from dualtrain.evaluation.judging import Judged, judge
 from dualtrain.evaluation.metrics import measure
 from dualtrain.evaluation.retrieval import NEW, RANKS, Gallery, best_threshold, match
-from dualtrain.evaluation.scores import decide, in_units
+from dualtrain.evaluation.scores import in_units
 from dualtrain.evaluation.scoring import Scores, to_scores
 from dualtrain.models.losses import plain_loss
 from dualtrain.recipe.task import Task
@@ -57,7 +57,7 @@ class Validator:
         metrics = measure(task, target, truth[readable], scores[readable], pools)
         logits, learned = outputs.values[readable, : target.outputs], labels.targets[samples[readable], : target.width]
         metrics["loss"] = plain_loss(target, torch.from_numpy(logits), torch.from_numpy(learned))
-        table = Predictions(self.ids.take(samples).to_pylist(), decide(target, scores), target.names, scores)
+        table = Predictions.of(target, self.ids.take(samples).to_pylist(), scores)
         judged = judge(task, target, truth, scores, readable, pools, metrics.get("threshold", 0.5))
         return ValidationResult(metrics, table, judged, finite=bool(np.isfinite(logits).all()), readable=readable)
 

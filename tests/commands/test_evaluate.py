@@ -190,3 +190,9 @@ def test_the_command_prints_each_part(runs, capsys):
     app(["evaluate", *(str(run.dir) for run in runs), "--by", "side"], standalone_mode=False)
     text = capsys.readouterr().out
     assert all(words in text for words in ("96 samples in 24 groups", "Less the best run", "The best blend", "\nL "))
+
+
+def test_one_fold_keeps_its_number_and_groups_must_be_whole(runs, tmp_path):
+    assert set(dualtrain.evaluate(runs[0].dir / "fold-1").rows["fold"].to_pylist()) == {1}
+    with pytest.raises(dualtrain.UserError, match="no row, for 92 of the 96 samples"):
+        dualtrain.evaluate(runs[0].dir, group="patient", table=write_table(tmp_path / "some.csv", ROWS[:4]))

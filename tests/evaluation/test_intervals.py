@@ -7,7 +7,8 @@ from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.assessing import Assessor
 from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.comparing import Entry, compare
-from dualtrain.evaluation.metrics import _METRICS, one_metric
+from dualtrain.evaluation.definitions import METRICS
+from dualtrain.evaluation.metrics import one_metric
 from dualtrain.evaluation.resampled_metrics import resampled
 from dualtrain.evaluation.resampling import Draws
 from dualtrain.evaluation.scores import as_scores
@@ -52,15 +53,17 @@ def patients(random, count, size=6):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [(name, kind) for name, (_, kinds) in _METRICS.items() for kind in kinds if kind in TARGETS]
+    ("name", "kind"), [(name, kind) for name, (_, kinds) in METRICS.items() for kind in kinds if kind in TARGETS]
 )
-def test_a_draw_gives_the_metric_of_its_rows_repeated(name, kind):
+@pytest.mark.parametrize("blank", [0, 0.2])
+def test_a_draw_gives_the_metric_of_its_rows_repeated(name, kind, blank):
     random, target = np.random.default_rng(0), TARGETS[kind]
     truth = random.integers(7 if kind in ("multiclass", "regression") else 2, size=(90, target.width)).astype(float)
     perfect = as_scores(target, truth)
     scores = perfect + random.normal(size=perfect.shape)
     if kind != "regression":  # Rounded, for ties.
         scores = (softmax(scores, 1) if kind == "multiclass" else expit(scores)).round(2)
+    perfect = as_scores(target, np.where(random.random(truth.shape) < blank, np.nan, truth))
     draws = Draws(np.arange(90) // 3, random.poisson(1, (6, 30)).astype(np.float32))
     rows = [np.arange(90).repeat(weights.astype(int).repeat(3)) for weights in draws.weights]
     expected = [one_metric(name, target, perfect[each], scores[each]) for each in rows]
@@ -104,6 +107,14 @@ def test_a_flawless_score_on_few_samples_is_not_certain():
     intervals = judge.intervals(judge.estimates(chances(8 * truth - 4.0), None))
     assert intervals["accuracy"] == dualtrain.Interval(1, pytest.approx(0.025 ** (1 / 40)), 1)
     assert intervals["roc_auc"].low == pytest.approx(0.025 ** (1 / 4))
+
+
+@pytest.mark.parametrize(("wrong", "clear"), [(5, False), (6, True)])
+def test_a_difference_on_few_samples_is_not_clear(wrong, clear):
+    truth = np.arange(60) % 2
+    worse = np.where(np.arange(60) < wrong, 1 - truth, truth)
+    result = compared(assessor(truth, ["accuracy"]), chances(4 * truth - 2.0), chances(4 * worse - 2.0))[0]
+    assert (result.runs[1].difference["accuracy"].high < 0) == clear
 
 
 def test_pools_and_groups_that_overlap_are_resampled_and_held_out_together():

@@ -92,3 +92,36 @@ def test_retrieval_ranks_identities_by_their_nearest_image_and_tunes_where_new_g
     assert match([at(12), at(12)], [gallery, other]).similarities[0, :2] == pytest.approx(
         [np.cos(np.radians(2)), (1 + np.cos(np.radians(18))) / 2]
     )
+
+
+def test_the_metrics_of_decisions_and_of_values_equal_their_libraries():
+    from scipy import special, stats
+    from sklearn import metrics
+
+    random = np.random.default_rng(0)
+    truth = random.integers(4, size=200)
+    scores, yes = special.softmax(random.normal(size=(200, 4)) + np.eye(4)[truth], 1), truth == 0
+    said, chances, values = scores.argmax(1), scores[:, :1], truth + random.normal(size=200)
+    classes = {
+        "balanced_accuracy": metrics.balanced_accuracy_score(truth, said),
+        "precision": metrics.precision_score(truth, said, average="macro"),
+        "mcc": metrics.matthews_corrcoef(truth, said),
+        "top_k": metrics.top_k_accuracy_score(truth, scores, k=2),
+    }
+    binary = {
+        "recall": metrics.recall_score(yes, chances >= 0.3),
+        "specificity": np.mean(chances[~yes] < 0.5),
+        "balanced_accuracy": metrics.balanced_accuracy_score(yes, chances >= 0.5),
+        "partial_auc": metrics.roc_auc_score(yes, chances, max_fpr=0.2),
+    }
+    numbers = {"mae": np.abs(truth - values).mean(), "correlation": np.corrcoef(truth, values)[0, 1]}
+    numbers["spearman"] = stats.spearmanr(truth, values).statistic
+    for target, labels, given, expected in (
+        (LabelSpace("multiclass", list("abcd"), True), truth, scores, classes),
+        (LabelSpace("binary", ["0", "1"]), yes, np.hstack([1 - chances, chances]), binary),
+        (LabelSpace("regression", ["x"]), truth, values[:, None], numbers),
+    ):
+        args = {"top_k": {"k": 2}, "recall": {"threshold": 0.3}}
+        task = Task(kind=target.kind, metrics=[{"name": name, "args": args.get(name)} for name in expected])
+        found = measure(task, target, labels[:, None].astype(float), given, None)
+        assert {name: found[name] for name in expected} == pytest.approx(expected)

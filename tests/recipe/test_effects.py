@@ -50,7 +50,22 @@ CHANGES = {
         [f"augment.{name}" for name in ("zoom", "shift", "brightness", "contrast", "saturation", "hue")], 0.2
     ),
     **dict.fromkeys([f"augment.{name}" for name in ("erase", "mixup", "cutmix", "mix_chance")], 0.5),
+    **dict.fromkeys([f"augment.{name}" for name in ("gamma", "blur", "sharpen", "noise", "elastic")], 0.5),
+    **dict.fromkeys([f"augment.{name}" for name in ("gamma_limit", "blur_sigma", "sharpen_amount")], 3),
+    **dict.fromkeys([f"augment.{name}" for name in ("noise_sigma", "elastic_shift")], 0.1),
+    **dict.fromkeys([f"augment.{name}" for name in ("policy_ops", "policy_magnitude", "erase_boxes")], 4),
+    "augment.policy": "rand",
+    "augment.policy_chance": 0.5,
     "augment.custom": ["darker"],
+    "augment.transforms": ["halved"],
+    "data.label_map": {"green": "blue", "no": "maybe", "warm": "red", "150": "160"},
+    "data.blank_labels": "ignore",
+    "data.weight": "soft_red",
+    "model.init_ema": False,
+    "model.mean": 0.2,
+    "model.std": 0.2,
+    "model.lora": {"layers": "*"},
+    "train.lr_scale": {"backbone": 0.5},
     "train.image_size": [12, 20],
     "train.batch_size": 8,
     "train.norm_batch": 8,
@@ -93,6 +108,7 @@ def test_every_key_that_decides_the_result_is_drawn(recipe):
 @pytest.mark.parametrize("seed", range(4))
 def test_changing_one_key_changes_the_weights_or_draws_a_message(table_shards, tmp_path, capsys, seed):
     dualtrain.register("augmentation", "darker")(lambda images, _: images * 0.8)
+    dualtrain.register("transform", "halved")(lambda image, _: image // 2)
     draws, runs = random.Random(seed), iter(range(10**6))
 
     def outcome(keys):

@@ -1,7 +1,7 @@
 """Many recipes in one launch, since starting replicas costs more than training the tiny network.
 
-As an entry module it takes `train FOLDER [KEY=VALUE ...]` and trains every FOLDER/*.yaml in turn. Each replica
-leaves what it observed in FOLDER/NAME.RANK.json.
+As an entry module it takes `train FOLDER [KEY=VALUE ...]` and trains every FOLDER/*.yaml in turn, with the
+plugins FOLDER/*.py. Each replica leaves what it observed in FOLDER/NAME.RANK.json.
 """
 
 import json
@@ -43,11 +43,11 @@ class _Launching(Exception):
     pass
 
 
-def _work_of(recipe):
+def _work_of(recipe, plugins):
     """What `dualtrain.train` would have each replica do."""
     launcher = type(choose_launcher(recipe.hardware))
     with mock.patch.object(launcher, "launch", side_effect=_Launching) as launch, suppress(_Launching):
-        dualtrain.train(recipe)
+        dualtrain.train(recipe, plugins=plugins)
     return launch.call_args.args[0]
 
 
@@ -103,5 +103,5 @@ if __name__ in ("__main__", "__mp_main__"):
 if __name__ == "__main__":
     _, _, folder, *overrides = sys.argv
     recipes = {path: dualtrain.load_recipe(path, overrides) for path in sorted(Path(folder).glob("*.yaml"))}
-    works = {path: _work_of(recipe) for path, recipe in recipes.items()}
+    works = {path: _work_of(recipe, list(Path(folder).glob("*.py"))) for path, recipe in recipes.items()}
     choose_launcher(next(iter(recipes.values())).hardware).launch(partial(_run_all, works))

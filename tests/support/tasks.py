@@ -30,6 +30,14 @@ TASKS = {
         "train.optimizer": "adamw",
         "train.lr": 0.03,
     },
+    "targets": {
+        "data.label": ["label", "sparse", "is_warm"],
+        "data.blank_labels": "ignore",
+        "data.weight": "soft_red",
+        "task": {"kind": "multitarget", "class_weights": "balanced", "metrics": ["accuracy", "roc_auc"]},
+        "train.label_smoothing": 0.1,
+        "train.lr_scale": {"backbone": 0.5},
+    },
     "retrieval": {
         "task.kind": "retrieval",
         "model.pool": "gem",
@@ -39,6 +47,8 @@ TASKS = {
         "train.norm_batch": 8,
     },
 }
+EFFECTS = {"gamma": 0.5, "blur": 0.5, "sharpen": 0.5, "noise": 0.5, "elastic": 0.5, "elastic_shift": 0.05}
+EFFECTS |= {"policy": "rand", "erase": 0.5, "erase_boxes": 3}
 STAGED = {
     "train.final_weights": "best",
     "stages": [{"epochs": 1, "image_size": 8, "freeze": "backbone"}, {"epochs": 1}],

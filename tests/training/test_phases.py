@@ -184,7 +184,7 @@ def test_init_from_refuses_another_model_and_runs_no_code(recipe, tmp_path):
     torch.save(_Runs(), tmp_path / "code.pth")
     for name, message in [
         ("other.safetensors", "such as stem.weight"),
-        ("code.pth", "tensors alone"),
+        ("code.pth", "without running its code"),
         ("gone", "neither"),
     ]:
         with pytest.raises(dualtrain.UserError, match=message):

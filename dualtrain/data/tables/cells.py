@@ -30,12 +30,12 @@ def positions(cells: pa.Array, values: list[str]) -> np.ndarray:
     return pc.index_in(cells, value_set=pa.array(values, cells.type)).fill_null(-1).to_numpy().astype(np.int32)
 
 
-def refuse_blanks(table: Columns, blank: np.ndarray, name: str, key: str) -> None:
+def refuse_blanks(table: Columns, blank: np.ndarray, name: str, key: str, remedy: str = "") -> None:
     if len(empty := np.flatnonzero(blank)):
         raise UserError(
             f"{key}: column {name} is empty for {len(empty)} of {len(blank)} samples "
             f"({', '.join(table.ids.take(empty[:5]).to_pylist())}). Fill them in, in data.table, or leave those "
-            f"rows out with data.where.{name}.without=null."
+            f"rows out with data.where.{name}.without=null.{remedy}"
         )
 
 

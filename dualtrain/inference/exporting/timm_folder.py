@@ -37,7 +37,9 @@ def write_timm(folder: Path, run: TrainedRun, caller_steps: list[str]) -> nn.Mod
         "architecture": source["architecture"],
         "num_classes": arguments.pop("num_classes"),
         "label_names": list(_output_names(run)),
-        "model_args": {name: value for name, value in arguments.items() if name != "model_name"},
+        "model_args": {
+            name: value for name, value in arguments.items() if name not in ("model_name", "pretrained_cfg_overlay")
+        },
         "pretrained_cfg": settings,
         "exported_by": "dualtrain",
     }
