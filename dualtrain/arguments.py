@@ -74,10 +74,16 @@ def _unsuited(function: Callable[..., Any], parameter: inspect.Parameter, value:
     """By its annotation, or else by whether its default is a number or a truth value."""
     with suppress(NameError, TypeError, KeyError, PydanticUserError):  # Then the annotation says nothing we can check.
         try:
-            TypeAdapter(get_type_hints(function, include_extras=True)[parameter.name]).validate_python(value)
+            meant = TypeAdapter(get_type_hints(function, include_extras=True)[parameter.name]).validate_python(value)
         except ValidationError as error:
             return error.errors()[0]["msg"].replace("Input should be", "expected")
-        return None
+        # It is passed as it is, so `n` would be true, and 3.0 no index.
+        differs = isinstance(value, str | float) and isinstance(meant, int | float) and type(meant) is not type(value)
+        return (
+            {bool: "expected true or false", int: "expected a whole number"}.get(type(meant), "expected a number")
+            if differs
+            else None
+        )
     if isinstance(value, str) and isinstance(parameter.default, int | float):
         return "expected true or false" if isinstance(parameter.default, bool) else "expected a number"
     return None

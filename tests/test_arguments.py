@@ -21,6 +21,9 @@ def _mine():
     def heavy(groups, lr, momentum=0.5):
         return torch.optim.SGD(groups, lr, momentum, nesterov=True)
 
+    dualtrain.register("optimizer", "flat")(
+        lambda groups, lr: torch.optim.SGD([p for g in groups for p in g["params"]], lr)
+    )
     dualtrain.register("metric", "constant")(lambda perfect, scores, value=0: value)
     dualtrain.register("augmentation", "dimmed")(lambda images, chances, *, by: images * by)
     dualtrain.register("schedule", "poly")(lambda share, power=1: (1 - share) ** power)
@@ -61,6 +64,8 @@ def test_arguments_survive_a_file_an_override_and_a_pickle(recipe, tmp_path):
         ({"task.loss": call("scaled", by="much")}, "by is 'much': expected a valid number"),
         ({"task.loss": call("focal", gamma=1)}, "task.focal_gamma"),
         ({"task.loss": {"name": "scaled", "by": 1}}, "expected a name, or"),
+        ({"task.metrics": call("top_k", k=2.0)}, "a whole number"),
+        ({"train.optimizer": "flat", "train.lr_scale": {"head": 2}}, "would be lost"),
         ({"task.metrics": call("top_k", k=0)}, "greater than 0"),
         ({"task.metrics": call("recall", threshold=0.3)}, "takes no threshold here"),
         ({"train.optimizer": call("heavy", lr=1)}, "takes no argument lr"),

@@ -29,6 +29,8 @@ class LabelCells:
         if not (entries := self._entries(name)):
             return cells
         texts, codes = categories(cells)
+        spellings = {_form(text): text for text in texts if _form(text) not in entries}  # So 1 joins the cells 1.0.
+        entries = {cell: spellings.get(_form(value), value) for cell, value in entries.items()}
         return pa.array([entries.get(_form(text), text) for text in [*texts, BLANK]], cells.type).take(
             codes % (len(texts) + 1)
         )
@@ -61,6 +63,9 @@ class LabelCells:
         given = self.data.label_map
         plain = {cell: value for cell, value in given.items() if isinstance(value, str) and name in self.main}
         own = [each for key, each in given.items() if isinstance(each, dict) and key.casefold() == name.casefold()]
+        for entries in (plain, *own):
+            if len({(_form(cell), value) for cell, value in entries.items()}) > len(set(map(_form, entries))):
+                raise UserError(f"data.label_map gives two values to one cell, among {quoted(entries)}. Remove one.")
         return {_form(cell): value for entries in (plain, *own) for cell, value in entries.items()}
 
 

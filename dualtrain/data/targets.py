@@ -162,7 +162,7 @@ def read_shares(table: Columns, name: str, key: str, rules: int = 1) -> np.ndarr
     if len(wrong := np.flatnonzero((values < 0) | (values > 1))):
         raise UserError(
             f"{key}: {name} is {values[wrong[0]]:g} for {table.ids[wrong[0]]}, and must lie from 0 to 1. "
-            "Mend it, or choose another task.kind."
+            "Mend it, say what it stands for in data.label_map, or choose another task.kind."
         )
     return values
 

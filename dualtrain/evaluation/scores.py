@@ -62,6 +62,8 @@ def describe(target: LabelSpace, truth: np.ndarray) -> list[str]:
         texts = [target.names[position] for position in np.nan_to_num(truth[:, 0]).astype(int).tolist()]
     else:
         texts = decide(target, as_scores(target, truth))
+    for row, label in np.argwhere(np.isnan(truth)).tolist() if target.kind == "multilabel" else ():
+        texts[row] += f"{target.separator * bool(texts[row])}{target.names[label]}{UNKNOWN}"
     return [UNKNOWN if blank else text for text, blank in zip(texts, np.isnan(truth).all(1).tolist(), strict=True)]
 
 

@@ -29,7 +29,7 @@ def fit_temperature(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray)
     coldest, hottest = slope(-limit), slope(limit)
     if coldest * hottest < 0:
         return float(np.exp(brentq(slope, -limit, limit, xtol=2e-3)))
-    return _FURTHEST if hottest > 0 else 1.0
+    return _FURTHEST if hottest > 0 else 1 / _FURTHEST if coldest < 0 else 1.0
 
 
 def _logits(target: LabelSpace, scores: np.ndarray) -> np.ndarray:

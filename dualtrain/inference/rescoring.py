@@ -68,7 +68,12 @@ def on_input(
     if not label and len(trained) == 1 and not _has(source, trained[0]) and _has(source, "label"):
         tell([], [f"--input has no column {trained[0]}, so the labels are taken from its column label."])
         label = ["label"]
-    cells = LabelCells(source, recipe.data, label or trained)
+    renamed = dict(zip(map(str.casefold, trained), label, strict=False))
+    maps = {
+        renamed.get(key.casefold(), key) if isinstance(each, dict) else key: each
+        for key, each in recipe.data.label_map.items()
+    }
+    cells = LabelCells(source, recipe.data.model_copy(update={"label_map": maps}), label or trained)
     truth = cells.masked(read_known(cells, cells.main, target, recipe.task))
     samples = np.flatnonzero(~np.isnan(truth).all(1))
     if not len(samples):

@@ -95,7 +95,7 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
         raise UserError("--group needs a split: give a recipe, or data.validation='{column: split, value: val}'.")
     has_label = data.label != "label" or "label" in map(str.casefold, dataset.columns)
     cells = None
-    if (labels and labels.encoding.main.kind != "multiclass") or isinstance(data.label, list):
+    if (labels and (labels.encoding.main.kind != "multiclass" or data.label_map)) or isinstance(data.label, list):
         cells = describe(labels.encoding.main, labels.truth) if labels else None
     elif has_label:
         cells = dataset.column(data.label).to_pylist()

@@ -80,8 +80,14 @@ def build_optimizer(model: nn.Module, train: Train, traits: Traits) -> torch.opt
     layers: dict[str, Any] = {"layer_decay": train.layer_decay} if train.layer_decay else {}
     if own:
         groups = _groups(model, create_optimizer_v2(model, "sgd", train.lr, train.weight_decay, **layers), train)
+        scales = _scales(groups)
         if not isinstance(optimizer := own.function(groups, lr=train.lr, **options), torch.optim.Optimizer):
             raise UserError(f"it returns a {type(optimizer).__name__}, not a torch.optim.Optimizer")
+        if any(scales.get(key) != each for key, each in _scales(optimizer.param_groups).items()):
+            raise UserError(
+                f"train.optimizer: {train.optimizer} makes groups of its own, so train.lr_scale and train.layer_decay "
+                "would be lost. Keep each parameter's `lr_scale` in its new group."
+            )
         return optimizer
     optimizer = create_optimizer_v2(model, train.optimizer, train.lr, train.weight_decay, **layers, **options)
     if train.lr_scale:
@@ -89,6 +95,10 @@ def build_optimizer(model: nn.Module, train: Train, traits: Traits) -> torch.opt
         optimizer = create_optimizer_v2(groups, train.optimizer, train.lr, train.weight_decay, **options)
     _uncompile(optimizer)
     return optimizer
+
+
+def _scales(groups: list[dict[str, Any]]) -> dict[int, float]:
+    return {id(parameter): group.get("lr_scale", 1) for group in groups for parameter in group["params"]}
 
 
 def _groups(model: nn.Module, timms: torch.optim.Optimizer, train: Train) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """A model's tensors within another program's checkpoint, such as timm's train.py and Lightning write."""
 
 import pickle
+import re
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
@@ -14,6 +15,9 @@ from dualtrain.errors import UserError
 
 _WRAPPERS = ("_orig_mod",)
 _DEEPEST = 2
+_AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])|E(MA|ma)(?![a-z])")
+_BESIDE_THE_AVERAGE = "current_model_state"
+"""Where Lightning's WeightAveraging keeps the model, while `state_dict` holds the average."""
 
 
 class _Unread:
@@ -61,7 +65,7 @@ def _tensors(content: Any, prefix: str, depth: int) -> Iterator[tuple[str, Tenso
 def model_within(
     tensors: dict[str, Tensor], names: Collection[str], averaged: bool
 ) -> tuple[str, dict[str, Tensor], list[str]]:
-    """The prefix under which most of a model's `names` are found, the tensors there, and those that lie beside them.
+    """Where most of a model's `names` are found, in words, then the tensors there, and those that lie beside them.
 
     Of two copies, the one called `ema` is the `averaged` one.
     """
@@ -71,8 +75,11 @@ def model_within(
     cuts = ((name[:at], name[at:]) for name in tensors for at in range(len(name)) if not at or name[at - 1] == ".")
     found = Counter(prefix for prefix, rest in cuts if rest in names)
     copies = [prefix for prefix, count in found.items() if count >= 0.9 * max(found.values())] or [""]
-    prefix = max(copies, key=lambda each: ("ema" in each.lower().replace("_", ".").split(".")) == averaged)
+    prefix = max(
+        copies, key=lambda each: (bool(_AVERAGE.search(each)) - (_BESIDE_THE_AVERAGE in each)) * (2 * averaged - 1)
+    )
     others, section = tuple(each for each in copies if each), prefix.partition(".")[0] + "."
     own = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
     beside = [name for name in tensors if not name.startswith(others) and name.startswith(section)]
-    return prefix.rstrip("."), own, beside
+    rivals = "".join(f", and not from {each.rstrip('.')}" for each in copies if each != prefix and prefix)
+    return prefix.rstrip(".") + rivals, own, beside

@@ -5,7 +5,7 @@ import numpy as np
 
 import dualtrain
 
-# Without Normalize and ToTensor. Resizing, crops and flips cost nothing as keys of `augment`.
+# For images of 8 bits. Without Normalize and ToTensor. Resizing, crops and flips cost nothing as keys of `augment`.
 PIPELINE = A.Compose(
     [
         A.OneOf([A.MotionBlur(blur_limit=5), A.MedianBlur(blur_limit=5)], p=0.3),

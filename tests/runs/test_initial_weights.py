@@ -38,7 +38,9 @@ def test_a_checkpoint_of_timms_saver_gives_its_average_or_its_model(tmp_path, ca
     saver.save_checkpoint(0, 1.0)
     assert torch.equal(logits_from(tmp_path / "last.pth.tar"), average.module(IMAGES))
     count = len(model.state_dict())
-    assert capsys.readouterr().err.endswith(f"Loaded {count} of the model's {count} tensors from state_dict_ema.\n")
+    assert capsys.readouterr().err.endswith(
+        f"Loaded {count} of the model's {count} tensors from state_dict_ema, and not from state_dict.\n"
+    )
     assert torch.equal(logits_from(tmp_path / "last.pth.tar", averaged=False), model(IMAGES))
 
 
@@ -64,8 +66,18 @@ def test_a_checkpoint_that_lightning_wrote_gives_its_logits(tmp_path, capsys):
     trainer.fit(module, torch.utils.data.DataLoader(IMAGES, 2))
     (path,) = tmp_path.rglob("*.ckpt")
     assert torch.equal(logits_from(path, averaged=False), module.eval().net(IMAGES))
-    assert "from state_dict.net. Not used of the file: 'state_dict.criterion.weight'." in capsys.readouterr().err
+    assert (
+        "from state_dict.net, and not from state_dict.net_ema. Not used of the file: 'state_dict.criterion.weight'."
+        in capsys.readouterr().err
+    )
     assert torch.equal(logits_from(path), module.net_ema(IMAGES))
+
+
+@pytest.mark.parametrize(("plain", "average"), [("model", "modelEMA.module"), ("current_model_state", "state_dict")])
+def test_the_average_is_known_by_its_other_names(tmp_path, plain, average):
+    torch.save({plain: resnet(0).state_dict(), average: resnet(1).state_dict()}, tmp_path / "a.pt")
+    for seed in (0, 1):
+        assert torch.equal(logits_from(tmp_path / "a.pt", averaged=bool(seed)), resnet(seed)(IMAGES))
 
 
 def test_a_compiled_backbone_beside_another_head_is_found_and_the_rest_is_named(tmp_path, capsys):
