@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from dualtrain.cli.main import main
+from tests.support.instruments import tissue, write_slide
 from tests.support.results import read_summary, read_table
 from tests.support.tables import write_table
 from tests.support.tiny import CLASSES, tiny_pixels
@@ -122,6 +123,53 @@ def test_several_targets(run_commands):
     run_commands("targets.yaml", f"{BRIEF} train.lr_scale.backbone=0.5 model.drop_path=0")
     assert read_summary("runs/garments")["metrics"]["recall/colour"] > 0.8
     assert sum(row == {"image": f"{n}.png", **truth(n)} for n, row in enumerate(read_table("submission.csv"), 96)) > 8
+
+
+def test_four_stains_in_four_files(run_commands):
+    for n in range(108):
+        for colour in ("red", "green", "blue", "yellow"):
+            lit = colour == ("green", "yellow")[n % 2]
+            save("train" if n < 96 else "test", f"c{n}_{colour}.png", tiny_pixels(n)[..., 0] // 4 + np.uint8(120 * lit))
+    write_table(Path("train.csv"), [{"Id": f"c{n}", "Target": ("0", "2 5")[n % 2]} for n in range(96)])
+    write_table(Path("sample_submission.csv"), [{"Id": f"c{n}", "Predicted": 0} for n in range(96, 108)])
+    run_commands("microscope.yaml", BRIEF)
+    assert read_table("submission.csv") == [{"Id": f"c{n}", "Predicted": ("0", "2 5")[n % 2]} for n in range(96, 108)]
+
+
+@pytest.mark.slow
+def test_head_ct(run_commands):
+    from tests.images.test_dicom import write
+
+    rows = []
+    for scan in range(36):
+        for depth in range(3 + scan % 4):
+            pixels = np.random.default_rng([scan, depth]).integers(1045, 1060, (16, 16), dtype=np.uint16)
+            pixels[2:14, 2:14] += np.uint16(40 * (scan % 2 and depth > 0))
+            tags = {
+                "SeriesInstanceUID": f"1.{scan}",
+                "InstanceNumber": depth,
+                "RescaleSlope": 1,
+                "RescaleIntercept": -1024,
+            }
+            write(Path("train" if scan < 32 else "test") / f"{scan}-{depth}.dcm", pixels, **tags)
+            rows += [{"image": f"{scan}-{depth}.dcm", "patient_id": scan, "bleed": scan % 2}] * (scan < 32)
+    write_table(Path("train.csv"), rows)
+    run_commands("head-ct.yaml", f"{BRIEF} train.epochs=12 data.views.count=3")
+    assert [(row["id"], row["prediction"]) for row in read_table("predictions.csv")] == [
+        (f"1.{n}", str(n % 2)) for n in range(32, 36)
+    ]
+
+
+@pytest.mark.slow
+def test_slides(run_commands):
+    for n in range(36):
+        (folder := Path("train" if n < 32 else "test")).mkdir(exist_ok=True)
+        pixels = tissue(np.random.default_rng(n), None, 8, 22) // np.uint8([1, 1 + n % 2, 1])
+        write_slide(folder / f"s{n}.tiff", pixels, mpp=1)
+    write_table(Path("train.csv"), [{"image_id": f"s{n}", "label": "ab"[n % 2]} for n in range(32)])
+    run_commands("slides.yaml", f"{BRIEF} train.epochs=12 data.views.count=2")
+    assert [row["prediction"] for row in read_table("predictions.csv")] == list("abab")
+    assert len(read_table("heat-maps/heat-maps.csv")) == 2
 
 
 def test_whales(run_commands):

@@ -38,6 +38,16 @@ def pack(
     patches: Annotated[int | None, typer.Option(help="Store this many tiles in place of one crop.")] = None,
     patch_size: Annotated[int | None, typer.Option(help="A tile's side. Default: 512.")] = None,
     mirror: Annotated[str | None, typer.Option(metavar="left|right", help="The foreground's side.")] = None,
+    channels: Annotated[str | None, typer.Option(metavar="all|1,2,5", help="Keep these channels as data.")] = None,
+    range: Annotated[str | None, typer.Option(metavar="LOW:HIGH|auto", help="The values to map to levels.")] = None,
+    windows: Annotated[str | None, typer.Option(metavar="C:W,...", help="CT windows, each a channel.")] = None,
+    neighbours: Annotated[int, typer.Option(help="So many slices on either side, as channels.")] = 0,
+    frames: Annotated[bool, typer.Option("--frames", help="Keep all of a file's frames, as one sample.")] = False,
+    series: Annotated[bool, typer.Option("--series", help="Put DICOM slices in anatomical order.")] = False,
+    mpp: Annotated[float | None, typer.Option(help="Cut slides into tiles of these micrometres a pixel.")] = None,
+    tile_size: Annotated[int | None, typer.Option(help="Their side. Default: 256.")] = None,
+    max_tiles: Annotated[int | None, typer.Option(help="The most of one slide. Default: 10,000.")] = None,
+    assumed_mpp: Annotated[float | None, typer.Option(help="The scale of slides that give none.")] = None,
 ) -> None:
     """Turn images and their labels into WebDataset shards. The same command again resumes."""
     region: dict[str, Any] = {
@@ -56,6 +66,9 @@ def pack(
     roi = dualtrain.Roi(**region) if region else None
     options: dict[str, Any] = {"size": size, "format": format, "quality": quality, "shard_size": shard_size}
     options |= {"bits": bits, "part": part, "max_unreadable": max_unreadable, "workers": workers}
+    options |= {"channels": channels, "range": range, "windows": windows, "neighbours": neighbours}
+    options |= {"frames": frames, "series": series}
+    options |= {"mpp": mpp, "tile_size": tile_size, "max_tiles": max_tiles, "assumed_mpp": assumed_mpp}
     result = dualtrain.pack(source, out, images=images, image_column=image_column, roi=roi, **options)
     named = f", named by column {result.image_column}," if result.image_column else ""
     size = format_bytes(result.bytes)

@@ -24,7 +24,8 @@ from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader, Request
 from dualtrain.loading.order import Share
 from dualtrain.loading.requests import scoring_requests
-from dualtrain.models.build import check_model
+from dualtrain.loading.scaling import scaling_of
+from dualtrain.models.build import check_model, own_scales
 from dualtrain.models.losses import dense
 from dualtrain.models.network import model_input
 from dualtrain.models.origins import as_architecture
@@ -181,6 +182,9 @@ def batches(
 
 def _scale(job: Job, mean: Sequence[float] | None, std: Sequence[float] | None) -> list[float]:
     """By default, what the recipe's model was trained with, and for shards ImageNet's."""
+    if job.labels.encoding.scales:
+        given = {key: np.ravel(each).tolist() for key, each in (("mean", mean), ("std", std)) if each is not None}
+        return scaling_of(own_scales(job.recipe.model.model_copy(update=given), job.labels.encoding))
     settings, config = as_architecture(job.recipe.model), None
     mean, std = settings.mean if mean is None else mean, settings.std if std is None else std
     if (mean is None or std is None) and settings.name != NO_MODEL and not registered("model", settings.name):

@@ -53,7 +53,7 @@ def embed(
     if is_recipe(model):
         recipe = load_recipe(model, overrides)
         own = open_dataset(recipe)
-        member = Backbone.of("The recipe", recipe, own.packing, own.shapes.views)
+        member = Backbone.of("The recipe", recipe, own.packing, own.shapes)
     elif overrides:
         raise UserError("Overrides apply to a recipe, not to a finished run.")
     else:

@@ -13,6 +13,7 @@ import torch
 from dualtrain.commands.load import Predictor
 from dualtrain.console import tell
 from dualtrain.errors import RunError, UserError, one_line
+from dualtrain.images.instruments import Bands
 from dualtrain.images.settings import Packing
 from dualtrain.inference.committee import Committee
 from dualtrain.inference.exporting import graphs, timm_folder
@@ -80,7 +81,16 @@ def export(
     steps, module = list(_caller_steps(given.runs[0], bits, kind)), Portable(committee, bits)
     first = committee.runs[0]
     numbers = [each for each in first.encoding.inputs if each.categories is None]
-    tried = list(trials(first.recipe.train.image_size, bits, first.card.views, numbers, module.category_columns))
+    tried = list(
+        trials(
+            first.recipe.train.image_size,
+            bits,
+            first.encoding.scales,
+            first.card.views,
+            numbers,
+            module.category_columns,
+        )
+    )
     inputs = {name: _described(name, values, "sizes" in tried[0].inputs) for name, values in tried[0].inputs.items()}
     predictor = Predictor(committee, Hardware(precision="fp32", micro_batch=1), "cpu", RawOptions())
     if kind == "timm":
@@ -128,6 +138,8 @@ def _after_cutting(run: TrainedRun) -> TrainedRun:
     """The run as it takes the caller's crops and patches, with nothing lost to JPEG."""
     plain, roi = copy.copy(run), run.packing.roi
     plain.packing = Packing((roi.patch_size,) * 2 if roi and roi.patches else run.packing.size, "png")
+    if run.packing.bands:
+        plain.packing = replace(plain.packing, format=None, bands=Bands(count=run.encoding.channels))
     views = Views.model_construct(by=[SAMPLE], count=run.card.views) if run.card.views > 1 else None
     plain.recipe = run.recipe.model_copy(update={"data": run.recipe.data.model_copy(update={"views": views})})
     return plain
@@ -152,16 +164,25 @@ def _caller_steps(run: TrainedRun, bits: int, kind: str) -> Iterator[str]:
         )
     if roi and roi.mirror:
         yield f"Mirror each image whose foreground does not lie on the {roi.mirror}, as `pack --mirror` did."
-    if views:
-        yield f"Give up to {views.count} views of one {' and '.join(views.by)} as one sample."
-    if packing.bits == 8:
+    if (bands := packing.bands) and bands.options != Bands().options:
+        yield f"Choose the channels, and map their values to {bits} bits, as `pack {bands.options}` did."
+    if packing.tiling:
+        yield f"Cut tiles of {packing.tiling.size} px at {packing.tiling.mpp:g} micrometres a pixel from the tissue."
+    if packing.frames:
+        yield "Give a file's frames as one sample."
+    if views and views.by:
+        most = "all" if views.scores_all else f"up to {views.count}"
+        yield f"Give {most} views of one {' and '.join(views.by)} as one sample."
+    if packing.bits == 8 and not (bands and bands.windows):
         yield "Scale images of 16 bits to 8, by dividing by 257."
     if kind == "timm" and packing.size:
         yield f"Shrink larger images to fit {packing.size[0]}x{packing.size[1]} px, with a bicubic filter."
     if kind == "timm" and bits == 16:
-        yield "Divide images of 16 bits by 65535, and repeat their one channel three times."
-    if bits == 8 and packing.format != "png" and (roi or packing.size or packing.format):
-        which = "the images" if roi or packing.format else "the images that it shrank"
+        yield "Divide images of 16 bits by 65535" + ("." if bands else ", and repeat their one channel three times.")
+    if bands:
+        return
+    if bits == 8 and packing.format != "png" and (roi or packing.size or packing.format or packing.makes_bags):
+        which = "the images" if roi or packing.format or packing.makes_bags else "the images that it shrank"
         yield f"`pack` stored {which} as JPEG of quality {packing.quality}. Without that, their scores differ a little."
     twice = np.multiply(run.recipe.train.image_size, 2 / np.sqrt(run.recipe.augment.crop_scale[0]))
     box = (roi.patch_size,) * 2 if roi and roi.patches else packing.size

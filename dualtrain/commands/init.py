@@ -76,6 +76,10 @@ def _from_data(address: str, label: str | None) -> str:
     if kind == "binary" and not read_presence(values):
         positive = f"\n  positive: {_quoted(values[int(counts.argmin())])}  # The class to detect: a guess, the rarer."
     chosen = f"\n  where: {json.dumps(where, ensure_ascii=False)}  # Neither trained nor validated on." if where else ""
+    bag, pool = "", ""
+    if dataset.packing.makes_bags:
+        bag = "\n  views: {count: 16, pick: random}  # The tiles or frames that a step takes. Validation takes all."
+        pool = "\n  view_pool: attention"
     return f"""# {len(dataset):,} samples. Any key can also be set on the command line, as in train.epochs=3.
 # {SCHEMA}, beside this file, lets an editor complete and check the keys.
 
@@ -83,14 +87,14 @@ data:
   path: {_quoted(address)}
   label: {_quoted(label)}  # {len(values):,} distinct values.
   fit: pad  # Keeps the whole image. Or crop, stretch.
-  validation: {validation}{chosen}
+  validation: {validation}{chosen}{bag}
 
 task:
   kind: {kind}  # One of multiclass, binary, multilabel, regression, retrieval.{positive}
 
 model:
   name: resnet18.a1_in1k  # Any timm model, such as efficientnet_b2.ra_in1k.
-  pretrained: true  # Downloaded on first use.
+  pretrained: true  # Downloaded on first use.{pool}
 
 augment:
   crop_scale: [0.6, 1.0]

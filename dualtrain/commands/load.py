@@ -81,11 +81,12 @@ class Predictor:
     @naming_plugin_lines()
     def _outputs(self, images: Iterable[Any], table: Columns, features: bool) -> Outputs:
         committee = self._committee
-        samples = given_samples(images, table, bags=committee.runs[0].recipe.data.views is not None)
+        views, packing = committee.runs[0].recipe.data.views, committee.runs[0].packing
+        samples = given_samples(images, table, bool(views and views.by), bool(packing.bands or packing.frames))
 
         def source_for(run: Member) -> RawSamples:
             views, notes = run.recipe.data.views, list[str]()
-            views = views and views.model_copy(update={"by": [SAMPLE]})
+            views = views.model_copy(update={"by": [SAMPLE]}) if views and views.by else views
             source = RawSamples(samples, packing_for(run, self._options), views, notes, self._finder_of)
             tell(notes)
             return source

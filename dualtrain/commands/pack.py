@@ -2,10 +2,11 @@
 
 import re
 import shutil
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from dualtrain.console import warn
 from dualtrain.data.parts import Part, parse_part, part_positions
@@ -14,6 +15,8 @@ from dualtrain.data.tables.table import FRAME
 from dualtrain.errors import RunError, UserError
 from dualtrain.frames import Frame, is_frame
 from dualtrain.host.cgroups import usable_cores
+from dualtrain.images.dropped import dropped_notes
+from dualtrain.images.instruments import Bands, PairsLike, Tiling, parse_pairs
 from dualtrain.images.roi import Roi
 from dualtrain.images.settings import Packing
 from dualtrain.packing import unreadable
@@ -24,7 +27,11 @@ from dualtrain.packing.journal import Journal
 from dualtrain.packing.listing import list_samples
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
 from dualtrain.packing.samples import Samples
+from dualtrain.packing.series import in_series
+from dualtrain.packing.survey import surveyed
+from dualtrain.packing.templates import channel_templates
 from dualtrain.packing.writer import ShardSetWriter
+from dualtrain.recipe.values import listed
 from dualtrain.storage.addresses import check_paths, check_tables, checked, is_remote
 
 
@@ -66,16 +73,36 @@ def pack(
     max_unreadable: float = 0.01,
     workers: int | None = None,
     roi: Roi | None = None,
+    channels: str | Sequence[int | str] | None = None,
+    range: PairsLike | None = None,
+    windows: PairsLike | None = None,
+    neighbours: int = 0,
+    frames: bool = False,
+    series: bool = False,
+    mpp: float | None = None,
+    tile_size: int | None = None,
+    max_tiles: int | None = None,
+    assumed_mpp: float | None = None,
 ) -> PackResult:
     """Pack a table or frame of images, or a folder, zip or tar of them, into the new folder or fsspec address `out`.
 
     `size` is the box that images are fitted into: N, "HxW" or (H, W). `shard_size` counts samples;
     without it a shard holds about 1 GB. `part` is "I/N" or (I, N). Unreadable images are left out, up to
     the share `max_unreadable`. `workers` defaults to all cores. The same call resumes an unfinished pack.
+    docs/instruments.md has the options from `channels` on.
     """
     check_tables(source=source)
     check_paths(out=out, images=images)
-    packing, part = Packing(_parse_size(size), format, quality, roi, bits), parse_part(part)
+    bands, tiling = (
+        _bands(channels, range, windows, neighbours, image_column),
+        _tiling(mpp, tile_size, max_tiles, assumed_mpp),
+    )
+    series = bool(series or (neighbours and not frames))
+    packing, part = (
+        Packing(_parse_size(size), format, quality, roi, bits, bands, bool(frames), series, tiling),
+        parse_part(part),
+    )
+    image_column = ",".join(bands.files) if bands and bands.files else image_column
     unreadable.check_share(max_unreadable)
     for option, value, most in (("--shard-size", shard_size, 10**12), ("--workers", workers, 4096)):
         if value is not None and (type(value) is not int or not 1 <= value <= most):
@@ -85,18 +112,24 @@ def pack(
     check_free(folder)
     path = FRAME if is_frame(source) else Path(source).expanduser()
     samples = list_samples(
-        source if is_frame(source) else path, Path(images).expanduser() if images else None, image_column
+        source if is_frame(source) else path,
+        Path(images).expanduser() if images else None,
+        image_column,
+        packing.extensions,
     )
+    samples = in_series(samples, reorder=True) if series else samples
     for note in samples.notes:
         warn(note)
-    cutter = Cutter(samples, packing, _activation_maps)
-    order = _Order(path, samples, cutter, part, shard_size, max_unreadable, workers or usable_cores())
+    workers = workers or usable_cores()
+    cutter = Cutter(samples, surveyed(samples, packing, range == "auto", workers), _activation_maps, workers)
+    # The workers share each slide.
+    order = _Order(path, samples, cutter, part, shard_size, max_unreadable, 1 if tiling else workers)
     try:
         with claim(folder) as manifest_file:
             if bucket:
                 bucket.reserve()
             manifest, filling = _write(order, folder)
-            manifest_file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
+            manifest_file.write(manifest.text().encode())
             if bucket:
                 manifest_file.flush()
                 bucket.publish()
@@ -106,6 +139,8 @@ def pack(
         ) from error
     if bucket:
         shutil.rmtree(folder)
+    for note in dropped_notes({kind: [samples.ids[at] for at in each] for kind, each in filling.dropped.items()}):
+        warn(note)
     return PackResult(
         path=folder,
         address=bucket.address if bucket else str(folder),
@@ -120,6 +155,37 @@ def pack(
         unreadable={samples.ids[index]: reason for index, reason in filling.unreadable.items()},
         part=part,
     )
+
+
+def _bands(
+    channels: str | Sequence[int | str] | None,
+    ends: PairsLike | None,
+    windows: PairsLike | None,
+    neighbours: int,
+    image_column: str | None,
+) -> Bands | None:
+    given = (
+        []
+        if channels in (None, "all")
+        else [str(each).strip() for each in (channels.split(",") if isinstance(channels, str) else listed(channels))]
+    )
+    numbers = all(each.isdecimal() and len(each) < 9 for each in given) and "{channel}" not in (image_column or "")
+    files = channel_templates(image_column, [] if numbers else given)
+    if channels is None and ends is None and windows is None and not neighbours and not files:
+        return None
+    pairs = parse_pairs(None if ends == "auto" else ends, "--range"), parse_pairs(windows, "--windows")
+    return Bands(tuple(map(int, given)) if numbers else (), None, *pairs, neighbours, files)
+
+
+def _tiling(mpp: float | None, size: int | None, most: int | None, assumed_mpp: float | None) -> Tiling | None:
+    given: dict[str, Any] = {
+        name: value
+        for name, value in (("size", size), ("most", most), ("assumed_mpp", assumed_mpp))
+        if value is not None
+    }
+    if mpp is None and given:
+        raise UserError("--tile-size, --max-tiles and --assumed-mpp go with --mpp, the scale of a slide's tiles.")
+    return None if mpp is None else Tiling(mpp, **given)
 
 
 def _activation_maps(address: str, sha256: str | None) -> RunFinder:
@@ -150,7 +216,11 @@ def _write(order: _Order, folder: Path) -> tuple[Manifest, Filling]:
         "shard-size": order.shard_size,
     } | packing.to_json()
     with (
-        closing(Journal(folder, samples, options, roi.masks if roi else None)) as journal,
+        closing(
+            Journal(
+                folder, samples, options, roi.masks if roi else None, packing.bands.neighbours if packing.bands else 0
+            )
+        ) as journal,
         closing(ShardSetWriter(folder, samples, order.shard_size, (roi and roi.patches) or 1)) as writer,
     ):
         filling = Filling(folder, order.cutter, writer, journal, order.workers)

@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,11 @@ from dualtrain.data.roles import role_in, role_of
 from dualtrain.data.source import IndexedSource
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
-from dualtrain.data.views import ViewTable, group_patches, group_views
+from dualtrain.data.views import ViewTable, group_patches, group_views, with_bag
 from dualtrain.errors import UserError
 from dualtrain.host.heap import returnable_tables
 from dualtrain.images.shapes import ImageShapes
-from dualtrain.recipe.schema import RULES, Data, Hardware, Recipe
+from dualtrain.recipe.schema import MAX_VIEWS, RULES, Data, Hardware, Recipe
 from dualtrain.storage.addresses import absolute, base_name, is_distant
 
 
@@ -39,6 +41,7 @@ class Dataset:
             raise UserError("Every source in data.path is training_only: unmark one, or set data.validation=null.")
         self.packing = self.sources[int(np.argmin(marks))].packing
         """Of the first source that is validated on. `predict` repeats it."""
+        _check_alike(self.sources)
         self.notes = [*part_notes(self.sources), *(note for source in self.sources for note in source.notes)]
         self.is_distant = any(is_distant(source.path) for source in data.sources)
         self._starts = np.cumsum([0, *map(len, self.sources)])
@@ -61,7 +64,13 @@ class Dataset:
         if self.views is not None:
             self.training_only, sizes = self.training_only[self.views.images[:, 0]], self.views.sizes(sizes)
         channels, bits = (max(getattr(each.shapes, name) for each in self.sources) for name in ("channels", "bits"))
-        self.shapes = ImageShapes(sizes, channels, bits)
+        levels = reduce(add, [each.shapes.levels for each in self.sources]) if self.packing.bands else None
+        self.shapes = with_bag(ImageShapes(sizes, channels, bits, levels), data.views)
+        if labelled and self.packing.makes_bags and self.shapes.views > MAX_VIEWS:
+            raise UserError(
+                f"A sample of {self.name} has {self.shapes.views:,} images, too many for one step. Draw some of them, "
+                "as with data.views='{count: 32, pick: random}'."
+            )
         self.fingerprint = self._fingerprint(marks)
 
     @classmethod
@@ -152,13 +161,22 @@ class Dataset:
     def _group(self, data: Data) -> ViewTable | None:
         patches = max((each.packing.roi and each.packing.roi.patches) or 0 for each in self.sources)
         edges = self._starts if self._kept is None else self._kept.searchsorted(self._starts)
+        bags = any(each.packing.makes_bags for each in self.sources)
+        if data.views is not None and not data.views.by:
+            if not (bags or patches > 1):
+                raise UserError(
+                    f"data.views.by is missing, and {self.name} has no patches, frames or tiles to draw from."
+                )
+            return group_patches(self.image_ids, np.unique(edges), data.views.count)
         if data.views is not None:
             keys = {name: self.image_column(name) for name in data.views.by}
             # A later part continues the source before it, so a sample may straddle the two.
             begins = [(getattr(each, "part", None) or (1, 1))[0] == 1 for each in self.sources[1:]]
             starts = np.unique(edges[[True, *begins, True]])
-            return group_views(keys, self.image_ids, starts, data.views.count, patches or 1, self.notes)
-        return group_patches(self.image_ids, np.unique(edges), patches) if patches > 1 else None
+            return group_views(
+                keys, self.image_ids, starts, data.views.count, patches or 1 + bags, self.notes, data.views.keeps_all
+            )
+        return group_patches(self.image_ids, np.unique(edges), max(2, patches)) if bags or patches > 1 else None
 
     def _fingerprint(self, marks: list[bool]) -> str:
         if marks == [False] and not self._joined:
@@ -167,6 +185,15 @@ class Dataset:
         for name, cells in sorted(self._joined.items()):
             content.update(repr([name, cells.to_pylist()]).encode())
         return content.hexdigest()
+
+
+def _check_alike(sources: list[IndexedSource]) -> None:
+    kinds = [(each.packing.levels_mean, each.packing.bands and each.shapes.channels) for each in sources]
+    if len(set(kinds)) > 1:
+        one, other = list(
+            dict.fromkeys(f"{options}{f' ({count} channels)' * bool(count)}" for options, count in kinds)
+        )[:2]
+        raise UserError(f"The entries of data.path were packed with {one} and with {other}. Pack them alike.")
 
 
 def _split_by_names(sources: list[IndexedSource]) -> pa.Array | None:

@@ -28,6 +28,7 @@ INDEX_NUMBERS = {
     "channels": np.uint8,
     "bits": np.uint8,
 }
+PLACE = "place"
 COLUMN_PREFIX = "column:"
 """Sets the source's columns apart from the index's own, so that a table may have a `width` or an `id`."""
 _EQUAL_READS = 4
@@ -48,6 +49,10 @@ class IndexedImages:
         self._shapes = joint_shapes(
             np.column_stack([index[name].to_numpy() for name in ("height", "width", "channels", "bits")])
         )
+        self.places = None
+        """Of a slide's tiles, each as `PackedImage.place`."""
+        if PLACE in index.column_names:
+            self.places = index[PLACE].combine_chunks().flatten().to_numpy().reshape(len(index), -1)
         self._ids = index["id"].combine_chunks()
         self._columns = {
             name.removeprefix(COLUMN_PREFIX): index[name]

@@ -21,13 +21,20 @@ from dualtrain.recipe.values import listed
 
 @dataclass(frozen=True)
 class Encoding:
-    """What the model's outputs and extra inputs stand for."""
+    """What the model's outputs and inputs stand for."""
 
     targets: list[LabelSpace]
     """The main one, then the auxiliary ones."""
     inputs: list[Input] = field(default_factory=list)
     weighted: bool = False
     """Whether each sample's weight follows its targets."""
+    scales: dict[str, list[float]] | None = None
+    """Of channels that are data, as `Levels.scales` gives them."""
+
+    @property
+    def channels(self) -> int:
+        """Of the model's input."""
+        return len(self.scales["mean"]) if self.scales else 3
 
     @property
     def main(self) -> LabelSpace:
@@ -54,7 +61,7 @@ class Encoding:
             [LabelSpace(**each) for each in content["targets"]],
             [Input(**each) for each in content["inputs"]],
         )
-        return cls(targets, inputs, content.get("weighted", False))
+        return cls(targets, inputs, content.get("weighted", False), content.get("scales"))
 
     @classmethod
     def assumed(cls, recipe: Recipe, classes: int) -> "Encoding":
@@ -96,6 +103,11 @@ class Labels:
         return self.encoding.main.names
 
     @property
+    def labelled(self) -> np.ndarray:
+        """For each training sample, whether any of its main target is known."""
+        return ~np.isnan(self.truth[self.training]).all(1)
+
+    @property
     def split_fingerprint(self) -> str:
         return hashlib.sha256(self.validation.astype("<i8").tobytes()).hexdigest()[:16]
 
@@ -127,7 +139,7 @@ def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Label
     pools = groups(dataset, task.pool_by, "task.pool_by", validation)[1] if task.pool_by else None
     encoded = encode_inputs(dataset, inputs)
     return Labels(
-        Encoding(fitted, inputs, data.weight is not None),
+        Encoding(fitted, inputs, data.weight is not None, dataset.shapes.scales),
         truth,
         learned.astype(np.float32, copy=False),
         encoded,

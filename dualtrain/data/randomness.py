@@ -17,6 +17,7 @@ class Stream(IntEnum):
     BALANCE = 6
     FREEZE = 7
     BLOCKS = 8
+    BAG = 9
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from pydantic import BaseModel, Field
 
 from dualtrain.data.indexed import INDEX_NUMBERS, IndexedImages
 from dualtrain.errors import UserError
+from dualtrain.images.levels import Levels
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Hardware
 from dualtrain.storage.addresses import absolute, checked, join
@@ -19,8 +21,8 @@ from dualtrain.storage.retries import reason
 from dualtrain.storage.transfer import Entry, describe, describe_all, read_file
 
 FORMAT = "dualtrain-shards"
-VERSION = 2
-"""The newest. Shards get the oldest that holds their packing: 2 adds `roi.pieces`."""
+VERSION = 3
+"""The newest. Shards get the oldest that holds their packing: 2 adds `roi.pieces`, and 3 instruments."""
 MANIFEST = "manifest.json"
 UNFINISHED_MANIFEST = "manifest.json.unfinished"
 INDEX = "index.parquet"
@@ -47,6 +49,11 @@ class Manifest(BaseModel):
     """Part I of N, counted from 1, if `pack --part` wrote it."""
     index_sha256: str
     shards: list[ShardEntry] = Field(min_length=1)
+    levels: dict[str, Any] | None = None
+    """Of channels that are data, as `Levels`."""
+
+    def text(self) -> str:
+        return self.model_dump_json(indent=2, exclude=None if self.levels else {"levels"}) + "\n"
 
 
 def is_shard_set(path: str | Path) -> bool:
@@ -79,6 +86,8 @@ class ShardSet(IndexedImages):
         self.part = self.manifest.part
         files = [join(self._folder, shard.name) for shard in self.manifest.shards]
         super().__init__(path, files, index, self.manifest.fingerprint, hardware)
+        if self.manifest.levels:
+            self._shapes = replace(self._shapes, levels=Levels(**self.manifest.levels))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardSet, (self._folder, self._hardware)

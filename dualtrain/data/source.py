@@ -20,9 +20,9 @@ class ImageSource(Protocol):
     def shapes(self) -> ImageShapes: ...
 
     def read(self, index: int) -> bytes:
-        """An upright grey or RGB JPEG or PNG of the size in `shapes`. Safe to call from many threads.
+        """An upright JPEG, PNG or array of the size in `shapes`. Safe to call from many threads.
 
-        With several views, `index` is sample * views + view.
+        With several views, `index` is sample * views + view, with all the views of a bag.
         Raises UnreadableImage for damaged content and OSError for a read that failed again and again.
         """
         ...
@@ -37,6 +37,8 @@ class IndexedSource(ImageSource, Protocol):
     files: list[str]
     file_numbers: np.ndarray
     """Each image's place in `files`."""
+    places: np.ndarray | None
+    """Of a slide's tiles."""
     faults: Sequence[str]
     """Why each sample that it lacks was left out."""
     notes: Sequence[str]

@@ -1,12 +1,14 @@
 """Which images form one sample: a file's patches, or the views that share some columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dualtrain.errors import UserError
+from dualtrain.images.shapes import Bag, ImageShapes
+from dualtrain.recipe.schema import Views
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,24 @@ class ViewTable:
 
 
 def group_patches(ids: pa.Array, starts: np.ndarray, patches: int) -> ViewTable:
-    """`starts` are the positions at which each source begins."""
+    """`starts` are the positions at which each source begins. The table is at least `patches` wide."""
     firsts = _first_patches(ids, starts)
     return ViewTable(ids.filter(firsts), _table(np.cumsum(firsts) - 1, np.arange(len(ids)), patches))
 
 
 def group_views(
-    keys: dict[str, pa.Array], ids: pa.Array, starts: np.ndarray, count: int, patches: int, notes: list[str]
+    keys: dict[str, pa.Array],
+    ids: pa.Array,
+    starts: np.ndarray,
+    count: int,
+    patches: int,
+    notes: list[str],
+    keeps_all: bool = False,
 ) -> ViewTable:
-    """Samples stand in the order of their first images. Those of different sources are never joined."""
+    """Samples stand in the order of their first images. Those of different sources are never joined.
+
+    A sample keeps its first `count` files unless it `keeps_all`. With `patches` above 1, a file may give several.
+    """
     for name, cells in keys.items():
         if len(empty := pc.indices_nonzero(pc.equal(cells, ""))):
             raise UserError(
@@ -52,14 +63,22 @@ def group_views(
     _, firsts, groups = np.unique(rows, axis=0, return_index=True, return_inverse=True)
     owners = np.argsort(np.argsort(firsts))[groups.ravel()]
     is_first = _first_patches(ids, starts) if patches > 1 else np.ones(len(ids), bool)
-    kept = (_ranks(owners[is_first]) < count)[np.cumsum(is_first) - 1]
+    kept = (_ranks(owners[is_first]) < count)[np.cumsum(is_first) - 1] | keeps_all
     if not kept.all():
         notes.append(
             f"data.views.count {count} leaves out the last {(is_first & ~kept).sum()} image(s) of "
-            f"{len(np.unique(owners[~kept]))} sample(s). The largest has {np.bincount(owners[is_first]).max()}."
+            f"{len(np.unique(owners[~kept]))} sample(s). The largest has {np.bincount(owners[is_first]).max()}. "
+            "data.views.pick=random uses them all."
         )
     names = pc.binary_join_element_wise(*(cells.take(np.sort(firsts)) for cells in keys.values()), "_")
-    return ViewTable(names, _table(owners[kept], np.flatnonzero(kept), count * patches))
+    return ViewTable(names, _table(owners[kept], np.flatnonzero(kept), count if keeps_all else count * patches))
+
+
+def with_bag(shapes: ImageShapes, views: Views | None) -> ImageShapes:
+    """`shapes` has the sizes of all images of each sample."""
+    if not (views and views.keeps_all):
+        return shapes
+    return replace(shapes, sizes=shapes.sizes[:, : views.count], bag=Bag(shapes.sizes, views.pick, views.scores_all))
 
 
 def _codes(cells: pa.Array) -> np.ndarray:
@@ -81,6 +100,7 @@ def _ranks(owners: np.ndarray) -> np.ndarray:
 
 
 def _table(owners: np.ndarray, images: np.ndarray, views: int) -> np.ndarray:
-    table = np.full((owners.max() + 1, views), -1, np.int32)
-    table[owners, _ranks(owners)] = images
+    ranks = _ranks(owners)
+    table = np.full((owners.max() + 1, max(views, ranks.max() + 1)), -1, np.int32)
+    table[owners, ranks] = images
     return table

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.targets import LabelSpace
-from dualtrain.loading.batch import Batch
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.order import Share
 from dualtrain.loading.requests import scoring_requests
@@ -38,7 +37,7 @@ def to_scores(target: LabelSpace, logits: Tensor, scale: LabelSpace | None = Non
 
 
 def score(
-    network: Callable[[Batch], Tensor],
+    network: Callable[..., Tensor],
     backend: Backend,
     loader: Loader,
     samples: np.ndarray,
@@ -46,14 +45,16 @@ def score(
     micro_batch: int,
     flags: Callable[[], list[float]] | None = None,
     should_stop: Callable[[Sequence[float]], bool] = any,
+    carried_width: int = 0,
 ) -> Scores | None:
     """None if it was cut short, by default when any replica is interrupted.
 
-    After every pass, `should_stop` is given the sums of the replicas' `flags`.
+    After every pass, `should_stop` is given the sums of the replicas' `flags`. For all of a bag, `network` also takes
+    and gives `carried_width` columns, as `Network` does.
     """
     flags, rows = flags or (lambda: [float(backend.interrupted())]), []
     first = 1 + len(flags())
-    with closing(_passes(network, backend, loader, samples, inputs, micro_batch, flags)) as passes:
+    with closing(_passes(network, backend, loader, samples, inputs, micro_batch, flags, carried_width)) as passes:
         for downloaded in passes:
             rows.append(downloaded().numpy())
             done = len(rows) * len(rows[-1]) >= len(samples)
@@ -64,24 +65,38 @@ def score(
 
 
 def _passes(
-    network: Callable[[Batch], Tensor],
+    network: Callable[..., Tensor],
     backend: Backend,
     loader: Loader,
     samples: np.ndarray,
     inputs: np.ndarray | None,
     micro_batch: int,
     flags: Callable[[], list[float]],
+    carried_width: int,
 ) -> Generator[Callable[[], Tensor], None, None]:
     """Rows of weight, flags and outputs. Each pass is handed over once the next has been started."""
     share = Share(backend.rank, backend.replicas, micro_batch)
     requests = scoring_requests(samples, loader.framing, loader.source.shapes.sizes, share, inputs)
     previous = None
-    with closing(loader.batches(requests)) as batches:
-        for batch in map(backend.place, batches):
+    bag, carried, weights = loader.source.shapes.bag, None, None
+    whole = bool(bag and bag.scores_all)
+    with closing(loader.parts(requests, whole)) as parts:
+        for batch, request in ((backend.place(batch), request) for batch, request in parts):
             with torch.no_grad():
+                if whole:
+                    if carried is None:
+                        carried = backend.constant([0.0] * micro_batch * carried_width).view(micro_batch, -1)
+                    outputs = network(batch, carried)
+                    carried, outputs = outputs[:, :carried_width], outputs[:, carried_width:]
+                else:
+                    outputs = network(batch)
+                weights = batch.weights if weights is None else weights * batch.weights
+                if not request.last:
+                    continue
                 raised = backend.constant(flags()).expand(micro_batch, -1)
-                rows = torch.cat([batch.weights[:, None], raised, network(batch)], dim=1)
-            del raised
+                rows = torch.cat([weights[:, None], raised, outputs], dim=1)
+            carried = weights = None
+            del raised, outputs
             gathered = backend.download(backend.gather(rows))
             if previous is not None:
                 yield previous

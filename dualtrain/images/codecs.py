@@ -16,11 +16,13 @@ from PIL import Image, UnidentifiedImageError
 
 from dualtrain.errors import UserError
 from dualtrain.images import formats
+from dualtrain.images.dropped import Dropped
 from dualtrain.images.files import File
 from dualtrain.images.formats import MAX_PIXELS, PILLOW_FORMATS, check_pixel_limit, is_dicom, is_tiff
-from dualtrain.images.orientation import SIDEWAYS, TAG, TO_UPRIGHT, upright
+from dualtrain.images.levels import Levels
+from dualtrain.images.orientation import SIDEWAYS, orientation_of, upright
 from dualtrain.images.settings import Packing
-from dualtrain.images.shapes import Shape, UnreadableImage
+from dualtrain.images.shapes import NeedsBands, Shape, UnreadableImage
 
 # libjpeg's warnings that mean lost pixels. Its others, such as stray padding, are common and harmless.
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
@@ -30,20 +32,24 @@ _PNG_DEPTH_OFFSET = 24
 @dataclass(frozen=True)
 class PackedImage:
     data: bytes
-    extension: Literal["jpg", "png"]
+    extension: Literal["jpg", "png", "npy"]
     shape: Shape
+    levels: Levels | None = None
+    """Of channels that are data."""
+    place: tuple[int, ...] | None = None
+    """Of a tile, in the slide's finest pixels: its top, left and side, and the slide's height and width."""
 
 
 def packed_shape(path: File, packing: Packing) -> Shape:
     """The shape that `pack_image` gives, from the file's header alone."""
-    with path.open("rb") as file, _as_unreadable():
+    with path.open("rb") as file, as_unreadable():
         shape = _shape_without_pillow(file)
-        return _fitted_shape(shape, packing) if shape else _shape(_open(file), packing)
+        return fitted_shape(shape, packing) if shape else _shape(_open(file), packing)
 
 
 def describe_bytes(data: bytes) -> tuple[Shape, bool]:
     """From the header alone: the upright image's shape, and whether the loader can take these bytes as they are."""
-    with _as_unreadable():
+    with as_unreadable():
         if shape := _shape_without_pillow(io.BytesIO(data)):
             return shape, False
         image = _open(io.BytesIO(data))
@@ -51,33 +57,40 @@ def describe_bytes(data: bytes) -> tuple[Shape, bool]:
         return shape, _kept_extension(image, data, shape, Packing()) is not None
 
 
-def pack_image(path: File, packing: Packing) -> PackedImage:
-    """Raises UnreadableImage for a file that does not decode whole, and OSError for a failed read."""
-    return pack_bytes(path.read_bytes(), packing)
+def pack_image(path: File, packing: Packing, dropped: set[Dropped] | None = None) -> PackedImage:
+    """Raises UnreadableImage for a file that does not decode whole, and OSError for a failed read.
+
+    What is lost of the file is added to `dropped`.
+    """
+    return pack_bytes(path.read_bytes(), packing, dropped)
 
 
-def pack_bytes(data: bytes, packing: Packing) -> PackedImage:
-    with _as_unreadable():
+def pack_bytes(data: bytes, packing: Packing, dropped: set[Dropped] | None = None) -> PackedImage:
+    with as_unreadable():
         image = _any_image(data)
         shape = _shape(image, packing)
+        if dropped is not None:
+            dropped.update(_lost(image, data), ["levels"] if _is_deep(image) and shape.bits == 8 else [])
         kept = _kept_extension(image, data, shape, packing)
         if kept and _training_decodes(image, data):
             if kept == "jpg" or not _has_large_chunk(image):
                 return PackedImage(data, kept, shape)
             packing = replace(packing, format="png")
-        return _encoded(_upright_pixels(image, data, shape), shape, packing)
+        return encoded(_upright_pixels(image, data, shape), shape, packing)
 
 
-def read_pixels(path: File, backdrop: str = "white") -> np.ndarray:
+def read_pixels(path: File, backdrop: str = "white", dropped: set[Dropped] | None = None) -> np.ndarray:
     """The whole upright image: [height, width] as uint8 or uint16, or [height, width, 3] as uint8.
 
     `backdrop` is the colour that shows through its transparent parts.
     """
     data = path.read_bytes()
-    with _as_unreadable():
-        if is_dicom(io.BytesIO(data)):
-            return _dicom_pixels(data)
+    with as_unreadable():
         image = _any_image(data, backdrop)
+        if dropped is not None:
+            dropped.update(_lost(image, data))
+        if is_dicom(io.BytesIO(data)):
+            return np.asarray(image)
         return _upright_pixels(image, data, _shape(image, Packing()), backdrop)
 
 
@@ -85,17 +98,43 @@ def pack_pixels(pixels: np.ndarray, packing: Packing) -> PackedImage:
     """What `read_pixels` gave, or a part of it, fitted and encoded as `pack_image` would."""
     image = Image.fromarray(np.ascontiguousarray(pixels))
     shape = _shape(image, packing)
-    return _encoded(_upright_pixels(image, b"", shape), shape, packing)
+    return encoded(_upright_pixels(image, b"", shape), shape, packing)
 
 
-def _encoded(pixels: np.ndarray, shape: Shape, packing: Packing) -> PackedImage:
+def _lost(image: Image.Image, data: bytes) -> Iterator[Dropped]:
+    """`image` is what `_any_image` gave."""
+    if is_dicom(file := io.BytesIO(data)):
+        yield from dicom_reader().lost(file)
+    elif is_tiff(file):
+        from dualtrain.images.tiff import lost
+
+        yield from lost(file)
+    elif not _is_jpeg(image):
+        if getattr(image, "is_animated", False):
+            yield "frames"
+        if not _is_deep(image) and has_deep_colour(image, data):
+            yield "colour"
+        if image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema() != (255, 255):
+            yield "alpha"
+
+
+def has_deep_colour(image: Image.Image, data: bytes) -> bool:
+    """Which Pillow cuts to 8 bits."""
+    if image.format == "JPEG2000":  # The first component's depth follows the codestream's start.
+        return data[data.find(b"\xff\x4f\xff\x51") + 42] & 0x7F >= 8
+    if image.format == "PPM":
+        return bool(re.match(rb"P[36](\s+(#.*\s+)*\d+){2}\s+(#.*\s+)*(?!255\s)\d{3}", data))
+    return image.format == "PNG" and data[_PNG_DEPTH_OFFSET] == 16
+
+
+def encoded(pixels: np.ndarray, shape: Shape, packing: Packing) -> PackedImage:
     if packing.format == "png" or shape.bits == 16:
         return PackedImage(_encode_png(pixels), "png", shape)
     return PackedImage(_encode_jpeg(pixels, packing.quality), "jpg", shape)
 
 
 @contextmanager
-def _as_unreadable() -> Iterator[None]:
+def as_unreadable() -> Iterator[None]:
     try:
         yield
     except (UnreadableImage, UserError, MemoryError):
@@ -108,7 +147,7 @@ def _as_unreadable() -> Iterator[None]:
         raise UnreadableImage(f"damaged or cut short ({' '.join(str(error).split())})") from error
 
 
-def _dicom_reader() -> ModuleType:
+def dicom_reader() -> ModuleType:
     try:
         return importlib.import_module("dualtrain.images.dicom")
     except ImportError as error:
@@ -118,7 +157,7 @@ def _dicom_reader() -> ModuleType:
 def _shape_without_pillow(file: IO[bytes]) -> Shape | None:
     """Of a DICOM or a TIFF. A DICOM's preamble may be a TIFF's header."""
     if is_dicom(file):
-        shape = Shape(*_dicom_reader().read_header(file))
+        shape = Shape(*dicom_reader().read_header(file))
         check_pixel_limit(shape.height, shape.width)
         return shape
     if is_tiff(file):
@@ -130,7 +169,7 @@ def _shape_without_pillow(file: IO[bytes]) -> Shape | None:
 
 def _dicom_pixels(data: bytes) -> np.ndarray:
     _shape_without_pillow(io.BytesIO(data))
-    return _dicom_reader().read_frame(data)
+    return dicom_reader().read_frame(data)
 
 
 def _any_image(data: bytes, backdrop: str = "white") -> Image.Image:
@@ -144,11 +183,17 @@ def _any_image(data: bytes, backdrop: str = "white") -> Image.Image:
     return _open(file)
 
 
-def _open(file: IO[bytes]) -> Image.Image:
+def open_image(file: IO[bytes]) -> Image.Image:
     image = Image.open(file, formats=PILLOW_FORMATS)
     check_pixel_limit(image.height, image.width)
-    if image.mode == "F":
-        raise UnreadableImage("floating-point pixels have no fixed range; save it with 8 or 16 bits")
+    return image
+
+
+def _open(file: IO[bytes]) -> Image.Image:
+    if formats.is_array(file):
+        raise NeedsBands("an array")
+    if (image := open_image(file)).mode == "F":
+        raise NeedsBands("floating-point pixels have no fixed range")
     return image
 
 
@@ -160,24 +205,15 @@ def _has_large_chunk(image: Image.Image) -> bool:
     )
 
 
-def _orientation(image: Image.Image) -> int:
-    try:
-        # The base method reads the header only; PNG's override would decode every pixel first.
-        value = Image.Image.getexif(image).get(TAG)
-    except Exception:  # Viewers show an image with damaged EXIF as it is stored.
-        return 1
-    return value if value in TO_UPRIGHT else 1
-
-
 def _shape(image: Image.Image, packing: Packing) -> Shape:
     width, height = image.size
-    if _orientation(image) in SIDEWAYS:
+    if orientation_of(image) in SIDEWAYS:
         height, width = width, height
     grey = _is_deep(image) or image.mode in ("1", "L", "LA")
-    return _fitted_shape(Shape(height, width, 1 if grey else 3, 16 if _is_deep(image) else 8), packing)
+    return fitted_shape(Shape(height, width, 1 if grey else 3, 16 if _is_deep(image) else 8), packing)
 
 
-def _fitted_shape(original: Shape, packing: Packing) -> Shape:
+def fitted_shape(original: Shape, packing: Packing) -> Shape:
     height, width = original.height, original.width
     if packing.size:
         scale = min(1, packing.size[0] / height, packing.size[1] / width)
@@ -197,7 +233,7 @@ def _is_jpeg(image: Image.Image) -> bool:
 
 def _kept_extension(image: Image.Image, data: bytes, shape: Shape, packing: Packing) -> Literal["jpg", "png"] | None:
     """The extension under which the file can be stored as it is, if it needs no change."""
-    if image.size != (shape.width, shape.height) or _orientation(image) != 1 or image.has_transparency_data:
+    if image.size != (shape.width, shape.height) or orientation_of(image) != 1 or image.has_transparency_data:
         return None
     if _is_jpeg(image) and packing.format != "png" and image.mode in ("L", "RGB"):
         return "jpg"
@@ -240,7 +276,7 @@ def _decode_jpeg(image: Image.Image, data: bytes, eighths: int) -> Image.Image |
 
 def _upright_pixels(image: Image.Image, data: bytes, shape: Shape, backdrop: str = "white") -> np.ndarray:
     """[height, width] or [height, width, 3], as uint8 or uint16."""
-    orientation = _orientation(image)
+    orientation = orientation_of(image)
     size = (shape.height, shape.width) if orientation in SIDEWAYS else (shape.width, shape.height)
     fitted = upright(_fitted(image, data, size, backdrop), orientation)
     if fitted.mode == "F":
@@ -267,7 +303,7 @@ def _grey_or_rgb(image: Image.Image, backdrop: str) -> Image.Image:
     if _is_deep(image):
         levels = np.asarray(image)
         if levels.min() < 0 or levels.max() > 65535:
-            raise UnreadableImage(f"its values, {levels.min()} to {levels.max()}, are not within 0 to 65535")
+            raise NeedsBands(f"its values, {levels.min()} to {levels.max()}, are not within 0 to 65535")
         return Image.fromarray(levels.astype(np.float32))
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if not image.has_transparency_data:

@@ -16,7 +16,7 @@ _SYNTAXES = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG20
 _END_OF_IMAGE = b"\xff\xd9"
 
 
-def decode_first_frame(dataset: Dataset) -> np.ndarray:
+def decode_frame_at(dataset: Dataset, index: int) -> np.ndarray:
     """The stored values, with colour as RGB."""
     syntax = dataset.file_meta.TransferSyntaxUID
     if is_available(syntax):
@@ -28,7 +28,7 @@ def decode_first_frame(dataset: Dataset) -> np.ndarray:
             decoder = get_decoder(syntax)
         except NotImplementedError:
             raise UnreadableImage(f"no decoder reads its transfer syntax, {syntax.name}") from None
-    return decoder.as_array(dataset, index=0, **as_pixel_options(dataset))[0]
+    return decoder.as_array(dataset, index=index, **as_pixel_options(dataset))[0]
 
 
 def is_available(syntax: str) -> bool:

@@ -12,9 +12,20 @@ _FRAME_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequ
 _FRAME_TRANSFORMS = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
 
 
-def shown_greys(stored: np.ndarray, dataset: Dataset, bits: int) -> np.ndarray:
+def measured(stored: np.ndarray, dataset: Dataset, frame: int) -> np.ndarray:
+    """In the modality's unit, such as Hounsfield's. It changes `dataset`."""
+    _gather_transforms(dataset, frame)
+    return apply_modality_lut(stored if stored.dtype.kind == "f" else stored.astype(np.int64), dataset)
+
+
+def has_own_transforms(dataset: Dataset) -> bool:
+    """Whether its frames have."""
+    return any(each.get(name) for each in dataset.get(_FRAME_GROUPS[1]) or () for name in _FRAME_TRANSFORMS)
+
+
+def shown_greys(stored: np.ndarray, dataset: Dataset, bits: int, frame: int = 0) -> np.ndarray:
     """Modality LUT, then VOI LUT or window, then inversion. It changes `dataset`."""
-    _gather_transforms(dataset)
+    _gather_transforms(dataset, frame)
     if stored.dtype.kind == "f" or stored.itemsize > 2:
         if not np.isfinite(stored).all():
             raise UnreadableImage("some of its floating-point pixels are not finite")
@@ -41,12 +52,12 @@ def shown_colours(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
     return np.ascontiguousarray(stored, np.uint8)
 
 
-def _gather_transforms(dataset: Dataset) -> None:
-    """Put the first frame's transforms where pydicom looks for them, and drop empty ones, on which it fails."""
-    for group in _FRAME_GROUPS:
+def _gather_transforms(dataset: Dataset, frame: int) -> None:
+    """Put a frame's transforms where pydicom looks for them, and drop empty ones, on which it fails."""
+    for group, place in zip(_FRAME_GROUPS, (0, frame), strict=True):
         for transform in _FRAME_TRANSFORMS:
-            if dataset.get(group) and dataset[group][0].get(transform):
-                dataset.update(dataset[group][0][transform][0])
+            if dataset.get(group) and dataset[group][place].get(transform):
+                dataset.update(dataset[group][place][transform][0])
     for keyword in ("RescaleSlope", "RescaleIntercept", "WindowCenter", "WindowWidth", "VOILUTFunction"):
         if keyword in dataset and dataset[keyword].is_empty:
             del dataset[keyword]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 from dualtrain.errors import UserError, shortened
-from dualtrain.images.formats import EXTENSIONS, looks_like_image
+from dualtrain.images.formats import ARRAY_EXTENSIONS, EXTENSIONS, SLIDE_EXTENSIONS, looks_like_image
 
 # Listed although nothing here reads them: they are then reported by name instead of going missing.
 _OTHER_IMAGES = (".heic", ".heif", ".jxl")
@@ -46,6 +46,10 @@ def is_image(file: File) -> bool:
         return True
 
 
+def is_lone_image(file: Path) -> bool:
+    return is_image(file) or file.name.lower().endswith(ARRAY_EXTENSIONS + SLIDE_EXTENSIONS)
+
+
 def list_files(folder: Path) -> list[str]:
     """The sorted POSIX paths of all that is not hidden below a folder."""
     try:
@@ -54,9 +58,17 @@ def list_files(folder: Path) -> list[str]:
         raise UserError(f"Can't list {error.filename}: {error.strerror}.") from error
 
 
-def split_images(source: Path, files: dict[str, File]) -> tuple[list[str], list[str]]:
-    """The names of the images, of which there is at least one, and those of the other files."""
-    images = {name: None for name, file in files.items() if is_image(file)}
+def split_images(source: Path, files: dict[str, File], wanted: tuple[str, ...] = ()) -> tuple[list[str], list[str]]:
+    """The names of the images, of which there is at least one, and those of the other files.
+
+    Files with the `wanted` extensions go before any others. Otherwise arrays and slides count only if alone.
+    """
+
+    def ending(extensions: tuple[str, ...]) -> dict[str, None]:
+        return {name: None for name in files if name.lower().endswith(extensions)}
+
+    images = ending(wanted) or {name: None for name, file in files.items() if is_image(file)}
+    images = images or ending(ARRAY_EXTENSIONS + SLIDE_EXTENSIONS)
     others = [name for name in files if name not in images]
     if not images:
         found = f", only {by_extension(count_extensions(others))}" if others else ""

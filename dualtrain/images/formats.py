@@ -12,6 +12,10 @@ _OF_DICOM = (".dcm", ".dicom", ".ima")
 USUAL_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", *_OF_DICOM)
 EXTENSIONS = (*USUAL_EXTENSIONS, ".avif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm")
 """Where a name could mean several files, one of the usual extensions goes first."""
+ARRAY_EXTENSIONS = (".npy",)
+SCANNERS_EXTENSIONS = (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi")
+SLIDE_EXTENSIONS = (*SCANNERS_EXTENSIONS, ".btf", ".qptiff")
+ARRAY_START = b"\x93NUMPY"
 FORMAT_NAMES = "JPEG, PNG, TIFF, WebP, AVIF, JPEG 2000, BMP, GIF, PPM, PGM or DICOM"
 # Named, because some of Pillow's other readers hand the file to an outside program.
 PILLOW_FORMATS = (
@@ -45,13 +49,19 @@ def is_tiff(file: IO[bytes]) -> bool:
     return _start(file).startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
 
 
+def is_array(file: IO[bytes]) -> bool:
+    return _start(file).startswith(ARRAY_START)
+
+
 def looks_like_image(file: IO[bytes]) -> bool:
     return _start(file).startswith((b"\xff\xd8\xff", b"\x89PNG")) or is_tiff(file) or is_dicom(file)
 
 
 def check_pixel_limit(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise UnreadableImage(f"{height}x{width} px is above the limit of {MAX_PIXELS // 10**6} megapixels")
+        raise UnreadableImage(
+            f"{height}x{width} px is above the limit of {MAX_PIXELS // 10**6} megapixels; a slide takes --mpp"
+        )
 
 
 def _start(file: IO[bytes]) -> bytes:

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from dualtrain.errors import UserError
+from dualtrain.images.bands import array_bytes
 from dualtrain.images.files import File
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
@@ -34,7 +35,8 @@ class HeldFile:
         return os.stat_result((0, 0, 0, 0, 0, 0, len(self.data), 0, 0, 0))
 
 
-def as_file(image: object, name: str) -> File:
+def as_file(image: object, name: str, any_array: bool = False) -> File:
+    """`any_array` is for a run whose channels are data, or that takes frames."""
     if isinstance(image, str | os.PathLike):
         return Path(image).expanduser()
     if isinstance(image, bytes):
@@ -43,6 +45,8 @@ def as_file(image: object, name: str) -> File:
         return _of_pillow(image, name)
     if not isinstance(image, np.ndarray):
         raise UserError(f"{name} is a {type(image).__name__}: give a path, a PIL image or a NumPy array.")
+    if any_array:
+        return HeldFile(name, array_bytes(image))
     channels = image.shape[2] if image.ndim == 3 else 1
     depths = {1: (np.uint8, np.uint16), 3: (np.uint8, np.uint16), 4: (np.uint8,)}
     if image.ndim not in (2, 3) or not image.size or image.dtype not in depths.get(channels, ()):

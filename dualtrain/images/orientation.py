@@ -1,5 +1,6 @@
 """The eight ways in which EXIF and TIFF say that an image is stored."""
 
+import numpy as np
 from PIL import Image
 
 TO_UPRIGHT = {
@@ -13,6 +14,21 @@ TO_UPRIGHT = {
 }
 SIDEWAYS = (5, 6, 7, 8)
 TAG = 0x0112
+
+
+def upright_array(frames: np.ndarray, orientation: int) -> np.ndarray:
+    """[frames, height, width, channels]"""
+    frames = frames.swapaxes(1, 2) if orientation in SIDEWAYS else frames
+    return frames[:, :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def orientation_of(image: Image.Image) -> int:
+    try:
+        # The base method reads the header only; PNG's override would decode every pixel first.
+        value = Image.Image.getexif(image).get(TAG)
+    except Exception:  # Viewers show an image with damaged EXIF as it is stored.
+        return 1
+    return value if value in TO_UPRIGHT else 1
 
 
 def upright(image: Image.Image, orientation: int) -> Image.Image:

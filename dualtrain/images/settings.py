@@ -1,9 +1,12 @@
 """`pack`'s settings for each image. They are stored with the shards and the run, so that `predict` repeats them."""
 
+import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from dualtrain.errors import UserError
+from dualtrain.images.formats import SLIDE_EXTENSIONS
+from dualtrain.images.instruments import Bands, Tiling
 from dualtrain.images.roi import Roi
 
 
@@ -19,6 +22,12 @@ class Packing:
     roi: Roi | None = None
     bits: Literal[8, 16] | None = None
     """8 scales deeper grey images down. Otherwise they keep 16 bits, unless the format is JPEG."""
+    bands: Bands | None = None
+    frames: bool = False
+    """All of a file's frames are kept, as one sample."""
+    series: bool = False
+    """DICOM files are put in their anatomical order."""
+    tiling: Tiling | None = None
 
     def __post_init__(self) -> None:
         if self.size is not None and not (
@@ -33,16 +42,54 @@ class Packing:
             raise UserError(f"--bits {self.bits} is not a depth of shards: use 8 or 16.")
         if self.bits == 16 and self.format == "jpeg":
             raise UserError("--format jpeg holds 8 bits, not --bits 16: use --format png.")
+        bands, roi = self.bands, self.roi
+        for clash, fault in (
+            (bands and self.format == "jpeg", "Channels that are data are stored without loss: drop --format jpeg"),
+            (bands and self.format and bands.stored > 4, "A PNG holds up to 4 channels: drop --format"),
+            (bands and roi and roi.run, "--roi-run finds regions in photographs: choose another --roi option"),
+            (self.frames and roi and roi.patches, "--frames and --patches each make a sample of a file: give one"),
+            (
+                self.tiling and (self.size or roi or bands or self.frames or self.series),
+                "--mpp cuts a slide into tiles, and takes none of --size, --channels, --frames, --series and --roi",
+            ),
+        ):
+            if clash:
+                raise UserError(f"{fault}.")
+
+    @property
+    def makes_bags(self) -> bool:
+        """Whether a file gives any number of images."""
+        return self.frames or self.tiling is not None
+
+    @property
+    def is_for_photos(self) -> bool:
+        return not (self.bands or self.makes_bags or self.series)
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        """Of the files that are meant, in a folder that also holds previews."""
+        return (*SLIDE_EXTENSIONS, ".tif", ".tiff") if self.tiling else ()
+
+    @property
+    def levels_mean(self) -> str:
+        """Shards can stand for each other only if this is equal."""
+        if self.tiling:
+            return f"--mpp={self.tiling.mpp!r}"
+        return self.bands.options if self.bands else "no --channels or --mpp"
 
     def to_json(self) -> dict[str, Any]:
         plain = {"size": self.size and list(self.size), "format": self.format, "quality": self.quality}
         roi = self.roi and {
             name: value for name, value in asdict(self.roi).items() if (name, value) != ("pieces", "largest")
         }
-        return plain | ({"roi": roi} if roi else {}) | ({"bits": self.bits} if self.bits else {})
+        given: dict[str, Any] = {"roi": roi, "bits": self.bits, "frames": self.frames, "series": self.series}
+        given |= {"bands": self.bands and asdict(self.bands), "tiling": self.tiling and asdict(self.tiling)}
+        return plain | {name: value for name, value in json.loads(json.dumps(given)).items() if value}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Packing":
         size = None if saved["size"] is None else tuple(saved["size"])
         roi = Roi(**{"pieces": "largest"} | saved["roi"]) if "roi" in saved else None
-        return cls(size, saved["format"], saved["quality"], roi, saved.get("bits"))
+        later: dict[str, Any] = {name: saved[name] for name in ("bits", "frames", "series") if name in saved}
+        later |= {name: kind(**saved[name]) for name, kind in (("bands", Bands), ("tiling", Tiling)) if name in saved}
+        return cls(size, saved["format"], saved["quality"], roi, **later)

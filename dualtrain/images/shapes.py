@@ -4,9 +4,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dualtrain.images.levels import Levels
+
 
 class UnreadableImage(Exception):
     """These bytes are not a whole image. Reading them again would not help."""
+
+
+class NeedsBands(UnreadableImage):
+    """Only `--channels` reads it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}; pack it with --channels all")
+
+
+@dataclass(frozen=True)
+class Bag:
+    """Samples of more images than a pass takes."""
+
+    sizes: np.ndarray
+    """Of all their images, as `ImageShapes.sizes` is of the first few."""
+    pick: str
+    scores_all: bool
 
 
 @dataclass(frozen=True)
@@ -16,9 +35,20 @@ class ImageShapes:
     sizes: np.ndarray
     """int32 [images, 2]: height and width. Or [samples, views, 2], with 0 for a view that a sample lacks."""
     channels: int
-    """1 if every image is grey, otherwise 3."""
+    """1 if every image is grey, otherwise 3, or as many as `--channels` kept."""
     bits: int
     """16 if any image has 16 bits, otherwise 8."""
+    levels: Levels | None = None
+    """Of channels that are data."""
+    bag: Bag | None = None
+
+    @property
+    def scales(self) -> dict[str, list[float]] | None:
+        return self.levels.scales() if self.levels else None
+
+    @property
+    def all_sizes(self) -> np.ndarray:
+        return self.bag.sizes if self.bag else self.sizes
 
     @property
     def views(self) -> int:

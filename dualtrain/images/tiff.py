@@ -1,4 +1,4 @@
-"""A TIFF file's first image, as its tags describe it."""
+"""A TIFF file's first image as its tags describe it, or all its planes as numbers."""
 
 import io
 from collections.abc import Iterator
@@ -9,14 +9,16 @@ import numpy as np
 from PIL import Image, ImageColor
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT, TiffFile
 
+from dualtrain.images.dropped import Dropped
 from dualtrain.images.formats import check_pixel_limit
 from dualtrain.images.orientation import SIDEWAYS, TAG, upright
-from dualtrain.images.shapes import Shape, UnreadableImage
+from dualtrain.images.shapes import NeedsBands, Shape, UnreadableImage
 
 _GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MASK)
 _OTHER_SPACES = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _MOST_BYTES = 4 * 10**9
+_NO_DATA = "GDAL_NODATA"
 
 
 def read_shape(file: IO[bytes]) -> Shape:
@@ -28,8 +30,7 @@ def read_image(data: bytes, backdrop: str) -> Image.Image:
     """Upright, in 8 bits, or grey in 16. `backdrop` is the colour behind its transparent parts."""
     with _first_page(io.BytesIO(data)) as page:
         shape = _shape(page)
-        if any(offset + count > len(data) for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True)):
-            raise ValueError("it ends before its pixels do")
+        _check_whole(page, data)
         planes, _, height, width, samples = page.shaped
         stored = (
             page.asarray(squeeze=False, maxworkers=1)[:, 0]
@@ -37,6 +38,44 @@ def read_image(data: bytes, backdrop: str) -> Image.Image:
             .reshape(height, width, planes * samples)
         )
         return upright(_shown(page, stored, shape, backdrop), page.tags.valueof(TAG, 1))
+
+
+def lost(file: IO[bytes]) -> Iterator[Dropped]:
+    """What `read_image` leaves out."""
+    with _first_page(file) as page:
+        if page.samplesperpixel > _colour_bands(page) + bool(_alpha(page)):
+            yield "channels"
+        if _alpha(page):
+            yield "alpha"
+        if page.bitspersample != 8 and np.max(page.bitspersample) > _shape(page).bits:
+            yield "colour"
+        series = page.parent.series[0]
+        if series.size > page.size and set(series.axes) & set("CQI"):
+            yield "channels"
+        if series.size > page.size and "C" not in series.axes:
+            yield "frames"
+
+
+def read_planes(data: bytes) -> tuple[np.ndarray, str, int]:
+    """The stored values, a letter of tifffile's for each axis, and the orientation. A GIS's "no data" is NaN."""
+    with _first_page(io.BytesIO(data)) as page:
+        if page.photometric not in (*_GREY, PHOTOMETRIC.RGB, PHOTOMETRIC.SEPARATED):
+            return np.atleast_3d(np.asarray(read_image(data, "white"))), "YXS", 1
+        series = next((each for each in page.parent.series if each.keyframe.offset == page.offset), page)
+        check_pixel_limit(page.imagelength, page.imagewidth)
+        if series.nbytes > _MOST_BYTES:
+            raise UnreadableImage(f"its planes are above the limit of {_MOST_BYTES // 10**9} GB")
+        for each in getattr(series, "pages", None) or [page]:
+            _check_whole(each, data)
+        values = series.asarray(maxworkers=1)
+        if _NO_DATA in page.tags and values.dtype.kind != "u":
+            values = np.where(values == page.nodata, np.float32(np.nan), values)
+        return values, series.axes, page.tags.valueof(TAG, 1)
+
+
+def _check_whole(page: Any, data: bytes) -> None:
+    if any(offset + count > len(data) for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True)):
+        raise ValueError("it ends before its pixels do")
 
 
 @contextmanager
@@ -50,7 +89,7 @@ def _shape(page: Any) -> Shape:
     height, width = page.imagelength, page.imagewidth
     check_pixel_limit(height, width)
     if page.sampleformat not in (SAMPLEFORMAT.UINT, SAMPLEFORMAT.INT, SAMPLEFORMAT.VOID):
-        raise UnreadableImage("floating-point pixels have no fixed range; save it with 8 or 16 bits")
+        raise NeedsBands("floating-point pixels have no fixed range")
     if page.photometric not in (*_GREY, *_OTHER_SPACES, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE):
         raise UnreadableImage(f"its {getattr(page.photometric, 'name', 'unknown')} pixels are neither grey nor colour")
     if page.nbytes > _MOST_BYTES:
@@ -102,7 +141,7 @@ def _levels(values: np.ndarray, depth: int | tuple[int, ...], bits: int) -> np.n
     if isinstance(depth, tuple):  # Such as 5, 6 and 5 bits, which tifffile widens itself.
         depth = 8 * values.itemsize
     if (values.dtype.kind == "i" or depth > 16) and (values.min() < 0 or values.max() > 65535):
-        raise UnreadableImage(f"its values, {values.min()} to {values.max()}, are not within 0 to 65535")
+        raise NeedsBands(f"its values, {values.min()} to {values.max()}, are not within 0 to 65535")
     if depth == bits or depth >= 16:
         return (values >> 8 if bits == 8 < depth else values).astype(f"u{bits // 8}")
     return (values * np.float32((2**bits - 1) / (2**depth - 1))).round().astype(f"u{bits // 8}")

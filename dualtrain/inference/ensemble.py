@@ -21,10 +21,11 @@ from dualtrain.host.cgroups import usable_cores
 from dualtrain.inference.inputs import RawOptions, open_input
 from dualtrain.inference.raw import RawLoader, RawSamples
 from dualtrain.inference.trained import Member
-from dualtrain.loading.batch import Batch
+from dualtrain.loading.batch import Batch, batch_and_rest
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.resample import centred
+from dualtrain.models.heads import carried_width
 from dualtrain.models.network import Network
 from dualtrain.recipe.loading import check
 from dualtrain.recipe.schema import Hardware
@@ -151,25 +152,42 @@ class Ensemble:
         scale = self.members[0].encoding.main
         backend.end_step()
 
-        def forward(batch: Batch) -> Tensor:
+        carried_widths = [carried_width(network.model) for network in networks for _ in FLIPS[self.flips]]
+
+        def forward(batch: Batch, carried: Tensor | None = None) -> Tensor:
             results: dict[int, list[Tensor]] = {}
-            start = 0
+            start, earlier, left = 0, iter(() if carried is None else carried.split(carried_widths, 1)), []
             for member, network, team in zip(members, networks, teams, strict=True):
                 stop = start + member.encoding.input_width
                 windows = centred(batch.sizes, member.recipe.train.image_size, member.recipe.data.fit)
                 own, start = batch._replace(windows=windows, inputs=batch.inputs[:, start:stop]), stop
-                outputs = [network(own, features=features, flip=axes) for axes in FLIPS[self.flips]]
+                outputs = [
+                    network(own, next(earlier, None), features=features, flip=axes) for axes in FLIPS[self.flips]
+                ]
+                if carried is not None:
+                    left += [each[:, : carried_width(network.model)] for each in outputs]
+                    outputs = [each[:, carried_width(network.model) :] for each in outputs]
                 scored = outputs if features else [to_scores(member.encoding.main, logits, scale) for logits in outputs]
                 results.setdefault(team, []).append(torch.stack(scored).mean(0))
             widths[:] = [each[0].shape[1] for each in results.values()]
-            return torch.cat([torch.stack(each).sum(0) for each in results.values()], 1)
+            return torch.cat([*left, *(torch.stack(each).sum(0) for each in results.values())], 1)
 
         samples, micro_batch = self.samples, hardware.micro_batch
         if micro_batch == "auto":
             micro_batch = min(-(-len(samples) // backend.replicas), *(each.recipe.train.norm_group for each in members))
+            if group.source.shapes.bag:  # Bags of unlike lengths would wait for the longest.
+                micro_batch = max(1, micro_batch // group.source.shapes.views)
         with closing(loader_for(group.source, members, hardware, backend, micro_batch)) as loader:
-            replayed = backend.replayed(lambda *parts: forward(Batch(*parts)), [], "a pass")
-            scores = score(lambda batch: replayed(*batch), backend, loader, samples, group.inputs, micro_batch)
+            replayed = backend.replayed(lambda *parts: forward(*batch_and_rest(parts)), [], "a pass")
+            scores = score(
+                lambda batch, *carried: replayed(*batch, *carried),
+                backend,
+                loader,
+                samples,
+                group.inputs,
+                micro_batch,
+                carried_width=sum(carried_widths),
+            )
         if scores is None:
             raise RunError("Interrupted: nothing was written.")
         return Outputs(np.split(scores.values, np.cumsum(widths[:-1]).tolist(), 1), scores.readable)

@@ -19,11 +19,13 @@ SAMPLE = "item of the list"
 """The column that tells which images form one sample."""
 
 
-def given_samples(images: Iterable[Any], table: Frame | Mapping[str, Sequence[Any]] | None, bags: bool) -> Samples:
+def given_samples(
+    images: Iterable[Any], table: Frame | Mapping[str, Sequence[Any]] | None, bags: bool, any_array: bool = False
+) -> Samples:
     items = _listed(images, "Give a list of images, also for one: model([image]).")
     remedy = "This run takes several views as one sample, so give a list for each: model([[left, right]])."
     pairs = [(row, image) for row, item in enumerate(items) for image in (_listed(item, remedy) if bags else [item])]
-    files = [as_file(image, f"Image {place}") for place, (_, image) in enumerate(pairs)]
+    files = [as_file(image, f"Image {place}", any_array) for place, (_, image) in enumerate(pairs)]
     owners, names = [row for row, _ in pairs], list(map(str, files))
     columns = _columns(table, len(items)) | ({SAMPLE: list(map(str, range(len(items))))} if bags else {})
     cells = {name: [column[row] for row in owners] for name, column in columns.items()}

@@ -8,7 +8,7 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.data.opening import is_container
 from dualtrain.errors import UserError
 from dualtrain.frames import Frame, is_frame
-from dualtrain.images.files import File, count_extensions, is_image, list_files, skipped_notes, split_images
+from dualtrain.images.files import File, count_extensions, is_lone_image, list_files, skipped_notes, split_images
 from dualtrain.images.roi import Roi
 from dualtrain.images.settings import Packing
 from dualtrain.inference.raw import RawSamples
@@ -42,8 +42,7 @@ def open_input(run: Member, address: str | Path | Frame, options: RawOptions) ->
     elif table:
         raise UserError("--table adds columns to shards. For raw images, give the table itself as --input.")
     else:
-        samples = raw_files(address, options)
-        notes += samples.notes
+        samples = raw_files(address, options, run.packing)
         source = RawSamples(samples, packing_for(run, options), run.recipe.data.views, notes)
     for note in notes:
         warn(note)
@@ -65,24 +64,34 @@ def _packed(run: Member, address: str, table: str | None) -> Dataset:
             f"{address} was packed with other regions or patches than {run.address} was trained on. Give the raw "
             f"images instead, or pack them with the same options.{pieces}"
         )
+    if dataset.packing.levels_mean != run.packing.levels_mean or (
+        run.packing.bands and dataset.shapes.channels != run.encoding.channels
+    ):
+        raise UserError(
+            f"{address} was packed with {dataset.packing.levels_mean}, and {run.address} was trained on "
+            f"{run.encoding.channels} channels with {run.packing.levels_mean}. Give the raw images, or pack them so."
+        )
     return dataset
 
 
-def raw_files(address: str | Path | Frame, options: RawOptions) -> Samples:
+def raw_files(address: str | Path | Frame, options: RawOptions, packing: Packing) -> Samples:
     images = Path(options.images).expanduser() if options.images else None
+    files_by_channel = ",".join(packing.bands.files) if packing.bands else ""
     if is_frame(address):
-        return list_samples(address, images, options.image_column)
+        return list_samples(address, images, options.image_column or files_by_channel or None)
     path = Path(address).expanduser()
     if not path.exists():
         raise UserError(f"{path} does not exist. Give shards, a folder of images, one image, or a table.")
-    if not is_image(path) if path.is_file() else options.labelled:
-        return list_samples(path, images, options.image_column)
+    if path.is_file() and not is_lone_image(path):
+        return list_samples(path, images, options.image_column or files_by_channel or None)
+    if options.labelled and not path.is_file():
+        return list_samples(path, images, options.image_column, packing.extensions)
     if options.images or options.image_column:
         raise UserError(f"--images and --image-column go with a table, and {path} is none.")
     if path.is_file():
         return Samples(path.parent.absolute(), [path.name], [path.name], {})
     files: dict[str, File] = {name: path / name for name in list_files(path)}
-    names, others = split_images(path, files)
+    names, others = split_images(path, files, packing.extensions)
     return Samples(path.absolute(), names, names, {}, notes=skipped_notes(path, count_extensions(others)))
 
 

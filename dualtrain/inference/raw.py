@@ -1,9 +1,9 @@
 """Raw files as samples, packed as they are needed, by a run's own steps. No packed copy is kept."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import astuple, replace
 from itertools import islice
 from typing import Any
@@ -13,26 +13,30 @@ import pyarrow as pa
 
 from dualtrain.console import warn
 from dualtrain.data.indexed import find_column
-from dualtrain.data.views import ViewTable, group_views
+from dualtrain.data.views import ViewTable, group_views, with_bag
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import PackedImage, packed_shape, read_pixels
+from dualtrain.host.cgroups import usable_cores
+from dualtrain.images.codecs import PackedImage, fitted_shape, packed_shape
 from dualtrain.images.settings import Packing
-from dualtrain.images.shapes import UNREADABLE_SHAPE, ImageShapes, UnreadableImage, joint_shapes
+from dualtrain.images.shapes import UNREADABLE_SHAPE, ImageShapes, Shape, UnreadableImage, joint_shapes
 from dualtrain.inference.activation import ActivationMaps
+from dualtrain.inference.given import SAMPLE
+from dualtrain.inference.originals import PICTURE_SIDE, Original
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader, Request
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
-from dualtrain.packing.regions.maps import Place
+from dualtrain.packing.regions.tissue import overview, slide_of
 from dualtrain.packing.samples import Samples
+from dualtrain.packing.series import in_series
 from dualtrain.recipe.schema import Views
 
 _HEADER_THREADS = 8  # Headers cost latency rather than CPU, above all on mounted drives.
 
 
 class RawSamples:
-    """An ImageSource whose sizes are upper bounds until `cut` has made a sample. Each is then read once."""
+    """An ImageSource whose sizes are upper bounds until `cut` has made a sample. It is held until it is released."""
 
     def __init__(
         self,
@@ -42,28 +46,36 @@ class RawSamples:
         notes: list[str],
         finder_of: Callable[[str, str | None], RunFinder] = ActivationMaps,
     ) -> None:
-        self._samples, self._packing, self._cutter = samples, packing, Cutter(samples, packing, finder_of)
+        keys = views.by if views else []
+        if packing.series:
+            samples = in_series(samples, reorder=bool(keys), apart=SAMPLE)
+        notes += samples.notes
+        self._samples, self._packing = samples, packing
+        self._cutter = Cutter(samples, packing, finder_of, usable_cores())
         self.ids, self._files = pa.array(samples.ids, pa.string()), np.arange(len(samples))[:, None]
         self._views: ViewTable | None = None
-        if views is not None:
+        if views and keys:
             if not (samples.rows or samples.columns):
-                raise UserError(f"This run groups images by {', '.join(views.by)}: give --input a table with those.")
-            names = (find_column(name, list(samples.columns), "--input") for name in views.by)
-            keys = {name: pa.array(samples.columns[name]) for name in names}
-            table = group_views(keys, self.ids, np.array([0, len(samples)]), views.count, 1, notes)
+                raise UserError(f"This run groups images by {', '.join(keys)}: give --input a table with those.")
+            names = (find_column(name, list(samples.columns), "--input") for name in keys)
+            cells = {name: pa.array(samples.columns[name]) for name in names}
+            table = group_views(cells, self.ids, np.array([0, len(samples)]), views.count, 1, notes, views.keeps_all)
             self.ids, self._files, self._views = table.ids, table.images, table
         with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-            self._bounds = np.array(list(pool.map(self._bound, range(len(samples)))))
-        headers = joint_shapes(self._bounds)
-        sizes = np.repeat(headers.sizes[self._files], (packing.roi and packing.roi.patches) or 1, axis=1)
-        self.shapes = ImageShapes(sizes, headers.channels, headers.bits)
-        self._made: dict[int, bytes | Exception] = {}
+            bounds = np.array(list(pool.map(self._bound, range(len(samples)))))
+        self._bounds, headers, width = bounds[:, :4], joint_shapes(bounds), int(bounds[:, 4].max())
+        width = max(width, -(-views.count // self._files.shape[1]) if views else 1)
+        sizes = np.repeat(headers.sizes[self._files], width, axis=1)
+        channels = packing.bands.stored if packing.bands else headers.channels
+        self.shapes = with_bag(ImageShapes(sizes, channels, headers.bits), views)
+        self._made: dict[int, list[Sequence[PackedImage]] | Exception] = {}
+        """By sample, the images of each of its files."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cutter": None, "_packing": self._cutter.packing}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _cutter=Cutter(state["_samples"], state["_packing"], ActivationMaps))
+        vars(self).update(state, _cutter=Cutter(state["_samples"], state["_packing"], ActivationMaps, usable_cores()))
 
     def column(self, name: str) -> pa.Array:
         if not (self._samples.rows or self._samples.columns):
@@ -78,40 +90,58 @@ class RawSamples:
         if self._packing.roi is None:
             return canvas
         # A region below its bound may be decoded with less reduction than the bound would be.
-        height, width = (-(-self.shapes.sizes.max(axis=(0, 1)) // 8) * 8).tolist()
+        height, width = (-(-self.shapes.all_sizes.max(axis=(0, 1)) // 8) * 8).tolist()
         return replace(canvas, height=height, width=width)
 
     def cut(self, sample: int) -> None:
-        first, sizes = sample * self.shapes.views, self.shapes.sizes[sample]
-        images, faults = [], []
+        if sample in self._made:
+            return
+        sizes, files, faults = self.shapes.all_sizes[sample], list[Sequence[PackedImage]](), []
         for file in self._files[sample][self._files[sample] >= 0]:
             try:
-                images += self._images(file)
+                files.append(self._images(file))
             except UnreadableImage as error:
+                files.append([])
                 faults.append(error)
-        if not images:
-            self._made[first] = faults[0]
-            return
-        for fault in faults:  # As `pack` would, it keeps the other views.
+        shapes = [(image.shape.height, image.shape.width) for images in files for image in images]
+        for fault in faults if shapes else ():  # As `pack` would, it keeps the other views.
             warn(f"A view of {self.ids[sample]} is unreadable and left out: {fault}")
-        sizes[:] = 0
-        for view, image in enumerate(images):
-            sizes[view], self._made[first + view] = (image.shape.height, image.shape.width), image.data
+        kept = shapes or [(1, 1)]
+        sizes[len(kept) :], sizes[: len(kept)] = 0, kept
+        self._made[sample] = files if shapes else faults[0]
 
-    def originals(self, sample: int) -> Iterator[tuple[str, np.ndarray, list[Place]]]:
-        """Each of its readable files: the id, the pixels, and the places of its views, in their order."""
-        for file in self._files[sample][self._files[sample] >= 0]:
-            with suppress(UnreadableImage, OSError):
-                pixels = read_pixels(self._samples.path(file))
-                yield self._samples.ids[file], pixels, self._cutter.places(file, pixels)[0]
+    def release(self, sample: int) -> None:
+        self._made.pop(sample, None)
+
+    def originals(self, sample: int) -> Iterator[Original]:
+        """Of a sample that is cut: its readable files, or their frames, whose places follow the order of its views."""
+        made = self._made[sample]
+        for file, images in zip(
+            self._files[sample].tolist(), [] if isinstance(made, Exception) else made, strict=False
+        ):
+            name = self._samples.ids[file]
+            if images and self._packing.tiling:
+                with slide_of(self._samples.path(file)) as slide:
+                    yield Original.of_tiles(
+                        name, overview(slide, PICTURE_SIDE), np.array([each.place for each in images])
+                    )
+            elif images:
+                frames = self._cutter.frames(file, set())
+                places = self._cutter.places(file, frames)[0]
+                for number, frame in enumerate(frames, 1):
+                    yield Original(f"{name}#{number}" if self._packing.frames else name, frame, frame.shape[:2], places)
 
     def read(self, index: int) -> bytes:
-        made = self._made.pop(index)
-        if isinstance(made, Exception):
+        sample, view = divmod(index, self.shapes.all_sizes.shape[1])
+        if isinstance(made := self._made[sample], Exception):
             raise made
-        return made
+        for images in made:
+            if view < len(images):
+                break
+            view -= len(images)
+        return images[view].data
 
-    def _images(self, file: int) -> list[PackedImage]:
+    def _images(self, file: int) -> Sequence[PackedImage]:
         try:
             images = self._cutter(file).images
             if np.greater([astuple(image.shape) for image in images], self._bounds[file]).any():
@@ -123,13 +153,24 @@ class RawSamples:
             ) from error
 
     def _bound(self, file: int) -> tuple[int, ...]:
-        roi, limit = self._packing.roi, self._packing.size
+        """As a `Shape`, and then the most images that it gives."""
+        packing, roi = self._packing, self._packing.roi
+        count = (roi and roi.patches) or 1
+        if packing.tiling:
+            return packing.tiling.size, packing.tiling.size, 3, 8, packing.tiling.most
+        packing = replace(packing, size=None) if roi else packing
         try:
-            shape = packed_shape(self._samples.path(file), replace(self._packing, size=None if roi else limit))
+            if packing.bands or packing.frames:
+                frames = self._cutter.frames(file, set())
+                height, width, channels = np.atleast_3d(frames[0]).shape
+                shape = fitted_shape(Shape(height, width, channels, 8 * frames.itemsize), packing)
+                count *= len(frames)
+            else:
+                shape = packed_shape(self._samples.path(file), packing)
         except (UnreadableImage, OSError):
-            return astuple(UNREADABLE_SHAPE)
-        limit = (roi.patch_size, roi.patch_size) if roi and roi.patches else limit or (shape.height, shape.width)
-        return min(shape.height, limit[0]), min(shape.width, limit[1]), shape.channels, shape.bits
+            return *astuple(UNREADABLE_SHAPE), count
+        limit = (roi.patch_size,) * 2 if roi and roi.patches else self._packing.size or (shape.height, shape.width)
+        return min(shape.height, limit[0]), min(shape.width, limit[1]), shape.channels, shape.bits, count
 
 
 class RawLoader(Loader):
@@ -139,13 +180,24 @@ class RawLoader(Loader):
         super().__init__(source, framing, workers=workers, **options)
         self.canvas, self._raw = source.canvas(framing), source
         self._cutters = ThreadPoolExecutor(workers, thread_name_prefix="dualtrain-cutter")
+        self._held: set[int] = set()
 
-    def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
-        return super().batches(self._with_true_sizes(iter(requests)))
+    def parts(self, requests: Iterable[Request], whole: bool) -> Generator[tuple[Batch, Request], None, None]:
+        """The last samples stay cut, for a caller that asks for them again."""
+        with closing(super().parts(self._with_true_sizes(iter(requests)), whole)) as parts:
+            for batch, request in parts:
+                self._hold(set(request.samples[request.wanted].tolist()))
+                yield batch, request
+
+    def _hold(self, samples: set[int]) -> None:
+        for sample in self._held - samples:
+            self._raw.release(sample)
+        self._held = samples
 
     def close(self) -> None:
         self._cutters.shutdown(cancel_futures=True)
         super().close()
+        self._hold(set())
 
     def _with_true_sizes(self, requests: Iterator[Request]) -> Iterator[Request]:
         pending: deque[tuple[Request, list[Future[None]]]] = deque()

@@ -10,11 +10,12 @@ from dualtrain.console import tell
 from dualtrain.data.labels import Encoding
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
+from dualtrain.images.shapes import ImageShapes
 from dualtrain.models.build import build_model, check_model, resize_model
 from dualtrain.models.network import Network, place_model
 from dualtrain.models.origins import is_stored
 from dualtrain.plugins import code_of
-from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.schema import Recipe, Views
 from dualtrain.recipe.values import ImageSizeLike, parse_image_size
 from dualtrain.runs.continuing import edited_plugins
 from dualtrain.runs.initial_weights import load_initial_weights
@@ -33,6 +34,9 @@ class TrainedRun:
             raise UserError(f"{self.folder.card_file} is damaged: it does not say what {self.recipe.model.name} is.")
         check_model(self.recipe.model.model_copy(update={"pretrained": False}))
         self.packing = Packing.from_json(self.card.packing)
+        if self.packing.makes_bags and self.recipe.data.views is None:  # A new file may give many more images.
+            data = self.recipe.data.model_copy(update={"views": Views(count=self.card.views, score="all")})
+            self.recipe = self.recipe.model_copy(update={"data": data})
         self._trained_size = self.recipe.train.image_size
         if image_size is not None:
             train = self.recipe.train.model_copy(update={"image_size": parse_image_size(image_size)})
@@ -49,7 +53,7 @@ class TrainedRun:
         except RuntimeError as error:
             raise UserError(f"{self.weights_file} is damaged or not this run's: {error}") from None
         if self.recipe.train.image_size != self._trained_size:
-            resize_model(model, self.recipe.model.name, self.recipe.train.image_size)
+            resize_model(model, self.recipe.model.name, self.recipe.train.image_size, self.encoding.channels)
         return model.eval()
 
     def network(self, backend: Backend) -> Network:
@@ -67,12 +71,13 @@ class Backbone:
     views: int
 
     @classmethod
-    def of(cls, address: str, recipe: Recipe, packing: Packing, views: int) -> "Backbone":
+    def of(cls, address: str, recipe: Recipe, packing: Packing, shapes: ImageShapes) -> "Backbone":
         check_model(recipe.model)
         pool = "mean" if recipe.model.view_pool == "attention" else recipe.model.view_pool
         model = recipe.model.model_copy(update={"embedding": None, "arcface": None, "view_pool": pool})
         plain = recipe.stage_recipes()[-1].model_copy(update={"model": model})
-        return cls(address, plain, Encoding(Encoding.assumed(recipe, 2).targets), packing, views)
+        encoding = Encoding(Encoding.assumed(recipe, 2).targets, scales=shapes.scales)
+        return cls(address, plain, encoding, packing, shapes.views)
 
     def network(self, backend: Backend) -> Network:
         settings, size = self.recipe.model, self.recipe.train.image_size

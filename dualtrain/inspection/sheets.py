@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.labels import Labels
 from dualtrain.errors import UserError
+from dualtrain.loading.augmenting import check_augment_plugins
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Request
 from dualtrain.loading.order import SampleOrder, Share, balanced_frequencies
@@ -36,8 +37,9 @@ def stored_tiles(dataset: Dataset, captions: list[str] | None) -> list[Tile]:
 
 def first_batch_tiles(dataset: Dataset, labels: Labels, recipe: Recipe, captions: list[str] | None) -> list[Tile]:
     stage, seed = recipe.stage_recipes()[0], recipe.run.seed
+    check_augment_plugins(stage.augment)
     framing, pair = Framing.of(stage), 1 + stage.augment.mixes
-    frequencies = balanced_frequencies(labels.strata[labels.training], recipe.train.balance)
+    frequencies = balanced_frequencies(labels.strata[labels.training], recipe.train.balance, labels.labelled)
     batch_size = min(stage.train.batch_size, len(labels.training) // pair * pair)
     order = SampleOrder(labels.training, batch_size, seed, frequencies=frequencies)
     requests = TrainingRequests(order, framing, dataset.shapes.sizes, labels.targets, seed)

@@ -109,7 +109,8 @@ def _recoloured(
 ) -> Tensor:
     images = images * brightness
     if augment.contrast or policy:
-        images = images * contrast + images.mean((1, 2, 3), keepdim=True) * (1 - contrast)
+        axes = (1, 2, 3) if images.shape[1] <= 3 else (2, 3)
+        images = images * contrast + images.mean(axes, keepdim=True) * (1 - contrast)
     if (augment.saturation or policy) and images.shape[1] == 3:
         grey = sum(weight * channel for weight, channel in zip(_LUMA, images.split(1, 1), strict=True))
         images = images * saturation + grey * (1 - saturation)

@@ -1,7 +1,7 @@
 """The record that travels from the loader to the device."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,3 +26,8 @@ class Batch(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(*map(function, self))
+
+
+def batch_and_rest(tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    """For a function that is replayed, which takes nothing but tensors."""
+    return Batch(*tensors[: len(Batch._fields)]), *tensors[len(Batch._fields) :]

@@ -7,6 +7,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from dualtrain.images.bands import by_plane, is_beyond_pillow, unpack_bands
 from dualtrain.images.shapes import ImageShapes, UnreadableImage
 from dualtrain.loading.framing import Framing
 
@@ -23,7 +24,7 @@ class Canvas:
 
     @classmethod
     def holding(cls, shapes: ImageShapes, framing: Framing) -> "Canvas":
-        sizes = shapes.sizes.reshape(-1, 2)
+        sizes = shapes.all_sizes.reshape(-1, 2)
         height, width = (-(-sizes // framing.reductions(sizes)[:, None])).max(axis=0).tolist()
         if framing.augment.transforms:  # One may turn the image.
             height = width = max(height, width)
@@ -42,9 +43,13 @@ def decode_into(canvas: np.ndarray, encoded: bytes, size: np.ndarray, reduction:
     try:
         if encoded.startswith(b"\xff\xd8"):
             pixels = _decode_jpeg(encoded, canvas, (height, width), reduction)
+        elif is_beyond_pillow(encoded):
+            pixels = unpack_bands(encoded)
+            if reduction > 1:
+                pixels = by_plane(pixels, lambda plane: plane.reduce(reduction), np.int32).astype(pixels.dtype)
         else:
             pixels = _decode_png(encoded, reduction)
-    except (ValueError, OSError, SyntaxError) as error:
+    except (ValueError, OSError, SyntaxError, RuntimeError) as error:
         raise UnreadableImage(str(error)) from error
     if pixels.shape[:2] != (height, width):
         raise UnreadableImage(f"its size differs from the {size[0]}x{size[1]} on record")

@@ -6,11 +6,13 @@ copy of the index, and nothing left behind when a run dies.
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -18,7 +20,7 @@ import torch
 from dualtrain.data.source import ImageSource
 from dualtrain.errors import RunError, UserError
 from dualtrain.images.shapes import UnreadableImage
-from dualtrain.loading import draws
+from dualtrain.loading import bags, draws
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas, decode_into
 from dualtrain.loading.framing import Framing
@@ -42,6 +44,10 @@ class Request:
     draws: np.ndarray | None = None
     place: tuple[int, int, np.ndarray] | None = None
     """In training: the seed, the step, and the samples' positions in the whole batch."""
+    views: np.ndarray | None = None
+    """Of a bag, as in `bags`. The loader fills it in."""
+    last: bool = True
+    """False while more parts of the same samples follow."""
 
 
 def empty_batch(canvas: Canvas, count: int, allocate: Allocate, targets: int = 1, inputs: int = 0) -> Batch:
@@ -83,18 +89,24 @@ class Loader:
         self._transformers: Transformers | None = None
 
     def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
-        remaining = iter(requests)
-        pending: deque[tuple[Batch, list[Future[None]]]] = deque()
+        with closing(self.parts(requests, whole=False)) as parts:
+            yield from map(itemgetter(0), parts)
+
+    def parts(self, requests: Iterable[Request], whole: bool) -> Generator[tuple[Batch, Request], None, None]:
+        """With `whole`, a request gives as many batches as it takes to hold all of a bag."""
+        remaining = (each for request in requests for each in self._of_bag(request, whole))
+        pending: deque[tuple[Batch, list[Future[None]], Request]] = deque()
         try:
             while True:
-                pending.extend(map(self._start, islice(remaining, max(0, self.prefetch + 1 - len(pending)))))
+                ahead = islice(remaining, max(0, self.prefetch + 1 - len(pending)))
+                pending.extend((*self._start(request), request) for request in ahead)
                 if not pending:
                     return
                 for work in pending[0][1]:
                     work.result()
-                yield pending.popleft()[0]
+                yield pending.popleft()[::2]
         finally:
-            for _, works in pending:
+            for _, works, _ in pending:
                 for work in works:
                     work.cancel()
 
@@ -104,8 +116,27 @@ class Loader:
             self._transformers.close()
             self._transformers = None
 
+    def _of_bag(self, request: Request, whole: bool) -> Iterator[Request]:
+        bag, count = self.source.shapes.bag, self.canvas.views
+        if bag is None:
+            yield request
+            return
+        lengths = (bag.sizes[request.samples, :, 0] > 0).sum(1) * request.wanted
+        parts = max(1, -(-int(lengths.max()) // count)) if whole else 1
+        for number in range(parts):
+            views = bags.part(lengths, count, number) if whole else bags.picked(lengths, count, bag.pick, request.place)
+            sizes = self._sizes(request.samples, views)
+            windows = self.framing.augmented(sizes, *request.place) if request.place else self.framing.centred(sizes)
+            yield replace(request, windows=windows, views=views, last=number == parts - 1)
+
+    def _sizes(self, samples: np.ndarray, views: np.ndarray | None) -> np.ndarray:
+        sizes = self.source.shapes.all_sizes
+        if views is None:
+            return sizes[samples].reshape(len(samples), -1, 2)
+        return sizes[samples[:, None], views] * (views >= 0)[..., None]
+
     def _start(self, request: Request) -> tuple[Batch, list[Future[None]]]:
-        sizes = self.source.shapes.sizes[request.samples].reshape(len(request.samples), -1, 2)
+        sizes = self._sizes(request.samples, request.views)
         reductions = self.framing.reductions(sizes)
         targets = request.targets.reshape(len(sizes), -1)
         inputs = 0 if request.inputs is None else request.inputs.shape[1]
@@ -143,18 +174,20 @@ class Loader:
 
         def load(some: list[int]) -> None:
             for slot in some:
-                if not self._load(int(request.samples[slot]), sizes[slot], partial(decode, slot)):
+                views = range(sizes.shape[1]) if request.views is None else request.views[slot].tolist()
+                if not self._load(int(request.samples[slot]), views, sizes[slot], partial(decode, slot)):
                     filled[slot], weights[slot] = 0, 0  # The device reads a size of 0 as black.
 
         # For a small image, handing it to a thread costs half as much as decoding it.
         tasks = min(len(slots), max(2 * self._threads, len(slots) // _SAMPLES_A_TASK))
         return batch, [self._pool.submit(load, slots[first::tasks].tolist()) for first in range(tasks)]
 
-    def _load(self, sample: int, sizes: np.ndarray, decode: Callable[[int, bytes], None]) -> bool:
+    def _load(self, sample: int, views: Sequence[int], sizes: np.ndarray, decode: Callable[[int, bytes], None]) -> bool:
+        first = sample * self.source.shapes.all_sizes[sample].size // 2
         try:
             for view, size in enumerate(sizes):
                 if size[0]:
-                    encoded = self.source.read(sample * len(sizes) + view)
+                    encoded = self.source.read(first + views[view])
                     with self._decoding:
                         decode(view, encoded)
         except UnreadableImage as error:

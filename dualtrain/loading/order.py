@@ -45,12 +45,17 @@ class SampleOrder:
         return self._samples[order[chosen.clip(max=len(places) - 1)]]
 
 
-def balanced_frequencies(strata: np.ndarray, strength: float) -> np.ndarray | None:
-    """Their mean is 1. At a strength of 1, each class takes the same share of an epoch."""
+def balanced_frequencies(strata: np.ndarray, strength: float, labelled: np.ndarray | None = None) -> np.ndarray | None:
+    """Their mean is 1. At a strength of 1, each class takes the same share of an epoch.
+
+    A sample that is not `labelled` has no class, and comes once.
+    """
     if not strength:
         return None
-    weights = np.bincount(strata)[strata].astype(np.float64) ** -strength
-    return weights / weights.mean()
+    frequencies, known = np.ones(len(strata)), slice(None) if labelled is None else labelled
+    weights = np.bincount(strata[known])[strata[known]].astype(np.float64) ** -strength
+    frequencies[known] = weights / weights.mean()
+    return frequencies
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:
     recipe, views, outputs = phase_model.recipe, phase_model.canvas.views, phase_model.encoding.outputs
     try:
         with torch.enable_grad():
-            images = torch.empty(count * views, 3, *recipe.train.image_size, device="meta")
+            images = torch.empty(count * views, phase_model.encoding.channels, *recipe.train.image_size, device="meta")
             present = torch.empty(count, views, dtype=torch.bool, device="meta")
             logits = run_model(
                 model, images, present, torch.empty(count, phase_model.encoding.input_width, device="meta")

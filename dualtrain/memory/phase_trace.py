@@ -94,7 +94,7 @@ class PhaseTracer:
 
     def _forward(self) -> Tensor:
         traits, size = self._target.traits, self._phase_model.recipe.train.image_size
-        shape = (self.micro_batch * self._phase_model.canvas.views, 3, *size)
+        shape = (self.micro_batch * self._phase_model.canvas.views, self._phase_model.encoding.channels, *size)
         images = torch.empty(shape, dtype=DTYPES[traits.precision], memory_format=memory_format(traits))
         return self._objective(self._network.outputs(images, self._batch), self._batch)
 

@@ -91,7 +91,7 @@ class PlanCache:
             {key: bool(value) and value != "none" for key, value in recipe.augment},
             recipe.augment.model_dump(mode="json", include=_SHAPING),
             origin_of(recipe.model),
-            [recipe.data.masks_labels, encoding.weighted],
+            [recipe.data.masks_labels, encoding.weighted, bool(encoding.scales)],
             _source(own_functions(recipe)),
             [phase_model.canvas, phase_model.sizes, phase_model.frozen, sorted(phase_model.stateless)],
             [encoding.input_width, [(each.kind, each.outputs, each.width) for each in encoding.targets]],

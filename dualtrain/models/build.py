@@ -25,8 +25,6 @@ _WIDEST_CPU_VECTOR_FLOATS = 16
 
 
 def check_model(settings: Model) -> None:
-    if any(len(each) not in (1, 3) for each in (settings.mean, settings.std) if each):
-        raise UserError("model.mean and model.std must each be one number or three.")
     if registered("model", settings.name):
         return check_plugin("model", settings.name, args=settings.args)
     if is_stored(settings.name):
@@ -59,6 +57,8 @@ def model_arguments(
     rates = {"drop_rate": 0 if headed else settings.dropout, "drop_path_rate": settings.drop_path}
     arguments: dict[str, Any] = {name: rate for name, rate in rates.items() if rate}
     arguments |= {"num_classes": 0 if headed else encoding.outputs, **settings.args}
+    if encoding.channels != 3:
+        arguments["in_chans"] = encoding.channels
     config = None if registered("model", settings.name) else get_pretrained_cfg(settings.name)
     if config is not None and config.fixed_input_size:
         arguments["img_size"] = sizes[-1]
@@ -73,13 +73,19 @@ def timm_arguments(recipe: Recipe, encoding: Encoding, views: int) -> dict[str, 
         return None
     sizes = [recipe.stage_recipes()[-1].train.image_size]
     settings = as_architecture(recipe.model)
-    overlay = {"pretrained_cfg_overlay": scales} if (scales := own_scales(settings)) else {}
+    scales = own_scales(recipe.model if encoding.scales else settings, encoding)
+    overlay = (
+        {"pretrained_cfg_overlay": {key: scales[key] for key in ("mean", "std") if key in scales}} if scales else {}
+    )
     return {"model_name": settings.name, **model_arguments(settings, encoding, sizes, views), **overlay}
 
 
-def own_scales(settings: Model) -> dict[str, list[float]]:
-    """What the recipe changes of the model's `pretrained_cfg`."""
-    return {key: each * (3 // len(each)) for key in ("mean", "std") if (each := getattr(settings, key))}
+def own_scales(settings: Model, encoding: Encoding) -> dict[str, list[float]]:
+    """What the data and the recipe change of the model's `pretrained_cfg`."""
+    given, count = {key: each for key in ("mean", "std") if (each := getattr(settings, key))}, encoding.channels
+    if any(len(each) not in (1, count) for each in given.values()):
+        raise UserError(f"model.mean and model.std must each be one number, or one for each of the {count} channels.")
+    return (encoding.scales or {}) | {key: each * (count // len(each)) for key, each in given.items()}
 
 
 def build_model(
@@ -120,9 +126,13 @@ def build_model(
                 f"{'The plugin' if own else 'timm'} can't build {settings.name} with train.image_size "
                 f"{' and '.join(str(list(size)) for size in dict.fromkeys(sizes))} and model.args {settings.args}: "
                 f"{type(error).__name__}: {error}"
+                + (
+                    f". The images have {encoding.channels} channels, so it must take in_chans."
+                    * ("in_chans" in str(error))
+                )
                 + (". This model takes only one size, in all stages." if "dynamic_img_size" in str(error) else "")
             ) from error
-    if scales := own_scales(plain):
+    if scales := own_scales(settings if encoding.scales else plain, encoding):
         vars(model).update(
             dict.fromkeys(("pretrained_cfg", "default_cfg"), getattr(model, "pretrained_cfg", {}) | scales)
         )
@@ -130,13 +140,13 @@ def build_model(
     return model
 
 
-def resize_model(model: Any, name: str, size: tuple[int, int]) -> None:
+def resize_model(model: Any, name: str, size: tuple[int, int], channels: int = 3) -> None:
     """Make a trained model take another size. A transformer's positions are interpolated."""
     try:
         if hasattr(model, "set_input_size"):
             model.set_input_size(img_size=size)
         with torch.no_grad():
-            copy.deepcopy(model).eval().to("meta")(torch.empty(1, 3, *size, device="meta"))
+            copy.deepcopy(model).eval().to("meta")(torch.empty(1, channels, *size, device="meta"))
     except NotImplementedError:
         pass  # An operator that can't be tried without values.
     except (RuntimeError, AssertionError, ValueError, TypeError) as error:

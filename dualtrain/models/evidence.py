@@ -6,10 +6,11 @@ the truth differs from model to model, so each map counts by what the spot at it
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from dualtrain.data.targets import LabelSpace
 from dualtrain.loading.batch import Batch
 from dualtrain.models.blocks import find_blocks
-from dualtrain.models.heads import TASK_HEAD
+from dualtrain.models.heads import TASK_HEAD, task_head
 from dualtrain.models.network import Network, run_backbone, run_head
 
 _DEPTHS = 4
@@ -28,6 +29,9 @@ _FIRST_DEPTH = 0.25
 """A share of the blocks. Earlier ones see too little to mean a class, and would need the most memory."""
 _FINEST_CELLS, _MAP_SIDE = 64, 256
 _SPECKLE = 15
+_MOST_MAPS = 16
+Parts = Callable[[], Iterable[Batch]]
+"""One sample's views, in one batch or several, as often as it is called."""
 _SPOT_SHARE = 0.025
 _FADED = 0.2
 """A model that is sure has no gradient left where its evidence is. In a faded image it has."""
@@ -45,35 +49,75 @@ class Evidence:
 
 
 def find_evidence(
-    network: Network, batch: Batch, target: LabelSpace, name: int | None, check: Callable[[], None] = lambda: None
+    network: Network, parts: Parts, target: LabelSpace, name: int | None, check: Callable[[], None] = lambda: None
 ) -> Evidence:
-    """For a batch of one sample, one view at a time. `check` is called after each block, and may raise.
+    """`check` is called after each block, and may raise.
 
     By default it explains the best class or label, a binary task's positive class, or the first column.
     """
-    model, present = network.model.requires_grad_(False), batch.sizes[..., 0] > 0
-    parts = [part for _, part in network.cut(batch, 1)][: int(present.sum())]
+    model = network.model.requires_grad_(False)
     blocks = [model.get_submodule(each) for each in find_blocks(model) if not each.startswith(TASK_HEAD)]
-    calls: list[tuple[nn.Module, torch.Size]] = []
+    with _hooked([(block, lambda *_: check()) for block in blocks]):
+        outputs, logits = _through_the_head(network, parts)
+        with torch.enable_grad():
+            own = logits[0, : target.outputs]
+            if name is None:
+                name = {"binary": 1, "regression": 0}.get(target.kind, int(own.argmax()))
+            (pulls,) = torch.autograd.grad(_margin(target, own, name), outputs)
+            # In a large bag, each view's share of the evidence sets its brightness, and only the strongest get a map.
+            shares = ((outputs - outputs.median(0).values) * pulls).flatten(1).sum(1).detach().relu().cpu().numpy()
+            maps, strongest = [], np.argsort(-shares)[:_MOST_MAPS].tolist()
+            for view, image in enumerate(_each_view(network, parts)):
+                if view not in strongest:
+                    maps.append(np.broadcast_to(shares[view], _map_size(image)))
+                    continue
+                found = _map(model, image, _calls(model, blocks, image), pulls[view : view + 1])
+                if len(shares) > _MOST_MAPS:
+                    found = (found / found.max() if found.any() else found + 1) * shares[view]
+                maps.append(found)
+    return Evidence(name, logits.detach(), maps)
+
+
+def logits_of(network: Network, parts: Parts) -> Tensor:
+    return _through_the_head(network, parts)[1].detach()
+
+
+def _through_the_head(network: Network, parts: Parts) -> tuple[Tensor, Tensor]:
+    """Each view's output, and the logits that follow from those."""
+    with torch.no_grad():
+        outputs = torch.cat([_backbone(network.model, image) for image in _each_view(network, parts)])
+    present, inputs = torch.ones(1, len(outputs), dtype=torch.bool, device=outputs.device), next(iter(parts())).inputs
+    with torch.enable_grad():
+        return outputs, run_head(network.model, outputs.requires_grad_(), present, inputs)
+
+
+def _each_view(network: Network, parts: Parts) -> Iterator[Tensor]:
+    for batch in parts():
+        for _, one in islice(network.cut(batch, 1), int((batch.sizes[..., 0] > 0).sum())):
+            yield network.images(one)
+
+
+def _backbone(model: nn.Module, image: Tensor) -> Tensor:
+    """With GeM's pooling, which the head then repeats over a single position."""
+    head, output = task_head(model), run_backbone(model, image)
+    return head.gem(output)[..., None] if head and head.gem else output
+
+
+def _calls(model: nn.Module, blocks: list[nn.Module], image: Tensor) -> list[tuple[nn.Module, torch.Size]]:
+    """The blocks with weights, in the order in which they run, with their outputs' shapes."""
+    calls = []
 
     def record(block: nn.Module, _: Any, output: Any) -> None:
-        check()
         if isinstance(output, Tensor) and next(block.parameters(), None) is not None:
             calls.append((block, output.shape))
 
     with torch.no_grad(), _hooked([(block, record) for block in blocks]):
-        outputs = torch.cat([run_backbone(model, network.images(part)) for part in parts]).requires_grad_()
-    with torch.enable_grad():
-        logits = run_head(model, outputs, present[:, : len(parts)], batch.inputs)
-        own = logits[0, : target.outputs]
-        if name is None:
-            name = {"binary": 1, "regression": 0}.get(target.kind, int(own.argmax()))
-        (pulls,) = torch.autograd.grad(_margin(target, own, name), outputs)
-        maps = []
-        for part, pull in zip(parts, pulls.split(1), strict=True):
-            with _hooked([(block, lambda *_: check()) for block in blocks]):
-                maps.append(_map(model, network.images(part), calls[: len(calls) // len(parts)], pull))
-    return Evidence(name, logits.detach(), maps)
+        run_backbone(model, image)
+    return calls
+
+
+def _map_size(image: Tensor) -> list[int]:
+    return [max(1, round(side * _MAP_SIDE / max(image.shape[2:]))) for side in image.shape[2:]]
 
 
 def _margin(target: LabelSpace, logits: Tensor, name: int) -> Tensor:
@@ -98,7 +142,7 @@ def _map(model: nn.Module, image: Tensor, calls: list[tuple[nn.Module, torch.Siz
 
     @torch.no_grad()
     def output(shown: Tensor) -> Tensor:
-        return (run_backbone(model, shown) * pull).sum()
+        return (_backbone(model, shown) * pull).sum()
 
     def worth(heat: Tensor) -> Tensor:
         """What the output loses when the spot is painted over, and what it gains when only the spot is shown."""
@@ -125,7 +169,7 @@ def _proposals(
     frame = image.shape[2], image.shape[3]
     spatial = [(block, planes) for block, shape in calls if (planes := _as_planes(model, shape, frame))]
     places = np.linspace(_FIRST_DEPTH * (len(spatial) - 1), len(spatial) - 1, _DEPTHS * bool(spatial)).round()
-    size, maps = [max(1, round(side * _MAP_SIDE / max(frame))) for side in frame], []
+    size, maps = _map_size(image), []
 
     def tap(planes: _AsPlanes, output: Tensor) -> Tensor:
         features = planes(output.detach())
@@ -137,7 +181,7 @@ def _proposals(
 
     taps = dict(spatial[int(place)] for place in places)
     with _hooked([(block, partial(lambda each, *call: tap(each, call[2]), planes)) for block, planes in taps.items()]):
-        run_backbone(model, tap(lambda each: each[0], image)).backward(pull)
+        _backbone(model, tap(lambda each: each[0], image)).backward(pull)
     for _ in range(2):  # The pixels' map, which comes last.
         maps[-1] = F.avg_pool2d(maps[-1][None], _SPECKLE, 1, _SPECKLE // 2)[0]
     return [each.relu() for each in maps]

@@ -54,6 +54,8 @@ class TaskHead(nn.Module):
     def __init__(self, features: int, settings: Model, encoding: Encoding) -> None:
         super().__init__()
         self._view_pool = settings.view_pool
+        self.carried_width = features + 2
+        """Of `pooled_with`."""
         self.gem = GeM() if settings.pool == "gem" else None
         if settings.view_pool == "attention":
             # No last bias: a softmax ignores it.
@@ -77,9 +79,28 @@ class TaskHead(nn.Module):
 
     def features(self, backbone: Tensor, present: Tensor, inputs: Tensor) -> Tensor:
         """`backbone` is [N * views, F], or with GeM [N * views, F, positions]. `present` is bool [N, views]."""
-        pooled = self.gem(backbone) if self.gem else backbone.float()
-        pooled = self.dropout(self._over_views(pooled.view(*present.shape, -1), present[..., None]))
+        return self.of_pooled(self._over_views(self._by_view(backbone, present), present[..., None]), inputs)
+
+    def of_pooled(self, pooled: Tensor, inputs: Tensor) -> Tensor:
+        pooled = self.dropout(pooled)
         return self.embedding(torch.cat([pooled, self.inputs(inputs)], 1) if self.inputs else pooled)
+
+    def pooled_with(self, carried: Tensor, backbone: Tensor, present: Tensor) -> Tensor:
+        """With more views of each sample. A row is the features, the log of their weight, and 1 after any view."""
+        features, adds = self._by_view(backbone, present), present.any(1, keepdim=True)
+        before, weight, begun = carried[:, :-2], carried[:, -2:-1], carried[:, -1:] > 0
+        own = self._over_views(features, (present | ~adds)[..., None])
+        logits = self.attention(features)[..., 0] if self._view_pool == "attention" else features[..., 0] * 0
+        added = torch.where(present, logits, -1e30).logsumexp(1, keepdim=True)
+        total = torch.stack([torch.where(begun, weight, -1e30), added]).logsumexp(0)
+        both = (
+            torch.maximum(before, own) if self._view_pool == "max" else before + (own - before) * (added - total).exp()
+        )
+        pooled = torch.where(begun, torch.where(adds, both, before), own)
+        return torch.cat([pooled, total, (begun | adds).float()], 1)
+
+    def _by_view(self, backbone: Tensor, present: Tensor) -> Tensor:
+        return (self.gem(backbone) if self.gem else backbone.float()).view(*present.shape, -1)
 
     def forward(self, features: Tensor) -> Tensor:
         return torch.cat([layer(features) for layer in (self.cosines, self.classifier) if layer], 1)
@@ -95,6 +116,10 @@ class TaskHead(nn.Module):
 
 def task_head(model: nn.Module) -> TaskHead | None:
     return getattr(model, TASK_HEAD, None)
+
+
+def carried_width(model: nn.Module) -> int:
+    return head.carried_width if (head := task_head(model)) else 0
 
 
 def head_names(model: Any) -> set[str]:

@@ -14,6 +14,7 @@ from dualtrain.errors import UserError
 from dualtrain.loading.augmenting import augmented, blended
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.resample import resample
+from dualtrain.loading.scaling import normalised, scaling_of, stretched
 from dualtrain.models.heads import feature_cells, task_head
 from dualtrain.models.int8 import int8_activations
 from dualtrain.recipe.schema import Recipe
@@ -33,9 +34,7 @@ def place_model(model: nn.Module, backend: Backend) -> nn.Module:
 
 
 def normalisation_of(model: nn.Module) -> list[float]:
-    """Each channel's mean, and then each one's spread."""
-    config = getattr(model, "pretrained_cfg", {})
-    return [*config.get("mean", [0.5] * 3), *config.get("std", [0.5] * 3)]
+    return scaling_of(getattr(model, "pretrained_cfg", {}))
 
 
 class Network(nn.Module):
@@ -52,9 +51,23 @@ class Network(nn.Module):
             backend.compile(partial(model_input, recipe, backend.traits, True)) if compiled else None
         )
 
-    def forward(self, batch: Batch, *, features: bool = False, flip: tuple[int, ...] = ()) -> Tensor:
-        """Logits, or the `features` that they are made from. `flip` names the images' axes to mirror."""
-        return self.outputs(self.images(batch).flip(flip) if flip else self.images(batch), batch, features)
+    def forward(
+        self, batch: Batch, carried: Tensor | None = None, *, features: bool = False, flip: tuple[int, ...] = ()
+    ) -> Tensor:
+        """Logits, or the `features` that they are made from. `flip` names the images' axes to mirror.
+
+        For a part of a bag, `carried` is what the earlier parts left, or zeros. What this one leaves then comes first.
+        """
+        images = self.images(batch).flip(flip) if flip else self.images(batch)
+        if carried is None:
+            return self.outputs(images, batch, features)
+        with self._narrow():
+            output = run_backbone(self.model, images)
+        head = task_head(self.model)
+        assert head is not None
+        carried = head.pooled_with(carried, output, batch.sizes[..., 0] > 0)
+        output = head.of_pooled(carried[:, :-2], batch.inputs)
+        return torch.cat([carried, output if features else head(output)], 1)
 
     def outputs(self, images: Tensor, batch: Batch, features: bool = False) -> Tensor:
         inputs = blended(batch.inputs, batch) if self.training and self._recipe.augment.mixes else batch.inputs
@@ -65,7 +78,8 @@ class Network(nn.Module):
         traits, (count, views) = self._backend.traits, batch.sizes.shape[:2]
         if not 0 < self._images_at_once < count * views:
             return self._images_of(batch)
-        shape, dtype = (count * views, 3, *self._recipe.train.image_size), DTYPES[traits.precision]
+        channels = len(getattr(self.model, "pretrained_cfg", {}).get("mean", range(3)))
+        shape, dtype = (count * views, channels, *self._recipe.train.image_size), DTYPES[traits.precision]
         images = torch.empty(shape, dtype=dtype, device=batch.pixels.device, memory_format=memory_format(traits))
         for place, part in self.cut(batch, self._images_at_once):
             images.unflatten(0, (count, views))[place] = self._images_of(part).unflatten(0, part.sizes.shape[:2])
@@ -93,11 +107,11 @@ class Network(nn.Module):
 
 def model_input(recipe: Recipe, traits: Traits, augmenting: bool, normalisation: Tensor, batch: Batch) -> Tensor:
     batch = _views(batch, slice(None))
-    mean, std = normalisation.view(2, -1, 1, 1)
     images = resample(batch, recipe.train.image_size, traits.resample_dtype, traits.sparse_resampling)
+    images = stretched(images, normalisation)
     if augmenting:
         images = augmented(images, batch, recipe.augment, traits.lazy)
-    images = (images - mean).div_(std)  # Grey widens to three channels here.
+    images = normalised(images, normalisation)
     # Autocast would narrow them for the first layer anyway; doing it here frees the wide copy.
     return images.to(DTYPES[traits.precision], memory_format=memory_format(traits), copy=True)
 

@@ -1,7 +1,7 @@
 """Feeding the writer: what an earlier attempt left, then the rest from a pool of threads, in order."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -11,6 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from dualtrain.images.dropped import Dropped
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.packing.destination import shard_bytes
 from dualtrain.packing.journal import Journal
@@ -42,6 +43,7 @@ class Filling:
             workers,
         )
         self.kept_whole = 0
+        self.dropped: dict[Dropped, list[int]] = defaultdict(list)
         self.unreadable: dict[int, str] = {}
         """Reasons by position in the source."""
 
@@ -77,7 +79,8 @@ class Filling:
         return done
 
     def _try_some(self, positions: range) -> tuple[dict[int, _Outcome], Projection]:
-        chosen, start = trial_positions(positions, self._workers), time.perf_counter()
+        few = {"least": 1} if self._cutter.packing.makes_bags else {}  # They wait, whole, until their turn.
+        chosen, start = trial_positions(positions, self._workers, **few), time.perf_counter()
         trials = dict(zip(chosen, self._in_order(chosen), strict=True))
         sizes = [self._writer.bytes_for(i, each.sample.images) if each.sample else 0 for i, each in trials.items()]
         return trials, Projection.from_trials(sizes, time.perf_counter() - start, len(positions))
@@ -87,6 +90,8 @@ class Filling:
             self.unreadable[index] = reason
             return []
         self.kept_whole += sample.whole
+        for kind in sample.dropped:
+            self.dropped[kind].append(index)
         return self._writer.add(index, sample.images)
 
     def _make(self, index: int) -> _Outcome:

@@ -16,9 +16,11 @@ TABLES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl")
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
-def tree_samples(source: Path, files: dict[str, File], archive: Archive | None = None) -> Samples:
-    """`files` are by their POSIX paths from the source."""
-    images, others = split_images(source, files)
+def tree_samples(
+    source: Path, files: dict[str, File], archive: Archive | None = None, wanted: tuple[str, ...] = ()
+) -> Samples:
+    """`files` are by their POSIX paths from the source. `wanted` is as in `split_images`."""
+    images, others = split_images(source, files, wanted)
     notes: list[str] = []
     has_classes = len(set(folder_columns(images, [], archived=archive is not None).get("label", []))) > 1
     rows, used = _metadata_rows(source, files, images, others, notes, strict=not has_classes)

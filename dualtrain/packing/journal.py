@@ -10,7 +10,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,25 @@ from typing import Any
 from dualtrain.errors import UserError
 from dualtrain.images.codecs import PackedImage
 from dualtrain.images.files import File
+from dualtrain.images.levels import Levels
 from dualtrain.images.shapes import Shape
 from dualtrain.packing.destination import JOURNAL, shard_name
 from dualtrain.packing.regions.cutting import PackedSample
 from dualtrain.packing.samples import Samples
+from dualtrain.packing.spool import Spool
 from dualtrain.packing.writer import Place
 
 _LIBRARIES = ("dualtrain", "imagecodecs", "numpy", "pillow", "pydicom", "simplejpeg", "tifffile")
+_MOST_IN_RAM = 256
 
 
 class Journal:
     """A line for the command's options, then one for each sample."""
 
-    def __init__(self, folder: Path, samples: Samples, options: dict[str, Any], masks: str | None) -> None:
-        self._folder, self._samples = folder, samples
+    def __init__(
+        self, folder: Path, samples: Samples, options: dict[str, Any], masks: str | None, neighbours: int = 0
+    ) -> None:
+        self._folder, self._samples, self._neighbours = folder, samples, neighbours
         self._salt = _digest([list(samples.columns), list(map(_version, _LIBRARIES)), _folder_state(masks)])
         self._file = (folder / JOURNAL).open("a+b")
         self._file.seek(0)
@@ -51,7 +56,8 @@ class Journal:
     def stamp(self, index: int) -> str:
         """Changes with anything that the sample is made from."""
         cells = [column[index] for column in self._samples.columns.values()]
-        return _digest([self._salt, index, self._samples.ids[index], cells, _file_state(self._samples.path(index))])
+        files = [path for at in self._samples.around(index, self._neighbours) for path in self._samples.paths(at)]
+        return _digest([self._salt, index, self._samples.ids[index], cells, *map(_file_state, files)])
 
     def replay(self, positions: range) -> Iterator[tuple[int, PackedSample | None]]:
         """The leading samples that still hold, with None for an unreadable one.
@@ -64,9 +70,10 @@ class Journal:
             check, _, entry = line.partition(b" ")
             if check != _check(self.stamp(index), entry):
                 return
-            whole, images = json.loads(entry)
+            whole, images, *dropped = json.loads(entry)
             try:
-                sample = PackedSample([self._stored(*image) for image in images], whole) if images else None
+                stored = (Spool if len(images) > _MOST_IN_RAM else list)(self._stored(*image) for image in images)
+                sample = PackedSample(stored, whole, tuple(dropped)) if images else None
             except (OSError, ValueError):
                 return
             yield index, sample
@@ -78,23 +85,43 @@ class Journal:
 
     def record(self, stamp: str, sample: PackedSample | None, places: list[Place]) -> None:
         images = [
-            [*place, len(image.data), zlib.crc32(image.data), image.extension, astuple(image.shape)]
+            [
+                *place,
+                len(image.data),
+                zlib.crc32(image.data),
+                image.extension,
+                astuple(image.shape),
+                image.levels and asdict(image.levels),
+                image.place,
+            ]
             for image, place in zip(sample.images if sample else [], places, strict=True)
         ]
-        entry = json.dumps([bool(sample and sample.whole), images]).encode() + b"\n"
+        entry = (
+            json.dumps([bool(sample and sample.whole), images, *(sample.dropped if sample else ())]).encode() + b"\n"
+        )
         self._file.write(_check(stamp, entry) + b" " + entry)
         self._file.flush()
 
     def close(self) -> None:
         self._file.close()
 
-    def _stored(self, shard: int, offset: int, length: int, crc32: int, extension: Any, shape: list) -> PackedImage:
+    def _stored(
+        self,
+        shard: int,
+        offset: int,
+        length: int,
+        crc32: int,
+        extension: Any,
+        shape: list,
+        levels: Any = None,
+        place: Any = None,
+    ) -> PackedImage:
         with (self._folder / shard_name(shard)).open("rb") as tar:
             tar.seek(offset)
             data = tar.read(length)
         if len(data) != length or zlib.crc32(data) != crc32:
             raise ValueError("the image did not reach the disk")
-        return PackedImage(data, extension, Shape(*shape))
+        return PackedImage(data, extension, Shape(*shape), levels and Levels(**levels), place and tuple(place))
 
 
 def _digest(content: object) -> str:

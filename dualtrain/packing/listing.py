@@ -9,7 +9,7 @@ from dualtrain.data.shards import is_shard_set
 from dualtrain.data.tables.table import read_table
 from dualtrain.errors import UserError
 from dualtrain.frames import Frame, is_frame
-from dualtrain.images.files import File, is_image, list_files
+from dualtrain.images.files import File, is_image, is_lone_image, list_files
 from dualtrain.packing.archives import ArchivedFile, Tar, Zip
 from dualtrain.packing.embedded import count_rows, embedded_samples, image_columns
 from dualtrain.packing.folders import tree_samples
@@ -21,7 +21,10 @@ _EXPECTED = "Give a CSV, TSV, JSON Lines or Parquet table, or a folder, zip or t
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
-def list_samples(source: Path | Frame, images: Path | None, image_column: str | None) -> Samples:
+def list_samples(
+    source: Path | Frame, images: Path | None, image_column: str | None, wanted: tuple[str, ...] = ()
+) -> Samples:
+    """In a folder, files with the `wanted` extensions go before any others."""
     if is_frame(source):
         return table_samples(read_table(source), images, image_column)
     for place in (source, images):
@@ -30,9 +33,9 @@ def list_samples(source: Path | Frame, images: Path | None, image_column: str | 
     if not os.path.exists(source):
         raise UserError(f"{source} does not exist. {_EXPECTED}")
     if source.is_dir():
-        return _folder_samples(source, images, image_column)
+        return _folder_samples(source, images, image_column, wanted)
     kind = _kind(source)
-    if source.suffix.lower() in _SPREADSHEETS or (kind is None and is_image(source)):
+    if source.suffix.lower() in _SPREADSHEETS or (kind is None and is_lone_image(source)):
         raise UserError(
             f"dualtrain does not take a {source.suffix or 'lone image'} file such as {source} here. {_EXPECTED}"
         )
@@ -59,7 +62,7 @@ def _kind(file: Path) -> Kind | None:
         raise UserError(f"Can't read {file}: {error.strerror}.") from None
 
 
-def _folder_samples(folder: Path, images: Path | None, image_column: str | None) -> Samples:
+def _folder_samples(folder: Path, images: Path | None, image_column: str | None, wanted: tuple[str, ...]) -> Samples:
     if is_shard_set(folder):
         raise UserError(f"{folder} is packed already. {_EXPECTED}")
     paths = {name: folder / name for name in list_files(folder)}
@@ -73,7 +76,7 @@ def _folder_samples(folder: Path, images: Path | None, image_column: str | None)
     if not any(map(is_image, paths.values())) and container_files(str(folder)):
         raise _needs_no_packing(folder)
     files: dict[str, File] = {**paths}
-    return tree_samples(folder, files)
+    return tree_samples(folder, files, wanted=wanted)
 
 
 def _needs_no_packing(source: Path) -> UserError:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from dualtrain.images.files import is_hidden
-from dualtrain.images.formats import EXTENSIONS, USUAL_EXTENSIONS
+from dualtrain.images.formats import ARRAY_EXTENSIONS, EXTENSIONS, SLIDE_EXTENSIONS, USUAL_EXTENSIONS
 
 _DEEPEST = 4
 
@@ -61,14 +61,16 @@ def _spelling(name: str) -> str:
 
 def _spellings(root: Path, folders: list[str]) -> dict[str, list[str]]:
     """The paths of the folders' files, under each way to name them."""
-    files, rare = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    files, rare, others = (defaultdict[str, list[str]](list) for _ in range(3))
     for folder in folders:
         for name in _file_names(root / folder):
             path, (stem, extension) = posixpath.join(folder, name), posixpath.splitext(name)
             files[_spelling(name)].append(path)
             if extension.lower() in EXTENSIONS:
                 (files if extension.lower() in USUAL_EXTENSIONS else rare)[_spelling(stem)].append(path)
-    return rare | files
+            elif extension.lower() in ARRAY_EXTENSIONS + SLIDE_EXTENSIONS:
+                others[_spelling(stem)].append(path)
+    return others | rare | files
 
 
 def _file_names(folder: Path) -> list[str]:

@@ -11,7 +11,7 @@ from dualtrain.errors import UserError
 from dualtrain.images.files import is_hidden
 from dualtrain.packing.lookup import FileLookup
 from dualtrain.packing.samples import Samples
-from dualtrain.packing.templates import fill_template, is_template
+from dualtrain.packing.templates import channel_templates, fill_template, is_template, lone_column
 
 _IMAGE_COLUMNS = {
     stem + ending
@@ -23,6 +23,8 @@ _FAULTS_TO_SHOW = 20
 
 
 def table_samples(table: Table, images: Path | None, image_column: str | None) -> Samples:
+    if image_column not in table.columns and (templates := channel_templates(image_column, [])):
+        return _by_channel(table, images, templates)
     source_columns, columns = table.columns, list(table.columns)
     if image_column is not None and is_template(image_column, table):
         columns = [image_column]
@@ -46,6 +48,15 @@ def table_samples(table: Table, images: Path | None, image_column: str | None) -
             f"{column}. Put a row with a name for every column above the first image."
         )
     return Samples(lookup.folder, files, cells, source_columns, column, table.rows)
+
+
+def _by_channel(table: Table, images: Path | None, templates: tuple[str, ...]) -> Samples:
+    """The id is the cell that the paths are built from, or else the first path."""
+    first = table_samples(table, images, templates[0])
+    more = [table_samples(table, first.folder, template).files for template in templates[1:]]
+    column = lone_column(templates[0])
+    ids = table.columns[find_column(column, list(table.columns), table.path)] if column else first.ids
+    return replace(first, ids=ids, image_column=",".join(templates), more_files=more)
 
 
 def _locate(table: Table, columns: list[str], images: Path | None) -> tuple[FileLookup, str]:

@@ -12,9 +12,9 @@ from dualtrain.units import format_bytes, format_seconds
 _LEAST_TRIALS = 16
 
 
-def trial_positions(positions: range, workers: int) -> list[int]:
+def trial_positions(positions: range, workers: int, least: int = _LEAST_TRIALS) -> list[int]:
     """Spread over the whole source, which is often sorted by site or camera. Enough to keep the workers busy."""
-    count = min(len(positions), max(_LEAST_TRIALS, 2 * workers))
+    count = min(len(positions), max(least, 2 * workers))
     return [positions[(2 * trial + 1) * len(positions) // (2 * count)] for trial in range(count)]
 
 

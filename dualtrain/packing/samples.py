@@ -1,8 +1,9 @@
 """What every kind of source is reduced to before packing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from dualtrain.images.files import File
 from dualtrain.packing.archives import Archive, ArchivedFile
@@ -26,6 +27,10 @@ class Samples:
     """What was left out of the source, for the user."""
     held: Mapping[int, File] = field(default_factory=dict)
     """By position, the files that lie in memory."""
+    more_files: list[list[str]] = field(default_factory=list)
+    """Where each channel has a file: those of the second, the third and so on."""
+    neighbours: list[tuple[int, int]] = field(default_factory=list)
+    """In a series, the positions of the slices before and after each. At an end, its own."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -34,6 +39,33 @@ class Samples:
         if index in self.held:
             return self.held[index]
         return ArchivedFile(self.archive, self.files[index]) if self.archive else self.folder / self.files[index]
+
+    def paths(self, index: int) -> list[File]:
+        return [self.path(index), *(self.folder / files[index] for files in self.more_files)]
+
+    def around(self, index: int, count: int) -> list[int]:
+        """It, between so many slices on either side."""
+        found = [index]
+        for _ in range(count if self.neighbours else 0):
+            found = [self.neighbours[found[0]][0], *found, self.neighbours[found[-1]][1]]
+        return found
+
+    def in_order(self, order: list[int]) -> "Samples":
+        places = {old: new for new, old in enumerate(order)}
+
+        def taken(values: list[Any]) -> list[Any]:
+            return [values[index] for index in order]
+
+        return replace(
+            self,
+            files=taken(self.files),
+            ids=taken(self.ids),
+            columns={name: taken(cells) for name, cells in self.columns.items()},
+            rows=self.rows and taken(self.rows),
+            held={places[index]: file for index, file in self.held.items()},
+            more_files=list(map(taken, self.more_files)),
+            neighbours=[(places[before], places[after]) for before, after in taken(self.neighbours)],
+        )
 
     def describe(self, index: int) -> str:
         return f"row {self.rows[index]}, {self.path(index)}" if self.rows else str(self.path(index))

@@ -11,6 +11,24 @@ def is_template(text: str, table: Table) -> bool:
     return text not in table.columns and ("{" in text or "}" in text)
 
 
+def channel_templates(text: str | None, names: list[str]) -> tuple[str, ...]:
+    """Where each channel has a file: from several paths between commas, or from one with `{channel}` and `names`."""
+    if names:
+        if not text or "{channel}" not in text:
+            raise UserError(
+                f"--channels {','.join(names)} takes numbers from 1, or all. Names go with a file for each channel, as "
+                "in --image-column '{id}_{channel}.png'."
+            )
+        return tuple(text.replace("{channel}", name) for name in names)
+    parts = [part.strip() for part in re.split(r",(?![^{]*\})", text or "")]
+    return tuple(parts) if len(parts) > 1 and all("{" in part for part in parts) else ()
+
+
+def lone_column(template: str) -> str | None:
+    names = set(re.findall(r"\{([^{}]+)\}", template))
+    return names.pop() if len(names) == 1 else None
+
+
 def fill_template(template: str, table: Table) -> list[str]:
     """Each row's path, or nothing where a cell is empty. What stands in braces is only ever a column's name."""
     pieces = re.split(r"\{([^{}]+)\}", template)

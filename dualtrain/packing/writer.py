@@ -6,17 +6,19 @@ import json
 import os
 import tarfile
 import zlib
-from dataclasses import astuple
+from collections.abc import Sequence
+from dataclasses import asdict, astuple
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS
+from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, PLACE
 from dualtrain.data.parts import Part
 from dualtrain.data.shards import INDEX, Manifest, ShardEntry
 from dualtrain.images.codecs import PackedImage
+from dualtrain.images.levels import Levels
 from dualtrain.images.settings import Packing
 from dualtrain.packing.destination import remove_other_shards, shard_name
 from dualtrain.packing.samples import Samples
@@ -39,6 +41,8 @@ class ShardSetWriter:
         self._numbers = np.zeros(len(samples) * images_per_sample, list(INDEX_NUMBERS.items()))
         self._owners = np.zeros(len(self._numbers), np.int64)
         self._rows = 0
+        self._levels: Levels | None = None
+        self._places: list[np.ndarray] = []
         self._content = hashlib.sha256(json.dumps(list(samples.columns)).encode())
         self._entries: list[ShardEntry] = []
         self._tar: _Tar | None = None
@@ -47,16 +51,24 @@ class ShardSetWriter:
     def size_bytes(self) -> int:
         return sum(entry.bytes for entry in self._entries) + (self._tar.size_bytes if self._tar else 0)
 
-    def bytes_for(self, index: int, images: list[PackedImage]) -> int:
+    def bytes_for(self, index: int, images: Sequence[PackedImage]) -> int:
         """What `add` would append to the tar."""
         lengths = [len(self._record(index)), *(len(image.data) for image in images)]
         return sum(tarfile.BLOCKSIZE + length + -length % tarfile.BLOCKSIZE for length in lengths)
 
-    def add(self, index: int, images: list[PackedImage]) -> list[Place]:
+    def add(self, index: int, images: Sequence[PackedImage]) -> list[Place]:
         """`index` is the sample's position in the whole source."""
         if self._tar is None:
             self._tar = _Tar(self._folder / shard_name(len(self._entries)))
         record = self._record(index)
+        if images[0].place:
+            self._places.append(tiles := np.array([image.place for image in images]))
+            record = json.dumps(
+                json.loads(record) | {"tile_corners": tiles[:, 1::-1].tolist(), "tile_side": int(tiles[0, 2])}
+            ).encode()
+        if (needed := self._rows + len(images)) > len(self._numbers):
+            self._numbers, self._owners = (np.resize(each, 2 * needed) for each in (self._numbers, self._owners))
+        described = hashlib.sha256(record).digest() if images[0].place else record
         # The key is a number because WebDataset ends a key at its first dot.
         places = [(len(self._entries), offset) for offset in self._tar.add(f"{index:09d}", images, record)]
         for image, place in zip(images, places, strict=True):
@@ -64,7 +76,9 @@ class ShardSetWriter:
             self._numbers[self._rows] = (*place, len(image.data), crc32, *astuple(image.shape))
             self._owners[self._rows] = index
             self._rows += 1
-            self._content.update(b"%s %d %d\n" % (record, len(image.data), crc32))
+            self._content.update(b"%s %d %d\n" % (described, len(image.data), crc32))
+            if image.levels:
+                self._levels = self._levels + image.levels if self._levels else image.levels
         limit = self._samples_per_shard
         full = self._tar.samples == limit if limit else self._tar.size_bytes >= SHARD_BYTES
         if full:
@@ -78,12 +92,13 @@ class ShardSetWriter:
         file = _HashedFile(self._folder / INDEX)
         file.write(encoded)
         return Manifest(
-            version=2 if packing.roi and packing.roi.pieces == "all" else 1,
+            version=3 if not packing.is_for_photos else 2 if packing.roi and packing.roi.pieces == "all" else 1,
             fingerprint=self._content.hexdigest(),
             packing=packing.to_json(),
             part=part,
             index_sha256=file.finish(),
             shards=self._entries,
+            levels=self._levels and asdict(self._levels),
         )
 
     def close(self) -> None:
@@ -101,6 +116,9 @@ class ShardSetWriter:
                 for name, cells in texts.items()
             }
         )
+        if self._places:
+            places = np.concatenate(self._places)
+            index = index.append_column(PLACE, pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1]))
         return encode_index(index)
 
     def _record(self, index: int) -> bytes:
@@ -169,7 +187,7 @@ class _Tar:
     def size_bytes(self) -> int:
         return self._writer.offset
 
-    def add(self, key: str, images: list[PackedImage], record: bytes) -> list[int]:
+    def add(self, key: str, images: Sequence[PackedImage], record: bytes) -> list[int]:
         """Returns the offsets of the images' bytes."""
         offsets = []
         for rank, image in enumerate(images):

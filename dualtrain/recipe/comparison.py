@@ -31,6 +31,8 @@ def identifying_settings(recipe: Recipe) -> dict[str, Any]:
         for key in keys.split():
             if getattr(section, key) == type(section).model_fields[key].default:
                 del settings[f"{name}.{key}"]
+    if recipe.data.views:
+        settings["data.views"] = recipe.data.views.model_dump(mode="json", exclude_defaults=True)
     return settings
 
 

@@ -26,7 +26,6 @@ from dualtrain.recipe.values import (
     Name,
     Named,
     NameList,
-    Names,
     Scales,
     Share,
     ShareRange,
@@ -40,6 +39,7 @@ from dualtrain.recipe.values import (
 )
 from dualtrain.recipe.where import Where
 
+MAX_VIEWS = 256
 RULES = 2
 """The newest of `run.rules`."""
 Fit = Literal["pad", "stretch", "crop"]
@@ -78,8 +78,32 @@ class Source(Section):
 
 
 class Views(Section):
-    by: Names = Field(description="Images that share these columns form one sample, such as `[patient_id, side]`.")
-    count: int = Field(ge=1, le=256, description="The most images that a sample keeps.")
+    by: NameList = Field(
+        [], description="Images that share these columns form one sample, such as `[patient_id, side]`."
+    )
+    count: int = Field(ge=1, le=MAX_VIEWS, description="The most images of a sample that a step takes.")
+    pick: Literal["first", "random", "even"] = Field(
+        "first",
+        description="[Which of them](instruments.md#bags): `first`, `random` anew each time, or `even`ly spaced.",
+    )
+    score: Literal["auto", "all", "count"] = Field(
+        "auto", description="How many are validated and predicted on. `auto` is `count` with `pick: first`, else `all`."
+    )
+
+    @property
+    def scores_all(self) -> bool:
+        return self.score == "all" or (self.score == "auto" and self.pick != "first")
+
+    @property
+    def keeps_all(self) -> bool:
+        """Then `count` counts patches, frames and tiles. Otherwise it counts files, each with all its patches."""
+        return self.scores_all or self.pick != "first" or not self.by
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Views":
+        if self.count == 1 and self.scores_all:
+            raise ValueError("a count of 1 learns no pooling: raise it, or set data.views.score=count")
+        return self
 
 
 class Data(Section):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from timm.layers import resample_abs_pos_embed
+from timm.models import adapt_input_conv
 from torch import Tensor
 
 from dualtrain.console import say
@@ -33,6 +34,13 @@ def load_initial_weights(model: Any, address: str, classes: list[str], averaged:
     prefix, given, beside = model_within(given, own, averaged)
     if "pos_embed" in given.keys() & own.keys() and given["pos_embed"].shape != own["pos_embed"].shape:
         given["pos_embed"] = _regridded(given["pos_embed"], model)
+    stem = getattr(model, "pretrained_cfg", {}).get("first_conv")
+    if (
+        (name := f"{stem}.weight") in given.keys() & own.keys()
+        and given[name].shape[1:2] == (3,)
+        and own[name].dim() == 4
+    ):
+        given[name] = adapt_input_conv(own[name].shape[1], given[name])
     fitting = {name: given[name] for name in own if name in given and given[name].shape == own[name].shape}
     if missing := [name for name in own if name not in fitting.keys() | head and "num_batches_tracked" not in name]:
         raise UserError(

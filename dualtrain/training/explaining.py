@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import psutil
@@ -73,5 +74,5 @@ class Explainer:
             for batch in map(backend.place, loader.batches(requests)):
                 kept[0], passes = 0, 2 * int((batch.sizes[..., 0] > 0).sum())
                 with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-                    evidence = find_evidence(network, batch, encoding.main, None, check)
+                    evidence = find_evidence(network, partial(list, [batch]), encoding.main, None, check)
                 yield encoding.main.names[evidence.name], evidence.maps

@@ -96,7 +96,7 @@ class FittedStep:
         assert isinstance(self._step, Step)
         return self._step
 
-    def scorer(self, features: bool) -> Callable[[Batch], Tensor]:
+    def scorer(self, features: bool) -> Callable[..., Tensor]:
         return self._step.scorer(features)
 
     def peak_bytes(self) -> int | None:

@@ -21,7 +21,7 @@ def idle_for_data(recipe: Recipe, dataset: Dataset, labels: Labels) -> Iterator[
     data, stages = recipe.data, recipe.stage_recipes()
     sizes, counts = (
         dataset.image_sizes.astype(np.int64),
-        np.unique(labels.strata[labels.training], return_counts=True)[1],
+        np.unique(labels.strata[labels.training][labels.labelled], return_counts=True)[1],
     )
     fits = all(
         (sizes[:, 0] * stage.train.image_size[1] == sizes[:, 1] * stage.train.image_size[0]).all() for stage in stages

@@ -57,6 +57,12 @@ class Job:
         """Without a model."""
         data = open_dataset(recipe) if dataset is None else dataset
         labels = read_labels(data, recipe.data, recipe.task)
+        if (bands := data.packing.bands) and (bands.windows or bands.neighbours or bands.stored not in (1, 3)):
+            for key in ("saturation", "hue"):
+                if any(getattr(stage.augment, key) for stage in recipe.stage_recipes()):
+                    raise UserError(
+                        f"augment.{key} mixes red, green and blue, and these channels are not colours. Remove it."
+                    )
         samples, largest = len(labels.training), max(stage.train.batch_size for stage in recipe.stage_recipes())
         if samples < largest:
             raise UserError(

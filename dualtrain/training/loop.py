@@ -13,6 +13,7 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.console import warn
 from dualtrain.evaluation.scoring import Scores, score
 from dualtrain.host.heap import release_memory
+from dualtrain.models.heads import carried_width
 from dualtrain.runs.checkpoints import CheckpointWriter
 from dualtrain.training.divergence import Divergence
 from dualtrain.training.early_stopping import EarlyStopping
@@ -113,7 +114,8 @@ class Loop:
         step, validator = self.phases.step, self.validator
         forward = step.scorer(features=validator.task.kind == "retrieval")
         work = partial(score, forward, self.backend, self.phases.loader, samples, validator.labels.inputs)
-        return step.within_memory(lambda micro_batch: work(micro_batch, self.flags.own, self._should_stop))
+        width = carried_width(self.state.model)
+        return step.within_memory(lambda micro_batch: work(micro_batch, self.flags.own, self._should_stop, width))
 
     def _is_finished(self) -> bool:
         has_trained = self.state.progress.step == self.schedule.total_steps or self.early_stopping.has_run_out

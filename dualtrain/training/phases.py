@@ -223,5 +223,5 @@ def sample_order(job: Job, index: int) -> SampleOrder:
         job.recipe.run.seed,
         first_step=job.schedule.starts[index],
         first_epoch=phase.epochs.start,
-        frequencies=balanced_frequencies(labels.strata[labels.training], job.recipe.train.balance),
+        frequencies=balanced_frequencies(labels.strata[labels.training], job.recipe.train.balance, labels.labelled),
     )

@@ -169,7 +169,7 @@ class Step:
         if progress.steps_at_scale == _STEPS_TO_DOUBLE_SCALE:
             progress.loss_scale, progress.steps_at_scale = 2 * scale, 0
 
-    def scorer(self, features: bool) -> Callable[[Batch], Tensor]:
+    def scorer(self, features: bool) -> Callable[..., Tensor]:
         return partial(self.network.eval(), features=features)
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.loading.batch import Batch
+from dualtrain.loading.batch import Batch, batch_and_rest
 from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network
@@ -70,11 +70,11 @@ class TracedStep:
         progress.step += 1
         return StepResult(result)
 
-    def scorer(self, features: bool) -> Callable[[Batch], Tensor]:
+    def scorer(self, features: bool) -> Callable[..., Tensor]:
         """For one validation. Some models cache tensors in eval mode, which a graph would keep as constants."""
         model = self.network.eval().model
         scores = self._replayed(self._scoring(features), [*model.parameters(), *model.buffers()], "a validation pass")
-        return lambda batch: scores(*batch)
+        return lambda batch, *carried: scores(*batch, *carried)
 
     def release_graph(self) -> None:
         """A compiled graph holds no memory between its runs."""
@@ -102,7 +102,7 @@ class TracedStep:
         return call
 
     def _scoring(self, features: bool) -> Callable[..., Tensor]:
-        return torch.no_grad()(lambda *parts: self.network(Batch(*parts), features=features))
+        return torch.no_grad()(lambda *parts: self.network(*batch_and_rest(parts), features=features))
 
     def _reduce_and_clip(self, flags: Tensor, masks: _Masks) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
         """The step's result, whether it is finite, its statistics, its clipped gradient, and where that is held."""

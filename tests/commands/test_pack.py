@@ -112,9 +112,9 @@ def test_workers_stay_a_few_images_ahead_of_a_slow_disk(tmp_path, monkeypatch):
         Image.new("L", (4, 4)).save(tmp_path / f"{i}.png")
     started, ahead, add = [], [], ShardSetWriter.add
 
-    def counted(path, packing):
+    def counted(path, *rest):
         started.append(path)
-        return pack_image(path, packing)
+        return pack_image(path, *rest)
 
     def slow_add(writer, index, images):
         time.sleep(0.005)

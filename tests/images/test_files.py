@@ -14,7 +14,7 @@ from dualtrain.inference.raw import RawSamples
 
 
 def files_in(path, packing):
-    return RawSamples(raw_files(path, RawOptions()), packing, None, [])
+    return RawSamples(raw_files(path, RawOptions(), packing), packing, None, [])
 
 
 def read(files, index):

@@ -57,7 +57,7 @@ def contents(folder):
 def test_a_killed_pack_goes_on_to_the_bytes_of_an_unbroken_one(table, tmp_path, monkeypatch, change, most_packed):
     change(tmp_path)
     unbroken, packed, pack_image = dualtrain.pack(table, tmp_path / "unbroken", **OPTIONS), [], cutting.pack_image
-    monkeypatch.setattr(cutting, "pack_image", lambda path, packing: packed.append(path) or pack_image(path, packing))
+    monkeypatch.setattr(cutting, "pack_image", lambda path, *rest: packed.append(path) or pack_image(path, *rest))
     assert contents(dualtrain.pack(table, tmp_path / "out", **OPTIONS).path) == contents(unbroken.path)
     assert 40 <= len(packed) <= most_packed
 
@@ -88,7 +88,7 @@ def test_a_few_unreadable_files_are_listed_and_left_out(table, tmp_path):
 
 def test_what_the_disk_cannot_hold_is_refused_after_a_few_images(table, tmp_path, monkeypatch):
     needed, packed, pack_image = dualtrain.pack(table, tmp_path / "whole").bytes, [], cutting.pack_image
-    monkeypatch.setattr(cutting, "pack_image", lambda path, packing: packed.append(path) or pack_image(path, packing))
+    monkeypatch.setattr(cutting, "pack_image", lambda path, *rest: packed.append(path) or pack_image(path, *rest))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0.9 * needed))
     with pytest.raises(dualtrain.UserError, match=r"100 images to pack: about .* --part 1/2"):
         dualtrain.pack(table, tmp_path / "refused", workers=2)

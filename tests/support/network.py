@@ -9,9 +9,9 @@ from torch import nn
 class TinyNormNet(nn.Module):
     """Its activations are smooth, so that rounding can't flip a unit and set two runs apart."""
 
-    def __init__(self, num_classes=3, drop_rate=0.0):
+    def __init__(self, num_classes=3, drop_rate=0.0, in_chans=3):
         super().__init__()
-        self.stem = nn.Conv2d(3, 4, 3, stride=2, bias=False)
+        self.stem = nn.Conv2d(in_chans, 4, 3, stride=2, bias=False)
         self.plain = nn.BatchNorm2d(4)
         self.conv = nn.Conv2d(4, 6, 3, stride=2, bias=False)
         self.fused = BatchNormAct2d(6, act_layer=nn.SiLU)
@@ -35,8 +35,8 @@ class TinyNormNet(nn.Module):
 
 
 @register_model
-def tiny_norm_net(pretrained=False, num_classes=3, drop_rate=0.0, **_):
-    return TinyNormNet(num_classes, drop_rate)
+def tiny_norm_net(pretrained=False, num_classes=3, drop_rate=0.0, in_chans=3, **_):
+    return TinyNormNet(num_classes, drop_rate, in_chans)
 
 
 class _Block(nn.Module):

@@ -155,9 +155,20 @@ def test_uncertain_labels_blanks_and_weights(table_shards, tmp_path):
     raw = dualtrain.evaluate(
         run.dir, write_table(tmp_path / "new.csv", rows[64:]), images=table_shards.parent / "images"
     )
-    for result in (dualtrain.evaluate(run.dir), raw):
+    renamed = write_table(
+        tmp_path / "other.csv", [{"image": row["image"], "x": row["a"], "y": row["b"]} for row in rows[64:]]
+    )
+    other = dualtrain.evaluate(run.dir, renamed, images=table_shards.parent / "images", label="x,y")
+    for result in (dualtrain.evaluate(run.dir), raw, other):
         for name in ("roc_auc", "loss"):
             assert result.metrics[name].low < result.metrics[name].value == pytest.approx(run.metrics[name], abs=1e-5)
+
+
+def test_balancing_does_not_take_blank_labels_for_a_rare_class(table_shards, tmp_path):
+    rows = [row | {"label": row["label"] * (n > 1)} for n, row in enumerate(ROWS)]
+    keys = {"data.table": write_table(tmp_path / "t.csv", rows), "data.blank_labels": "ignore", "train.balance": 1}
+    drawn = torch.cat([each for _, each in dualtrain.batches(tiny_recipe(table_shards, tmp_path, keys))])
+    assert (drawn == -100).sum() == 4
 
 
 def test_several_targets_are_each_learned_predicted_and_scored(table_shards, tmp_path):
@@ -217,6 +228,8 @@ def test_blank_labels_pass_through_folds_reports_and_comparisons(table_shards, t
         ({"data.label": "sparse"}, "blank_labels=ignore"),
         ({"data.label": "sparse", "data.label_map": {"red": None}}, "empty for 48 of 96"),
         ({"data.label_map": {"lable": {"red": "blue"}}}, "no label column. Did you mean label"),
+        ({"data.label_map": {"red:blue": None}}, "needs a space"),
+        ({"data.label_map": {"red": "blue", "RED": "green"}}, "two values to one cell"),
         ({"data.weight": "age"}, "data.weight: column age is empty"),
         ({"data.weight": "side"}, "not a plain number"),
         ({"task.kind": "retrieval", "data.blank_labels": "ignore"}, "every sample's identity"),

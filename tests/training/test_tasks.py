@@ -13,6 +13,7 @@ GOALS = {
     "soft": ("accuracy", 0.7),
     "inputs": ("roc_auc", 0.9),
     "multilabel": ("roc_auc", 0.85),
+    "targets": ("roc_auc", 0.85),
     "retrieval": ("map5", 0.8),
 }
 

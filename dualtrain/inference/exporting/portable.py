@@ -13,6 +13,7 @@ from dualtrain.inference.committee import Committee
 from dualtrain.inference.ensemble import FLIPS
 from dualtrain.inference.exporting.framer import Framer
 from dualtrain.loading.framing import Framing
+from dualtrain.loading.scaling import normalised, stretched
 from dualtrain.models import heads
 from dualtrain.models.network import normalisation_of, run_model
 
@@ -25,7 +26,7 @@ class Portable(nn.Module):
         first, self._committee = committee.runs[0], committee
         self._framer = Framer(Framing.of(first.recipe), first.packing.size, bits)
         self.models = nn.ModuleList(run.model() for run in committee.runs)
-        self.normalisation = nn.Buffer(torch.tensor(normalisation_of(self.models[0])).view(2, -1, 1, 1))
+        self.normalisation = nn.Buffer(torch.tensor(normalisation_of(self.models[0])))
         self.number_columns = [each.column for each in first.encoding.inputs if each.categories is None]
         self.category_columns: dict[str, list[str]] = {}
         for each in (each for run in committee.runs for each in run.encoding.inputs if each.categories is not None):
@@ -47,7 +48,8 @@ class Portable(nn.Module):
                 [torch.ones(images.shape[:2], dtype=torch.int64) * side for side in images.shape[2:4]], 2
             )
         framed = self._framer(images.flatten(0, 1), sizes.flatten(0, 1).clamp(min=1).double())
-        framed, target, results = (framed - self.normalisation[0]) / self.normalisation[1], self._committee.target, []
+        framed = normalised(stretched(framed, self.normalisation), self.normalisation)
+        target, results = self._committee.target, []
         for run, model in zip(self._committee.runs, self.models, strict=True):
             columns = [self._encoded(each, numbers, categories) for each in run.encoding.inputs]
             inputs, retrieves = torch.cat(columns, 1) if columns else framed, self.matcher is not None

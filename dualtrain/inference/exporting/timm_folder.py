@@ -18,7 +18,16 @@ from dualtrain.units import format_figure
 FILES = ("README.md", "config.json", "model.safetensors")
 _CROP_MODES = {"pad": "border", "stretch": "squash", "crop": "center"}
 _OF_THE_SOURCE = ("url", "hf_hub_id", "hf_hub_filename", "file", "source", "architecture", "tag", "pool_size")
-_OF_ITS_TASK = ("label_names", "label_descriptions", "label_offset", "test_input_size", "test_crop_pct", "custom_load")
+_OF_ITS_TASK = (
+    "low",
+    "span",
+    "label_names",
+    "label_descriptions",
+    "label_offset",
+    "test_input_size",
+    "test_crop_pct",
+    "custom_load",
+)
 
 
 def write_timm(folder: Path, run: TrainedRun, caller_steps: list[str]) -> nn.Module:
@@ -31,7 +40,11 @@ def write_timm(folder: Path, run: TrainedRun, caller_steps: list[str]) -> nn.Mod
     model: Any = run.model()
     size, source = run.recipe.train.image_size, model.pretrained_cfg
     settings = {name: value for name, value in source.items() if name not in _OF_THE_SOURCE + _OF_ITS_TASK}
-    settings |= {"input_size": [3, *size], "crop_pct": 1.0, "crop_mode": _CROP_MODES[run.recipe.data.fit]}
+    settings |= {
+        "input_size": [run.encoding.channels, *size],
+        "crop_pct": 1.0,
+        "crop_mode": _CROP_MODES[run.recipe.data.fit],
+    }
     settings |= {"interpolation": "bilinear", "num_classes": run.encoding.outputs}
     config = {
         "architecture": source["architecture"],

@@ -18,23 +18,29 @@ class Trial:
 
 
 def trials(
-    frame: tuple[int, int], bits: int, views: int, numbers: list[Input], categories: dict[str, list[str]]
+    frame: tuple[int, int],
+    bits: int,
+    scales: dict[str, list[float]] | None,
+    views: int,
+    numbers: list[Input],
+    categories: dict[str, list[str]],
 ) -> Iterator[Trial]:
     """The first is fit for tracing, since no axis has a length of 1. Two are large enough to be reduced."""
     random = np.random.default_rng(0)
+    low, span = (np.array(scales[key]) for key in ("low", "span")) if scales else ([0] * (3 if bits == 8 else 1), 1)
     for count, shares, most in ((2, (0.9, 1.3), 3), (1, (2.3, 2.1), 1), (3, (0.7, 0.4), 2), (1, (3.1, 0.6), 1)):
         height, width = (max(9, round(side * share)) | 1 for side, share in zip(frame, shares, strict=True))
         sizes = np.array([height, width]) - 2 * np.arange(min(most, views))[:, None] + np.zeros((count, 1, 1), int)
         sizes[1:, -1] *= sizes.shape[1] == 1  # A sample that lacks a view.
-        pixels = np.zeros((*sizes.shape[:2], height, width, 3 if bits == 8 else 1), f"uint{bits}")
+        pixels = np.zeros((*sizes.shape[:2], height, width, len(low)), f"uint{bits}")
         bags: list[list[np.ndarray]] = [[] for _ in range(count)]
         for sample, view in np.argwhere(sizes[..., 0]):
             image = pixels[sample, view, : sizes[sample, view, 0], : sizes[sample, view, 1]]
             coarse = ndimage.zoom(
                 random.random((5, 5, image.shape[2])), np.divide(image.shape, (5, 5, image.shape[2])), order=1
             )
-            image[:] = (0.8 * coarse + 0.2 * random.random(image.shape)) * (2**bits - 1)
-            bags[sample].append(image)
+            image[:] = (low + span * (0.8 * coarse + 0.2 * random.random(image.shape))).clip(max=1) * (2**bits - 1)
+            bags[sample].append(image[None] if scales else image)  # As a frame, which leaves no doubt of its axes.
         inputs: dict[str, np.ndarray] = {"images": pixels, "sizes": sizes} if views > 1 else {"images": pixels[:, 0]}
         table: dict[str, list[Any]] = {}
         if numbers:

@@ -8,21 +8,28 @@ from typing import Protocol
 import numpy as np
 
 from dualtrain.errors import UserError
+from dualtrain.images.bands import pack_bands
 from dualtrain.images.codecs import PackedImage, pack_image, pack_pixels, read_pixels
+from dualtrain.images.dropped import Dropped
 from dualtrain.images.settings import Packing
+from dualtrain.images.shapes import UnreadableImage
+from dualtrain.packing.reading import read_frames
 from dualtrain.packing.regions.boxes import Boxes
 from dualtrain.packing.regions.foreground import find_foreground
 from dualtrain.packing.regions.maps import Place, Region, best_tiles
 from dualtrain.packing.regions.masks import Masks
+from dualtrain.packing.regions.tissue import tiles
 from dualtrain.packing.samples import Samples
+from dualtrain.packing.spool import Spool
 
 
 @dataclass(frozen=True)
 class PackedSample:
-    images: list[PackedImage]
-    """One, or its patches from the best down."""
+    images: Sequence[PackedImage]
+    """One, its patches from the best down, its frames or its tiles."""
     whole: bool = False
     """A region was looked for, and none was found."""
+    dropped: tuple[Dropped, ...] = ()
 
 
 class RunFinder(Protocol):
@@ -39,8 +46,14 @@ class RunFinder(Protocol):
 class Cutter:
     """Checks what it can of the settings at once. It is safe to call from many threads."""
 
-    def __init__(self, samples: Samples, packing: Packing, finder_of: Callable[[str, str | None], RunFinder]) -> None:
-        """`finder_of` takes a run's address, and the digest of the weights that it must hold."""
+    def __init__(
+        self, samples: Samples, packing: Packing, finder_of: Callable[[str, str | None], RunFinder], workers: int = 1
+    ) -> None:
+        """`finder_of` takes a run's address, and the digest of the weights that it must hold.
+
+        The `workers` share each slide.
+        """
+        self._workers = workers
         self._samples, roi = samples, packing.roi
         all_pieces = bool(roi and roi.pieces == "all")
         self._find: Callable[[int, np.ndarray], Region | None] = lambda _, pixels: find_foreground(pixels, all_pieces)
@@ -62,19 +75,37 @@ class Cutter:
     def __call__(self, index: int) -> PackedSample:
         """Raises UnreadableImage for a file that does not decode whole, and OSError for a failed read."""
         path, packing, roi = self._samples.path(index), self.packing, self.packing.roi
-        if roi is None:
-            return PackedSample([pack_image(path, packing)])
-        pixels = read_pixels(path)
-        places, whole = self.places(index, pixels)
-        if roi.patches:
-            packing = replace(packing, size=(roi.patch_size, roi.patch_size))  # Which shrinks a whole image only.
-        return PackedSample([pack_pixels(place.cut(pixels), packing) for place in places], whole)
+        dropped, whole = set[Dropped](), False
+        images: Sequence[PackedImage]
+        if packing.tiling:
+            if not (images := Spool(tiles(path, packing, self._workers, dropped))):
+                raise UnreadableImage("all its tiles of tissue are damaged")
+        elif not (roi or packing.bands or packing.frames):
+            images = [pack_image(path, packing, dropped)]
+        else:
+            frames = self.frames(index, dropped)
+            places, whole = self.places(index, frames)
+            if roi and roi.patches:
+                packing = replace(packing, size=(roi.patch_size, roi.patch_size))  # Which shrinks a whole image only.
+            encode = pack_bands if packing.bands else pack_pixels
+            images = [encode(place.cut(frame), packing) for frame in frames for place in places]
+            if images[0].shape.bits < 8 * frames.itemsize and not (packing.bands and packing.bands.windows):
+                dropped.add("levels")
+        return PackedSample(images, whole, tuple(sorted(dropped)))
 
-    def places(self, index: int, pixels: np.ndarray) -> tuple[list[Place], bool]:
-        """With whether a region was looked for in vain."""
-        roi, size = self.packing.roi, pixels.shape
+    def frames(self, index: int, dropped: set[Dropped]) -> np.ndarray:
+        """Whole and upright. A grey photograph's have no axis of channels."""
+        if not (self.packing.bands or self.packing.frames):
+            return read_pixels(self._samples.path(index), dropped=dropped)[None]
+        frames = read_frames(self._samples, index, self.packing, dropped)
+        return frames[..., 0] if frames.shape[3] == 1 and not self.packing.bands else frames
+
+    def places(self, index: int, frames: np.ndarray) -> tuple[list[Place], bool]:
+        """The same for all frames. With whether a region was looked for in vain."""
+        roi, size = self.packing.roi, frames.shape[1:]
         if roi is None:
             return [Place(slice(0, size[0]), slice(0, size[1]))], False
+        pixels = frames[0] if len(frames) == 1 else frames.max(0)
         region = self._find(index, pixels) if roi.finds else None
         if region is None:
             parts = [(slice(0, size[0]), slice(0, size[1]))]

@@ -1,0 +1,66 @@
+"""CT and MR: windows, neighbours, anatomical order and frames."""
+
+import numpy as np
+import pytest
+
+from dualtrain.data.dataset import Dataset
+from dualtrain.recipe.schema import Data
+from tests.images.test_dicom import RAMP, pydicom, write
+from tests.packing.test_channels import packed
+
+CT = {"RescaleSlope": 1, "RescaleIntercept": -1024, "WindowCenter": 0, "WindowWidth": 10}
+
+
+def test_windows_equal_pydicoms(tmp_path):
+    dataset = pydicom.dcmread(write(tmp_path / "in/a.dcm", **CT))
+    ((found,),), _ = packed(tmp_path, windows="brain,600:2800,-600/1500")
+    for channel, window in enumerate([(40, 80), (600, 2800), (-600, 1500)]):
+        dataset.WindowCenter, dataset.WindowWidth = window
+        expected = pydicom.pixels.apply_windowing(pydicom.pixels.apply_modality_lut(RAMP, dataset), dataset)
+        assert np.abs(found[..., channel] - (expected + 1024) / 4095 * 65535).max() <= 0.51
+
+
+def write_series(folder, axes=(1, 0, 0, 0, 1, 0), axis=2):
+    """Two series of 5, whose names and numbers say nothing. The pixels are 10 times the series, plus the place."""
+    for name, value in enumerate(np.random.default_rng(0).permutation([10, 11, 12, 13, 14, 20, 21, 22, 23, 24])):
+        position = (np.eye(3)[axis] * (value % 10 * 5 - 12)).tolist()
+        tags = {"ImagePositionPatient": position, "ImageOrientationPatient": list(axes), "InstanceNumber": name}
+        write(folder / f"in/{name}.dcm", RAMP * 0 + np.uint16(value), SeriesInstanceUID=f"1.{value // 10}", **tags)
+
+
+@pytest.mark.parametrize(
+    ("axes", "axis"), [((1, 0, 0, 0, 1, 0), 2), ((0, 1, 0, 0, 0, -1), 0)], ids=["axial", "sagittal"]
+)
+def test_a_series_with_shuffled_names_comes_out_in_order(tmp_path, axes, axis):
+    write_series(tmp_path, axes, axis)
+    arrays, _ = packed(tmp_path, series=True, range="0:65535")
+    dataset = Dataset(Data(path=str(tmp_path / "shards"), views={"by": "series", "count": 5}))
+    found = {
+        name: [arrays[image][0][0, 0, 0] for image in row]
+        for name, row in zip(dataset.ids.to_pylist(), dataset.views.images, strict=True)
+    }
+    assert found == {"1.1": [10, 11, 12, 13, 14], "1.2": [20, 21, 22, 23, 24]}
+
+
+def test_neighbours_are_channels_and_stay_within_their_series(tmp_path):
+    write_series(tmp_path)
+    found = sorted(array[0, 0].tolist() for (array,) in packed(tmp_path, neighbours=1, range="0:65535")[0])
+    assert found[:6] == [[10, 10, 11], [10, 11, 12], [11, 12, 13], [12, 13, 14], [13, 14, 14], [20, 20, 21]]
+
+
+def test_frames_are_views_in_the_order_of_their_positions_each_with_its_own_rescale(tmp_path, capsys):
+    def group(depth):
+        own, place, rescale = (pydicom.Dataset() for _ in range(3))
+        place.ImagePositionPatient, rescale.RescaleSlope, rescale.RescaleIntercept = [0, 0, depth], 1, 100 * depth
+        own.PlanePositionSequence, own.PixelValueTransformationSequence = [place], [rescale]
+        return own
+
+    frames = np.stack([RAMP * 0 + np.uint16(value) for value in (3, 1, 2)])
+    write(tmp_path / "in/a.dcm", frames, PerFrameFunctionalGroupsSequence=list(map(group, (3, 1, 2))))
+    (found,), _ = packed(tmp_path, frames=True, range="0:65535")
+    assert [each[0, 0, 0] for each in found] == [101, 202, 303]
+    packed(tmp_path, "grey", frames=True)
+    assert Dataset(Data(path=str(tmp_path / "grey"))).shapes.sizes.shape == (1, 3, 2)
+    assert "--frames" not in capsys.readouterr().err
+    packed(tmp_path, "first")
+    assert "--frames keeps them all" in " ".join(capsys.readouterr().err.split())
