@@ -1,8 +1,9 @@
 """The model's scores for a list of samples, each counted once, on any number of replicas."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain, repeat
 
 import numpy as np
 import torch
@@ -10,9 +11,13 @@ from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.targets import LabelSpace
-from dualtrain.loading.loader import Loader
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.loader import Loader, Request
 from dualtrain.loading.order import Share
 from dualtrain.loading.requests import scoring_requests
+
+_Passes = Iterator[tuple[bool, Tensor, Tensor]]
+"""Whether each ends its samples, their weights, and their outputs."""
 
 
 @dataclass(frozen=True)
@@ -52,54 +57,61 @@ def score(
     After every pass, `should_stop` is given the sums of the replicas' `flags`. For all of a bag, `network` also takes
     and gives `carried_width` columns, as `Network` does.
     """
-    flags, rows = flags or (lambda: [float(backend.interrupted())]), []
-    first = 1 + len(flags())
-    with closing(_passes(network, backend, loader, samples, inputs, micro_batch, flags, carried_width)) as passes:
-        for downloaded in passes:
-            rows.append(downloaded().numpy())
-            done = len(rows) * len(rows[-1]) >= len(samples)
-            if should_stop(rows[-1][:, 1:first].sum(0).tolist()) and not done:
-                return None
-    table = np.concatenate(rows)[: len(samples)]
-    return Scores(table[:, first:], table[:, 0] > 0)
-
-
-def _passes(
-    network: Callable[..., Tensor],
-    backend: Backend,
-    loader: Loader,
-    samples: np.ndarray,
-    inputs: np.ndarray | None,
-    micro_batch: int,
-    flags: Callable[[], list[float]],
-    carried_width: int,
-) -> Generator[Callable[[], Tensor], None, None]:
-    """Rows of weight, flags and outputs. Each pass is handed over once the next has been started."""
-    share = Share(backend.rank, backend.replicas, micro_batch)
+    flags, share = flags or (lambda: [float(backend.interrupted())]), Share(backend.rank, backend.replicas, micro_batch)
     requests = scoring_requests(samples, loader.framing, loader.source.shapes.sizes, share, inputs)
-    previous = None
-    bag, carried, weights = loader.source.shapes.bag, None, None
-    whole = bool(bag and bag.scores_all)
+    bag, first = loader.source.shapes.bag, 2 + len(flags())
+    whole, by_replica = bool(bag and bag.scores_all), [list[np.ndarray]() for _ in range(backend.replicas)]
     with closing(loader.parts(requests, whole)) as parts:
-        for batch, request in ((backend.place(batch), request) for batch, request in parts):
-            with torch.no_grad():
-                if whole:
-                    if carried is None:
-                        carried = backend.constant([0.0] * micro_batch * carried_width).view(micro_batch, -1)
-                    outputs = network(batch, carried)
-                    carried, outputs = outputs[:, :carried_width], outputs[:, carried_width:]
-                else:
-                    outputs = network(batch)
-                weights = batch.weights if weights is None else weights * batch.weights
-                if not request.last:
-                    continue
-                raised = backend.constant(flags()).expand(micro_batch, -1)
-                rows = torch.cat([weights[:, None], raised, outputs], dim=1)
-            carried = weights = None
-            del raised, outputs
-            gathered = backend.download(backend.gather(rows))
-            if previous is not None:
-                yield previous
-            previous = gathered
+        outputs = _in_parts(network, backend, parts, carried_width) if whole else _at_once(network, backend, parts)
+        for downloaded in _gathered(outputs, backend, flags):
+            rows = downloaded().numpy()
+            for kept, own in zip(by_replica, np.split(rows, backend.replicas), strict=True):
+                kept += [own] * bool(own[0, 0])
+            stops = should_stop(rows[:, 2:first].sum(0).tolist())
+            if min(map(len, by_replica)) == share.passes(len(samples)):
+                break
+            if stops:
+                return None
+    table = np.concatenate([own for each in zip(*by_replica, strict=True) for own in each])[: len(samples)]
+    return Scores(table[:, first:], table[:, 1] > 0)
+
+
+def _at_once(network: Callable[..., Tensor], backend: Backend, parts: Iterator[tuple[Batch, Request]]) -> _Passes:
+    for host, _ in parts:
+        batch = backend.place(host)
+        with torch.no_grad():
+            outputs = network(batch)
+        yield True, batch.weights, outputs
+
+
+def _in_parts(
+    network: Callable[..., Tensor], backend: Backend, parts: Iterator[tuple[Batch, Request]], width: int
+) -> _Passes:
+    """XLA needs the same work of all replicas. So one whose bags were shorter repeats its last pass, to no end."""
+    state, begins, batch = None, True, None
+    for part in chain(parts, repeat(None) if backend.replicas > 1 else ()):
+        batch = batch if part is None else backend.place(part[0])
+        assert batch is not None
+        if state is None:
+            state = backend.constant([0.0] * len(batch.weights) * (1 + width)).view(-1, 1 + width)
+        with torch.no_grad():
+            state = torch.where(backend.constant([begins, 0])[:1] > 0, 0, state)
+            faults, outputs = state[:, 0] + (1 - batch.weights), network(batch, state[:, 1:])
+            state = torch.cat([faults[:, None], outputs[:, :width]], 1)
+        begins = part is None or part[1].last
+        yield part is not None and begins, (faults == 0).float(), outputs[:, width:]
+
+
+def _gathered(passes: _Passes, backend: Backend, flags: Callable[[], list[float]]) -> Iterator[Callable[[], Tensor]]:
+    """Rows of whether they count, weight, flags and outputs. A pass is handed over once the next has begun."""
+    previous = None
+    for counts, weights, outputs in passes:
+        raised = backend.constant([counts, *flags()]).expand(len(weights), -1)
+        rows = torch.cat([raised[:, :1], weights[:, None], raised[:, 1:], outputs], dim=1)
+        del raised, weights, outputs
+        gathered = backend.download(backend.gather(rows))
+        if previous is not None:
+            yield previous
+        previous = gathered
     if previous is not None:
         yield previous

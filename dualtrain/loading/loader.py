@@ -85,7 +85,7 @@ class Loader:
         self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="dualtrain-loader")
         self._decoding = threading.Semaphore(workers)
         self._reported: set[int] = set()
-        self._workers = workers
+        self._workers, self._most_views = workers, source.shapes.all_sizes[:1].size // 2
         self._transformers: Transformers | None = None
 
     def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
@@ -154,8 +154,10 @@ class Loader:
         if transforms and not self._transformers:
             self._transformers = Transformers(transforms, self.canvas, self._workers)
 
+        factors, present = reductions.tolist(), (sizes[..., 0] > 0).tolist()
+
         def decode(slot: int, view: int, encoded: bytes) -> None:
-            size, reduction = sizes[slot, view], int(reductions[slot, view])
+            size, reduction = sizes[slot, view], factors[slot][view]
             if not transforms:
                 return decode_into(pixels[slot, view], encoded, size, reduction)
             assert request.place and self._transformers
@@ -175,19 +177,20 @@ class Loader:
         def load(some: list[int]) -> None:
             for slot in some:
                 views = range(sizes.shape[1]) if request.views is None else request.views[slot].tolist()
-                if not self._load(int(request.samples[slot]), views, sizes[slot], partial(decode, slot)):
+                if not self._load(int(request.samples[slot]), views, present[slot], partial(decode, slot)):
                     filled[slot], weights[slot] = 0, 0  # The device reads a size of 0 as black.
 
         # For a small image, handing it to a thread costs half as much as decoding it.
         tasks = min(len(slots), max(2 * self._threads, len(slots) // _SAMPLES_A_TASK))
         return batch, [self._pool.submit(load, slots[first::tasks].tolist()) for first in range(tasks)]
 
-    def _load(self, sample: int, views: Sequence[int], sizes: np.ndarray, decode: Callable[[int, bytes], None]) -> bool:
-        first = sample * self.source.shapes.all_sizes[sample].size // 2
+    def _load(
+        self, sample: int, views: Sequence[int], present: list[bool], decode: Callable[[int, bytes], None]
+    ) -> bool:
         try:
-            for view, size in enumerate(sizes):
-                if size[0]:
-                    encoded = self.source.read(first + views[view])
+            for view, exists in enumerate(present):
+                if exists:
+                    encoded = self.source.read(sample * self._most_views + views[view])
                     with self._decoding:
                         decode(view, encoded)
         except UnreadableImage as error:

@@ -9,7 +9,7 @@ from PIL import Image
 import dualtrain
 from dualtrain.loading import bags
 from tests.support.instruments import HIDDEN, TILE, band_5_of_6, marked_tile, one_tile_of_50, write_set
-from tests.support.results import largest_difference, read_summary, read_table, read_weights
+from tests.support.results import read_summary, read_table, read_weights
 from tests.support.scenarios import observations, train_all
 from tests.support.tiny import tiny_recipe
 
@@ -61,7 +61,7 @@ def test_replicas_learn_and_score_the_same(sets, tmp_path, layout):
     train_all(layout, tmp_path, recipes, replicas=2)
     for name, recipe in recipes.items():
         alone = dualtrain.train(recipe).dir
-        assert largest_difference(read_weights(tmp_path / name), read_weights(alone)) < 1e-3
+        torch.testing.assert_close(read_weights(tmp_path / name), read_weights(alone), rtol=1e-3, atol=1e-3)
         assert scores_of(tmp_path / name / "predictions.csv") == pytest.approx(
             scores_of(alone / "predictions.csv"), abs=1e-3
         )
