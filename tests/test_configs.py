@@ -97,6 +97,7 @@ def test_melanoma(run_commands):
     assert read_summary("runs/melanoma")["metrics"]["roc_auc"] > 0.75 and scores.argmax() == 2
 
 
+@pytest.mark.slow
 def test_chest_films_with_uncertain_labels(run_commands):
     findings = ["Atelectasis", "Cardiomegaly", "Consolidation", "Edema", "Pleural Effusion"]
     for part, numbers in (("train", range(96)), ("valid", range(96, 120))):

@@ -33,7 +33,7 @@ Columns = Frame | Mapping[str, Sequence[Any]] | None
 
 
 class Predictor:
-    """Call it on a list of paths, PIL images or arrays. For a run with `data.views`, each item is a list of those.
+    """Call it on a list of paths, PIL images or arrays. For a run with `data.views.by`, each is a list of those.
 
     `table` has a row for each item, with the columns of `data.inputs` and of `--roi-boxes`.
     """

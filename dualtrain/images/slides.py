@@ -1,5 +1,6 @@
 """A whole slide, of which any part of any level can be read without the rest. Many threads may read at once."""
 
+import math
 import os
 import re
 from contextlib import suppress
@@ -98,16 +99,21 @@ class _Scanned:
 
 class _TiledTiff:
     def __init__(self, path: Path) -> None:
-        from tifffile import TiffFile
+        from tifffile import COMPRESSION, PHOTOMETRIC, TiffFile
 
         with TiffFile(path) as tiff:
             series = max(tiff.series, key=lambda each: each.size)
             self._pages: list[Any] = [level.keyframe for level in series.levels]
             first = self._pages[0]
-            if first.dtype != np.uint8 or first.samplesperpixel not in (1, 3, 4) or series.size > first.size:
+            if first.dtype != np.uint8 or series.size > first.size:
                 raise UnreadableImage(
                     f"a slide must be one grey or RGB picture of 8 bits, not {series.dtype} {series.shape}"
                 )
+            kinds = [(PHOTOMETRIC.MINISBLACK, 1), (PHOTOMETRIC.RGB, 3), (PHOTOMETRIC.RGB, 4)]
+            kinds += [(PHOTOMETRIC.YCBCR, 3)] * (first.compression == COMPRESSION.JPEG)  # The codec converts it.
+            if (first.photometric, first.samplesperpixel) not in kinds:
+                name = getattr(first.photometric, "name", "unknown")
+                raise UnreadableImage(f"a slide must be grey or RGB, not {first.samplesperpixel} channel(s) of {name}")
             self.sizes = [(page.imagelength, page.imagewidth) for page in self._pages]
             self.mpp = _scale_of(first)
             self._decoders = [page.decode for page in self._pages]
@@ -164,6 +170,9 @@ def _scale_of(page: Any) -> float | None:
         1 if re.search(r"unit=(um|micron|\\u00B5m)", page.description) else _MICROMETRES.get(page.resolutionunit)
     )
     dots, per = page.tags.valueof("XResolution", (0, 1))
+    down, down_per = page.tags.valueof("YResolution", (dots, per))
+    if not math.isclose(dots * down_per, down * per, rel_tol=0.03):
+        return None  # No one scale holds.
     return _plausible(per / dots, micrometres) if dots and micrometres else None
 
 

@@ -28,9 +28,10 @@ def read_stack(data: bytes, packing: Packing, dropped: set[Dropped], measuring: 
         elif is_tiff(file):
             from dualtrain.images.tiff import read_planes
 
-            values, axes, orientation = read_planes(data)
+            values, axes, orientation = read_planes(data, dropped)
             # tifffile writes any array so, and its tags then don't say which axis is which.
-            axes = _guessed_axes(values.shape, packing.frames) if axes in ("QYX", "IYX") else axes
+            axes = _guessed_axes(values.shape, packing.frames) if axes in ("QYX", "QQYX") else axes
+            axes = "CYX" if axes == "IYX" and not packing.frames else axes
         else:
             image = open_image(file)
             orientation, values, axes = orientation_of(image), _by_pillow(image, data, packing.frames, dropped), "TYXS"
@@ -45,14 +46,14 @@ def read_stack(data: bytes, packing: Packing, dropped: set[Dropped], measuring: 
 
 
 def _guessed_axes(shape: tuple[int, ...], frames: bool) -> str:
-    """The channels are the shorter of the first and the last axis. With `frames`, the first is those."""
+    """The channels are the shorter of the first and the last axis. Frames come first, or after two equal sides."""
     if len(shape) not in (2, 3, 4):
         raise UnreadableImage(f"an array of shape {list(shape)} is no image")
     if len(shape) == 2:
         return "YX"
     first, last = shape[-3], shape[-1]
     if len(shape) == 3 and (frames or min(first, last) > 16 * MAX_CHANNELS):
-        return "TYX"
+        return "YXT" if shape[0] == shape[1] != shape[2] else "TYX"
     return "T" * (len(shape) - 3) + ("CYX" if first < last else "YXC")
 
 

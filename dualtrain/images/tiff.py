@@ -49,28 +49,41 @@ def lost(file: IO[bytes]) -> Iterator[Dropped]:
             yield "alpha"
         if page.bitspersample != 8 and np.max(page.bitspersample) > _shape(page).bits:
             yield "colour"
-        series = page.parent.series[0]
-        if series.size > page.size and set(series.axes) & set("CQI"):
+        alike, others = _series_of(page)
+        axes = "I" * (len(alike) > 1) + alike[0].axes
+        several = len(alike) * alike[0].size > page.size
+        if several and set(axes) & set("CQI"):
             yield "channels"
-        if series.size > page.size and "C" not in series.axes:
+        if others or (several and "C" not in axes):
             yield "frames"
 
 
-def read_planes(data: bytes) -> tuple[np.ndarray, str, int]:
-    """The stored values, a letter of tifffile's for each axis, and the orientation. A GIS's "no data" is NaN."""
+def _series_of(page: Any) -> tuple[list[Any], bool]:
+    """The page's series and those like it, as when pages were appended one by one. With whether there are others."""
+    every = [each for each in page.parent.series if not each.keyframe.is_reduced]
+    own = next((each for each in every if each.keyframe.offset == page.offset), None)
+    alike = [each for each in every if own and (each.shape, each.dtype) == (own.shape, own.dtype)] or [page]
+    return alike, len(every) > len(alike)
+
+
+def read_planes(data: bytes, dropped: set[Dropped]) -> tuple[np.ndarray, str, int]:
+    """The stored values, a letter of tifffile's for each axis, and the orientation. A GIS's "no data" is NaN or 0."""
     with _first_page(io.BytesIO(data)) as page:
         if page.photometric not in (*_GREY, PHOTOMETRIC.RGB, PHOTOMETRIC.SEPARATED):
             return np.atleast_3d(np.asarray(read_image(data, "white"))), "YXS", 1
-        series = next((each for each in page.parent.series if each.keyframe.offset == page.offset), page)
+        alike, others = _series_of(page)
+        dropped.update(["pages"] if others else [])
         check_pixel_limit(page.imagelength, page.imagewidth)
-        if series.nbytes > _MOST_BYTES:
+        if len(alike) * alike[0].nbytes > _MOST_BYTES:
             raise UnreadableImage(f"its planes are above the limit of {_MOST_BYTES // 10**9} GB")
-        for each in getattr(series, "pages", None) or [page]:
-            _check_whole(each, data)
-        values = series.asarray(maxworkers=1)
-        if _NO_DATA in page.tags and values.dtype.kind != "u":
-            values = np.where(values == page.nodata, np.float32(np.nan), values)
-        return values, series.axes, page.tags.valueof(TAG, 1)
+        for series in alike:
+            for each in getattr(series, "pages", None) or [page]:
+                _check_whole(each, data)
+        planes = [series.asarray(maxworkers=1) for series in alike]
+        values = np.stack(planes) if len(planes) > 1 else planes[0]
+        if _NO_DATA in page.tags:
+            values = np.where(values == page.nodata, 0 if values.dtype.kind == "u" else np.float32(np.nan), values)
+        return values, "I" * (len(planes) > 1) + alike[0].axes, page.tags.valueof(TAG, 1)
 
 
 def _check_whole(page: Any, data: bytes) -> None:

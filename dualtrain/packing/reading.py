@@ -1,5 +1,7 @@
 """A sample's files as frames of levels, for `--channels` and `--frames`."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from dualtrain.images.bands import as_levels, is_levels
@@ -28,7 +30,14 @@ def read_frames(samples: Samples, index: int, packing: Packing, dropped: set[Dro
             raise NeedsBands(f"its frames have {values.shape[3]} channel(s) of {values.dtype}")
         return values
     around = samples.around(index, bands.neighbours)
-    levels = {at: as_levels(read_values(samples, at, packing, dropped), bands, dropped) for at in dict.fromkeys(around)}
+    levels = {index: as_levels(read_values(samples, index, packing, dropped), bands, dropped)}
+    for side in (around[len(around) // 2 :], around[len(around) // 2 :: -1]):
+        for nearer, at in pairwise(side):
+            try:
+                if at not in levels:
+                    levels[at] = as_levels(read_values(samples, at, packing, dropped), bands, dropped)
+            except UnreadableImage:  # It is named in its own turn.
+                levels[at] = levels[nearer]
     if not bands.neighbours or (len(around) > 1 and len(levels[index]) == 1):
         return _joined([levels[at] for at in around], "its neighbouring slices")
     frames, shifts = levels[index], range(-bands.neighbours, bands.neighbours + 1)

@@ -53,7 +53,9 @@ def surveyed(samples: Samples, packing: Packing, measure: bool, workers: int) ->
         bands = replace(bands, count=None if bands.chosen else count)
         if len(bands.range) not in (0, 1, len(bands.chosen) or count):
             raise UserError(f"--range has {len(bands.range)} pairs for {len(bands.chosen) or count} channels.")
-        if measure or not (bands.range or bands.windows or all(levels for _, levels in found)):
+        # Each slice's own window or range would make the same tissue differ from channel to channel.
+        fits = all(levels for _, levels in found) and not (bands.neighbours and packing.series)
+        if measure or not (bands.range or bands.windows or fits):
             bands = replace(bands, range=_measured(samples, replace(packing, bands=bands), pool))
             say(f"Measured the range. For other shards of this kind, give {bands.options}")
     return replace(packing, bands=bands)

@@ -38,6 +38,7 @@ FILES = {
     ),
     "pages.tif": (lambda p: tifffile.imwrite(p, FIRST, metadata=None), VALUES),
     "as it comes.tif": (lambda p: tifffile.imwrite(p, VALUES), VALUES),
+    "appended.tif": (lambda p: [tifffile.imwrite(p, plane, append=True) for plane in FIRST], VALUES),
     "imagej.tif": (lambda p: tifffile.imwrite(p, FIRST, imagej=True, metadata={"axes": "CYX"}), VALUES),
     "a.ome.tif": (lambda p: tifffile.imwrite(p, FIRST[:2], metadata={"axes": "CYX"}), VALUES[..., :2]),
     "rgba.png": (lambda p: Image.fromarray(BYTES[..., :4]).save(p), BYTES[..., :4]),
@@ -97,6 +98,21 @@ def test_floats_are_mapped_by_the_whole_sets_range_in_every_part(inside):
     ends = np.stack([known.min(0), 4 * known.max(0)], 1) - [[2000], [0]]
     assert manifest["packing"]["bands"]["range"] == ends.tolist() and not first[0, 0].any()
     assert np.abs(first.reshape(-1, 2)[1:] / 65535 * np.ptp(ends, axis=1) + ends[:, 0] - known + [2000, 0]).max() < 0.2
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.npy"])
+@pytest.mark.parametrize(
+    ("shape", "frame"), [((5, 40, 48, 6), (40, 48, 6)), ((5, 2, 40, 48), (40, 48, 2)), ((40, 40, 5), (40, 40, 1))]
+)
+def test_an_arrays_frames_and_channels_are_told_apart(inside, name, shape, frame):
+    (np.save if name == "a.npy" else tifffile.imwrite)(inside / name, np.zeros(shape, np.uint16))
+    (found,), _ = packed(inside.parent, frames=True, channels="all")
+    assert [each.shape for each in found] == [frame] * 5
+
+
+def test_no_data_among_whole_numbers_becomes_0(inside):
+    tifffile.imwrite(inside / "a.tif", np.array([[65535, 7]], np.uint16), extratags=[(42113, "s", 0, "65535")])
+    assert packed(inside.parent, channels="all")[0][0][0].ravel().tolist() == [0, 7]
 
 
 def test_a_given_range_clips_and_says_so(inside, capsys):

@@ -48,6 +48,18 @@ def test_neighbours_are_channels_and_stay_within_their_series(tmp_path):
     assert found[:6] == [[10, 10, 11], [10, 11, 12], [11, 12, 13], [12, 13, 14], [13, 14, 14], [20, 20, 21]]
 
 
+def test_neighbours_share_one_range_and_a_damaged_slice_costs_only_itself(tmp_path):
+    for number in range(4):
+        values = np.where(RAMP < 2000, 100, 200 * (number + 1)).astype(np.uint16)
+        path = write(
+            tmp_path / f"in/{number}.dcm", values, SeriesInstanceUID="1.1", InstanceNumber=number, BitsStored=16
+        )
+    path.write_bytes(path.read_bytes()[:-900])
+    arrays, _ = packed(tmp_path, neighbours=1, max_unreadable=0.25)
+    assert not any(array[0, 0].any() for (array,) in arrays)
+    assert [(array[-1, -1] // 13107).tolist() for (array,) in arrays] == [[1, 1, 3], [1, 3, 5], [3, 5, 5]]
+
+
 def test_frames_are_views_in_the_order_of_their_positions_each_with_its_own_rescale(tmp_path, capsys):
     def group(depth):
         own, place, rescale = (pydicom.Dataset() for _ in range(3))

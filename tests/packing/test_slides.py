@@ -88,3 +88,11 @@ def test_aperios_jpeg_tiles_are_read_as_openslide_reads_them(tmp_path, colours):
     corners, found, _ = tiles(tmp_path)
     expected = [openslide.OpenSlide(path).read_region(corner, 0, (TILE, TILE)).convert("RGB") for corner in corners]
     assert corners == TISSUE and np.abs(np.array(found, int) - np.array(expected)).max() <= 1
+
+
+def test_dim_glass_is_no_tissue_and_other_colours_are_refused(tmp_path):
+    (tmp_path / "in").mkdir()
+    write_slide(tmp_path / "in/a.tif", (PIXELS * 0.75).astype(np.uint8))
+    write_slide(tmp_path / "in/b.tif", PIXELS[..., 0], photometric="miniswhite")
+    corners, _, result = tiles(tmp_path, max_unreadable=0.5)
+    assert corners == TISSUE and "MINISWHITE" in result.unreadable["b.tif"]

@@ -79,6 +79,7 @@ def _card(run: TrainedRun, config: dict[str, Any], caller_steps: list[str]) -> s
     return template.render(
         recipe=run.recipe,
         target=run.encoding.main,
+        scales=run.encoding.scales,
         config=config,
         steps=caller_steps,
         metrics={name: value for name, value in metrics.items() if value is not None},

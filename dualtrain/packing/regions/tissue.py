@@ -122,7 +122,8 @@ def _corners(slide: Slide, level: int, side: int) -> np.ndarray:
 def _tissue(picture: np.ndarray) -> np.ndarray:
     """What is neither the bright, nearly grey glass nor the black of a part that was not scanned."""
     darkest, brightest = (function.reduce(np.moveaxis(picture, 2, 0)) for function in (np.minimum, np.maximum))
-    glass = picture[::4, ::4][((darkest > 200) & (brightest - darkest < 20))[::4, ::4]]
+    grey = ((darkest > 150) & (brightest - darkest < 20))[::4, ::4]
+    glass = picture[::4, ::4][grey]
     colour = np.median(glass, axis=0) if len(glass) else np.full(3, 255)
     distances = np.abs(np.moveaxis(picture, 2, 0) - colour.astype(np.int16)[:, None, None])
     return (np.maximum.reduce(distances) > 15) & (brightest > 25)
