@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from dualtrain.cli.main import main
+from tests.support.dicoms import write as write_dicom
 from tests.support.instruments import tissue, write_slide
 from tests.support.results import read_summary, read_table
 from tests.support.tables import write_table
@@ -139,8 +140,6 @@ def test_four_stains_in_four_files(run_commands):
 
 @pytest.mark.slow
 def test_head_ct(run_commands):
-    from tests.images.test_dicom import write
-
     rows = []
     for scan in range(36):
         for depth in range(3 + scan % 4):
@@ -152,7 +151,7 @@ def test_head_ct(run_commands):
                 "RescaleSlope": 1,
                 "RescaleIntercept": -1024,
             }
-            write(Path("train" if scan < 32 else "test") / f"{scan}-{depth}.dcm", pixels, **tags)
+            write_dicom(Path("train" if scan < 32 else "test") / f"{scan}-{depth}.dcm", pixels, **tags)
             rows += [{"image": f"{scan}-{depth}.dcm", "patient_id": scan, "bleed": scan % 2}] * (scan < 32)
     write_table(Path("train.csv"), rows)
     run_commands("head-ct.yaml", f"{BRIEF} train.epochs=12 data.views.count=3")

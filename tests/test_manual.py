@@ -16,6 +16,7 @@ from PIL import Image
 import dualtrain
 from dualtrain.cli.main import app
 from dualtrain.recipe.schema import Recipe
+from tests.support.dicoms import write as write_dicom
 from tests.support.layouts import ROOT
 from tests.support.scans import mammogram, save_table
 
@@ -40,8 +41,6 @@ def commands(page):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    from tests.images.test_dicom import write as write_dicom  # The XLA environment has no pydicom.
-
     folder = tmp_path_factory.mktemp("manual")
     names, patients = [f"{index}.png" for index in range(IMAGES)], [index // 2 for index in range(IMAGES)]
     for index, name in enumerate(names):

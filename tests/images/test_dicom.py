@@ -11,25 +11,12 @@ import dualtrain
 from dualtrain.images.codecs import pack_image, packed_shape
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UnreadableImage
+from tests.support.dicoms import RAMP, write
 from tests.support.scans import stored
 
 pydicom, imagecodecs = pytest.importorskip("pydicom"), pytest.importorskip("imagecodecs")
 pixels = pydicom.pixels
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
-RAMP = np.linspace(0, 4095, 64 * 48).astype(np.uint16).reshape(64, 48)
-
-
-def write(path, values=RAMP, kind="MONOCHROME2", encode=None, syntax=None, **tags):
-    dataset = pydicom.Dataset()
-    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    dataset.set_pixel_data(values, kind, 12)
-    dataset.update(tags)
-    if encode:
-        dataset.PixelData = pydicom.encaps.encapsulate([bytes(encode(values))])
-        dataset["PixelData"].VR, dataset.file_meta.TransferSyntaxUID = "OB", syntax
-    path.parent.mkdir(exist_ok=True)
-    dataset.save_as(path, enforce_file_format=True)
-    return path
 
 
 def packed(path, **options):

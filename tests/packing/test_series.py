@@ -5,9 +5,10 @@ import pytest
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.recipe.schema import Data
-from tests.images.test_dicom import RAMP, pydicom, write
 from tests.packing.test_channels import packed
+from tests.support.dicoms import RAMP, write
 
+pydicom = pytest.importorskip("pydicom")
 CT = {"RescaleSlope": 1, "RescaleIntercept": -1024, "WindowCenter": 0, "WindowWidth": 10}
 
 
