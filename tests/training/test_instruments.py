@@ -11,6 +11,7 @@ from dualtrain.loading import bags
 from tests.support.instruments import HIDDEN, TILE, band_5_of_6, marked_tile, one_tile_of_50, write_set
 from tests.support.results import read_summary, read_table, read_weights
 from tests.support.scenarios import observations, train_all
+from tests.support.tables import write_table
 from tests.support.tiny import tiny_recipe
 
 BINARY = {"task.kind": "binary", "train.epochs": 5, "train.norm_batch": 8}
@@ -182,3 +183,15 @@ def test_slides_with_one_telling_tile_of_50_are_learned_and_the_heat_map_finds_i
             marked_tile(n) for n in (1, 3, 5)
         ]
         assert Image.open(maps[0].path).size == (12 * TILE, 7 * TILE)
+
+
+@pytest.mark.parametrize("pick", ["first", "even"])
+def test_raw_files_of_several_frames_in_groups_give_the_scores_of_validation(tmp_path, pick):
+    table = write_set(tmp_path, stack_of_slices, 72)
+    write_table(table, [row | {"patient": f"{n // 6}-{n % 2}"} for n, row in enumerate(read_table(table))])
+    shards = dualtrain.pack(table, tmp_path / "shards", frames=True).path
+    views = {"data.views": {"by": "patient", "count": 2, "pick": pick}}
+    run = dualtrain.train(tiny_recipe(shards, tmp_path / "run", BAG | views)).dir
+    stored = scores_of(run / "predictions.csv")
+    assert len(np.unique(stored[:, 0])) == 8
+    assert on_raw_files(run, shards) == pytest.approx(stored, abs=1e-5)
