@@ -5,11 +5,11 @@ import pytest
 import dualtrain
 from benchmarks.padding import padded_tensors
 from dualtrain.backends.targets import xla_traits
-from dualtrain.backends.xla.launcher import XlaLauncher
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.loader import empty_batch
 from dualtrain.models.network import model_input
 from tests.support.layouts import ROOT
+from tests.support.on_xla import on_xla
 
 
 def test_only_large_tensors_with_short_last_axes_count():
@@ -36,7 +36,6 @@ def _input_handling(name, channels, bits, count, backend):
 
 @pytest.mark.xla
 @pytest.mark.parametrize("case", [("mammography", 1, 16, 4), ("whales", 3, 8, 16)])
-def test_the_flagships_input_handling_has_no_tensor_that_a_tpu_would_blow_up(case, monkeypatch):
-    monkeypatch.setenv("CPU_NUM_DEVICES", "1")
-    hlo = XlaLauncher("fp32").launch(partial(_input_handling, *case))
+def test_the_flagships_input_handling_has_no_tensor_that_a_tpu_would_blow_up(case):
+    hlo = on_xla(partial(_input_handling, *case))
     assert " gather(" in hlo and padded_tensors(hlo) == {}

@@ -1,19 +1,21 @@
+import os
 import re
 from functools import partial
 
 import pytest
 import torch
 
-from dualtrain.backends.xla.launcher import XlaLauncher
 from tests.support.families import compare_rungs
+from tests.support.on_xla import on_xla
 
 pytestmark = pytest.mark.xla
 
 
 @pytest.mark.parametrize("family", ["efficientnet", "resnet", "convnext", "vit"])
-def test_recomputation_changes_no_gradient_and_no_buffer(family, monkeypatch):
-    monkeypatch.setenv("CPU_NUM_DEVICES", "1")
-    assert XlaLauncher("fp32").launch(partial(compare_rungs, family, ["block", "nested"])) == 4
+def test_recomputation_changes_no_gradient_and_no_buffer(family):
+    # Simplifying the random generators' graphs would take most of the time.
+    flags = f"{os.environ['XLA_FLAGS']} --xla_disable_hlo_passes=simplification"
+    assert on_xla(partial(compare_rungs, family, ["block", "nested"]), {"XLA_FLAGS": flags}) == 4
 
 
 def _backward_graph(backend):
@@ -24,10 +26,9 @@ def _backward_graph(backend):
     return torch_xla._XLAC._get_xla_tensors_hlo([x.grad]), x.grad.cpu()
 
 
-def test_a_recomputation_takes_its_input_from_behind_a_barrier(monkeypatch):
+def test_a_recomputation_takes_its_input_from_behind_a_barrier():
     """Or the compiler would merge it with the first pass, and keep all that it was meant to free."""
-    monkeypatch.setenv("CPU_NUM_DEVICES", "1")
-    graph, gradient = XlaLauncher("fp32").launch(_backward_graph)
+    graph, gradient = on_xla(_backward_graph)
     operations = dict(re.findall(r"(%[\w.-]+) = .*? ([\w-]+\(.*)", graph))
 
     def origin(name):

@@ -1,7 +1,7 @@
 """A dualtrain command alone, on ranks, or on XLA replicas.
 
 `single`, `ranks` and `xla` are forked, which is quick. The ranks have no launcher.
-`python`, `accelerate`, `torchrun` and `tpu.sh` start as a user's do.
+`python` and `tpu.sh` start as a user's do. `accelerate` and `torchrun` are forked, and start their ranks afresh.
 """
 
 import os
@@ -47,7 +47,10 @@ def start(layout, *arguments, stdout, stderr, entry=ENTRY, replicas=None, env=()
     if layout in ("single", "ranks", "xla"):
         places = rank_variables(replicas, apart) if layout == "ranks" else [{}]
         return [Fork(entry, *arguments, stdout=stdout, stderr=stderr, cwd=cwd, env=variables | each) for each in places]
-    command = [sys.executable, *_launcher(layout, str(replicas)), "-m", entry, *arguments]
+    if layout in ("accelerate", "torchrun"):
+        command = *_launcher(layout, str(replicas)), "-m", entry, *arguments
+        return [Fork(*command, stdout=stdout, stderr=stderr, cwd=cwd, env=variables)]
+    command = [sys.executable, "-m", entry, *arguments]
     if layout == "tpu.sh":
         variables |= {"PYTHON": str(ROOT / "tests/support/python.sh"), "REAL_PYTHON": sys.executable, "ENTRY": entry}
         command = [str(ROOT / "launch/tpu.sh"), *arguments[1:]] if arguments[0] == "train" else command
@@ -59,11 +62,9 @@ def start(layout, *arguments, stdout, stderr, entry=ENTRY, replicas=None, env=()
 def _launcher(layout, replicas):
     if layout == "accelerate":
         options = ["--multi_gpu", "--num_processes", replicas, "--main_process_port", str(free_port())]
-        return ["-m", "accelerate.commands.launch", *options]
-    if layout == "torchrun":
-        options = ["--nproc-per-node", replicas, "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-        return ["-m", "torch.distributed.run", *options]
-    return []
+        return ["accelerate.commands.launch", *options]
+    options = ["--nproc-per-node", replicas, "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    return ["torch.distributed.run", *options]
 
 
 def run(layout, *arguments, status=0, timeout=600, **options):

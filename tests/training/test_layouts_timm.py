@@ -1,5 +1,6 @@
 """Real networks amplify rounding, so their layouts are measured against what fp32 itself costs."""
 
+import os
 from functools import cache
 
 import pytest
@@ -58,7 +59,8 @@ def test_layouts_differ_by_a_small_multiple_of_fp32s_own_error(recipe_of, plain,
 
     cases = [(model, size) for model in models for size in MICRO_BATCHES[layout]]
     recipes = {f"{model}-{size}": recipe_of(model, {"hardware.micro_batch": size}) for model, size in cases}
-    train_all(layout, tmp_path, recipes, replicas=2)
+    optimised = os.environ["XLA_FLAGS"].replace("level=0", "level=2")  # With so many weights, that pays.
+    train_all(layout, tmp_path, recipes, replicas=2, env={"XLA_FLAGS": optimised})
     for model, size in cases:
         assert multiple(model, size) < SMALL_MULTIPLE, (model, size)
     for name in recipes:

@@ -1,11 +1,9 @@
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 from tests.support import faults
+from tests.support.forks import Fork
 from tests.support.layouts import ROOT, free_port
 from tests.support.results import largest_difference, read_log, read_summary, read_weights
 from tests.support.tiny import pack_tiny, write_recipe
@@ -21,15 +19,13 @@ def on_its_disk(stage, rank):
 
 def launch_two_machines(stage):
     """Each has its own launcher."""
-    port, variables = str(free_port()), {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    port, variables = str(free_port()), {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     stage.begin_output()
     for rank in range(2):
         path = write_recipe(stage.folder / f"recipe-{rank}.yaml", stage.recipe(on_its_disk(stage, rank)))
         place = ["--nnodes", "2", "--node-rank", str(rank), "--master-addr", "127.0.0.1", "--master-port", port]
-        command = [sys.executable, "-m", "torch.distributed.run", *place, "-m", faults.__name__, "train"]
-        with stage.log.open("a") as output:
-            options = {"cwd": stage.folder, "env": variables, "stdout": output, "stderr": output}
-            stage.commands.append(subprocess.Popen([*command, path], **options))
+        options = {"cwd": stage.folder, "env": variables, "stdout": stage.log, "stderr": stage.log}
+        stage.commands.append(Fork("torch.distributed.run", *place, "-m", faults.__name__, "train", path, **options))
     assert stage.wait_for_end() == [0, 0], stage.output
 
 
