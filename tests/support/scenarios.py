@@ -5,6 +5,7 @@ plugins FOLDER/*.py. Each replica leaves what it observed in FOLDER/NAME.RANK.js
 """
 
 import json
+import os
 import sys
 import threading
 import time
@@ -23,6 +24,7 @@ from tests.support.network import TinyNormNet
 from tests.support.tiny import write_recipe
 
 _replica = threading.local()
+_threads = threading.Barrier(int(os.environ.get("CPU_NUM_DEVICES", 1)))
 
 
 def train_all(layout, folder, recipes, own_folders=False, **options):
@@ -76,7 +78,9 @@ def _observe(module, inputs, output):
 
 def _observing(log_step):
     def observed(*arguments, **options):
+        _threads.wait()  # XLA's counters are the whole process's, so no replica may run ahead of the count.
         _replica.steps.append(_counters() | {"traces": len(_replica.passes)})
+        _threads.wait()
         return log_step(*arguments, **options)
 
     return observed

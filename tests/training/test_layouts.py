@@ -182,7 +182,7 @@ def test_no_operator_falls_back_to_the_cpu(runs, name):
 
 @pytest.mark.xla
 def test_the_device_is_not_read_between_logs(runs):
-    """Only the ends of epochs log, and a fresh trace reads its seeds. The count is of all replicas, so it lags."""
+    """Only the ends of epochs log, and a fresh trace reads its seeds. Each count is taken before its step logs."""
     steps = observations(runs("xla"), "schedule_3x")[0]["steps"]
     reads, traces = (np.reshape([entry[name] for entry in steps], (6, 6)) for name in ("reads", "traces"))
     quiet = np.ptp(traces, axis=1) == 0
