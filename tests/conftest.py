@@ -13,11 +13,11 @@ from tests.support.tiny import pack_tiny, tiny_recipe
 
 # Left to itself, torch_xla looks for a TPU, and asks the cloud's metadata server about it.
 os.environ["PJRT_DEVICE"] = "CPU"
+os.environ.pop("CPU_NUM_DEVICES", None)  # Each test that rehearses sets its own.
 # Nor may a cloud client look for credentials, or reach anything but this machine.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
 os.environ.update(AWS_ACCESS_KEY_ID="dummy-user", AWS_SECRET_ACCESS_KEY="dummy-secret", AWS_DEFAULT_REGION="us-east-1")
 # XLA's CPU compiler spends most of a test optimising machine code that then runs for a moment.
-# Its threads then spin on cores that other tests need.
 os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false "
     "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_multi_thread_eigen=false"
