@@ -179,9 +179,16 @@ def test_a_damaged_truth_file_is_refused_and_train_rebuilds_it(recipe):
         ({"image_size": "big"}, "--image-size"),
         ({"out": __file__}, "something other"),
         ({"label": "x"}, "go with --input"),
+        ({"out": "both", "save": "./both"}, "name one file"),
+        ({"out": "rows.parquet"}, "written as CSV"),
+        ({"group": "site", "table": "sites.csv"}, "all of one group"),
+        ({"by": "site", "table": "others.csv"}, "^--table:"),
     ],
 )
-def test_bad_options_are_named(runs, options, message):
+def test_bad_options_are_named(runs, options, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_table(tmp_path / "sites.csv", [{"image": row["image"], "site": "north"} for row in ROWS])
+    write_table(tmp_path / "others.csv", [{"image": "other.png", "site": "north"}])
     with pytest.raises(dualtrain.UserError, match=message):
         dualtrain.evaluate(runs[0].dir, **options)
 
@@ -196,3 +203,31 @@ def test_one_fold_keeps_its_number_and_groups_must_be_whole(runs, tmp_path):
     assert set(dualtrain.evaluate(runs[0].dir / "fold-1").rows["fold"].to_pylist()) == {1}
     with pytest.raises(dualtrain.UserError, match="no row, for 92 of the 96 samples"):
         dualtrain.evaluate(runs[0].dir, group="patient", table=write_table(tmp_path / "some.csv", ROWS[:4]))
+
+
+def test_no_run_one_run_twice_and_too_many_slices_are_refused(runs, monkeypatch):
+    with pytest.raises(dualtrain.UserError, match="at least one run"):
+        dualtrain.evaluate([])
+    with pytest.raises(dualtrain.UserError, match="named twice"):
+        dualtrain.evaluate([runs[0].dir, runs[1].dir / ".." / "a"])
+    monkeypatch.setattr("dualtrain.commands.evaluate.MAX_SLICES", 23)
+    with pytest.raises(dualtrain.UserError, match="--by patient has 24 values, and the limit is 23"):
+        dualtrain.evaluate(runs[0].dir, by="patient")
+
+
+def test_a_blend_that_is_damaged_newer_or_without_its_runs_is_refused(runs, tmp_path):
+    path = dualtrain.evaluate([run.dir for run in runs], save=tmp_path / "blend.json").blend_path
+    with pytest.raises(dualtrain.UserError, match="evaluated on new data"):
+        dualtrain.evaluate(path)
+    with pytest.raises(dualtrain.UserError, match="export each of its runs"):
+        dualtrain.export(path, tmp_path / "model.pt2")
+    content = json.loads(path.read_text())
+    for change, message in [
+        ({"format": "other"}, "nor a whole blend"),
+        ({"temperature": 0}, "nor a whole blend"),
+        ({"version": 2}, "newer dualtrain"),
+        ({"runs": [each | {"path": "gone"} for each in content["runs"]]}, "needs its runs in their places"),
+    ]:
+        path.write_text(json.dumps(content | change))
+        with pytest.raises(dualtrain.UserError, match=message):
+            dualtrain.load(path)

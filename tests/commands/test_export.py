@@ -9,8 +9,10 @@ import torch
 from PIL import Image
 
 import dualtrain
+from dualtrain.cli.main import app
 from dualtrain.images.codecs import pack_pixels
 from dualtrain.images.settings import Packing
+from dualtrain.inference.exporting import graphs
 from dualtrain.inference.exporting.framer import Framer
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
@@ -141,3 +143,52 @@ def test_an_export_that_is_wrong_or_would_replace_another_file_leaves_nothing(re
     with pytest.raises(dualtrain.RunError, match="differ from predict's"):
         dualtrain.export(run.dir, tmp_path / "out/model.pt2")
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.fixture(scope="module")
+def trained(tiny_shards, tmp_path_factory):
+    return dualtrain.train(tiny_recipe(tiny_shards, tmp_path_factory.mktemp("run"), {"train.epochs": 1})).dir
+
+
+@pytest.mark.parametrize(
+    ("out", "options", "message"),
+    [
+        ("model.bin", {}, "Give --format"),
+        ("s3://bucket/model.pt2", {}, "must be local"),
+        (f"{__file__}/model.pt2", {}, "Can't write"),
+        ("folder", {"flips": "horizontal"}, "holds one bare model"),
+    ],
+)
+def test_a_mistake_is_named(trained, tmp_path, monkeypatch, out, options, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(dualtrain.UserError, match=message):
+        dualtrain.export(trained, out, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("writer", "message"),
+    [
+        (lambda *_: {}["operator"], "can't export this model .*operator"),
+        (lambda *_: lambda inputs: inputs["other"], "fails on images of .* not kept"),
+    ],
+)
+def test_a_failure_of_the_exporter_or_its_file_is_one_line_and_leaves_nothing(
+    trained, tmp_path, monkeypatch, writer, message
+):
+    monkeypatch.setattr(graphs, "write_torch", writer)
+    with pytest.raises(dualtrain.RunError, match=message):
+        dualtrain.export(trained, tmp_path / "model.pt2")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_says_what_packing_did_and_the_caller_must_repeat(tmp_path, capsys):
+    pack_tiny(tmp_path, 16, 4, pixels=lambda index: np.pad(tiny_pixels(index), ((3, 9), (8, 2), (0, 0))))
+    roi = dualtrain.Roi(foreground=True, mirror="left")
+    shards = dualtrain.pack(tmp_path / "labels.csv", tmp_path / "regions", roi=roi, size=64).path
+    run = dualtrain.train(tiny_recipe(shards, tmp_path / "run", VIT | {"train.epochs": 1}))
+    capsys.readouterr()
+    app(["export", str(run.dir), str(tmp_path / "folder")], standalone_mode=False)
+    steps = capsys.readouterr().out.split("Left to the caller:\n")[1].splitlines()
+    expected = ["--roi-foreground", "lie on the left", "to fit 64x64 px", "JPEG of quality 90", "to a smaller size"]
+    assert [words in step for words, step in zip(expected, steps, strict=True)] == [True] * 5

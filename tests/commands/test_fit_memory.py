@@ -98,6 +98,20 @@ def test_a_mistake_is_named(inputs, memory, words):
         dualtrain.fit_memory(UNet(), inputs, memory)
 
 
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: torch.relu, "needs an nn.Module"),
+        (lambda: nn.DataParallel(nn.Linear(2, 2)), "Use DistributedDataParallel"),
+        (lambda: torch.compile(nn.Linear(2, 2), backend="eager"), "compiled or scripted"),
+        (lambda: nn.LazyLinear(2), "Call it once before"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused(make, words):
+    with pytest.raises(dualtrain.UserError, match=words):
+        dualtrain.fit_memory(make(), (torch.ones(1, 2),), "min")
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_model_that_checkpoints_by_itself_is_refused(reentrant):
     block = Applying(lambda x: checkpoint(nn.Dropout(0.2), x, use_reentrant=reentrant))

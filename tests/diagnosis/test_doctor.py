@@ -126,6 +126,7 @@ P100 = {"name": "P100", "capability": [6, 0], "fault": "CUDA error: no kernel im
         ("echo CUDA Version: 12.4", {"built_for": None, "cards": []}, "without CUDA", "torch==2.8"),
         ("echo CUDA Version: 12.4", {"built_for": "13.0", "cards": []}, "up to CUDA 12.4", "torch==2.8"),
         ("echo CUDA Version: 13.0", {"built_for": "13.0", "cards": [P100]}, "no kernels for the P100", "CUDA 12.6"),
+        ("true", {"built_for": "13.0", "cards": [P100 | {"fault": "out of memory"}]}, "is taken", "end the process"),
     ],
 )
 def test_gpus_that_do_not_work(tmp_path, monkeypatch, smi, facts, cause, remedy):

@@ -1,6 +1,7 @@
 import io
 import json
 import tarfile
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import tifffile
 from PIL import Image
 
 import dualtrain
+from dualtrain.images.shapes import UnreadableImage
+from dualtrain.images.slides import open_slide
 from tests.support.instruments import TILE, tissue, write_slide
 
 PIXELS = tissue(np.random.default_rng(0), (1, 2), 4, 6)
@@ -96,3 +99,31 @@ def test_dim_glass_is_no_tissue_and_other_colours_are_refused(tmp_path):
     write_slide(tmp_path / "in/b.tif", PIXELS[..., 0], photometric="miniswhite")
     corners, _, result = tiles(tmp_path, max_unreadable=0.5)
     assert corners == TISSUE and "MINISWHITE" in result.unreadable["b.tif"]
+
+
+@pytest.mark.parametrize(
+    ("description", "resolution", "mpp"),
+    [
+        ('<OME><Pixels PhysicalSizeX="250" PhysicalSizeXUnit="nm"/></OME>', (1, 1), 0.25),
+        ('<OME><Pixels PhysicalSizeX="0.5"/></OME>', (1, 1), 0.5),
+        ("ImageJ=1.54\nunit=micron", (4, 4), 0.25),
+        ("ImageJ=1.54\nunit=micron", (4, 2), None),
+    ],
+)
+def test_the_scale_is_read_where_other_programs_write_it(tmp_path, description, resolution, mpp):
+    options = {"description": description, "resolution": resolution, "resolutionunit": "NONE", "metadata": None}
+    tifffile.imwrite(tmp_path / "slide.tif", PIXELS, tile=(TILE, TILE), **options)
+    with closing(open_slide(tmp_path / "slide.tif")) as slide:
+        assert slide.mpp == pytest.approx(mpp)
+
+
+def test_a_slide_of_16_bits_or_without_its_end_is_unreadable(tmp_path):
+    tifffile.imwrite(tmp_path / "deep.tif", PIXELS.astype(np.uint16), tile=(TILE, TILE))
+    with pytest.raises(UnreadableImage, match="8 bits, not uint16"):
+        open_slide(tmp_path / "deep.tif")
+    tifffile.imwrite(tmp_path / "cut.tif", PIXELS, tile=(TILE, TILE))
+    (tmp_path / "cut.tif").write_bytes((tmp_path / "cut.tif").read_bytes()[:-100])
+    with closing(open_slide(tmp_path / "cut.tif")) as slide:
+        assert (slide.read(0, 0, 0, TILE, TILE) == PIXELS[:TILE, :TILE]).all()
+        with pytest.raises(UnreadableImage, match="ends before this tile"):
+            slide.read(0, 0, 0, *PIXELS.shape[:2])
