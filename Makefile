@@ -12,6 +12,8 @@ TIMM_SOURCE = https://raw.githubusercontent.com/huggingface/pytorch-image-models
 ON_ONE_GPU = CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES%%,*}"; CUDA_VISIBLE_DEVICES="$${CUDA_VISIBLE_DEVICES:-0}" \
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}:$(CURDIR)/.peers" PYTHONUNBUFFERED=1
 CONDA_CREATE = micromamba create -q -y --override-channels -c conda-forge -p
+# Tests start Python hundreds of times, and each start would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test first-lane second-lane test-eager test-xla lint docs bench peers bench-tpu-memory
 .PHONY: gpu-present gpu-check gpu-race gpu-profile
@@ -24,9 +26,9 @@ demo: .venv/.installed
 check: lint
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n auto --dist loadfile -m 'not slow and not xla and not cuda'
 
-# Two lanes of about the same length run side by side.
+# Two lanes of about the same length run side by side. The second installs torch-xla while the first already tests.
 WITH_XLA = tests/benchmarks tests/commands tests/diagnosis tests/memory
-test: .venv/.installed .venv-xla/.installed .venv-s3/bin/minio
+test: .venv/.installed .venv-s3/bin/minio
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=target first-lane second-lane
 
 first-lane:

@@ -1,15 +1,13 @@
+"""With `-n`, the workers start only once this file is loaded. So it imports nothing heavy at its top."""
+
 import gc
 import os
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
-import torch
 
-import tests.support.network  # noqa: F401
-from dualtrain import plugins
-from tests.support.tables import pack_table
-from tests.support.tiny import pack_tiny, tiny_recipe
+from dualtrain.host.collector import collection_paused
 
 # Left to itself, torch_xla looks for a TPU, and asks the cloud's metadata server about it.
 os.environ["PJRT_DEVICE"] = "CPU"
@@ -22,38 +20,65 @@ os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false "
     "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_multi_thread_eigen=false"
 )
-torch.set_num_threads(1)  # The tensors are tiny, and idle threads spin on cores that other tests need.
 pytest.register_assert_rewrite("tests.support.layouts", "tests.support.results")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with collection_paused():
+        try:
+            return (yield)
+        finally:
+            gc.freeze()  # What the tests imported lasts, so no later search for garbage need walk it.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _tiny_networks():
+    import torch
+
+    import tests.support.network  # noqa: F401
+
+    torch.set_num_threads(1)  # The tensors are tiny, and idle threads spin on cores that other tests need.
 
 
 @pytest.fixture(scope="session")
 def tiny_shards(tmp_path_factory):
     """64 training and 16 validation samples, beside their images/ and labels.csv. Tests only read them."""
+    from tests.support.tiny import pack_tiny
+
     return pack_tiny(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture
 def recipe(tiny_shards, tmp_path):
     """The tiny recipe, whose run.dir is tmp_path / "run"."""
+    from tests.support.tiny import tiny_recipe
+
     return tiny_recipe(tiny_shards, tmp_path / "run")
 
 
 @pytest.fixture(scope="session")
 def table_shards(tmp_path_factory):
     """96 samples with a column of every kind: see `table_row`."""
+    from tests.support.tables import pack_table
+
     return pack_table(tmp_path_factory.mktemp("table"))
 
 
-@pytest.fixture(autouse=True)
-def _quick_collections(monkeypatch, request):
+@pytest.fixture(scope="session", autouse=True)
+def _quick_collections(request):
     """A run collects garbage several times, which takes longer in pytest's large heap than a tiny run does."""
-    if not request.node.get_closest_marker("cuda"):
-        young = SimpleNamespace(collect=partial(gc.collect, 1), freeze=gc.freeze, unfreeze=gc.unfreeze)
-        monkeypatch.setattr("dualtrain.host.heap.gc", young)
+    with pytest.MonkeyPatch.context() as patch:
+        if not any(test.get_closest_marker("cuda") for test in request.session.items):
+            young = SimpleNamespace(collect=partial(gc.collect, 1), freeze=lambda: None, unfreeze=lambda: None)
+            patch.setattr("dualtrain.host.heap.gc", young)
+        yield
 
 
 @pytest.fixture(autouse=True)
 def _own_plugins(monkeypatch):
     """What a test registers ends with it."""
+    from dualtrain import plugins
+
     for name in ("_ENTRIES", "_LOADED"):
         monkeypatch.setattr(plugins, name, dict(getattr(plugins, name)))
