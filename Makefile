@@ -15,7 +15,7 @@ CONDA_CREATE = micromamba create -q -y --override-channels -c conda-forge -p
 # Tests start Python hundreds of times, and each start would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test first-lane second-lane test-eager test-xla lint docs bench peers bench-tpu-memory
+.PHONY: demo check test first-part second-part test-eager test-xla lint docs bench peers bench-tpu-memory
 .PHONY: gpu-present gpu-check gpu-race gpu-profile
 .PHONY: dist wheels docker-pins check-installs check-images check-versions
 
@@ -26,22 +26,23 @@ demo: .venv/.installed
 check: lint
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n auto --dist loadfile -m 'not slow and not xla and not cuda'
 
-# Two lanes of about the same length run side by side. The second installs torch-xla while the first already tests.
-WITH_XLA = tests/benchmarks tests/commands tests/diagnosis tests/memory
+# Three parts run two at a time, and one that fails stops no other. The first starts while torch-xla installs.
+SECOND_PART = tests/benchmarks tests/commands tests/diagnosis tests/memory
 test: .venv/.installed .venv-s3/bin/minio
-	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=target first-lane second-lane
+	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=target first-part test-xla second-part
 
-first-lane:
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest $(addprefix --ignore=,$(WITH_XLA))
+first-part:
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest $(addprefix --ignore=,$(SECOND_PART))
 
-second-lane: test-xla
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -p no:cacheprovider $(WITH_XLA)
+# One of these tests runs `doctor` in .venv-xla.
+second-part: .venv-xla/.installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -p no:cacheprovider $(SECOND_PART)
 
 test-eager: .venv/.installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest
 
 test-xla: .venv-xla/.installed
-	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU .venv-xla/bin/python -m pytest -m xla -p no:cacheprovider
+	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU .venv-xla/bin/python -m pytest -m xla -p no:cacheprovider $(ARGS)
 
 lint: .venv/.installed .venv-lint/.installed
 	.venv/bin/ruff check

@@ -166,19 +166,21 @@ def test_a_mistake_is_named(trained, tmp_path, monkeypatch, out, options, messag
     assert not list(tmp_path.iterdir())
 
 
+def fail_at_length(*_):
+    raise NotImplementedError("No such\n  operator.\n\nThe whole graph follows.")
+
+
 @pytest.mark.parametrize(
     ("writer", "message"),
-    [
-        (lambda *_: {}["operator"], "can't export this model .*operator"),
-        (lambda *_: lambda inputs: inputs["other"], "fails on images of .* not kept"),
-    ],
+    [(fail_at_length, "can't export this model"), (lambda *_: fail_at_length, "fails on images of .* not kept")],
 )
 def test_a_failure_of_the_exporter_or_its_file_is_one_line_and_leaves_nothing(
     trained, tmp_path, monkeypatch, writer, message
 ):
     monkeypatch.setattr(graphs, "write_torch", writer)
-    with pytest.raises(dualtrain.RunError, match=message):
+    with pytest.raises(dualtrain.RunError, match=message) as error:
         dualtrain.export(trained, tmp_path / "model.pt2")
+    assert str(error.value).endswith("(NotImplementedError: No such operator).") and "\n" not in str(error.value)
     assert not list(tmp_path.iterdir())
 
 

@@ -19,6 +19,7 @@ from functools import cache, partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+SEARCH_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 REPLICA_MARK = "--multiprocessing-fork"
 """XLA's supervisor knows a replica by this word in its command line, and a fork has its parent's."""
 _IMPORTS = (
@@ -40,7 +41,7 @@ _one_question = threading.Lock()
 @cache
 def _server():
     """It ends when its input closes, with this process."""
-    variables = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    variables = {**os.environ, "PYTHONPATH": SEARCH_PATH, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     server = subprocess.Popen([sys.executable, "-m", __name__, REPLICA_MARK], env=variables, cwd=ROOT, **pipes)
     atexit.register(server.communicate)

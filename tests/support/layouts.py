@@ -13,7 +13,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from tests.support.forks import ROOT, Fork
+from tests.support.forks import ROOT, SEARCH_PATH, Fork
 
 ENTRY = "tests.support.entry"
 REPLICAS = {"single": 1, "ranks": 2, "xla": 8, "python": 1, "accelerate": 2, "torchrun": 2, "tpu.sh": 8}
@@ -38,8 +38,7 @@ def start(layout, *arguments, stdout, stderr, entry=ENTRY, replicas=None, env=()
     They add to the files `stdout` and `stderr`.
     """
     arguments, replicas = [str(argument) for argument in arguments], replicas or REPLICAS[layout]
-    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    variables = {"PYTHONPATH": search_path, "OMP_NUM_THREADS": "1", **dict(env)}
+    variables = {"PYTHONPATH": SEARCH_PATH, "OMP_NUM_THREADS": "1", **dict(env)}
     if layout in ("xla", "tpu.sh"):
         variables |= {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(replicas)}
     if layout == "xla" and arguments[0] == "train":

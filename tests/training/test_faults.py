@@ -226,5 +226,6 @@ def test_a_launcher_that_is_killed_while_its_replicas_start_leaves_none_waiting(
 
 
 def children(stage):
+    """Until it starts its own program, a child is a copy of the launcher, and is left out."""
     launcher = psutil.Process(stage.commands[0].pid)
-    return [child for child in replica_processes(stage) if child != launcher]
+    return [child for child in replica_processes(stage) if child.cmdline() != launcher.cmdline()]

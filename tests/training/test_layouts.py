@@ -186,5 +186,5 @@ def test_the_device_is_not_read_between_logs(runs):
     steps = observations(runs("xla"), "schedule_3x")[0]["steps"]
     reads, traces = (np.reshape([entry[name] for entry in steps], (6, 6)) for name in ("reads", "traces"))
     quiet = np.ptp(traces, axis=1) == 0
-    assert quiet.sum() >= 2 and (np.diff(reads[quiet, 2:], axis=1) == 0).all()
+    assert quiet.sum() >= 2 and (np.diff(reads[quiet], axis=1) == 0).all()
     assert (np.diff(reads[:, -1]) > 0).all()
