@@ -34,7 +34,7 @@ test: .venv/.installed .venv-s3/bin/minio
 first-part:
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest $(addprefix --ignore=,$(SECOND_PART))
 
-# One of these tests runs `doctor` in .venv-xla.
+# A test of `doctor` borrows torch-xla from .venv-xla.
 second-part: .venv-xla/.installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -p no:cacheprovider $(SECOND_PART)
 

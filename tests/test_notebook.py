@@ -7,6 +7,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.support.forks import SEARCH_PATH
 from tests.support.layouts import ROOT
 from tests.support.results import read_summary, read_table
 
@@ -40,7 +41,7 @@ def test_it_trains_on_replicas_shows_progress_and_a_second_run_stops_on_an_inter
     tmp_path, monkeypatch, hardware, where
 ):
     monkeypatch.setenv("CPU_NUM_DEVICES", "2")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", SEARCH_PATH)
     monkeypatch.setenv("PATH", os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
     notebook = nbformat.read(ROOT / "examples/notebook.ipynb", 4)
     notebook.cells[1].source += SMALL % hardware

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import dualtrain
+from tests.support.forks import SEARCH_PATH
 from tests.support.layouts import ROOT
 from tests.support.tasks import STAGED
 from tests.support.tiny import write_recipe
@@ -32,7 +33,7 @@ def command(recipe, tmp_path):
         return subprocess.run(
             [sys.executable, "-c", f"{prelude}\nfrom dualtrain.cli.main import main; main()", *line.split()],
             cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": str(ROOT)} | variables,
+            env=os.environ | {"PYTHONPATH": SEARCH_PATH} | variables,
             input=stdin,
             capture_output=True,
             text=True,

@@ -13,6 +13,7 @@ import dualtrain
 from dualtrain.backends import presence
 from dualtrain.diagnosis import collective, devices, host, versions
 from dualtrain.host.cgroups import Cgroups, MemoryLimit
+from tests.support.forks import SEARCH_PATH
 from tests.support.layouts import ROOT
 
 
@@ -21,7 +22,7 @@ def faults(findings):
 
 
 def command(*arguments, path):
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(path), str(ROOT)])}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(path), SEARCH_PATH])}
     return subprocess.run(
         [sys.executable, "-m", "dualtrain", *arguments], env=variables, capture_output=True, text=True
     )
@@ -156,7 +157,7 @@ def in_each_rank(tmp_path, monkeypatch):
 
     def install(code):
         (tmp_path / "sitecustomize.py").write_text(f"import os, sys, time\n{code}")
-        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT)]))
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), SEARCH_PATH]))
         monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
 
     return install

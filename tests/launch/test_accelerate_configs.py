@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support.forks import SEARCH_PATH
 from tests.support.layouts import ROOT, finish, free_port
 
 
@@ -11,7 +12,7 @@ def accelerate(config, *arguments):
     command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", ROOT / "launch/accelerate" / config]
     return subprocess.Popen(
         [*command, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"PYTHONPATH": SEARCH_PATH, "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from tests.support import faults
-from tests.support.forks import Fork
-from tests.support.layouts import ROOT, free_port
+from tests.support.forks import SEARCH_PATH, Fork
+from tests.support.layouts import free_port
 from tests.support.results import largest_difference, read_log, read_summary, read_weights
 from tests.support.tiny import pack_tiny, write_recipe
 
@@ -19,7 +19,7 @@ def on_its_disk(stage, rank):
 
 def launch_two_machines(stage):
     """Each has its own launcher."""
-    port, variables = str(free_port()), {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    port, variables = str(free_port()), {"PYTHONPATH": SEARCH_PATH, "OMP_NUM_THREADS": "1"}
     stage.begin_output()
     for rank in range(2):
         path = write_recipe(stage.folder / f"recipe-{rank}.yaml", stage.recipe(on_its_disk(stage, rank)))

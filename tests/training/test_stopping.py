@@ -8,7 +8,7 @@ from datetime import datetime
 import pytest
 
 import dualtrain
-from tests.support.layouts import ROOT
+from tests.support.forks import SEARCH_PATH
 from tests.support.results import read_log, read_summary
 from tests.support.resumption import assert_identical, assert_resumable
 from tests.support.stage import checkpoint_steps
@@ -141,6 +141,6 @@ def test_a_command_in_a_notebooks_cell_counts_from_the_kernels_start(tmp_path, p
     (tmp_path / f"{parent}.py").write_text(
         f"import subprocess, sys, time\ntime.sleep(0.5)\nsubprocess.run([sys.executable, '-c', {child!r}], check=True)"
     )
-    variables = {**os.environ, "PYTHONPATH": str(ROOT)}
+    variables = {**os.environ, "PYTHONPATH": SEARCH_PATH}
     head_start = float(subprocess.check_output([sys.executable, "-m", parent], cwd=tmp_path, env=variables))
     assert head_start > 0.45 if counts_from_parent else head_start == 0
