@@ -58,13 +58,7 @@ def embed(
         raise UserError("Overrides apply to a recipe, not to a finished run.")
     else:
         member = TrainedRun(str(model))
-    source = (
-        input
-        if input is not None
-        else own
-        if is_recipe(model)
-        else Dataset(member.recipe.data, rules=member.recipe.run.rules)
-    )
+    source = input if input is not None else own if is_recipe(model) else Dataset(member.recipe.data)
     launcher = choose_launcher(hardware)
     ensemble = Ensemble.on([member], source, RawOptions(images, image_column, roi_masks, roi_run, table), flips)
     launcher.launch(partial(with_plugins, files, partial(_embed_on, ensemble, hardware, path)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dualtrain.data.tables.cells import Columns, categories, positions
-from dualtrain.data.tables.numbers import is_numeric, number, numbers
+from dualtrain.data.tables.numbers import is_numeric, numbers
 from dualtrain.errors import UserError
 
 MAX_CATEGORIES = 256
@@ -33,12 +33,12 @@ class Input:
         return np.stack([np.nan_to_num(values), np.isnan(values)], 1)
 
 
-def fit_input(table: Columns, name: str, categorical: bool, training: np.ndarray, rules: int) -> Input:
+def fit_input(table: Columns, name: str, categorical: bool, training: np.ndarray) -> Input:
     texts, _ = categories(table.column(name).take(training))
     if not texts:
         raise UserError(f"data.inputs: {name} is empty for every training sample. Remove it.")
     # A few words among many numbers are a mistake, which `numbers` names.
-    numeric = sum(number(text) is not None if rules == 1 else is_numeric(text) for text in texts)
+    numeric = sum(map(is_numeric, texts))
     if not categorical and 2 * numeric > len(texts):
         values = numbers(table, name, "data.inputs", "Mend it, or name the column in data.categorical.")[training]
         known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)

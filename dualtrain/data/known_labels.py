@@ -8,7 +8,6 @@ from dualtrain.data.tables.cells import Columns, categories
 from dualtrain.data.tables.numbers import number
 from dualtrain.data.targets import LabelSpace, one_hot, read_presences, read_shares, read_target
 from dualtrain.errors import UserError, quoted
-from dualtrain.recipe.schema import RULES
 from dualtrain.recipe.task import Task
 
 _KEY = "--input"
@@ -22,7 +21,7 @@ def read_known(table: Columns, columns: list[str], target: LabelSpace, task: Tas
         ]
         return np.hstack([one_hot(np.nan_to_num(codes[:, 0], nan=-1), part.outputs) for codes, part in own])
     if target.kind == "regression" or len(columns) > 1:
-        return read_target(table, columns, target.kind, _KEY, task, RULES)[1]
+        return read_target(table, columns, target.kind, _KEY, task)[1]
     cells, codes = categories(table.column(columns[0]))
     if target.kind == "multilabel":
         return _listed(cells, target, columns[0])[codes]

@@ -80,11 +80,7 @@ def label_doubts(dataset: Dataset, data: Data, task: Task, labels: Labels) -> It
         yield from _of_counts(labels)
         if len(columns) == 1 and task.kind != "multitarget":
             cells = categories(dataset.column(columns[0]))[0]
-            yield from (
-                _of_lists(cells, task, labels, dataset.rules)
-                if task.kind == "multilabel"
-                else _of_classes(task, labels)
-            )
+            yield from (_of_lists(cells, task, labels) if task.kind == "multilabel" else _of_classes(task, labels))
 
 
 def near_misses(key: str, column: str, names: list[str], noun: str, blanks: bool = True) -> Iterator[str]:
@@ -184,14 +180,14 @@ def _of_classes(task: Task, labels: Labels) -> Iterator[str]:
         yield f"task.metrics: kappa ranks the classes as {quoted(names)}. For another order, number them."
 
 
-def _of_lists(cells: list[str], task: Task, labels: Labels, rules: int) -> Iterator[str]:
+def _of_lists(cells: list[str], task: Task, labels: Labels) -> Iterator[str]:
     names, separator = labels.classes, labels.encoding.main.separator
     if task.separator is not None and (
         left := [
             name for name in names if any(mark in name for mark in (*SEPARATORS[:2], "[", "]")) or name.endswith(",")
         ]
     ):
-        remedy = "Remove that key, or set it to what the cells use." if rules > 1 else "A new run reads them better."
+        remedy = "Remove that key, or set it to what the cells use."
         yield f"data.label: with task.separator {separator!r}, {quoted(left[:3])} count as labels. {remedy}"
     elif task.separator is None and separator == " ":
         split = [cell for cell in cells if " " in cell and cell not in names and cell[0] not in "[({"]

@@ -113,10 +113,10 @@ class Labels:
 
 
 def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Labels:
-    task, columns, rules = task or Task(), listed(data.label), dataset.rules
+    task, columns = task or Task(), listed(data.label)
     cells, others = LabelCells(dataset, data, columns), [name for each in task.auxiliary for name in listed(each.label)]
     notes = list(cells.idle_entries([*columns, *others]))
-    main, truth = read_target(cells, columns, task.kind, "data.label", task, rules)
+    main, truth = read_target(cells, columns, task.kind, "data.label", task)
     truth = cells.masked(truth)
     _check_blanks(cells, main, truth)
     if task.kind == "retrieval" and task.new_label in main.names:
@@ -126,16 +126,14 @@ def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Label
     classes = strata(main, truth)
     training, validation = split(dataset, data, task, classes, notes)
     read = [(main, truth)]
-    read += [
-        read_target(cells, listed(each.label), each.kind, "task.auxiliary", task, rules) for each in task.auxiliary
-    ]
-    fitted = [target.fitted(values[training], rules) for target, values in read]
+    read += [read_target(cells, listed(each.label), each.kind, "task.auxiliary", task) for each in task.auxiliary]
+    fitted = [target.fitted(values[training]) for target, values in read]
     learned = np.hstack([target.learned(values) for target, (_, values) in zip(fitted, read, strict=True)])
     if len(read) == 1 and main.indexed:
         learned = truth  # One array, not two.
     if data.weight is not None:
         learned = np.hstack([learned, _weights(dataset, data.weight, training)[:, None]])
-    inputs = [fit_input(dataset, name, name in data.categorical, training, rules) for name in data.inputs]
+    inputs = [fit_input(dataset, name, name in data.categorical, training) for name in data.inputs]
     pools = groups(dataset, task.pool_by, "task.pool_by", validation)[1] if task.pool_by else None
     encoded = encode_inputs(dataset, inputs)
     return Labels(

@@ -69,7 +69,7 @@ class LabelSpace:
         """The scores of a sample of which nothing is known."""
         return np.array(self.counts) / self.samples
 
-    def fitted(self, values: np.ndarray, rules: int) -> "LabelSpace":
+    def fitted(self, values: np.ndarray) -> "LabelSpace":
         """With the statistics of the training samples' `values`."""
         known = np.maximum(1, (~np.isnan(values)).sum(0))
         if self.indexed:
@@ -79,16 +79,14 @@ class LabelSpace:
         spreads = np.sqrt(np.nansum((values - means) ** 2, 0) / known) if self.kind == "regression" else np.empty(0)
         means = np.array([1 - means[0], means[0]]) if self.kind == "binary" else means
         sums = means * len(values)
-        counts = (sums if self.kind == "regression" and rules > 1 else sums.round(6)).tolist()
+        counts = (sums if self.kind == "regression" else sums.round(6)).tolist()
         return replace(self, counts=counts, samples=len(values), spreads=np.where(spreads > 0, spreads, 1).tolist())
 
     def learned(self, values: np.ndarray) -> np.ndarray:
         return (values - self.means) / self.spreads if self.kind == "regression" else values
 
 
-def read_target(
-    table: Columns, columns: list[str], kind: str, key: str, task: Task, rules: int
-) -> tuple[LabelSpace, np.ndarray]:
+def read_target(table: Columns, columns: list[str], kind: str, key: str, task: Task) -> tuple[LabelSpace, np.ndarray]:
     """The values are [samples, width], with NaN for a blank cell."""
     if len(columns) > 1 and kind in ("binary", "retrieval"):
         raise UserError(f"{key}: a {kind} task takes one column, not {', '.join(columns)}.")
@@ -100,13 +98,13 @@ def read_target(
     if kind == "multitarget":
         return _several(table, columns, key, by_columns.separator)
     if len(columns) > 1:
-        values = np.stack([read_shares(table, name, key, rules) for name in columns], 1)
+        values = np.stack([read_shares(table, name, key) for name in columns], 1)
         return by_columns, _normalised(table, values, columns, key) if kind == "multiclass" else values
     names, codes = categories(table.column(columns[0]))
     if kind == "multilabel":
-        return _listed(names, codes, task.separator or (" " if rules == 1 else None), key)
+        return _listed(names, codes, task.separator, key)
     positive = task.positive if key == "data.label" else None
-    if kind == "binary" and rules > 1 and (found := _yes_or_no(names, codes, positive)):
+    if kind == "binary" and (found := _yes_or_no(names, codes, positive)):
         return found
     if len(names) < 2:
         refuse_blanks(table, codes < 0, columns[0], key)
@@ -155,8 +153,8 @@ def _yes_or_no(names: list[str], codes: np.ndarray, positive: str | None) -> tup
     return LabelSpace("binary", classes[::-1] if flipped else classes), (1 - values if flipped else values)[:, None]
 
 
-def read_shares(table: Columns, name: str, key: str, rules: int = 1) -> np.ndarray:
-    if rules > 1 and (present := read_presences(*categories(table.column(name)))) is not None:
+def read_shares(table: Columns, name: str, key: str) -> np.ndarray:
+    if (present := read_presences(*categories(table.column(name)))) is not None:
         return present
     values = numbers(table, name, key, "Write 1 and 0, or yes and no.")
     if len(wrong := np.flatnonzero((values < 0) | (values > 1))):

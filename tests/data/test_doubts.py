@@ -58,14 +58,6 @@ def test_several_labels_in_a_cell(read, form):
     assert labels.truth[:4].tolist() == [[0, 0, 1], [0, 1, 0], [0, 1, 1], [1, 0, 0]]
 
 
-def test_earlier_rules_split_at_spaces_alone(read):
-    assert read(MULTILABEL | {"run.rules": 1}, label=["Elm|Oak", "Bare Ground"])[0].classes == [
-        "Bare",
-        "Elm|Oak",
-        "Ground",
-    ]
-
-
 @pytest.mark.parametrize(
     "words", ["Yes/no", "Y/N", "TRUE/False", "x/", "1/", "present/absent", "ja/nein", "1.0/0.0", "\u2713/"]
 )
@@ -120,7 +112,6 @@ def test_an_input_with_decimal_commas_is_a_number_and_an_ambiguous_one_is_refuse
     keys = {"data.inputs": "dose", "data.validation": None}
     (dose,) = read(keys, dose=["0,500", "1,250", "2,750"])[0].encoding.inputs
     assert (dose.categories, dose.mean) == (None, 1.5)
-    assert read(keys | {"run.rules": 1}, dose=["0,500", "1,250", "2,750"])[0].encoding.inputs[0].categories
     with pytest.raises(dualtrain.UserError, match=r"'1,250' .* is ambiguous: it may be 1250 or 1\.250"):
         read(keys, dose=["1,250", "2,750"])
 
