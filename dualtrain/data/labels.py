@@ -2,20 +2,24 @@
 
 import hashlib
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.indexed import find_column
 from dualtrain.data.inputs import Input, encode_inputs, fit_input
+from dualtrain.data.known_labels import read_stated
 from dualtrain.data.label_cells import LabelCells
+from dualtrain.data.label_checks import check_classes, check_learnable, check_order
 from dualtrain.data.splits import split
 from dualtrain.data.tables.cells import Columns, groups, refuse_blanks
 from dualtrain.data.tables.numbers import numbers
 from dualtrain.data.targets import LabelSpace, read_target, strata
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Data, Recipe
-from dualtrain.recipe.task import Task
+from dualtrain.recipe.task import Auxiliary, Task
 from dualtrain.recipe.values import listed
 
 
@@ -67,7 +71,8 @@ class Encoding:
     def assumed(cls, recipe: Recipe, classes: int) -> "Encoding":
         """Of about the right shapes, for data that is not at hand."""
         task, named = recipe.task, recipe.task.class_weights
-        names = list(dict.fromkeys([*(named if isinstance(named, dict) else ()), *map(str, range(classes))]))
+        given = [*task.classes, *(named if isinstance(named, dict) else ())]
+        names = list(dict.fromkeys([*given, *map(str, range(classes))]))
         targets: list[LabelSpace] = []
         for kind in (task.kind, *(each.kind for each in task.auxiliary)):
             count = 2 if kind == "binary" or targets else classes
@@ -114,26 +119,31 @@ class Labels:
 
 def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Labels:
     task, columns = task or Task(), listed(data.label)
-    cells, others = LabelCells(dataset, data, columns), [name for each in task.auxiliary for name in listed(each.label)]
+    others = [name for each in task.auxiliary for name in listed(each.label)]
+    stated = {*task.classes, *(name for each in task.auxiliary for name in each.classes)}
+    cells = LabelCells(dataset, data, columns, stated)
     notes = list(cells.idle_entries([*columns, *others]))
-    main, truth = read_target(cells, columns, task.kind, "data.label", task)
+    main, truth = _read_checked(cells, columns, task, "data.label", task)
     truth = cells.masked(truth)
     _check_blanks(cells, main, truth)
+    check_learnable(main, truth)
+    check_order(task, main)
     if task.kind == "retrieval" and task.new_label in main.names:
         raise UserError(f"task.new_label {task.new_label!r} is an identity in data.label. Choose another word.")
-    if leaked := {name.casefold() for name in columns} & {name.casefold() for name in data.inputs}:
+    found = partial(find_column, columns=dataset.columns, where=dataset.name)
+    if leaked := set(map(found, columns)) & set(map(found, data.inputs)):
         raise UserError(f"data.inputs holds {leaked.pop()}, which is the label. Remove it.")
     classes = strata(main, truth)
     training, validation = split(dataset, data, task, classes, notes)
     read = [(main, truth)]
-    read += [read_target(cells, listed(each.label), each.kind, "task.auxiliary", task) for each in task.auxiliary]
+    read += [_read_checked(cells, listed(each.label), each, "task.auxiliary", task) for each in task.auxiliary]
     fitted = [target.fitted(values[training]) for target, values in read]
     learned = np.hstack([target.learned(values) for target, (_, values) in zip(fitted, read, strict=True)])
     if len(read) == 1 and main.indexed:
         learned = truth  # One array, not two.
     if data.weight is not None:
         learned = np.hstack([learned, _weights(dataset, data.weight, training)[:, None]])
-    inputs = [fit_input(dataset, name, name in data.categorical, training) for name in data.inputs]
+    inputs = [fit_input(dataset, name, name in data.categorical, training, validation) for name in data.inputs]
     pools = groups(dataset, task.pool_by, "task.pool_by", validation)[1] if task.pool_by else None
     encoded = encode_inputs(dataset, inputs)
     return Labels(
@@ -147,6 +157,17 @@ def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Label
         pools,
         notes,
     )
+
+
+def _read_checked(
+    cells: LabelCells, columns: list[str], section: Task | Auxiliary, key: str, task: Task
+) -> tuple[LabelSpace, np.ndarray]:
+    """One target, with the classes that its section of the recipe lists, or else with those in its cells."""
+    if section.classes:
+        return read_stated(cells, columns, section.kind, section.classes, key, task)
+    target, values = read_target(cells, columns, section.kind, key, task)
+    check_classes(cells, columns, target, values, key, task)
+    return target, values
 
 
 def _check_blanks(cells: LabelCells, target: LabelSpace, truth: np.ndarray) -> None:

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from dualtrain.data.class_names import in_order, read_classes, spellings
 from dualtrain.data.label_lists import read_lists, split_cells
 from dualtrain.data.presence import read_presence
 from dualtrain.data.tables.cells import Columns, categories, refuse_blanks
@@ -32,6 +33,8 @@ class LabelSpace:
     columns: list[str] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     """Of a multi-target task: each column, and how many of the names, which read `column=class`, are its classes."""
+    ranges: list[list[float]] = field(default_factory=list)
+    """Of regression columns: the least and the greatest label of the whole data set, which bound kappa's grades."""
 
     @classmethod
     def of_columns(cls, classes: dict[str, list[str]], separator: str = " ") -> "LabelSpace":
@@ -94,15 +97,17 @@ def read_target(table: Columns, columns: list[str], kind: str, key: str, task: T
         raise UserError(f"{key} names a column twice. Remove one.")
     by_columns = LabelSpace(kind, columns, separator=task.separator or " ")
     if kind == "regression":
-        return by_columns, np.stack([numbers(table, name, key) for name in columns], 1)
+        values = np.stack([numbers(table, name, key) for name in columns], 1)
+        ranges = np.column_stack([np.fmin.reduce(values), np.fmax.reduce(values)])
+        return replace(by_columns, ranges=np.nan_to_num(ranges).tolist()), values
     if kind == "multitarget":
         return _several(table, columns, key, by_columns.separator)
     if len(columns) > 1:
         values = np.stack([read_shares(table, name, key) for name in columns], 1)
         return by_columns, _normalised(table, values, columns, key) if kind == "multiclass" else values
-    names, codes = categories(table.column(columns[0]))
     if kind == "multilabel":
-        return _listed(names, codes, task.separator, key)
+        return _listed(*categories(table.column(columns[0])), task.separator, key)
+    names, codes = read_classes(table.column(columns[0]))
     positive = task.positive if key == "data.label" else None
     if kind == "binary" and (found := _yes_or_no(names, codes, positive)):
         return found
@@ -115,7 +120,7 @@ def read_target(table: Columns, columns: list[str], kind: str, key: str, task: T
 
 
 def _several(table: Columns, columns: list[str], key: str, separator: str) -> tuple[LabelSpace, np.ndarray]:
-    found = {name: categories(table.column(name)) for name in columns}
+    found = {name: read_classes(table.column(name)) for name in columns}
     for name, (classes, _) in found.items():
         if len(classes) < 2:
             raise UserError(
@@ -176,7 +181,7 @@ def _normalised(table: Columns, values: np.ndarray, columns: list[str], key: str
 
 
 def _binary(table: Columns, name: str, key: str, positive: str | None) -> tuple[LabelSpace, np.ndarray]:
-    names, codes = categories(table.column(name))
+    names, codes = read_classes(table.column(name))
     parsed = read_numbers(names)
     numeric = positive is None and all(value is not None and not (value < 0 or value > 1) for value in parsed)
     if numeric and len(set(filter(lambda value: value == value, parsed))) > 1:
@@ -192,7 +197,8 @@ def _binary(table: Columns, name: str, key: str, positive: str | None) -> tuple[
 def _listed(cells: list[str], codes: np.ndarray, separator: str | None, key: str) -> tuple[LabelSpace, np.ndarray]:
     """Cells such as `rust scab`. A blank one has no label."""
     lists, separator = read_lists(cells) if separator is None else (split_cells(cells, separator), separator)
-    names = sorted({name for labels in lists for name in labels})
+    spelling = spellings({name for labels in lists for name in labels})
+    names = in_order(set(spelling.values()))
     if not names or len(names) * len(codes) > MAX_DENSE_CELLS:
         raise UserError(
             f"{key} holds {len(names)} labels for {len(codes)} samples; from 1 to {MAX_DENSE_CELLS:,} pairs of them "
@@ -200,7 +206,7 @@ def _listed(cells: list[str], codes: np.ndarray, separator: str | None, key: str
         )
     places, rows = {name: place for place, name in enumerate(names)}, np.zeros((len(cells) + 1, len(names)), np.float32)
     for row, labels in zip(rows, lists, strict=False):
-        row[[places[name] for name in labels]] = 1
+        row[[places[spelling[name]] for name in labels]] = 1
     return LabelSpace("multilabel", names, separator=separator), rows[codes]
 
 

@@ -22,6 +22,7 @@ from dualtrain.inference.committee import Committee, matches_of
 from dualtrain.inference.ensemble import Ensemble
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.plugin_guard import with_plugins
+from dualtrain.recipe.label_map import LabelMap
 from dualtrain.recipe.schema import Hardware
 from dualtrain.recipe.values import ImageSizeLike, listed
 from dualtrain.runs.reading import begun_runs
@@ -68,12 +69,9 @@ def on_input(
     if not label and len(trained) == 1 and not _has(source, trained[0]) and _has(source, "label"):
         tell([], [f"--input has no column {trained[0]}, so the labels are taken from its column label."])
         label = ["label"]
-    renamed = dict(zip(map(str.casefold, trained), label, strict=False))
-    maps = {
-        renamed.get(key.casefold(), key) if isinstance(each, dict) else key: each
-        for key, each in recipe.data.label_map.items()
-    }
-    cells = LabelCells(source, recipe.data.model_copy(update={"label_map": maps}), label or trained)
+    maps = _renamed(recipe.data.label_map, dict(zip(trained, label, strict=False)))
+    classes = {*target.names, *(name for _, part in target.parts for name in part.names)}
+    cells = LabelCells(source, recipe.data.model_copy(update={"label_map": maps}), label or trained, classes, True)
     truth = cells.masked(read_known(cells, cells.main, target, recipe.task))
     samples = np.flatnonzero(~np.isnan(truth).all(1))
     if not len(samples):
@@ -106,6 +104,15 @@ def score_all(scorings: list[list[Scoring]], hardware: Hardware, plugins: tuple[
 
 def _run_all(scorings: list[list[Scoring]], hardware: Hardware, backend: Backend) -> list[list[Scored]]:
     return [[scoring.run(hardware, backend) for scoring in each] for each in scorings]
+
+
+def _renamed(label_map: LabelMap, columns: dict[str, str]) -> LabelMap:
+    """The map, with each column's own entries under that column's new name."""
+    folded = {old.casefold(): new for old, new in columns.items()}
+    return {
+        columns.get(key, folded.get(key.casefold(), key)) if isinstance(each, dict) else key: each
+        for key, each in label_map.items()
+    }
 
 
 def _has(source: Columns, column: str) -> bool:

@@ -1,6 +1,7 @@
 """`--like`: the rows and columns of a competition's sample submission."""
 
 import csv
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -54,19 +55,21 @@ class Submission:
 
     def sources(self, target: LabelSpace, thresholded: bool) -> list[int | str | None]:
         """For each column to fill in: the place of a score, the name of a target, or None for the prediction."""
-        wanted, names = self.header[1:], [name.casefold() for name in target.names]
-        targets = {column.casefold(): column for column in target.columns}
-        if all(name.casefold() in targets for name in wanted):
-            return [targets[name.casefold()] for name in wanted]
+        wanted = self.header[1:]
+        targets, places = _matching(wanted, target.columns), _matching(wanted, target.names)
+        if None not in targets:
+            return [target.columns[place or 0] for place in targets]
         if len(wanted) == 1 and target.kind == "binary":
-            named = wanted[0].casefold()
-            return [None if thresholded else names.index(named) if named in names else 1]
-        if len(wanted) == 1 and (target.kind != "regression" or len(names) == 1) and wanted[0].casefold() not in names:
+            return [None if thresholded else 1 if places[0] is None else places[0]]
+        if len(wanted) == 1 and (target.kind != "regression" or len(target.names) == 1) and places[0] is None:
             return [None]
-        if unknown := [name for name in wanted if name.casefold() not in names or target.kind == "retrieval"]:
+        unknown = [name for name, place in zip(wanted, places, strict=True) if place is None]
+        if unknown or target.kind == "retrieval":
             known = ", ".join((target.columns or target.names)[:10])
-            raise UserError(f"--like {self.address} has a column {unknown[0]}, and the run predicts {known}.")
-        return [names.index(name.casefold()) for name in wanted]
+            raise UserError(
+                f"--like {self.address} has a column {(unknown or wanted)[0]}, and the run predicts {known}."
+            )
+        return list(places)
 
     def filled(self, table: Predictions, rows: list[int], sources: list[int | str | None]) -> pa.Table:
         if left := len(table.ids) - len(set(rows)):
@@ -76,6 +79,15 @@ class Submission:
             table.scores[rows, at] if isinstance(at, int) else [texts[at][row] for row in rows] for at in sources
         ]
         return pa.table([self.ids, *columns], self.header)
+
+
+def _matching(columns: list[str], names: list[str]) -> list[int | None]:
+    """Each column's place among the names. Letter case is ignored only where it tells none of either apart."""
+    exact = {name: place for place, name in enumerate(names)}
+    in_names, in_columns = Counter(map(str.casefold, names)), Counter(map(str.casefold, columns))
+    folded = {name.casefold(): place for name, place in exact.items()}
+    folded = {name: place for name, place in folded.items() if in_names[name] == in_columns[name] == 1}
+    return [exact.get(column, folded.get(column.casefold())) for column in columns]
 
 
 def _without_extension(name: str) -> str:

@@ -15,6 +15,7 @@ _FREE_TO_CHANGE: Any = {
 
 _LATER_KEYS = {
     "data": "label_map blank_labels weight",
+    "task": "classes",
     "model": "init_ema mean std lora",
     "augment": "gamma gamma_limit blur blur_sigma sharpen sharpen_amount noise noise_sigma elastic elastic_shift "
     "policy policy_chance policy_ops policy_magnitude erase_boxes transforms",

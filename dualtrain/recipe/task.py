@@ -1,8 +1,9 @@
 """The recipe's `task` section: what the labels mean, and how they are scored."""
 
+from collections import Counter
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, field_validator, model_validator
 
 from dualtrain.arguments import Call, args_of, name_of
 from dualtrain.recipe.section import Section
@@ -22,14 +23,27 @@ _DEFAULT_METRICS = {
 }
 
 
+def _distinct(classes: list[str]) -> list[str]:
+    if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+        raise ValueError(f"{repeated[0]} is listed twice")
+    return classes
+
+
+Classes = Annotated[NameList, AfterValidator(_distinct)]
+
+
 class Auxiliary(Section):
     label: Columns = Field(description="Its column or columns. Blank cells add no loss.")
     kind: Literal["multiclass", "binary", "multilabel", "regression"] = Field("multiclass", description="As above.")
+    classes: Classes = Field([], description="As above.")
     weight: float = Field(0.1, gt=0, description="Its loss is multiplied by this.")
 
 
 class Task(Section):
     kind: TaskKind = Field("multiclass", description="What `data.label` [holds](tasks.md).")
+    classes: Classes = Field(
+        [], description="The classes or labels, [in their order](tasks.md#classes-and-their-order). By default, sorted."
+    )
     positive: Text | None = Field(None, description="The positive class of a binary task. By default, the later one.")
     separator: Name | None = Field(
         None,
@@ -65,6 +79,8 @@ class Task(Section):
     def _consistent(self) -> "Task":
         if self.positive is not None and self.kind != "binary":
             raise ValueError("task.positive needs task.kind=binary")
+        if self.positive is not None and self.classes and self.classes[-1] != self.positive:
+            raise ValueError(f"task.classes must end with task.positive, {self.positive}")
         if self.class_weights and self.kind == "regression":
             raise ValueError("task.class_weights does not apply to regression")
         if self.pool_by and self.kind == "retrieval":

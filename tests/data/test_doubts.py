@@ -72,21 +72,7 @@ def test_presence_and_absence(read, words):
     ("keys", "columns", "warning"),
     [
         ({}, {"label": ["Elm", "Oak", "Elm|Oak"]}, "'Elm|Oak' counts as one class"),
-        ({}, {"label": ["a", "b", "#N/A"]}, "'#N/A', which looks like a missing value"),
-        ({}, {"label": ["a", "b", "label"]}, "or a header"),
-        ({}, {"label": ["images", "masks"]}, "looks like a folder's name"),
-        ({}, {"label": ["cat", "Cat", "dog"]}, "'Cat' and 'cat' count as different classes"),
         ({"data.validation": None}, {"label": [f"id{n}" for n in range(COUNT)]}, "column of ids"),
-        ({"data.validation": None}, {"label": [n / 7 for n in range(12)]}, "task.kind=regression"),
-        ({"task.metrics": "kappa"}, {"label": ["low", "high", "medium"]}, "kappa ranks the classes as 'high', 'low'"),
-        (MULTILABEL, {"label": ["Bare Ground", "Bare Rock", "Oak"]}, "'Bare Ground' counts as several labels"),
-        (MULTILABEL | {"task.separator": " "}, {"label": ["Elm|Oak", "Elm"]}, "with task.separator ' ', 'Elm|Oak'"),
-        ({"task.kind": "regression"}, {"label": ["700", "1.001"]}, "'1.001' in label is ambiguous"),
-        (
-            {"data.inputs": "sex"},
-            {"sex": ["Male", "male", "female"]},
-            "'Male' and 'male' count as different categories",
-        ),
         (
             {"data.validation": {"column": "s", "value": "v"}},
             {"label": "abc", "s": "ttv"},

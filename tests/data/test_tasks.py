@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import dualtrain
+from dualtrain.data.class_names import look_alikes
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.label_doubts import look_alikes
 from dualtrain.data.labels import read_labels
 from dualtrain.loading.order import SampleOrder, balanced_frequencies
 from tests.support.tables import table_row, write_table

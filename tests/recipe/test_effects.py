@@ -86,6 +86,7 @@ CHANGES = {
     "train.freeze": "backbone",
     "train.unfreeze_epochs": 1,
     "train.random_freeze": {"share": 0.5},
+    "task.classes": ["red", "green", "blue"],
     "train.balance": 1,
     "train.ema": 0.9,
     "train.patience": 1,

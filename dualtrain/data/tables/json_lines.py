@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from dualtrain.data.tables.numbers import without_doubt
 from dualtrain.errors import UserError
 
 
@@ -23,6 +24,9 @@ def read_json_lines(path: Path, lines: list[str]) -> tuple[dict[str, list[str]],
             raise UserError(f'{path}, row {number}, is not an object such as {{"file_name": "1.jpg"}}. Mend it.')
     names = dict.fromkeys(name for row in rows.values() for name in row)
     columns = {name: [_plain_cell(row.get(name)) for row in rows.values()] for name in names}
+    for name in names:
+        if not any(isinstance(row.get(name), str) for row in rows.values()):
+            columns[name] = without_doubt(columns[name])
     try:
         "".join([*columns, *(cell for cells in columns.values() for cell in cells)]).encode()
     except UnicodeEncodeError as error:

@@ -7,7 +7,14 @@ import numpy as np
 from dualtrain.data.tables.cells import Columns, categories
 from dualtrain.errors import UserError, shortened
 
-BLANK_WORDS = ("", "na", "n/a", "nan", "null", "none")
+_SPREADSHEET_ERRORS = (
+    "#n/a #na #value! #div/0! #ref! #name? #num! #null! #error! #spill! #calc! #nv #wert! #bezug! #zahl! #n/d #n/b "
+    "#valeur! #nom? #nombre! #valore! #valor! #\u00a1valor! #\u00a1ref! #\u00a1div/0! #\u043d/\u0434"
+)
+MISSING_MARKS = frozenset([*_SPREADSHEET_ERRORS.split(), "n/a", "nan", "<na>", "\\n", "(null)", "<null>"])
+"""What spreadsheets and programs write for a missing value, in lower case. None of them is anything's name."""
+BLANK_WORDS = MISSING_MARKS | {"", "na", "null", "none"}
+"""Among numbers, these mean a missing value too."""
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(BLANK_WORDS, np.nan)
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # Thousands or three decimals: alone, it can't be told.
@@ -51,11 +58,17 @@ def read_numbers(texts: list[str]) -> list[float | None]:
 
 
 def doubtful_point(texts: list[str]) -> str | None:
-    """A cell such as `1.001` whose point is read as a decimal one, in a column that suggests thousands."""
+    """A cell such as `1.250` beside `700`, whose point may as well separate thousands."""
+    texts = list(map(_plain, texts))
     pointed = [text for text in texts if "." in text]
-    if not pointed or not all(_EITHER.fullmatch(text.strip()) for text in pointed):
+    if not pointed or not all(_EITHER.fullmatch(text) for text in pointed):
         return None
-    return pointed[0] if any(re.fullmatch(r"[+-]?\d{1,3}(,\d+)?", text.strip()) for text in texts) else None
+    return pointed[0] if any(re.fullmatch(r"[+-]?\d{1,3}(,\d+)?", text) for text in texts) else None
+
+
+def without_doubt(texts: list[str]) -> list[str]:
+    """For numbers that were stored as such, and not as text: a fourth decimal shows that a point is a decimal one."""
+    return [f"{text}0" if "." in text else text for text in texts] if doubtful_point(texts) else texts
 
 
 def numbers(table: Columns, name: str, key: str, remedy: str = "Mend it.") -> np.ndarray:
@@ -69,6 +82,12 @@ def numbers(table: Columns, name: str, key: str, remedy: str = "Mend it.") -> np
         if _EITHER.fullmatch(text.strip()):
             fault = f"is ambiguous: it may be {text.replace(',', '')} or {text.replace(',', '.')}. Write one of those"
         raise UserError(f"{key}: {name} is {shortened(text)!r} for {sample}, which {fault}. {remedy}")
+    if doubtful := doubtful_point(values):
+        sample = table.ids[int(np.argmax(codes == list(map(_plain, values)).index(doubtful)))]
+        raise UserError(
+            f"{key}: {name} is {doubtful!r} for {sample}, which is ambiguous beside the column's whole numbers. If its "
+            f"point separates thousands, save the table without such points. If it is a decimal one, write {doubtful}0."
+        )
     return np.array([*parsed, np.nan], np.float64)[codes]
 
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from dualtrain.data.tables.numbers import without_doubt
 from dualtrain.errors import UserError
 
 _PANDAS_ROW_NUMBERS = "__index_level_0__"
@@ -57,5 +58,7 @@ def _as_text(values: pa.ChunkedArray) -> list[str]:
     if pa.types.is_floating(values.type):
         # One missing cell makes pandas store whole numbers as floats, and Arrow writes large ones as 1e+10.
         pairs = zip(values.to_pylist(), values.cast(pa.string()).to_pylist(), strict=True)
-        return ["" if text in (None, "nan") else str(int(cell)) if cell.is_integer() else text for cell, text in pairs]
+        return without_doubt(
+            ["" if text in (None, "nan") else str(int(cell)) if cell.is_integer() else text for cell, text in pairs]
+        )
     return pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("").to_pylist()
