@@ -15,7 +15,7 @@ data:
 task:
   kind: binary
   auxiliary: [{label: density, weight: 0.1}]
-  metrics: [f1, pf1, roc_auc]          # f1 is the probabilistic F1 of predictions cut at the best threshold.
+  metrics: [f1, pf1, roc_auc]          # f1 is the probabilistic F1 of predictions cut at a tuned threshold.
   pool_by: [patient_id, laterality]
 
 model:

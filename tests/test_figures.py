@@ -47,16 +47,17 @@ def test_all_folds_have_one_threshold_and_their_report_has_the_score_and_the_spr
 
 
 @pytest.mark.parametrize("pooled", [False, True])
-def test_the_confusion_matrix_has_the_tuned_threshold_and_the_pools(table_shards, tmp_path, pooled):
+def test_the_confusion_matrix_has_cross_fitted_thresholds_and_the_pools(table_shards, tmp_path, pooled):
     run = dualtrain.train(tiny_recipe(table_shards, tmp_path, BINARY | {"task.pool_by": ["patient", "side"] * pooled}))
     scores, truth = column(read_table(tmp_path / "predictions.csv"), "score_1"), column(ROWS[64:], "is_red")
     if pooled:
         scores, truth = scores.reshape(-1, 2, 2).mean(1).ravel(), truth.reshape(-1, 2, 2).max(1).ravel()
     counts = json.loads((tmp_path / "review.json").read_text())["confusion"]["counts"]
-    assert counts == confusion_matrix(truth, scores >= run.metrics["threshold"]).tolist()
+    assert np.sum(counts, 1).tolist() == np.bincount(truth.astype(int)).tolist()
     assert counts != confusion_matrix(truth, scores >= 0.5).tolist()
     (_, false_alarms), (misses, hits) = counts
     assert 2 * hits / (2 * hits + false_alarms + misses) == pytest.approx(run.metrics["f1"])
+    assert run.metrics["f1"] == pytest.approx(dualtrain.evaluate(run.dir).metrics["f1"].value)
 
 
 @pytest.mark.slow

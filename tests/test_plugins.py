@@ -107,7 +107,7 @@ def test_weights_that_are_frozen_only_when_pretrained_are_never_trained_unsaid(o
         own(OWN.replace("requires_grad_(False)", "requires_grad_(not pretrained)"), model__pretrained=True)
 
 
-def test_a_resume_notices_an_edit_and_the_run_keeps_a_copy_that_is_never_run(own, tiny_shards, tmp_path, capsys):
+def test_a_resume_notices_an_edit_and_the_run_keeps_a_copy_that_is_never_run(own, tiny_shards, tmp_path):
     run = own(run__stop_at_step=1).dir
     assert OWN in (run / "plugins.txt").read_text() and not list(run.rglob("*.py"))
     assert own(f"# A comment.\n{OWN}", run__stop_at_step=2).step == 2
@@ -116,8 +116,10 @@ def test_a_resume_notices_an_edit_and_the_run_keeps_a_copy_that_is_never_run(own
         own(edited)
     assert own(edited, run__edited_plugins="accept").status == "finished"
     (tmp_path / "own.py").write_text(OWN)
-    dualtrain.predict(run, tiny_shards, tmp_path / "out.csv", plugins=tmp_path / "own.py")
-    assert "The plugin own.py differs from the copy" in capsys.readouterr().err
+    with pytest.raises(dualtrain.UserError, match=r"The plugin own\.py differs from the copy"):
+        dualtrain.predict(run, tiny_shards, tmp_path / "out.csv", plugins=tmp_path / "own.py")
+    (tmp_path / "own.py").write_text(f"{edited}\nADDED_LATER = 1\n")
+    assert dualtrain.predict(run, tiny_shards, plugins=tmp_path / "own.py").samples == 80
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from dualtrain.cli.inference import (
     RoiRun,
     SavedFlips,
     Table,
+    fail_for_unreadable,
 )
 from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import PluginFiles, RecipeFile, is_first_rank
@@ -59,6 +60,8 @@ def evaluate(
     result = dualtrain.evaluate(**options)
     if is_first_rank():
         print(json.dumps(result.to_json(), indent=2) if as_json else evaluate_text(result, by))
+    if input is not None:
+        fail_for_unreadable(result.unreadable, "The figures leave them out.")
 
 
 def sweep(
@@ -105,6 +108,7 @@ def explain(
     load_command("explain")
     result = dualtrain.explain(**options)
     print(f"Wrote {len(result.maps)} heat maps and heat-maps.csv to {result.path}.")
+    fail_for_unreadable(result.unreadable, "They have no heat map.")
 
 
 def export(

@@ -8,6 +8,7 @@ import typer
 import dualtrain
 from dualtrain.cli.loading import load_command
 from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
+from dualtrain.errors import RunError, quoted
 from dualtrain.units import format_metrics
 
 Images = Annotated[Path | None, typer.Option(help="The table's image folder.")]
@@ -23,6 +24,12 @@ ImageSize = Annotated[str | None, typer.Option(metavar="N|HxW", help="In place o
 Backend = Annotated[str, typer.Option(metavar="auto|cuda|cpu|xla")]
 Precision = Annotated[str, typer.Option(metavar="auto|bf16|fp16|fp32")]
 MicroBatch = Annotated[int | None, typer.Option(help="Images per forward pass.")]
+
+
+def fail_for_unreadable(ids: list[str], consequence: str) -> None:
+    """End with status 1, once all else is written, so that a script notices the gap."""
+    if ids and is_first_rank():
+        raise RunError(f"{len(ids):,} sample(s) are unreadable: {quoted(ids, 3)}. {consequence}")
 
 
 def predict(
@@ -41,18 +48,27 @@ def predict(
     threshold: Annotated[str | None, typer.Option(metavar="saved|X", help="Where a score means yes.")] = None,
     like: Annotated[str | None, typer.Option(help="A sample submission, whose rows and columns to write.")] = None,
     gallery: Annotated[str | None, typer.Option(help="Labelled shards to match against, for retrieval.")] = None,
+    fill_unreadable: Annotated[
+        bool, typer.Option("--fill-unreadable", help="Give an unreadable image the training set's mean scores.")
+    ] = False,
     plugins: PluginFiles = None,
     backend: Backend = "auto",
     precision: Precision = "auto",
     micro_batch: MicroBatch = None,
 ) -> None:
-    """Write predictions for new images."""
+    """Write predictions for new images. Exits with 1 if one can't be read."""
     options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
     load_command("predict")
     result = dualtrain.predict(options.pop("runs"), **options)
     if is_first_rank():
-        fallback = f" {len(result.unreadable)} unreadable got the training set's means." if result.unreadable else ""
-        print(f"Wrote {result.samples} rows to {result.path}.{fallback}")
+        filled = (
+            f" {len(result.unreadable)} unreadable got the filler." if result.unreadable and fill_unreadable else ""
+        )
+        print(f"Wrote {result.samples} rows to {result.path}.{filled}")
+    if not fill_unreadable:
+        fail_for_unreadable(
+            result.unreadable, "They have no prediction. If every row needs one, add --fill-unreadable."
+        )
 
 
 def embed(
@@ -81,6 +97,7 @@ def embed(
     result = dualtrain.embed(**options)
     if is_first_rank():
         print(f"Wrote {result.values.shape[1]} features of {len(result.ids)} samples to {result.path}.")
+    fail_for_unreadable(result.unreadable, "Their features are NaN.")
 
 
 def probe(
@@ -100,3 +117,4 @@ def probe(
     result = dualtrain.probe(**options)
     print(f"Out of fold: {format_metrics(result.metrics)}")
     print(f"Wrote {result.path}" + (f" and {result.test_path}." if result.test_path else "."))
+    fail_for_unreadable(result.unreadable, "They have no features, and so no prediction.")

@@ -67,5 +67,5 @@ def embed(
 
 def _embed_on(ensemble: Ensemble, hardware: Hardware, path: Path, backend: Backend) -> None:
     outputs = ensemble.outputs(hardware, backend, features=True)
-    values = np.where(outputs.readable[:, None], outputs.values[0], 0)
+    values = np.where(outputs.readable[:, None], outputs.values[0], np.nan)
     on_writer(backend, partial(write_features, path, ensemble.source.ids, values, outputs.readable))

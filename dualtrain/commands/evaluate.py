@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dualtrain.console import speaks_for_all, tell
+from dualtrain.console import speaks_for_all
 from dualtrain.data.indexed import find_column
+from dualtrain.data.label_checks import check_order
 from dualtrain.data.tables.cells import categories
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
@@ -98,11 +99,10 @@ def evaluate(
         scored = list(map(Scored.joined, addresses, rescoring.score_all(scorings, hardware, files)))
     else:
         scored = list(map(stored_validation, addresses))
-    if table is not None and input is None and not (by or group):
-        tell(["--table has no effect without --by or --group."])
+    unreadable = list(dict.fromkeys(name for run in scored for name in run.cases.ids[~run.readable]))
     scored = aligned(scored)
     assessor, slices = _question(scored[0], metrics, by, group, cells, bool(save))
-    entries = [Entry(run.name, run.scores, _thresholds(assessor, run)) for run in scored]
+    entries = [Entry(run.name, run.scores, _thresholds(assessor, run), run.final) for run in scored]
     result, blend = compare(assessor, entries, slices)
     split = scored[0].recipe.data.validation if input is None else None  # Of all folds, it is the first one's.
     rows = worst_first(assessor, entries, result.runs[0].name, split.fold if split and split.fold != "all" else 0)
@@ -110,7 +110,7 @@ def evaluate(
         write_table(path, rows)
     if blend_path and speaks_for_all():
         write_blend(blend_path, SavedBlend(addresses, blend, result.threshold, flips or "none", size))
-    return replace(result, path=path, blend_path=blend_path, rows=rows)
+    return replace(result, path=path, blend_path=blend_path, rows=rows, unreadable=unreadable)
 
 
 def _addresses(runs: str | Path | Sequence[str | Path], stored: bool, saves: bool) -> list[str]:
@@ -137,6 +137,7 @@ def _question(
     own = {str(name): name for name in task.metric_names}  # With the arguments that the recipe gives them.
     task = task.model_copy(update={"metrics": [own.get(str(name), name) for name in dict.fromkeys(names)]})
     check_metrics(task, "--metrics")
+    check_order(task, run.target, "--metrics")
     if saves and task.kind == "retrieval":
         raise UserError("--save does not apply to retrieval. `predict` averages the runs that it is given.")
     if group:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +55,8 @@ class HeatMap:
 class ExplainResult(Tabular):
     path: Path
     maps: list[HeatMap]
+    unreadable: list[str] = field(default_factory=list)
+    """The ids of the samples that could not be read, and have no map."""
 
     def to_arrow(self) -> pa.Table:
         rows = [(m.id, m.image, m.label, m.score, *m.peak, float(m.heat.max()), m.path.name) for m in self.maps]
@@ -97,7 +99,7 @@ def explain(
     else:
         ranks = {sample: (rank, fold) for rank, (sample, fold) in enumerate(_worst(str(run), limit or MISTAKES))}
         ensembles = list(_by_fold(committee, ranks))
-    folder, maps = _folder(out, input), list[tuple[int, HeatMap]]()
+    folder, maps, drawn = _folder(out, input), list[tuple[int, HeatMap]](), list[int]()
     try:
         with exact_as("fp32"):
             for ensemble in ensembles:
@@ -110,6 +112,7 @@ def explain(
                         coloured(each.picture, each.heat).save(path, "JPEG", quality=90)
                     found = HeatMap(sample, each.image, names[each.name], each.score, each.peak, _kept(each.heat), path)
                     maps.append((rank, found))
+                    drawn.append(each.sample)
     except RuntimeError as error:
         if not backend.is_out_of_memory(error):
             raise
@@ -118,7 +121,8 @@ def explain(
         ) from error
     if not maps:
         raise UserError("None of the images is readable, so nothing was drawn.")
-    result = ExplainResult(folder, [each for _, each in sorted(maps, key=lambda pair: pair[0])])
+    unreadable = [name for ensemble in ensembles for name in ensemble.unreadable(np.isin(ensemble.samples, drawn))]
+    result = ExplainResult(folder, [each for _, each in sorted(maps, key=lambda pair: pair[0])], unreadable)
     write_table(folder / _INDEX, result.to_arrow())
     if committee.runs[0].packing.roi and isinstance(ensembles[0].source, Dataset):
         tell([], ["Shards hold only the regions, so the maps are drawn on those. Raw images get them on the whole."])
@@ -128,9 +132,10 @@ def explain(
 def _worst(address: str, count: int) -> list[tuple[int, int]]:
     """Each one's place in the data, and its fold."""
     scored = stored_validation(address)
-    assessor = Assessor(scored.recipe.task, scored.target, scored.cases)
-    losses = assessor.losses(scored.scores, np.full(len(scored.scores), assessor.threshold(scored.scores) or 0))
-    rows = [row for row in np.argsort(-losses, kind="stable") if scored.readable[row]][:count]
+    scored = scored.take(np.flatnonzero(scored.readable))
+    assessor, scores = Assessor(scored.recipe.task, scored.target, scored.cases), scored.final_scores
+    losses = assessor.losses(scores, np.full(len(scores), assessor.threshold(scores) or 0))
+    rows = np.argsort(-losses, kind="stable")[:count]
     return list(zip(scored.cases.samples[rows].tolist(), scored.cases.folds[rows].tolist(), strict=True))
 
 

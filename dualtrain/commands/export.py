@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from dualtrain.commands.load import Predictor
-from dualtrain.console import tell
 from dualtrain.errors import RunError, UserError, one_line
 from dualtrain.images.instruments import Bands
 from dualtrain.images.settings import Packing
@@ -146,11 +145,9 @@ def _after_cutting(run: TrainedRun) -> TrainedRun:
 
 
 def _bits(run: TrainedRun) -> int:
-    try:
-        return run.card.bits or own_data(run.folder, "").shapes.bits
-    except UserError:
-        tell([f"{run.address} did not record its images' depth, and its data is gone. The export takes 8 bits."])
-        return 8
+    return (
+        run.card.bits or own_data(run.folder, "To tell its images' depth, which it did not record, export").shapes.bits
+    )
 
 
 def _caller_steps(run: TrainedRun, bits: int, kind: str) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """`dualtrain.predict`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +11,10 @@ import pyarrow as pa
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
-from dualtrain.console import tell
-from dualtrain.data.tables.cells import categories, refuse_blanks
-from dualtrain.errors import UserError
-from dualtrain.evaluation.retrieval import RANKS, Gallery
+from dualtrain.data.class_names import read_classes
+from dualtrain.data.tables.cells import refuse_blanks
+from dualtrain.errors import UserError, quoted
+from dualtrain.evaluation.retrieval import Gallery
 from dualtrain.evaluation.scores import pooled_scores
 from dualtrain.frames import Frame, Tabular
 from dualtrain.inference.committee import Committee, matches_of
@@ -37,7 +37,7 @@ class PredictResult(Tabular):
     samples: int
     """The rows written."""
     unreadable: list[str]
-    """The ids whose scores are the training set's means in place of the model's."""
+    """The ids of the samples that could not be read. Their rows are blank, unless `fill_unreadable` was set."""
     _rows: pa.Table = field(default_factory=NO_PREDICTIONS.to_arrow, repr=False, compare=False)
 
     def to_arrow(self) -> pa.Table:
@@ -62,6 +62,7 @@ def predict(
     threshold: float | str | None = None,
     like: str | Path | Frame | None = None,
     gallery: str | Path | None = None,
+    fill_unreadable: bool = False,
     plugins: Plugins = (),
     backend: str = "auto",
     precision: str = "auto",
@@ -83,7 +84,9 @@ def predict(
     if columns if retrieves else gallery:
         raise UserError(f"{'--pool-by' if retrieves else '--gallery'} does not apply to a {task.kind} run.")
     destination, launcher = None if out is None else predictions_file(out, submission), choose_launcher(hardware)
-    ensemble = committee.on(input, RawOptions(images, image_column, roi_masks, roi_run, table))
+    ensemble = committee.on(
+        input, RawOptions(images, image_column, roi_masks, roi_run, table, skips_views=fill_unreadable)
+    )
     work = _Work(
         committee=committee,
         ensemble=ensemble,
@@ -96,22 +99,19 @@ def predict(
         like=submission,
         sources=submission.sources(committee.target, threshold is not None) if submission else [],
         out=destination,
+        fills=fill_unreadable,
     )
     if threshold == "saved" and task.pool_by and work.rows.pools is None:
-        tell(
-            [
-                "The saved threshold was tuned on groups, and these rows are single samples. Add --pool-by "
-                f"{','.join(task.pool_by)}."
-            ]
+        raise UserError(
+            "The saved threshold was tuned on groups, and these rows are single samples. Add --pool-by "
+            f"{','.join(task.pool_by)}, or give a number in --threshold."
         )
-    if pool and work.rows.pools is None:
-        tell(["--pool has no effect, since no samples are pooled. Add --pool-by."])
     return launcher.launch(partial(with_plugins, files, partial(work.run, hardware)))
 
 
 def _labelled(committee: Committee, address: str) -> tuple[Ensemble, list[str], np.ndarray]:
     ensemble, (label,) = committee.on(address, RawOptions()), listed(committee.runs[0].recipe.data.label)
-    names, identities = categories(ensemble.source.column(label))
+    names, identities = read_classes(ensemble.source.column(label))
     refuse_blanks(ensemble.source, identities < 0, label, "--gallery")
     return ensemble, names, identities
 
@@ -127,6 +127,7 @@ class _Work:
     like: Submission | None
     sources: list[int | str | None]
     out: Path | None
+    fills: bool
 
     def run(self, hardware: Hardware, backend: Backend) -> PredictResult:
         retrieves = self.committee.task.kind == "retrieval"
@@ -136,25 +137,32 @@ class _Work:
         rows = self.like.filled(table, self.rows.chosen or [], self.sources) if self.like else table.to_arrow()
         if self.out is not None:
             on_writer(backend, partial(write_table, self.out, rows))
-        unreadable = self.ensemble.source.ids.take(np.flatnonzero(~outputs.readable)).to_pylist()
-        return PredictResult(self.out, len(rows), unreadable, rows)
+        return PredictResult(self.out, len(rows), self.ensemble.unreadable(outputs.readable), rows)
 
     def _galleries(self, hardware: Hardware, backend: Backend) -> tuple[list[str], list[Gallery]]:
         if self.gallery is None:
             return self.committee.target.names, self.committee.galleries()
         ensemble, names, identities = self.gallery
         known = ensemble.outputs(hardware, backend, features=True)
-        return names, [Gallery(values[known.readable], identities[known.readable]) for values in known.values]
+        if lost := ensemble.unreadable(known.readable):
+            raise UserError(f"--gallery: can't read {quoted(lost)}. Restore those shards, or pack them again.")
+        return names, [Gallery(values, identities) for values in known.values]
 
     def _matched(self, outputs: Outputs, galleries: list[Gallery], names: list[str]) -> Predictions:
         matches = matches_of(outputs, galleries).with_new(self.threshold)
-        return Predictions(
-            self.rows.ids, matches.texts(names, self.committee.task.new_label), RANKS, matches.similarities
-        )
+        new_label = self.committee.task.new_label
+        table = Predictions.of_matches(self.rows.ids, matches, names, new_label, outputs.readable)
+        if not self.fills:
+            return table
+        texts = [new_label if text is None else text for text in table.predictions]
+        return replace(table, predictions=texts, scores=np.nan_to_num(table.scores))
 
     def _decided(self, outputs: Outputs) -> Predictions:
         target, scores, readable = self.committee.target, self.committee.scores(outputs), outputs.readable
+        if self.fills:
+            scores[~readable] = self.committee.prior
         if (pools := self.rows.pools) is not None:
-            counted = readable | ~np.isin(pools, pools[readable])  # A fallback counts only where nothing else does.
+            # The filler counts only where nothing else does. Without it, a group that lacks an image gets no scores.
+            counted = readable | ~np.isin(pools, pools[readable]) | (not self.fills)
             scores = pooled_scores(target, scores[counted], pools[counted], self.pool)
         return Predictions.of(target, self.rows.ids, scores, self.threshold)

@@ -1,6 +1,6 @@
 """`dualtrain.probe`: a small model on fixed features, over the folds that training would use."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from dualtrain.data.label_doubts import label_doubts
 from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.split_doubts import split_doubts
 from dualtrain.data.splits import each_fold
-from dualtrain.data.tables.cells import groups
 from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
-from dualtrain.evaluation.metrics import check_metrics, measure
+from dualtrain.evaluation.assessing import Assessor
+from dualtrain.evaluation.cases import Cases
+from dualtrain.evaluation.metrics import check_metrics
 from dualtrain.evaluation.scores import in_units
 from dualtrain.frames import Tabular
 from dualtrain.inference.destination import predictions_file
@@ -25,6 +26,7 @@ from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.runs.predictions import NO_PREDICTIONS, Predictions, write_predictions
+from dualtrain.runs.truth import validated_cases
 from dualtrain.storage.addresses import check_paths
 
 MAX_SVM_SAMPLES = 30_000
@@ -36,6 +38,8 @@ class ProbeResult(Tabular):
     """Out of fold."""
     path: Path
     test_path: Path | None
+    unreadable: list[str] = field(default_factory=list)
+    """The ids of the samples without features. Their rows are blank, and no metric counts them."""
     _table: Predictions = field(default=NO_PREDICTIONS, repr=False, compare=False)
 
     def to_arrow(self) -> pa.Table:
@@ -68,7 +72,6 @@ def probe(
     if split is None or task.kind == "retrieval":
         raise UserError("probe needs data.validation, and a task other than retrieval.")
     check_metrics(task)
-    tell(["probe counts every sample alike, and leaves data.weight out."] * (data.weight is not None))
     path, test_path = predictions_file(out), None if test_out is None else predictions_file(test_out)
     if test_path and test_path.resolve() == path.resolve():
         raise UserError("--out and --test-out name one file: choose two.")
@@ -84,17 +87,25 @@ def probe(
     target, held, tested = folds[0].encoding.main, [], []
     for labels in folds:
         parts = [_rows(known, labels.validation), *([new] if new else [])]
-        scores = _fitted_scores(model, c, labels, known, np.vstack([part.values for part in parts]))
-        scores[~np.concatenate([part.readable for part in parts])] = labels.encoding.main.means
+        scores = _fitted_scores(model, c, labels, known, np.nan_to_num(np.vstack([part.values for part in parts])))
+        scores[~np.concatenate([part.readable for part in parts])] = np.nan
         held.append(scores[: len(labels.validation)])
         tested.append(scores[len(labels.validation) :])
-    samples = np.concatenate([labels.validation for labels in folds])
-    samples, scores = np.sort(samples), np.vstack(held)[np.argsort(samples)]
-    table = _write(path, _rows(known, samples).ids, scores, target)
+    cases = Cases.joined(
+        [
+            replace(validated_cases(checked, dataset, labels), folds=np.full(len(labels.validation), number))
+            for number, labels in enumerate(folds)
+        ]
+    )
+    order = np.argsort(cases.samples)
+    cases, scores = cases.take(order), np.vstack(held)[order]
+    table = _write(path, cases.ids.tolist(), scores, target)
     if new and test_path:
         _write(test_path, new.ids, np.mean(tested, 0), target)
-    pools = groups(dataset, task.pool_by, "task.pool_by", samples)[1] if task.pool_by else None
-    return ProbeResult(measure(task, target, folds[0].truth[samples], scores, pools), path, test_path, table)
+    counted = known.readable[cases.samples]
+    assessor = Assessor(task, target, cases.take(counted))
+    metrics = assessor.measure(scores[counted]) | assessor.tuned(scores[counted])
+    return ProbeResult(metrics, path, test_path, [*cases.ids[~counted], *(new.unreadable if new else ())], table)
 
 
 def _rows(features: Features, rows: np.ndarray) -> Features:
@@ -116,16 +127,18 @@ def _fitted_scores(model: str, c: float, labels: Labels, known: Features, querie
     centre, spread = given.mean(0), given.std(0) + 1e-6
     given, queries = (given - centre) / spread, (queries - centre) / spread
     truth = labels.targets[samples, : target.width]
+    weights = labels.targets[samples, -1] if labels.encoding.weighted else np.ones(len(samples))
 
     def chances(classes: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
-        return _chances(model, c, given[known], classes[known].astype(int), count, queries)
+        return _chances(model, c, given[known], classes[known].astype(int), weights[known], count, queries)
 
     if target.kind == "regression":
         from sklearn.linear_model import Ridge
         from sklearn.svm import SVR
 
         regressor = SVR(C=c) if model == "svm" else Ridge(given.shape[1] / c / 10)
-        values = [regressor.fit(given[each == each], each[each == each]).predict(queries) for each in truth.T]
+        columns = ((column, ~np.isnan(column)) for column in truth.T)
+        values = [regressor.fit(given[rows], each[rows], weights[rows]).predict(queries) for each, rows in columns]
         return in_units(target, np.stack(values, 1))
     if target.kind == "multilabel":
         return np.stack([chances(each >= 0.5, each == each, 2)[:, 1] for each in truth.T], 1)
@@ -136,7 +149,7 @@ def _fitted_scores(model: str, c: float, labels: Labels, known: Features, querie
 
 
 def _chances(
-    model: str, c: float, given: np.ndarray, classes: np.ndarray, count: int, queries: np.ndarray
+    model: str, c: float, given: np.ndarray, classes: np.ndarray, weights: np.ndarray, count: int, queries: np.ndarray
 ) -> np.ndarray:
     from sklearn.calibration import CalibratedClassifierCV
     from sklearn.linear_model import LogisticRegression
@@ -148,7 +161,7 @@ def _chances(
     classifier: Any = LogisticRegression(C=c * 10 / given.shape[1], max_iter=1000)
     if model == "svm":
         classifier = CalibratedClassifierCV(SVC(C=c), cv=3, ensemble=False)
-    chances[:, present] = classifier.fit(given, classes).predict_proba(queries) if len(present) > 1 else 1
+    chances[:, present] = classifier.fit(given, classes, weights).predict_proba(queries) if len(present) > 1 else 1
     return chances
 
 

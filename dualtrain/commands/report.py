@@ -7,7 +7,7 @@ from dualtrain.console import warn
 from dualtrain.errors import UserError
 from dualtrain.recipe.values import listed
 from dualtrain.reporting.page import START, AllFolds
-from dualtrain.runs.reading import each_run, readable
+from dualtrain.runs.reading import check_one_split, each_run, readable
 from dualtrain.runs.report import read_if_there, write_report
 from dualtrain.storage.addresses import base_name, check_paths
 from dualtrain.storage.outputs import check_output
@@ -36,10 +36,9 @@ def report(runs: str | Path | Iterable[str | Path], out: str | Path = "report.ht
 
 
 def _all_folds(address: str) -> AllFolds:
-    summaries = {
-        base_name(fold): readable(fold, lambda each: [each.summary_file]).finished_summary()
-        for fold in each_run(address)
-    }
+    folds = {base_name(fold): readable(fold, lambda each: [each.summary_file]) for fold in each_run(address)}
+    check_one_split(address, [fold for fold in folds.values() if fold.is_run()])
+    summaries = {name: fold.finished_summary() for name, fold in folds.items()}
     summary = readable(address, lambda each: [each.summary_file, each.folds_file]).finished_summary() or {}
     whole = AllFolds(address, summary.get("metrics", {}) if all(summaries.values()) else {}, summaries)
     if whole.unfinished:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from dualtrain.backends.eager.restarting import first_start
@@ -29,6 +30,7 @@ from dualtrain.runs.mirror import put
 from dualtrain.runs.predictions import write_table
 from dualtrain.runs.reading import each_run, readable
 from dualtrain.runs.report import read_if_there, write_report
+from dualtrain.runs.selection import cross_fitted_best
 from dualtrain.storage.addresses import is_remote, join
 from dualtrain.storage.outputs import check_output
 from dualtrain.training.job import Job
@@ -48,6 +50,7 @@ class SweepResult(Standings, Tabular):
             {"setting": row.title, "seeds": len(row.scores), self.metric: row.mean}
             | {name: getattr(row, name) for name in ("spread", "difference", "margin", "halfway", "verdict")}
             | {key: value if isinstance(value, float) else str(value) for key, value in row.values.items()}
+            | {"cross_fitted": self.cross_fitted if row.verdict == "best" else math.nan}
             for row in self.rows
         ]
         columns = {name: [row[name] for row in rows] for name in rows[0]}
@@ -63,6 +66,8 @@ class _Entrant:
     """By seed."""
     middle_step: int
     """Where half its epochs end."""
+    validated: int
+    """A hash of the ids of its validation samples."""
     halfway: float = math.nan
     out: str | None = None
     """Why it does not go on."""
@@ -122,7 +127,7 @@ def _check_folder(address: str) -> None:
 
 def _entrants(given: list[Setting], seeds: range, halve: bool, plugins: tuple[Path, ...]) -> list[_Entrant]:
     """Each setting is checked against its data and its model, before the first takes an hour."""
-    entrants, questions = [], set()
+    entrants = []
     for setting in given:
         recipe = setting.recipe
         if recipe.data.validation is None or (halve and recipe.train.epochs < 2):
@@ -133,11 +138,13 @@ def _entrants(given: list[Setting], seeds: range, halve: bool, plugins: tuple[Pa
             job = Job.prepare(recipe, plugins=plugins)
         except UserError as error:
             raise UserError(f"With {setting.title}: {error}") from error
-        questions.add(tuple(job.dataset.ids.take(job.labels.validation).to_pylist()))
+        split = recipe.data.validation
+        samples = (
+            np.sort([*job.labels.training, *job.labels.validation]) if split.fold == "all" else job.labels.validation
+        )
+        validated = hash(frozenset(job.dataset.ids.take(samples).to_pylist()))
         runs = {seed: join(join(recipe.run.dir, setting.folder), f"seed-{seed}") for seed in seeds}
-        entrants.append(_Entrant(setting, runs, job.schedule.step_after(recipe.train.epochs // 2)))
-    if len(questions) > 1:
-        tell(["The settings validate on different samples, which may be what sets them apart."])
+        entrants.append(_Entrant(setting, runs, job.schedule.step_after(recipe.train.epochs // 2), validated))
     return entrants
 
 
@@ -203,12 +210,15 @@ def _standings(entrants: list[_Entrant], metric: str, sign: int) -> Standings:
     rows: list[Standing] = []
     for entrant, own, gap in zip(ranked, scores, gaps(scores, 0), strict=True):
         verdict = "noise unknown" if math.isnan(gap.margin) else "worse" if gap.is_clear else "within noise"
+        if entrant.validated != ranked[0].validated:  # The samples may be what sets the two apart.
+            verdict = "other samples"
         spread = statistics.stdev(own) if len(own) > 1 else math.nan
         figures = (gap.value, gap.margin, verdict) if rows else (0.0, math.nan, "best")
         rows.append(_standing(entrant, statistics.fmean(own), spread, *figures))
     rest = [each for each in entrants if not any(each is other for other in ranked)]
     rows += [_standing(each, math.nan, math.nan, math.nan, math.nan, each.out or "unfinished") for each in rest]
-    return Standings(metric, rows, seed_noise(scores))
+    cross_fitted = cross_fitted_best([list(each.scores) for each in ranked]) if len(ranked) > 1 else math.nan
+    return Standings(metric, rows, seed_noise(scores), cross_fitted)
 
 
 def _standing(entrant: _Entrant, mean: float, spread: float, gap: float, margin: float, verdict: str) -> Standing:

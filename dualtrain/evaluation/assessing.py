@@ -1,5 +1,6 @@
 """The metrics of some scores on labelled samples, each with its values in the same draws."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -34,7 +35,7 @@ class Assessor:
         return Draws.bootstrap(self.cases)
 
     @cached_property
-    def _firsts(self) -> np.ndarray:
+    def firsts(self) -> np.ndarray:
         """A sample of each row that the metrics count."""
         members = self.cases.members
         return np.arange(len(self.cases)) if members is None else np.unique(members, return_index=True)[1]
@@ -44,20 +45,46 @@ class Assessor:
 
     def threshold(self, scores: np.ndarray, without: int | None = None) -> float | None:
         """The best on all samples, or `without` one part. None for a task that has none."""
-        rows = self.cases.parts != without
+        if self.task.kind not in (*YES_OR_NO, "retrieval"):
+            return None
+        if not (rows := self.cases.parts != without).any():
+            return 0.5
         if self.task.kind == "retrieval":
             return best_threshold(Matches.of_table(scores[rows]), self.cases.truth[rows, 0])
-        if self.task.kind not in YES_OR_NO:
-            return None
-        return tuned_threshold(self.target, *(part[rows[self._firsts]] for part in self._compared(scores)))
+        return tuned_threshold(self.target, *(part[rows[self.firsts]] for part in self._compared(scores)))
 
     def held_out_thresholds(self, scores: np.ndarray | list[np.ndarray]) -> np.ndarray:
         """For each sample, the one that is best on the other parts. A list has a table of scores for each part."""
-        parts = self.cases.parts
         if not (self.task.kind == "retrieval" or (self.task.kind in YES_OR_NO and "f1" in self.task.metric_names)):
-            return np.full(len(parts), 0.5)
+            return np.full(len(self.cases), 0.5)
+        parts = self.cases.parts
         tables = scores if isinstance(scores, list) else [scores] * (parts.max() + 1)
         return np.array([self.threshold(table, part) for part, table in enumerate(tables)])[parts]
+
+    def measure(self, scores: np.ndarray) -> dict[str, float]:
+        """The task's metrics but `loss`, with cross-fitted thresholds. One that the samples leave undefined is NaN."""
+        names = [name for name in self.task.metric_names if name != "loss"]
+        of_targets = for_each_target(names, self.target)
+        if not np.isfinite(scores).all():
+            return dict.fromkeys([*map(str, names), *of_targets], math.nan)
+        thresholds = self.held_out_thresholds(scores)
+        values = {str(name): self.value(name, scores, thresholds) for name in names}
+        for label, (name, place, part) in of_targets.items():
+            values[label] = self._of_target(place, part).value(name, scores[:, place], thresholds)
+        return values
+
+    def tuned(self, scores: np.ndarray) -> dict[str, float]:
+        """The `threshold` for new data, which is the best on all samples. Empty for a task that has none."""
+        threshold = self.threshold(scores) if np.isfinite(scores).all() else None
+        return {} if threshold is None else {"threshold": threshold}
+
+    def value(self, name: str, scores: np.ndarray, thresholds: np.ndarray) -> float:
+        """One metric, without the work that its interval takes."""
+        if name == "loss" or self.task.kind == "retrieval":
+            values = self._of_samples(name, scores, thresholds)
+            return math.nan if np.isnan(values).all() else float(np.nanmean(values))
+        name, perfect, scores = self._decided(name, scores, thresholds)
+        return one_metric(name, self.target, perfect, scores)
 
     def losses(self, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
         """For retrieval, what each sample lacks of a MAP@5 of 1."""
@@ -67,16 +94,25 @@ class Assessor:
 
     def estimate(self, name: str, scores: np.ndarray, thresholds: np.ndarray) -> Estimate:
         if name == "loss" or self.task.kind == "retrieval":
-            values = self.losses(scores, thresholds)
-            means = self._draws.means((values if name == "loss" else 1 - values)[:, None])[:, 0]
+            means = self._draws.means(self._of_samples(name, scores, thresholds)[:, None])[:, 0]
             return Estimate(float(means[0]), means)
-        perfect, scores = self._compared(scores)
-        if name == "f1" and self.task.kind in YES_OR_NO:  # Of plain decisions, pF1 is F1.
-            name, scores = "pf1", (scores >= thresholds[self._firsts, None]).astype(np.float64)
+        name, perfect, scores = self._decided(name, scores, thresholds)
         return Estimate(
             one_metric(name, self.target, perfect, scores),
-            resampled(name, self.target, perfect, scores, self._draws.of_rows(self._firsts)),
+            resampled(name, self.target, perfect, scores, self._draws.of_rows(self.firsts)),
         )
+
+    def _of_samples(self, name: str, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        """Each sample's loss, or for retrieval its precision."""
+        losses = self.losses(scores, thresholds)
+        return losses if name == "loss" else 1 - losses
+
+    def _decided(self, name: str, scores: np.ndarray, thresholds: np.ndarray) -> tuple[str, np.ndarray, np.ndarray]:
+        """The metric to compute and its pooled arguments. F1 takes decisions, and of those pF1 is F1."""
+        perfect, scores = self._compared(scores)
+        if name == "f1" and self.task.kind in YES_OR_NO:
+            return "pf1", perfect, (scores >= thresholds[self.firsts, None]).astype(np.float64)
+        return name, perfect, scores
 
     def estimates(self, scores: np.ndarray, thresholds: np.ndarray) -> dict[str, Estimate]:
         found = {str(name): self.estimate(name, scores, thresholds) for name in self.task.metric_names}
@@ -94,11 +130,15 @@ class Assessor:
         return Assessor(self.task, part, replace(self.cases, truth=self.cases.truth[:, place]))
 
     def without_each_part(self, scores: np.ndarray) -> np.ndarray:
-        """The first metric on all samples, and then without each part in turn."""
+        """What a choice goes by: the first metric on all samples, and then without each part in turn."""
         name, draws = self.task.metric_names[0], Draws.leaving_out(self.cases.parts)
+        if self.task.kind == "retrieval":
+            cuts = (self.threshold(scores, part) for part in range(-1, len(draws.weights) - 1))
+            losses = np.column_stack([self.losses(scores, np.full(len(scores), cut)) for cut in cuts])
+            return 1 - draws.means(losses).diagonal()
         if name == "loss":
             return draws.means(sample_losses(self.target, self.perfect, scores)[:, None])[:, 0]
-        return resampled(name, self.target, *self._compared(scores), draws.of_rows(self._firsts))
+        return resampled(name, self.target, *self._compared(scores), draws.of_rows(self.firsts))
 
     def _compared(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.cases.members is None:

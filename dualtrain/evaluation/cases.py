@@ -40,15 +40,24 @@ class Cases:
 
     @cached_property
     def units(self) -> np.ndarray:
-        """Each sample's unit, from 0: the least that holds whole groups and whole pools."""
-        groups = _codes(self.groups)
-        if self.members is None:
-            return groups
-        from scipy.sparse import coo_matrix, csgraph
+        """Each sample's unit, from 0: the least that holds whole groups and whole pools.
 
-        size = groups.max() + self.members.max() + 2
-        links = coo_matrix((np.ones(len(self)), (groups, groups.max() + 1 + self.members)), (size, size))
-        return csgraph.connected_components(links, directed=False)[1][groups]
+        They are numbered in the order of the ids, so that no figure depends on the order of the rows.
+        """
+        units = _codes(self.groups)
+        if self.members is not None:
+            from scipy.sparse import coo_matrix, csgraph
+
+            size = units.max() + self.members.max() + 2
+            links = coo_matrix((np.ones(len(self)), (units, units.max() + 1 + self.members)), (size, size))
+            units = csgraph.connected_components(links, directed=False)[1][units]
+        firsts = np.unique(units[self.by_id], return_index=True)[1]
+        return firsts.argsort().argsort()[units]
+
+    @cached_property
+    def by_id(self) -> np.ndarray:
+        """The rows, in the order of their ids."""
+        return np.lexsort((self.samples, self.ids.astype(str)))
 
     @property
     def unit_count(self) -> int:
@@ -62,7 +71,7 @@ class Cases:
     @cached_property
     def parts(self) -> np.ndarray:
         """What is held out in turn, from 0: the run's folds, or else fifths. A unit lies in one."""
-        firsts = np.unique(self.units, return_index=True)[1]
+        firsts = self.by_id[np.unique(self.units[self.by_id], return_index=True)[1]]
         folds = np.unique(self.folds[firsts], return_inverse=True)[1][self.units]
         return folds if folds.any() else self.blocks(_PARTS)
 

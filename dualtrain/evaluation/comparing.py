@@ -18,6 +18,13 @@ class Entry:
     scores: np.ndarray
     thresholds: np.ndarray
     """For each sample, one that was not fitted on it."""
+    final: np.ndarray | None = None
+    """The final weights' own scores, where these samples chose their epoch and `scores` are therefore cross-fitted."""
+
+    @property
+    def to_fit(self) -> np.ndarray:
+        """What a blend, a temperature or a threshold for new data is fitted on."""
+        return self.scores if self.final is None else self.final
 
 
 def compare(assessor: Assessor, entries: list[Entry], slices: dict[str, np.ndarray]) -> tuple[Evaluation, Blend]:
@@ -38,9 +45,12 @@ def compare(assessor: Assessor, entries: list[Entry], slices: dict[str, np.ndarr
 
     # What is fitted on all samples, and then what is fitted without each part.
     fits = [(Blend(np.eye(len(entries))[order[0]]), entries[order[0]].scores)] * (assessor.cases.parts.max() + 2)
+    fits[0] = fits[0][0], entries[order[0]].to_fit
     blend_score = temperature = None
     if len(entries) > 1 and task.kind != "retrieval":
         fits = list(best_blends(assessor, [entry.scores for entry in entries]))
+        if any(entry.final is not None for entry in entries):
+            fits[0] = next(best_blends(assessor, [entry.to_fit for entry in entries]))
         held_out = _held_out(assessor, [scores for _, scores in fits[1:]])
         entry = Entry("blend", held_out, assessor.held_out_thresholds([scores for _, scores in fits[1:]]))
         own = assessor.estimates(entry.scores, entry.thresholds)

@@ -12,6 +12,8 @@ from dualtrain.data.targets import LabelSpace
 
 Metric = Callable[..., float]
 """Of the target, the scores of a perfect model, the model's, and the recipe's arguments."""
+Defined = Callable[[np.ndarray, np.ndarray, np.ndarray | int], np.ndarray]
+"""Which classes or labels a metric is defined for."""
 Cut = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -40,14 +42,34 @@ def _accuracy(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> fl
     return np.mean(truth == (scores >= 0.5))
 
 
-def _mean_by_column(function: str, truth: np.ndarray, scores: np.ndarray, **args: float | bool) -> float:
-    """Over the classes or labels that have both positive and negative samples."""
+def has_both(positives: np.ndarray, predicted: np.ndarray, total: np.ndarray | int) -> np.ndarray:
+    """The classes or labels with both positive and negative samples. The arguments are counts, as in those below."""
+    return (positives > 0) & (positives < total)
+
+
+def has_positives(positives: np.ndarray, predicted: np.ndarray, total: np.ndarray | int) -> np.ndarray:
+    return positives > 0
+
+
+def has_negatives(positives: np.ndarray, predicted: np.ndarray, total: np.ndarray | int) -> np.ndarray:
+    return positives < total
+
+
+def occurs(positives: np.ndarray, predicted: np.ndarray, total: np.ndarray | int) -> np.ndarray:
+    """A class that is predicted counts even if no sample has it, or its false positives would cost nothing."""
+    return positives + predicted > 0
+
+
+def _mean_by_column(
+    function: str, truth: np.ndarray, scores: np.ndarray, usable: np.ndarray | None = None, **args: float | bool
+) -> float:
+    """Over the `usable` classes or labels: by default, those that have both positive and negative samples."""
     from sklearn import metrics
 
-    usable = np.flatnonzero(truth.any(0) & ~truth.all(0))
+    columns = np.flatnonzero(truth.any(0) & ~truth.all(0) if usable is None else usable)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # That a class is never predicted, which counts as 0.
-        values = [getattr(metrics, function)(truth[:, column], scores[:, column], **args) for column in usable]
+        values = [getattr(metrics, function)(truth[:, column], scores[:, column], **args) for column in columns]
     return float(np.mean(values)) if values else math.nan
 
 
@@ -67,13 +89,15 @@ def decided(
     return truth, yes_or_no(target, scores, scores)[0] if target.kind == "multiclass" else scores >= threshold
 
 
-def _of_decisions(function: str, of_classes: str | None = None, **args: bool) -> Metric:
+def _of_decisions(function: str, defined: Defined = has_both, of_classes: str | None = None, **args: bool) -> Metric:
     """`of_classes` is scikit-learn's function for several classes at once, where that is not their mean."""
 
     def metric(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, threshold: Cut = 0.5) -> float:
         if target.kind != "multiclass" or of_classes is None:
             truth, said = decided(target, perfect, scores, threshold)
-            return _mean_by_column(function, truth, said, **args)
+            counts = truth.sum(0), said.sum(0), len(truth)
+            usable = defined(*counts) & (occurs(*counts) | (target.kind != "multiclass"))
+            return _mean_by_column(function, truth, said, usable, **args)
         from sklearn import metrics
 
         truth = perfect.argmax(1)
@@ -82,7 +106,7 @@ def _of_decisions(function: str, of_classes: str | None = None, **args: bool) ->
     return metric
 
 
-_recall = _of_decisions("recall_score")
+_recall = _of_decisions("recall_score", has_positives)
 
 
 def _balanced_accuracy(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, threshold: Cut = 0.5) -> float:
@@ -117,6 +141,7 @@ def _correlation(function: str) -> Metric:
 
 
 def _f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+    """For yes or no it is the best at any threshold. `Assessor` reports a cross-fitted one."""
     if target.kind != "multiclass":
         return best_f1(*map(np.ravel, yes_or_no(target, perfect, scores)))[0]
     from sklearn.metrics import f1_score
@@ -126,15 +151,19 @@ def _f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
 
 def _probabilistic_f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     truth, scores = yes_or_no(target, perfect, scores)
-    return 2 * scores[truth].sum() / (scores.sum() + truth.sum()) if truth.any() else 0.0
+    total = scores.sum() + truth.sum()
+    return 2 * scores[truth].sum() / total if total else math.nan
 
 
 def grades(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The true and the predicted ones. Classes count by their order, and regression values are rounded."""
+    """The true and the predicted ones. Classes count by their order, and regression values are rounded.
+
+    Those are clipped to the grades of the run's data. The grades of the rows at hand would tell the model their truth.
+    """
     if target.kind != "regression":
         return perfect.argmax(1), scores.argmax(1)
-    truth = perfect[:, 0].round()
-    return truth, scores[:, 0].round().clip(truth.min(), truth.max())
+    lowest, highest = target.ranges[0] if target.ranges else (-np.inf, np.inf)
+    return perfect[:, 0].round(), scores[:, 0].clip(lowest, highest).round()
 
 
 def _kappa(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
@@ -171,9 +200,9 @@ METRICS: dict[str, tuple[Metric, tuple[str, ...]]] = {
     "map5": (_map5, ("multiclass", "retrieval")),
     "balanced_accuracy": (_balanced_accuracy, _CLASSIFYING),
     "recall": (_recall, _CLASSIFYING),
-    "precision": (_of_decisions("precision_score"), _CLASSIFYING),
-    "specificity": (_of_decisions("recall_score", pos_label=False), _CLASSIFYING),
-    "mcc": (_of_decisions("matthews_corrcoef", "matthews_corrcoef"), _CLASSIFYING),
+    "precision": (_of_decisions("precision_score", occurs), _CLASSIFYING),
+    "specificity": (_of_decisions("recall_score", has_negatives, pos_label=False), _CLASSIFYING),
+    "mcc": (_of_decisions("matthews_corrcoef", of_classes="matthews_corrcoef"), _CLASSIFYING),
     "partial_auc": (_partial_auc, _CLASSIFYING),
     "top_k": (_top_k, ("multiclass",)),
     "mae": (_mae, _NUMBERS),

@@ -62,6 +62,8 @@ class Evaluation(Tabular):
     path: Path | None = None
     blend_path: Path | None = None
     rows: pa.Table | None = field(default=None, repr=False)
+    unreadable: list[str] = field(default_factory=list)
+    """The ids of the samples that could not be read, and that no figure counts."""
 
     @property
     def metrics(self) -> dict[str, Interval]:

@@ -61,22 +61,6 @@ def for_each_target(names: list[str], target: LabelSpace) -> dict[str, tuple[str
     }
 
 
-def measure(
-    task: Task, target: LabelSpace, truth: np.ndarray, scores: np.ndarray, pools: np.ndarray | None
-) -> dict[str, float]:
-    """A metric that the samples leave undefined is NaN."""
-    perfect, scores = compared(task, target, truth, scores, pools)
-    names = [name for name in task.metric_names if name != "loss"]
-    if not np.isfinite(scores).all():
-        return dict.fromkeys([*map(str, names), *for_each_target(names, target)], math.nan)
-    values = {str(name): one_metric(name, target, perfect, scores) for name in names}
-    for label, (name, place, part) in for_each_target(names, target).items():
-        values[label] = one_metric(name, part, perfect[:, place], scores[:, place])
-    if target.kind in YES_OR_NO:
-        values["threshold"] = tuned_threshold(target, perfect, scores)
-    return values
-
-
 def tuned_threshold(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
     known = ~np.isnan(perfect[:, -target.outputs :])
     return best_f1(*(part[known] for part in yes_or_no(target, perfect, scores)))[1]

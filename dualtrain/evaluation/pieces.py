@@ -1,6 +1,7 @@
 """Scores with blank labels, or of several targets, as plain problems. A metric is the mean of theirs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +25,14 @@ def pieces(metric: str, target: LabelSpace, perfect: np.ndarray, scores: np.ndar
     if target.kind == "multitarget":
         for place, part in target.parts:
             yield from pieces(metric, part, perfect[:, place], scores[:, place])
-    elif known.all():
+    elif known.all() and not (metric == "kappa" and target.kind == "regression"):
         yield from [Piece(target, perfect, scores, ALL)] * bool(len(perfect))
     elif target.kind == "multilabel" and metric in _OVER_ALL_CELLS:
         yield from [Piece(target, perfect[known, None], scores[known, None], known.nonzero()[0])] * bool(known.any())
     else:
-        columns = [slice(at, at + 1) for at in range(1 if metric == "kappa" else perfect.shape[1])]
+        columns = [slice(at, at + 1) for at in range(perfect.shape[1])]
         for place in columns if target.kind in ("multilabel", "regression") else [ALL]:
             if len(rows := np.flatnonzero(known[:, place].all(1))):
-                yield Piece(target, perfect[rows, place], scores[rows, place], rows)
+                yield Piece(
+                    replace(target, ranges=target.ranges[place]), perfect[rows, place], scores[rows, place], rows
+                )

@@ -12,7 +12,18 @@ import numpy as np
 
 from dualtrain.arguments import args_of, name_of
 from dualtrain.data.targets import LabelSpace
-from dualtrain.evaluation.definitions import decided, grades, precisions_at_5, within_top, yes_or_no
+from dualtrain.evaluation.definitions import (
+    Defined,
+    decided,
+    grades,
+    has_both,
+    has_negatives,
+    has_positives,
+    occurs,
+    precisions_at_5,
+    within_top,
+    yes_or_no,
+)
 from dualtrain.evaluation.metrics import one_metric
 from dualtrain.evaluation.pieces import pieces
 from dualtrain.evaluation.resampling import Draws
@@ -107,7 +118,9 @@ class _Counts(NamedTuple):
 
 
 def _of_decisions(
-    of_columns: Callable[[_Counts], np.ndarray], of_classes: Callable[[_Counts], np.ndarray] | None = None
+    of_columns: Callable[[_Counts], np.ndarray],
+    defined: Defined = has_both,
+    of_classes: Callable[[_Counts], np.ndarray] | None = None,
 ) -> Resampled:
     def metric(
         target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, draws: Draws, threshold: float = 0.5
@@ -115,9 +128,20 @@ def _of_decisions(
         truth, said = decided(target, perfect, scores, threshold)
         counts = _Counts(*map(draws.sums, (truth & said, truth, said, np.ones((len(truth), 1)))))
         values = (of_classes if of_classes and target.kind == "multiclass" else of_columns)(counts)
-        return np.nanmean(np.where((counts.real > 0) & (counts.real < counts.total), values, np.nan), 1)
+        usable = defined(*counts[1:]) & (occurs(*counts[1:]) | (target.kind != "multiclass"))
+        return np.nanmean(np.where(usable, values, np.nan), 1)
 
     return metric
+
+
+_recall = _of_decisions(lambda n: n.right / n.real, has_positives)
+
+
+def _balanced_accuracy(
+    target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, draws: Draws, threshold: float = 0.5
+) -> np.ndarray:
+    metric = _recall if target.kind == "multiclass" else _of_decisions(lambda n: (n.right / n.real + n.specificity) / 2)
+    return metric(target, perfect, scores, draws, threshold)
 
 
 def _pearson(together: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -160,7 +184,7 @@ def _f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, draws: Draw
 def _probabilistic_f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, draws: Draws) -> np.ndarray:
     truth, scores = yes_or_no(target, perfect, scores)
     right, total = draws.sums(np.column_stack([(scores * truth).sum(1), (scores + truth).sum(1)])).T
-    return np.nan_to_num(2 * right / total)
+    return 2 * right / total
 
 
 def _kappa(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, draws: Draws) -> np.ndarray:
@@ -179,12 +203,13 @@ _RESAMPLED: dict[str, Resampled] = {
     "kappa": _kappa,
     "rmse": lambda _, perfect, scores, draws: np.sqrt(draws.means((perfect - scores) ** 2)).mean(1),
     "map5": lambda _, perfect, scores, draws: draws.means(precisions_at_5(perfect, scores)[:, None])[:, 0],
-    "balanced_accuracy": _of_decisions(lambda n: (n.right / n.real + n.specificity) / 2, lambda n: n.right / n.real),
-    "recall": _of_decisions(lambda n: n.right / n.real),
-    "precision": _of_decisions(lambda n: n.right / np.maximum(n.said, 1)),
-    "specificity": _of_decisions(lambda n: n.specificity),
+    "balanced_accuracy": _balanced_accuracy,
+    "recall": _recall,
+    "precision": _of_decisions(lambda n: n.right / np.maximum(n.said, 1), occurs),
+    "specificity": _of_decisions(lambda n: n.specificity, has_negatives),
     "mcc": _of_decisions(
-        lambda n: _pearson(*n.covariances), lambda n: _pearson(*(each.sum(1, keepdims=True) for each in n.covariances))
+        lambda n: _pearson(*n.covariances),
+        of_classes=lambda n: _pearson(*(each.sum(1, keepdims=True) for each in n.covariances)),
     ),
     "partial_auc": _partial_auc,
     "top_k": _top_k,

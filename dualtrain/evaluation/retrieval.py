@@ -52,6 +52,12 @@ class Matches:
         identities = np.column_stack([self.identities, np.full(len(self.identities), NEW)])
         return _best(identities, np.column_stack([self.similarities, np.full(len(identities), threshold)]))
 
+    def as_stored(self, threshold: float) -> "Matches":
+        """What `of_texts` reads back from predictions that were made at this threshold."""
+        written = self.with_new(threshold)
+        is_new = written.identities == NEW
+        return _best(np.where(is_new, NONE, written.identities), np.where(is_new, -2, written.similarities))
+
     def precisions(self, truth: np.ndarray) -> np.ndarray:
         """Their mean is MAP@5."""
         return (self.identities == truth[:, None]) @ (1 / np.arange(1, TOP + 1))

@@ -20,12 +20,14 @@ def in_units(target: LabelSpace, scores: np.ndarray) -> np.ndarray:
     return np.stack([column.round(digits) for column, digits in zip(values.T, places, strict=True)], 1)
 
 
-def decide(target: LabelSpace, scores: np.ndarray, threshold: float = 0.5) -> list[str]:
+def decide(target: LabelSpace, scores: np.ndarray, threshold: float | np.ndarray = 0.5) -> list[str]:
+    """The column `prediction`. An array holds a threshold for each row."""
     separator = target.separator
     if target.kind == "regression":
         return [separator.join(map(format_number, row)) for row in scores]
     if target.kind == "multilabel":
-        return [separator.join(target.names[label] for label in np.flatnonzero(row >= threshold)) for row in scores]
+        present = scores >= np.reshape(threshold, (-1, 1))
+        return [separator.join(target.names[label] for label in np.flatnonzero(row)) for row in present]
     if target.kind == "multitarget":
         return list(map(separator.join, zip(*decide_each(target, scores).values(), strict=True)))
     chosen = scores[:, 1] >= threshold if target.kind == "binary" else scores.argmax(1)

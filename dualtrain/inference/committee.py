@@ -77,12 +77,17 @@ class Committee:
         return [read_gallery(run.folder) for run in self.runs]
 
     def scores(self, outputs: Outputs) -> np.ndarray:
-        """An unreadable sample's are the training set's means."""
+        """An unreadable sample's are NaN."""
         values = outputs.values
         scores = self.saved.blend(self.target, values).astype(np.float32) if self.saved else values[0]
         scores = in_units(self.target, scores)
-        scores[~outputs.readable] = np.mean([run.encoding.main.means for run in self.runs], 0)
+        scores[~outputs.readable] = np.nan
         return scores
+
+    @property
+    def prior(self) -> np.ndarray:
+        """The scores of a sample of which nothing is known: the training set's means."""
+        return np.mean([run.encoding.main.means for run in self.runs], 0)
 
 
 def matches_of(outputs: Outputs, galleries: list[Gallery]) -> Matches:

@@ -108,6 +108,12 @@ class Ensemble:
     def source(self) -> Dataset | RawSamples:
         return self.groups[0].source
 
+    def unreadable(self, readable: np.ndarray) -> list[str]:
+        """The ids of these samples that were not `readable`, and then what is wrong with any that a container lost."""
+        sources = self.source.sources if isinstance(self.source, Dataset) else []
+        lost = [fault for source in sources for fault in source.faults]
+        return [*self.source.ids.take(self.samples[~readable]).to_pylist(), *lost]
+
     def outputs(
         self, hardware: Hardware, backend: Backend, features: bool, loaded: Sequence[Network] | None = None
     ) -> Outputs:

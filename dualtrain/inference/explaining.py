@@ -45,7 +45,7 @@ class Drawing:
 
 
 def drawings(ensemble: Ensemble, name: int | None, backend: Backend) -> Iterator[Drawing]:
-    """The mean of the members, which are folds of one run. Unreadable samples are left out, with a warning."""
+    """The mean of the members, which are folds of one run. Unreadable samples are left out."""
     (group,), members = ensemble.groups, list(ensemble.members)
     networks, target, source = [member.network(backend) for member in members], members[0].encoding.main, group.source
     edges = np.cumsum([0, *(member.encoding.input_width for member in members)]).tolist()

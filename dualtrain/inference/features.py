@@ -11,7 +11,7 @@ from dualtrain.errors import UserError
 from dualtrain.frames import Tabular
 from dualtrain.storage.atomic import replacing
 
-FORMAT, VERSION = b"dualtrain-features", 1
+FORMAT, VERSION = b"dualtrain-features", 2
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,13 @@ class Features(Tabular):
     path: Path
     ids: list[str]
     values: np.ndarray
-    """float32 [ids, features]. An unreadable image's are zeros."""
+    """float32 [ids, features]. An unreadable image's are NaN."""
     readable: np.ndarray
+
+    @property
+    def unreadable(self) -> list[str]:
+        """The ids of the samples that could not be read."""
+        return [self.ids[row] for row in np.flatnonzero(~self.readable)]
 
     def to_arrow(self) -> pa.Table:
         return _table(pa.array(self.ids), self.values, self.readable)

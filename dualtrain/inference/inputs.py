@@ -28,6 +28,8 @@ class RawOptions:
     table: str | Path | Frame | None = None
     labelled: bool = False
     """Whether a folder's subfolders and metadata are read as columns."""
+    skips_views: bool = False
+    """Whether a sample with an unreadable view is scored on its other views."""
 
 
 def open_input(run: Member, address: str | Path | Frame, options: RawOptions) -> Dataset | RawSamples:
@@ -43,7 +45,9 @@ def open_input(run: Member, address: str | Path | Frame, options: RawOptions) ->
         raise UserError("--table adds columns to shards. For raw images, give the table itself as --input.")
     else:
         samples = raw_files(address, options, run.packing)
-        source = RawSamples(samples, packing_for(run, options), run.recipe.data.views, notes)
+        source = RawSamples(
+            samples, packing_for(run, options), run.recipe.data.views, notes, skips_views=options.skips_views
+        )
     for note in notes:
         warn(note)
     return source

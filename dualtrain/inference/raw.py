@@ -45,7 +45,10 @@ class RawSamples:
         views: Views | None,
         notes: list[str],
         finder_of: Callable[[str, str | None], RunFinder] = ActivationMaps,
+        skips_views: bool = False,
     ) -> None:
+        """A sample with an unreadable view is unreadable, unless `skips_views` lets its other views stand for it."""
+        self._skips_views = skips_views
         keys = views.by if views else []
         if packing.series:
             samples = in_series(samples, reorder=bool(keys), apart=SAMPLE)
@@ -104,7 +107,9 @@ class RawSamples:
                 files.append([])
                 faults.append(error)
         shapes = [(image.shape.height, image.shape.width) for images in files for image in images]
-        for fault in faults if shapes else ():  # As `pack` would, it keeps the other views.
+        if faults and not self._skips_views:
+            shapes = []
+        for fault in faults if shapes else ():
             warn(f"A view of {self.ids[sample]} is unreadable and left out: {fault}")
         kept = shapes or [(1, 1)]
         sizes[len(kept) :], sizes[: len(kept)] = 0, kept

@@ -51,6 +51,11 @@ def on_validation(address: str, flips: str | None, image_size: ImageSizeLike | N
     scorings, dataset = [], None
     for fold in begun_runs(address):
         stored, committee = stored_fold(fold), Committee.open(fold, flips, image_size)
+        if stored.final is not None:
+            raise UserError(
+                f"The validation samples of {fold} chose its weights, by train.final_weights=best, so scoring them "
+                "anew would flatter it. Give other data with --input, or leave out --flips and --image-size."
+            )
         dataset = dataset or own_data(committee.runs[0].folder, "--flips or --image-size without --input")
         scorings.append(
             Scoring(committee, replace(committee.on(dataset, RawOptions()), samples=stored.cases.samples), stored)

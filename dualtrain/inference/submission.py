@@ -73,10 +73,13 @@ class Submission:
 
     def filled(self, table: Predictions, rows: list[int], sources: list[int | str | None]) -> pa.Table:
         if left := len(table.ids) - len(set(rows)):
-            tell([f"{left} of the {len(table.ids)} predictions have no row in {self.address}, and were left out."])
-        texts: dict[str | None, Sequence[str]] = {None: table.predictions} | dict(table.by_target)
+            tell([], [f"{left} of the {len(table.ids)} predictions have no row in {self.address}, and were left out."])
+        texts: dict[str | None, Sequence[str | None]] = {None: table.predictions} | dict(table.by_target)
         columns = [
-            table.scores[rows, at] if isinstance(at, int) else [texts[at][row] for row in rows] for at in sources
+            pa.array(table.scores[rows, at], from_pandas=True)
+            if isinstance(at, int)
+            else [texts[at][row] for row in rows]
+            for at in sources
         ]
         return pa.table([self.ids, *columns], self.header)
 

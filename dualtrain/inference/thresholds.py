@@ -6,7 +6,6 @@ from collections import defaultdict
 
 import numpy as np
 
-from dualtrain.console import warn
 from dualtrain.data.tables.numbers import number
 from dualtrain.errors import UserError
 from dualtrain.inference.trained import TrainedRun
@@ -38,19 +37,16 @@ def _validated(runs: list[TrainedRun]) -> list[RunFolder]:
     for parent, members in by_parent.items():
         folds = each_run(parent)
         if folds != [parent] and sorted(folds) == sorted(absolute(run.address) for run in members):
-            whole = readable(parent, lambda each: [each.summary_file, each.folds_file])
-            if whole.summary_file.exists():
-                folders.append(whole)
-                continue
-            warn(f"{parent} has no summary.json, so the threshold is the folds' mean, not the one tuned out of fold.")
-        folders += [run.folder for run in members]
+            folders.append(readable(parent, lambda each: [each.summary_file, each.folds_file]))
+        else:
+            folders += [run.folder for run in members]
     return folders
 
 
 def _tuned(folder: RunFolder) -> float:
     if (summary := folder.finished_summary()) is None:
         raise UserError(
-            f"{folder.address} is unfinished, or its summary.json is damaged, so it has no tuned threshold. "
+            f"{folder.address} is unfinished, or its summary.json is missing or damaged, so it has no tuned threshold. "
             "Run train again, or give a number in --threshold."
         )
     if (threshold := summary.get("metrics", {}).get("threshold")) is None:

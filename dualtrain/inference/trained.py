@@ -1,12 +1,13 @@
 """A model that is ready to score: a finished run's, or a recipe's backbone as it comes."""
 
+import ast
+import textwrap
 from dataclasses import dataclass
 
 from torch import nn
 
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
-from dualtrain.console import tell
 from dualtrain.data.labels import Encoding
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
@@ -17,7 +18,6 @@ from dualtrain.models.origins import is_stored
 from dualtrain.plugins import code_of
 from dualtrain.recipe.schema import Recipe, Views
 from dualtrain.recipe.values import ImageSizeLike, parse_image_size
-from dualtrain.runs.continuing import edited_plugins
 from dualtrain.runs.initial_weights import load_initial_weights
 from dualtrain.runs.trained_weights import trained_run
 
@@ -41,9 +41,12 @@ class TrainedRun:
         if image_size is not None:
             train = self.recipe.train.model_copy(update={"image_size": parse_image_size(image_size)})
             self.recipe = self.recipe.model_copy(update={"train": train})
-        code = code_of(self.recipe.plugin_names)
-        if self.folder.code() and (edited := edited_plugins(code, self.folder.code())):
-            tell([f"The plugin {' and '.join(edited)} differs from the copy in {address}, with which it was trained."])
+        code = code_of([("model", self.recipe.model.name)])  # No other kind of plugin has a part in the scores.
+        if (saved := self.folder.code()) and (edited := [name for name in code if _is_edited(code[name], saved)]):
+            raise UserError(
+                f"The plugin {edited[0]} differs from the copy with which {address} was trained, so its model may give "
+                f"other scores. Restore it from {self.folder.plugins_file.name} there."
+            )
 
     def model(self) -> nn.Module:
         """On the CPU, with torch's own kernels."""
@@ -58,6 +61,19 @@ class TrainedRun:
 
     def network(self, backend: Backend) -> Network:
         return Network(place_model(self.model(), backend), self.recipe, backend).eval()
+
+
+def _is_edited(text: str, saved: dict[str, str]) -> bool:
+    """Whether a plugin's statements have changed. It may have gained or lost whole ones, such as another model."""
+    now = _statements(text)
+    return not any(now <= then or then <= now for then in map(_statements, saved.values()))
+
+
+def _statements(code: str) -> set[str]:
+    try:
+        return set(map(ast.dump, ast.parse(textwrap.dedent(code)).body))
+    except (SyntaxError, ValueError, RecursionError):
+        return {code}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dualtrain.runs.validated import Scored
 
 def aligned(runs: list[Scored]) -> list[Scored]:
     """With the first run's order and folds, and without the samples that any could not read."""
-    runs = [run.take(np.lexsort((run.cases.samples, run.cases.ids.astype(str)))) for run in runs]
+    runs = [run.take(run.cases.by_id) for run in runs]
     for run in runs[1:]:
         _check_alike(runs[0], run)
     # A run that kept groups together shows that they are related, also for those that did not.
@@ -50,4 +50,4 @@ def _check_alike(one: Scored, other: Scored) -> None:
         )
     pooling = [(task.pool_by, task.pool_by and task.pool) for task in (one.recipe.task, other.recipe.task)]
     if pooling[0] != pooling[1]:
-        tell([f"{both} differ in task.pool_by or task.pool. All are pooled as the first is."])
+        tell([], [f"{both} differ in task.pool_by or task.pool. All are pooled as the first is."])

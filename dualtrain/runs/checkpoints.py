@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -22,7 +23,7 @@ from dualtrain.runs.folder import list_checkpoints
 from dualtrain.storage.atomic import replacing, writing
 from dualtrain.units import format_bytes
 
-FORMAT, VERSION = "dualtrain-checkpoint", 2
+FORMAT, VERSION = "dualtrain-checkpoint", 3
 _ASSUMED_BYTES_PER_SECOND = 100e6
 
 
@@ -32,6 +33,18 @@ class Snapshot:
 
     tensors: dict[str, Tensor]
     outline: dict[str, Any]
+
+    @property
+    def scores(self) -> np.ndarray | None:
+        """The cross-fitted validation scores, if it has any."""
+        return self.tensors["scores"].numpy().view(self.outline["scores"]).copy() if "scores" in self.tensors else None
+
+    def with_scores(self, scores: np.ndarray | None) -> "Snapshot":
+        """They are held as int32, since they reach the other replicas by way of a device that may lack float64."""
+        if scores is None:
+            return self
+        words = torch.from_numpy(scores.copy().view(np.int32))
+        return Snapshot(self.tensors | {"scores": words}, self.outline | {"scores": scores.dtype.name})
 
 
 def checksum(tensors: dict[str, Tensor], text: str = "") -> int:

@@ -19,7 +19,7 @@ from dualtrain.loading.requests import scoring_requests
 from dualtrain.recipe.schema import Augment
 from dualtrain.reporting.heat import coloured, laid_over
 
-FORMAT, VERSION = "dualtrain-review", 3
+FORMAT, VERSION = "dualtrain-review", 4
 MISTAKES, _SIDE = 12, 224
 _SQUARE = Framing((_SIDE, _SIDE), "pad", Augment())
 Explained = Callable[[np.ndarray], Iterator[tuple[str, list[np.ndarray]]]]
@@ -41,7 +41,7 @@ def review(
             heat = _on_the_square(maps[view], framing, source.shapes.sizes[samples[row]].reshape(-1, 2)[view])
             mistakes[-1] |= {"explained": name, "heat": _jpeg(coloured(views[view], heat / (heat.max() or 1)))}
         mistakes[-1]["jpeg"] = _jpeg(views[view])
-    content = {"mistakes": mistakes, "confusion": judged.confusion, "curves": judged.curves()}
+    content = {"mistakes": mistakes, "confusion": judged.confusion, "curves": judged.curves}
     return {"format": FORMAT, "version": VERSION, **content}
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from dualtrain.console import warn
 from dualtrain.data.targets import LabelSpace
+from dualtrain.evaluation.retrieval import RANKS, Matches
 from dualtrain.evaluation.scores import decide, decide_each
 from dualtrain.storage.atomic import replacing
 from dualtrain.units import format_number
@@ -23,38 +24,58 @@ _FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
 @dataclass(frozen=True)
 class Predictions:
     ids: Sequence[str]
-    predictions: Sequence[str]
+    predictions: Sequence[str | None]
+    """None for a sample that could not be read."""
     names: Sequence[str]
     scores: np.ndarray
-    """[ids, names]"""
-    by_target: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """[ids, names], with NaN for such a sample."""
+    by_target: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
     """A multi-target task's predictions, which also get a column each."""
 
     @classmethod
     def of(cls, target: LabelSpace, ids: Sequence[str], scores: np.ndarray, threshold: float = 0.5) -> "Predictions":
-        return cls(ids, decide(target, scores, threshold), target.names, scores, decide_each(target, scores))
+        """A row without scores gets no prediction."""
+        scored = ~np.isnan(scores).all(1)
+        by_target = {name: _where(scored, texts) for name, texts in decide_each(target, scores).items()}
+        return cls(ids, _where(scored, decide(target, scores, threshold)), target.names, scores, by_target)
+
+    @classmethod
+    def of_matches(
+        cls, ids: Sequence[str], matches: Matches, names: list[str], new_label: str, readable: np.ndarray
+    ) -> "Predictions":
+        """Retrieval's five identities, with their similarities."""
+        similarities = np.where(readable[:, None], matches.similarities, np.nan).astype(np.float32)
+        return cls(ids, _where(readable, matches.texts(names, new_label)), RANKS, similarities)
 
     def to_arrow(self) -> pa.Table:
-        scores = {f"score_{name}": column for name, column in zip(self.names, self.scores.T, strict=True)}
-        return pa.table(
-            dict(zip(LEADING_COLUMNS, (self.ids, self.predictions), strict=True))
-            | scores
-            | {f"prediction_{name}": each for name, each in self.by_target.items()}
-        )
+        """What could not be predicted is null."""
+        columns = dict(zip(LEADING_COLUMNS, (self.ids, self.predictions), strict=True))
+        for name, column in zip(self.names, self.scores.T, strict=True):
+            columns[f"score_{name}"] = pa.array(column, from_pandas=True)
+        return pa.table(columns | {f"prediction_{name}": each for name, each in self.by_target.items()})
+
+
+def _where(kept: np.ndarray, texts: Sequence[str]) -> list[str | None]:
+    return [text if keep else None for text, keep in zip(texts, kept.tolist(), strict=True)]
 
 
 NO_PREDICTIONS = Predictions([], [], [], np.empty((0, 0)))
 
 
 def write_predictions(path: Path, table: Predictions) -> None:
-    header = [*LEADING_COLUMNS, *(f"score_{name}" for name in table.names)]
-    header += [f"prediction_{name}" for name in table.by_target]
-    rows = zip(table.ids, table.predictions, table.scores, *table.by_target.values(), strict=True)
-    write_rows(path, header, ([name, prediction, *row, *more] for name, prediction, row, *more in rows))
+    write_table(path, table.to_arrow())
 
 
 def write_table(path: Path, table: pa.Table) -> None:
-    write_rows(path, table.column_names, zip(*(column.to_numpy() for column in table.columns), strict=True))
+    """As CSV, with a blank cell for a null."""
+    write_rows(path, table.column_names, zip(*map(_cells, table.columns), strict=True))
+
+
+def _cells(column: pa.ChunkedArray) -> Iterable[str | float]:
+    """NumPy's scalars, which keep a float32 as short as it is."""
+    if not column.null_count:
+        return column.to_numpy()
+    return ("" if null else cell for cell, null in zip(column.to_numpy(), column.is_null().to_numpy(), strict=True))
 
 
 def as_written(text: str) -> str:
@@ -79,14 +100,30 @@ def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | 
         warn(f"{path} has a ' before {len(formulas)} text(s) that a spreadsheet would run, such as {min(formulas)}")
 
 
-def read_predictions(path: Path) -> Predictions:
-    """A table that `write_predictions` wrote. Texts keep any leading '. Raises ValueError if it is damaged."""
-    data = path.read_bytes()
-    if not data.endswith(b"\n") or b"\0" in data:
-        raise ValueError("it is cut short")
-    csv.field_size_limit(max(csv.field_size_limit(), len(data)))
+def read_predictions(path: Path, dtype: type[np.floating] = np.float64) -> Predictions:
+    """A table that `write_predictions` wrote. Texts keep any leading '. Raises ValueError if it is damaged.
+
+    Each row's scores become numbers as it is read, since as text they take over ten times the memory.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
+    ids, predictions, scores = [], [], []
     with path.open(encoding="utf-8", newline="") as file:
-        header, *rows = csv.reader(file)
-    names = [name.removeprefix("score_") for name in header[2:] if not name.startswith("prediction_")]
-    scores = np.array([row[2 : len(row) - len(header) + 2 + len(names)] for row in rows], float)
-    return Predictions([row[0] for row in rows], [row[1] for row in rows], names, scores)
+        rows = csv.reader(map(_whole, file))
+        header = next(rows, [])
+        names = [name.removeprefix("score_") for name in header[2:] if not name.startswith("prediction_")]
+        for row in rows:
+            if len(row) != len(header) or not names:
+                raise ValueError(f"row {rows.line_num} has {len(row)} cells")
+            cells = row[2 : 2 + len(names)]
+            ids.append(row[0])
+            predictions.append(row[1] if any(cells) else None)
+            scores.append(np.array(cells, dtype) if any(cells) else np.full(len(names), np.nan, dtype))
+    if not ids:
+        raise ValueError("it is cut short")
+    return Predictions(ids, predictions, names, np.array(scores))
+
+
+def _whole(line: str) -> str:
+    if not line.endswith(("\n", "\r")) or "\0" in line:
+        raise ValueError("it is cut short")
+    return line

@@ -29,7 +29,7 @@ def each_run(address: str, cache_dir: str = _CACHE_DIR) -> list[str]:
 
 
 def begun_runs(address: str) -> list[str]:
-    """The same, but refused if a fold has not begun."""
+    """The same, but refused if a fold has not begun, or is of another split than the others."""
     runs = each_run(address)
     folders = [readable(run, lambda each: [each.summary_file]) for run in runs]
     if runs != [address] and not all(folder.is_run() for folder in folders):
@@ -39,4 +39,34 @@ def begun_runs(address: str) -> list[str]:
         raise UserError(
             f"{address} is unfinished: of its {len(runs)} folds, {names} did not finish. Run train again{others}."
         )
+    check_one_split(address, folders)
     return runs
+
+
+def check_one_split(address: str, folds: list[RunFolder]) -> None:
+    """Refuse folds that do not hold out different parts of one split of the same data."""
+    if len(folds) < 2:
+        return
+    remedy = "Remove the fold that came from elsewhere, and run train again."
+    first, held_out = _split_of(folds[0]), dict[str, str]()
+    for fold in folds:
+        pair = f"{base_name(folds[0].address)} and {base_name(fold.address)}"
+        if changed := [key for key, value in _split_of(fold).items() if value != first[key]]:
+            raise UserError(f"{pair} of {address} are of different splits: they differ in {changed[0]}. {remedy}")
+        if (twin := held_out.setdefault(fold.card().split_fingerprint, fold.address)) != fold.address:
+            raise UserError(f"{twin} and {fold.address} hold out the same samples. {remedy}")
+
+
+def _split_of(fold: RunFolder) -> dict[str, object]:
+    """All that decides which samples form the folds, and what their scores stand for."""
+    recipe, card = fold.recipe(), fold.card()
+    data = recipe.data
+    return {
+        "data.validation": data.validation and data.validation.model_dump(exclude={"fold", "value"}),
+        **{f"data.{key}": getattr(data, key) for key in ("label", "label_map", "where", "fraction")},
+        "data.views.by": data.views.by if data.views else [],
+        "task.kind": recipe.task.kind,
+        "task.pool_by": recipe.task.pool_by,
+        "their images or labels": card.fingerprint,
+        "their classes": card.classes,
+    }

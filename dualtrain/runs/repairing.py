@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dualtrain.errors import UserError
 from dualtrain.runs.checkpoints import Snapshot, read_newest, read_tensors
@@ -58,13 +59,18 @@ def _final_state(folder: RunFolder) -> Snapshot | None:
         tensors, metadata = read_final_weights(folder)
     except (UserError, ValueError):
         return None
-    step = int(metadata.get("step") or max((row["step"] for row in MetricsLog(folder.metrics_file).rows()), default=0))
+    rows, held_out = MetricsLog(folder.metrics_file).rows(), None
+    step = int(metadata.get("step") or max((row["step"] for row in rows), default=0))
+    with suppress(ValueError):
+        held_out = read_truth(folder).held_out
+    last: dict[str, Any] = next((row for row in reversed(rows) if row["kind"] == "validation"), {})
+    metrics = {name: value for name, value in last.items() if name not in ("step", "kind", "epoch")}
     parts = ["model", "average"] if folder.recipe().train.ema else ["model"]
-    progress = {"step": step, "validated_step": step, "epochs_since_best": _LONG_AGO}
+    progress = {"step": step, "validated_step": step, "epochs_since_best": _LONG_AGO, "metrics": metrics}
     return Snapshot(
         {f"{part}/{name}": tensor for part in parts for name, tensor in tensors.items()},
         {"progress": progress, "optimizer": None},
-    )
+    ).with_scores(held_out)
 
 
 def marked_run_ids(folder: RunFolder) -> set[str]:

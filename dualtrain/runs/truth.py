@@ -1,5 +1,7 @@
 """truth.parquet: the labels and groups of a run's validation samples. With it, `evaluate` needs no data."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,13 +15,20 @@ from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.folder import RunFolder
 from dualtrain.storage.atomic import replacing
 
-FORMAT, VERSION = b"dualtrain-truth", 1
+FORMAT, VERSION = b"dualtrain-truth", 2
+
+
+class Truth(NamedTuple):
+    cases: Cases
+    readable: np.ndarray
+    held_out: np.ndarray | None = None
+    """With `train.final_weights=best`: each sample's scores at the epoch that was best on the other samples."""
 
 
 def cases_of(table: Columns, samples: np.ndarray, truth: np.ndarray, group: str | None, pool_by: list[str]) -> Cases:
     """Of one fold. `truth` is that of the `samples`."""
     blank = pools = np.full(len(samples), "", object)
-    if pool_by:
+    if pool_by and len(samples):
         groups(table, pool_by, "task.pool_by", samples)  # Which refuses blank cells.
         cells = zip(*(table.column(name).take(samples).to_pylist() for name in pool_by), strict=True)
         pools = np.array(["\t".join(row) for row in cells], object)
@@ -35,16 +44,18 @@ def validated_cases(recipe: Recipe, table: Columns, labels: Labels) -> Cases:
     return cases_of(table, labels.validation, truth, split.group if split else None, recipe.task.pool_by)
 
 
-def write_truth(folder: RunFolder, cases: Cases, readable: np.ndarray) -> None:
-    truth = pa.FixedSizeListArray.from_arrays(cases.truth.ravel(), cases.truth.shape[1])
-    columns = {"id": cases.ids, "sample": cases.samples, "truth": truth, "group": cases.groups, "pool": cases.pools}
+def write_truth(folder: RunFolder, cases: Cases, readable: np.ndarray, held_out: np.ndarray | None = None) -> None:
+    columns = {"id": cases.ids, "sample": cases.samples, "truth": _as_lists(cases.truth)}
+    columns |= {"group": cases.groups, "pool": cases.pools, "readable": readable}
+    if held_out is not None:
+        columns["held_out"] = _as_lists(held_out)
     metadata = {b"format": FORMAT, b"version": str(VERSION), b"run": str(folder.run_id())}
     with replacing(folder.truth_file) as partial:
-        pq.write_table(pa.table(columns | {"readable": readable}, metadata=metadata), partial, write_page_checksum=True)
+        pq.write_table(pa.table(columns, metadata=metadata), partial, write_page_checksum=True)
 
 
-def read_truth(folder: RunFolder) -> tuple[Cases, np.ndarray]:
-    """With whether each was readable. Raises ValueError if the file is damaged, or another run's."""
+def read_truth(folder: RunFolder) -> Truth:
+    """Raises ValueError if the file is damaged, or another run's."""
     try:
         with pq.ParquetFile(folder.truth_file, page_checksum_verification=True) as file:
             table = file.read()
@@ -53,10 +64,19 @@ def read_truth(folder: RunFolder) -> tuple[Cases, np.ndarray]:
             raise UserError(f"{folder.truth_file} was written by a newer dualtrain: upgrade to open it.")
         if metadata[b"run"].decode() != str(folder.run_id()):
             raise ValueError("another run wrote it")
-        truth = table["truth"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+        truth = _as_array(table["truth"])
+        held_out = _as_array(table["held_out"]) if "held_out" in table.column_names else None
         ids, samples, names, pools, readable = (
             table[name].to_numpy() for name in ("id", "sample", "group", "pool", "readable")
         )
     except (OSError, KeyError, pa.ArrowException) as error:
         raise ValueError(str(error)) from error
-    return Cases(ids, samples, truth, names, pools, np.zeros(len(table), int)), readable
+    return Truth(Cases(ids, samples, truth, names, pools, np.zeros(len(table), int)), readable, held_out)
+
+
+def _as_lists(values: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+
+
+def _as_array(lists: pa.ChunkedArray) -> np.ndarray:
+    return lists.combine_chunks().flatten().to_numpy().reshape(len(lists), -1)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.labels import read_labels
 from dualtrain.data.targets import LabelSpace
@@ -14,7 +15,7 @@ from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.predictions import as_written, read_predictions
 from dualtrain.runs.reading import begun_runs, readable
-from dualtrain.runs.truth import read_truth, validated_cases
+from dualtrain.runs.truth import Truth, read_truth, validated_cases
 
 _REBUILD = "Run train again, which rebuilds it."
 
@@ -30,17 +31,34 @@ class Scored:
     readable: np.ndarray
     threshold: float | None = None
     """One that was tuned on other samples."""
+    final: np.ndarray | None = None
+    """The final weights' own scores, where `scores` are of other epochs: of those that other samples chose."""
+
+    @property
+    def final_scores(self) -> np.ndarray:
+        return self.scores if self.final is None else self.final
 
     def take(self, rows: np.ndarray) -> "Scored":
-        return replace(self, cases=self.cases.take(rows), scores=self.scores[rows], readable=self.readable[rows])
+        final = None if self.final is None else self.final[rows]
+        cases, scores, readable = self.cases.take(rows), self.scores[rows], self.readable[rows]
+        return replace(self, cases=cases, scores=scores, readable=readable, final=final)
 
     @classmethod
     def joined(cls, name: str, folds: list["Scored"]) -> "Scored":
-        cases = [
-            replace(fold.cases, folds=fold.cases.folds + number * (len(folds) > 1)) for number, fold in enumerate(folds)
-        ]
+        if len(folds) == 1:
+            return replace(folds[0], name=name)
+        cases = Cases.joined([replace(fold.cases, folds=fold.cases.folds + at) for at, fold in enumerate(folds)])
+        samples, counts = np.unique(cases.samples, return_counts=True)
+        if (counts > 1).any():
+            raise UserError(
+                f"The folds of {name} are of different splits: {(counts > 1).sum():,} samples, such as "
+                f"{cases.ids[cases.samples == samples[counts.argmax()]][0]}, are validated on by two. Remove the fold "
+                "that came from elsewhere, and run train again."
+            )
         scores, flags = (np.concatenate([getattr(fold, field) for fold in folds]) for field in ("scores", "readable"))
-        return cls(name, folds[0].recipe, folds[0].target, Cases.joined(cases), scores, flags, folds[0].threshold)
+        is_chosen = any(fold.final is not None for fold in folds)
+        final = np.concatenate([fold.final_scores for fold in folds]) if is_chosen else None
+        return replace(folds[0], name=name, cases=cases, scores=scores, readable=flags, final=final)
 
 
 def stored_validation(address: str) -> Scored:
@@ -55,16 +73,27 @@ def stored_fold(address: str) -> Scored:
     if folder.finished_summary() is None:
         raise UserError(f"{address} is unfinished, so it has stored no predictions. Run train again, or give --input.")
     try:
-        table = read_predictions(folder.predictions_file)
-        cases, flags = read_truth(folder) if folder.truth_file.exists() else _from_its_data(folder, table.scores)
-        if list(table.ids) != list(map(as_written, cases.ids)):
+        table = read_predictions(folder.predictions_file, np.float64 if target.kind == "regression" else np.float32)
+        truth = read_truth(folder) if folder.truth_file.exists() else _from_its_data(folder, table.scores)
+        if list(table.ids) != list(map(as_written, truth.cases.ids)):
             raise ValueError("rows are missing or have moved")
     except (OSError, ValueError) as error:
         raise UserError(f"predictions.csv or truth.parquet of {address} is damaged ({error}). {_REBUILD}") from None
-    scores = table.scores
+    scores, flags = table.scores, truth.readable
     if recipe.task.kind == "retrieval":
-        scores = Matches.of_texts(table.predictions, scores, target.names, recipe.task.new_label).table
-    return Scored(address, recipe, target, cases, scores, flags)
+        texts = [text or "" for text in table.predictions]
+        scores = Matches.of_texts(texts, scores, target.names, recipe.task.new_label).table
+    scored = Scored(address, recipe, target, truth.cases, scores, flags)
+    if truth.held_out is None and recipe.train.final_weights == "best":
+        tell(
+            [
+                f"{address} holds only the scores of its best epoch, which these samples chose, so its figures are too "
+                "good. Score it on other data with --input, or train it anew."
+            ]
+        )
+    if truth.held_out is None or np.array_equal(truth.held_out[flags], scores[flags]):
+        return scored
+    return replace(scored, scores=truth.held_out, final=scores)
 
 
 def own_data(folder: RunFolder, purpose: str) -> Dataset:
@@ -78,11 +107,12 @@ def own_data(folder: RunFolder, purpose: str) -> Dataset:
     return dataset
 
 
-def _from_its_data(folder: RunFolder, scores: np.ndarray) -> tuple[Cases, np.ndarray]:
-    """For a run from before truth.parquet. Its unreadable samples are those with the training set's means."""
+def _from_its_data(folder: RunFolder, scores: np.ndarray) -> Truth:
+    """For a run without truth.parquet. Its unreadable samples have no scores, or the training set's means."""
     recipe, dataset = folder.recipe(), own_data(folder, "Without truth.parquet, this")
     labels = read_labels(dataset, recipe.data, recipe.task)
+    cases, scored = validated_cases(recipe, dataset, labels), ~np.isnan(scores).all(1)
     if recipe.task.kind == "retrieval":
-        return validated_cases(recipe, dataset, labels), scores[:, 1] != 0
+        return Truth(cases, scored & (scores[:, 1] != 0))
     guessed = np.isclose(scores, labels.encoding.main.means, rtol=2e-7, atol=0).all(1)
-    return validated_cases(recipe, dataset, labels), ~guessed | guessed.all()
+    return Truth(cases, scored & (~guessed | guessed.all()))

@@ -2,40 +2,67 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from dualtrain.evaluation.metrics import lower_is_better
+from dualtrain.recipe.schema import Train
 from dualtrain.training.schedule import Schedule
-from dualtrain.training.state import Progress
+from dualtrain.training.state import State
+from dualtrain.training.validation import ValidationResult, Validator
 
 
 @dataclass(frozen=True)
 class EarlyStopping:
-    metric: str
-    patience: int | None
+    train: Train
+    validator: Validator
     schedule: Schedule
-    progress: Progress
+    state: State
     warn: Callable[[str], None]
 
     @property
     def has_run_out(self) -> bool:
-        return self.progress.epochs_since_best >= (self.patience or math.inf)
+        return self.state.progress.epochs_since_best >= (self.train.patience or math.inf)
 
-    def rank(self, metrics: dict[str, float]) -> bool:
+    def rank(self, validation: ValidationResult) -> bool:
         """True if this step's metrics are the best so far."""
-        progress, schedule = self.progress, self.schedule
+        progress, schedule, metrics = self.state.progress, self.schedule, validation.metrics
         now, last = schedule.phases[schedule.phase_at(progress.step - 1)], schedule.phases[-1]
         # The finished model sees the last stage's size, so scores at other sizes say little about it.
         if now.recipe.train.image_size != last.recipe.train.image_size:
             return False
-        score = -metrics[self.metric] if lower_is_better(self.metric) else metrics[self.metric]
-        if not math.isfinite(score):
+        metric, keeps_the_best = self.validator.task.metric_names[0], self.train.final_weights == "best"
+        sign = -1 if lower_is_better(metric) else 1
+        if not math.isfinite(score := sign * metrics[metric]) and (keeps_the_best or self.train.patience):
             self.warn(
-                f"{self.metric} is undefined here, as when validation holds one class, so no epoch counts as the best."
+                f"{metric} is undefined here, as when validation holds one class, so no epoch counts as the best."
             )
+        if keeps_the_best and validation.finite:
+            self._cross_fit(validation, sign)
         is_finite = math.isfinite(score + metrics.get("loss", 0))
         if is_finite and (progress.best_score is None or score > progress.best_score):
             progress.best_score, progress.best_step, progress.epochs_since_best = score, progress.step, 0
         elif progress.best_step is not None and progress.step > schedule.starts[-2]:
             progress.epochs_since_best += 1  # Only in the last phase: patience never cuts a later one off.
         return progress.best_step == progress.step
+
+    def _cross_fit(self, validation: ValidationResult, sign: int) -> None:
+        """Keep, for each part of the validation samples, its scores from the epoch that is best on the other parts.
+
+        The best epoch's own metric is the greatest of several noisy ones, and so is too good. That of these scores is
+        not, since no sample had a say in its own epoch. Where the other parts can't choose, the last epoch is kept.
+        """
+        state, parts, readable = self.state, self.validator.cases.parts, validation.readable
+        if state.held_out_scores is None or len(state.progress.best_by_part) != parts.max() + 1:
+            state.held_out_scores = validation.scores.copy()
+            state.progress.best_by_part = [None] * (parts.max() + 1)
+        on_others = np.full(parts.max() + 1, np.nan)
+        if len(present := np.unique(parts[readable])) > 1:
+            assessor = self.validator.assessor(readable)
+            assessor = replace(assessor, cases=replace(assessor.cases, folds=parts[readable]))
+            on_others[present] = sign * assessor.without_each_part(validation.scores[readable])[1:]
+        for part, (best, score) in enumerate(zip(state.progress.best_by_part, on_others.tolist(), strict=True)):
+            if best is None or score > best:
+                state.held_out_scores[parts == part] = validation.scores[parts == part]
+                state.progress.best_by_part[part] = score if math.isfinite(score) else None

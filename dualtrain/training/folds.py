@@ -15,10 +15,8 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.console import say
 from dualtrain.data.dataset import Dataset, open_dataset
 from dualtrain.data.splits import each_fold
-from dualtrain.data.tables.cells import groups
 from dualtrain.errors import UserError
-from dualtrain.evaluation.metrics import measure
-from dualtrain.evaluation.scores import decide_each
+from dualtrain.evaluation.assessing import Assessor
 from dualtrain.host.heap import release_memory
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
@@ -29,6 +27,7 @@ from dualtrain.runs.mirror import put
 from dualtrain.runs.predictions import Predictions, read_predictions, write_predictions
 from dualtrain.runs.reading import begun_runs, each_run, readable
 from dualtrain.runs.report import write_report
+from dualtrain.runs.validated import Scored, stored_fold
 from dualtrain.storage.addresses import is_remote, join
 from dualtrain.storage.atomic import write_json
 from dualtrain.training.job import Job
@@ -113,32 +112,24 @@ class Folds:
     def _out_of_fold(
         self, folders: list[RunFolder], summaries: list[dict[str, Any]]
     ) -> tuple[Predictions, dict[str, float]]:
-        """A metric that needs more than the scores is the folds' mean."""
-        task, first = self.recipe.task, self.jobs[0]
-        samples, sizes = (
-            np.concatenate([job.labels.validation for job in self.jobs]),
-            [len(job.labels.validation) for job in self.jobs],
+        """The final weights' predictions, and the metrics as `evaluate` gives them. `loss` is the folds' mean."""
+        scored = Scored.joined(self.recipe.run.dir, [stored_fold(job.recipe.run.dir) for job in self.jobs])
+        counted = scored.take(np.flatnonzero(scored.readable))
+        assessor = Assessor(self.recipe.task, scored.target, counted.cases)
+        metrics = assessor.measure(counted.scores) | assessor.tuned(counted.final_scores)
+        if "loss" in summaries[0]["metrics"]:
+            losses, sizes = [each["metrics"]["loss"] for each in summaries], np.bincount(counted.cases.folds)
+            metrics["loss"] = math.nan if None in losses else float(np.average(losses, weights=sizes))
+        order = np.argsort(scored.cases.samples)
+        ids = scored.cases.ids[order].tolist()
+        if self.recipe.task.kind != "retrieval":
+            return Predictions.of(scored.target, ids, scored.final_scores[order]), metrics
+        parts = [read_predictions(folder.predictions_file) for folder in folders]
+        decided, scores = (
+            [text for part in parts for text in part.predictions],
+            np.vstack([part.scores for part in parts]),
         )
-        try:
-            parts = [read_predictions(folder.predictions_file) for folder in folders]
-            if [len(part.ids) for part in parts] != sizes:
-                raise ValueError("rows are missing")
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"A fold's predictions.csv is damaged ({error}). Remove its summary.json and run again."
-            ) from None
-        order, decided = np.argsort(samples), [text for part in parts for text in part.predictions]
-        samples, scores = samples[order], np.vstack([part.scores for part in parts])[order]
-        ids = first.dataset.ids.take(samples).to_pylist()
-        values = {name: [each["metrics"][name] for each in summaries] for name in summaries[0]["metrics"]}
-        metrics = {
-            name: math.nan if None in each else float(np.average(each, weights=sizes)) for name, each in values.items()
-        }
-        by_target = decide_each(first.labels.encoding.main, scores)
-        if task.kind != "retrieval":
-            pools = groups(first.dataset, task.pool_by, "task.pool_by", samples)[1] if task.pool_by else None
-            metrics |= measure(task, first.labels.encoding.main, first.labels.truth[samples], scores, pools)
-        return Predictions(ids, [decided[row] for row in order], parts[0].names, scores, by_target), metrics
+        return Predictions(ids, [decided[row] for row in order], parts[0].names, scores[order]), metrics
 
     def _put(self, file: Path, write: Callable[[Path], None]) -> None:
         put(self.recipe.run.dir, file.name, write)

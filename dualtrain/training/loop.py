@@ -108,7 +108,7 @@ class Loop:
         assert self.validation is not None
         self.monitor.log_validation(self.validation.metrics)
         self.divergence.count_validation(self.validation.finite)
-        return self.early_stopping.rank(self.validation.metrics) and not self._is_finished()
+        return self.early_stopping.rank(self.validation) and not self._is_finished()
 
     def _score(self, samples: np.ndarray) -> Scores | None:
         step, validator = self.phases.step, self.validator

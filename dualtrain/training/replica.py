@@ -19,6 +19,7 @@ from dualtrain.runs.claiming import Claim
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.metrics_log import MetricsLog
 from dualtrain.runs.repairing import state_to_go_on_from
+from dualtrain.runs.truth import validated_cases
 from dualtrain.training.divergence import Divergence
 from dualtrain.training.early_stopping import EarlyStopping
 from dualtrain.training.job import Job
@@ -87,7 +88,9 @@ def _set_up(
     )
     resources.enter_context(display.shown())
     progress.spend("set-up", time.perf_counter() - started)
-    metric, speak = recipe.task.metric_names[0], warn if folder else lambda _: None
+    speak = warn if folder else lambda _: None
+    cases = validated_cases(recipe, job.dataset, job.labels)
+    validator = Validator(recipe.task, job.labels, cases, recipe.data.max_unreadable)
     remedy = remedy_for_overflow(backend.traits.precision, recipe.hardware.precision)
     never_trained = set(job.phase_models[-1].stateless)
     trained = {name for name, _ in state.model.named_parameters()} - never_trained
@@ -97,11 +100,11 @@ def _set_up(
         state,
         schedule,
         phases,
-        Validator(recipe.task, job.labels, job.dataset.ids, recipe.data.max_unreadable),
+        validator,
         Monitor(
             recipe, schedule, progress, log, display, phases.peak_bytes, backend.energy_joules, divergence, runs - 1
         ),
-        EarlyStopping(metric, recipe.train.patience, schedule, progress, speak),
+        EarlyStopping(recipe.train, validator, schedule, state, speak),
         divergence,
         StopFlags(deadline, backend.interrupted, watch, lambda: checkpoints.save_seconds if checkpoints else 0),
         recipe.run.stop_at_step,

@@ -1,10 +1,12 @@
 """The end of a run: the summary on every replica, and the result files on the one that writes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.console import say, tell, warn
+from dualtrain.evaluation.judging import judge
 from dualtrain.host.budget import host_budget_bytes
 from dualtrain.host.watch import HostWatch
 from dualtrain.loading.framing import Framing
@@ -17,7 +19,7 @@ from dualtrain.runs.metrics_log import nulled
 from dualtrain.runs.mistakes import Explained, review
 from dualtrain.runs.predictions import write_predictions
 from dualtrain.runs.report import write_report
-from dualtrain.runs.truth import validated_cases, write_truth
+from dualtrain.runs.truth import write_truth
 from dualtrain.runs.weights import save_weights
 from dualtrain.storage.atomic import write_json
 from dualtrain.training.explaining import Explainer
@@ -26,19 +28,30 @@ from dualtrain.training.job import Job
 from dualtrain.training.loop import Loop
 from dualtrain.training.startup import share
 from dualtrain.training.stopping import ADVICE
-from dualtrain.training.validation import ValidationResult
+from dualtrain.units import format_metrics
 
 
 def settle(loop: Loop, final_weights: str, folder: RunFolder | None) -> str | None:
     """Put the final weights in place, with their validation. Returns why that was cut short, if it was."""
     validator, progress = loop.validator, loop.state.progress
     goes_back = final_weights == "best" and progress.best_step not in (None, progress.step)
+    is_chosen = final_weights == "best"
     if goes_back and (best := share(loop.backend, _best_weights(loop, folder) if folder else None)):
         loop.state.restore_weights(best)
         loop.backend.end_step()
         loop.validation = None
-    if loop.validation is None and (len(validator.labels.validation) or validator.task.kind == "retrieval"):
-        return None if loop.validate() else loop.flags.reason
+    elif goes_back:
+        is_chosen = False
+    needs_validation = len(validator.labels.validation) or validator.task.kind == "retrieval"
+    if loop.validation is None and needs_validation and not loop.validate():
+        return loop.flags.reason
+    if final_weights == "best" and loop.validation is not None:
+        held_out = loop.state.held_out_scores if is_chosen else loop.validation.scores
+        if held_out is not None:
+            loop.validation = validator.cross_fitted(loop.validation, held_out)
+        else:  # The results are rebuilt from weights alone. The last epoch's figures are the ones that nothing chose.
+            untuned = {name: value for name, value in progress.metrics.items() if name != "threshold"}
+            loop.validation = replace(loop.validation, metrics=loop.validation.metrics | untuned)
     return None
 
 
@@ -49,7 +62,7 @@ def _best_weights(loop: Loop, folder: RunFolder) -> Snapshot | None:
     except (KeyError, ValueError):
         warn(f"The best checkpoint, of step {step}, is gone or damaged: the last weights are kept instead.")
         return None
-    return Snapshot({name: tensor for name, tensor in tensors.items() if not name.startswith("optimizer/")}, {})
+    return Snapshot({name: tensor for name, tensor in tensors.items() if name.startswith(("model/", "average/"))}, {})
 
 
 def conclude(job: Job, loop: Loop, reason: str | None, folder: RunFolder | None, watch: HostWatch) -> dict[str, Any]:
@@ -92,7 +105,7 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
         save_weights(folder, weights := merged(loop.state.weights(averaged=True)), step)
         spare = loop.flags.seconds_left, host_budget_bytes(job.recipe.hardware) - watch.peak_bytes
         explainer = Explainer(job.recipe.stage_recipes()[-1], job.dataset, job.labels, weights, loop.backend, *spare)
-        _write_validation(folder, job, loop.validation, explainer if job.recipe.run.report else lambda _: iter(()))
+        _write_validation(folder, job, loop, explainer if job.recipe.run.report else lambda _: iter(()))
     if job.recipe.run.report:
         write_report(folder.report_file, [(folder, summary)])
     write_json(folder.summary_file, summary)  # Last, so that `finished` vouches for the other files.
@@ -104,35 +117,45 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
             _doubts(loop),
             (f"Note: {note}" for note in idle_in_the_end(job.recipe, loop.state.progress, summary["total_steps"])),
         )
+        if loop.validation and loop.validation.held_out is not None:
+            say(
+                f"Validation, with the choice of the best epoch cross-fitted: {format_metrics(loop.validation.metrics)}"
+            )
         early = ", since validation no longer improved" if step < summary["total_steps"] else ""
         say(f"Finished {job.recipe.run.dir} at step {step}{early}.")
     else:
         say(f"Stopped at step {step} ({reason}), with a checkpoint. {ADVICE[reason]}")
 
 
-def _write_validation(folder: RunFolder, job: Job, validation: ValidationResult | None, explained: Explained) -> None:
-    if validation is None:
+def _write_validation(folder: RunFolder, job: Job, loop: Loop, explained: Explained) -> None:
+    if (validation := loop.validation) is None:
         return
     if validation.gallery is not None:
         save_gallery(folder, validation.gallery)
-    if validation.predictions is not None:
-        write_predictions(folder.predictions_file, validation.predictions)
-        assert validation.judged is not None and validation.readable is not None
-        write_truth(folder, validated_cases(job.recipe, job.dataset, job.labels), validation.readable)
-        ids, framing = validation.predictions.ids, Framing.of(job.recipe.stage_recipes()[-1])
+    if len(validation.scores):
+        validator, readable = loop.validator, validation.readable
+        write_predictions(folder.predictions_file, validator.predictions(validation))
+        write_truth(folder, validator.cases, readable, validation.held_out)
+        assessor, scores = validator.assessor(readable), validation.scores[readable]
+        judged = judge(assessor, scores, scores if validation.held_out is None else validation.held_out[readable])
+        cases, framing = assessor.cases, Framing.of(job.recipe.stage_recipes()[-1])
         write_json(
-            folder.review_file, review(validation.judged, ids, job.dataset, job.labels.validation, framing, explained)
+            folder.review_file, review(judged, cases.ids.tolist(), job.dataset, cases.samples, framing, explained)
         )
 
 
 def _doubts(loop: Loop) -> Iterator[str]:
-    progress, table = loop.state.progress, loop.validation and loop.validation.predictions
+    progress = loop.state.progress
     if progress.dropped_steps > progress.step / 10:
         yield (
             f"{progress.dropped_steps:,} of the {progress.step:,} steps were not finite and were dropped. Lower "
             "train.lr, or set train.clip_grad."
         )
-    if table and len(table.scores) > 1 and (table.scores == table.scores[0]).all():
+    if (
+        loop.validation
+        and len(scores := loop.validation.scores[loop.validation.readable]) > 1
+        and (scores == scores[0]).all()
+    ):
         yield (
             "The model gives every validation sample the same scores, so it has learned nothing. Lower train.lr, and "
             "check the images."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -39,6 +40,8 @@ class Progress:
     best_step: int | None = None
     best_score: float | None = None
     """The first metric, negated if lower is better."""
+    best_by_part: list[float | None] = field(default_factory=list)
+    """For each part of the validation samples, the best such score on the other parts."""
     epochs_since_best: int = 0
     timed_images: int = 0
     timed_seconds: float = 0.0
@@ -63,6 +66,8 @@ class State:
     average: Average | None = None
     flat: FlatOptimizer | None = None
     """It holds a part of the optimizer's state meanwhile."""
+    held_out_scores: np.ndarray | None = None
+    """With `train.final_weights=best`: each validation sample's scores at the epoch that the other parts chose."""
 
     def tensors(self) -> Iterator[Tensor]:
         """Everything that a step changes."""
@@ -93,7 +98,7 @@ class State:
             for group in content["param_groups"]
         ]
         outline = {"progress": asdict(self.progress), "optimizer": _flatten(content, "optimizer", tensors)}
-        return Snapshot(tensors, outline)
+        return Snapshot(tensors, outline).with_scores(self.held_out_scores)
 
     def restore_weights(self, snapshot: Snapshot) -> None:
         # Final weights have LoRA's updates merged in. The model's own are then still those that add nothing.
@@ -110,6 +115,7 @@ class State:
         if "best_accuracy" in saved:  # Some checkpoints of version 1 call it so.
             saved["best_score"] = saved.pop("best_accuracy")
         self.progress = Progress(**saved)
+        self.held_out_scores = snapshot.scores
         self.restore_weights(snapshot)
         if snapshot.outline["optimizer"] is None:  # A finished run's weights, which take no further step.
             return

@@ -1,17 +1,16 @@
-"""One validation: the held-out samples' scores, metrics and predictions."""
+"""One validation: the held-out samples' scores and their metrics."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from dualtrain.data.labels import Labels
-from dualtrain.evaluation.judging import Judged, judge
-from dualtrain.evaluation.metrics import measure
-from dualtrain.evaluation.retrieval import NEW, RANKS, Gallery, best_threshold, match
+from dualtrain.evaluation.assessing import Assessor
+from dualtrain.evaluation.cases import Cases
+from dualtrain.evaluation.retrieval import Gallery, Matches, match
 from dualtrain.evaluation.scores import in_units
 from dualtrain.evaluation.scoring import Scores, to_scores
 from dualtrain.models.losses import plain_loss
@@ -26,19 +25,20 @@ Score = Callable[[np.ndarray], Scores | None]
 @dataclass(frozen=True)
 class ValidationResult:
     metrics: dict[str, float]
-    predictions: Predictions | None = None
-    judged: Judged | None = None
+    scores: np.ndarray
+    """A row for each validation sample, with NaN for an unreadable one. For retrieval, a `Matches.table`."""
+    readable: np.ndarray
+    finite: bool
     gallery: Gallery | None = None
-    finite: bool = True
-    readable: np.ndarray | None = None
-    """Of the predictions' samples."""
+    held_out: np.ndarray | None = None
+    """Where validation chose the epoch, the cross-fitted scores from which `metrics` come."""
 
 
 @dataclass(frozen=True)
 class Validator:
     task: Task
     labels: Labels
-    ids: pa.Array
+    cases: Cases
     max_unreadable: float
 
     def __call__(self, score: Score) -> ValidationResult | None:
@@ -47,44 +47,56 @@ class Validator:
             return self._retrieve(score)
         if (outputs := self._checked(score, samples)) is None:
             return None
-        labels, task, target, readable = self.labels, self.task, self.labels.encoding.main, outputs.readable
-        scores, truth = (
-            in_units(target, to_scores(target, torch.from_numpy(outputs.values)).numpy()),
-            labels.truth[samples],
-        )
-        scores[~readable] = target.means  # So that no row is missing.
-        pools = None if labels.pools is None else labels.pools[readable]
-        metrics = measure(task, target, truth[readable], scores[readable], pools)
+        labels, target, readable = self.labels, self.labels.encoding.main, outputs.readable
+        scores = in_units(target, to_scores(target, torch.from_numpy(outputs.values)).numpy())
+        scores[~readable] = np.nan
+        assessor, counted = self.assessor(readable), scores[readable]
+        metrics = assessor.measure(counted) | assessor.tuned(counted)
         logits, learned = outputs.values[readable, : target.outputs], labels.targets[samples[readable], : target.width]
         metrics["loss"] = plain_loss(target, torch.from_numpy(logits), torch.from_numpy(learned))
-        table = Predictions.of(target, self.ids.take(samples).to_pylist(), scores)
-        judged = judge(task, target, truth, scores, readable, pools, metrics.get("threshold", 0.5))
-        return ValidationResult(metrics, table, judged, finite=bool(np.isfinite(logits).all()), readable=readable)
+        return ValidationResult(metrics, scores, readable, bool(np.isfinite(logits).all()))
+
+    def assessor(self, rows: np.ndarray) -> Assessor:
+        return Assessor(self.task, self.labels.encoding.main, self.cases.take(rows))
+
+    def cross_fitted(self, final: ValidationResult, held_out: np.ndarray) -> ValidationResult:
+        """The final weights' result with the metrics of `held_out`. The threshold for new data stays their own."""
+        readable = final.readable & ~np.isnan(held_out).any(1)
+        assessor, counted = self.assessor(readable), held_out[readable]
+        metrics = final.metrics | assessor.measure(counted)
+        if "loss" in metrics and not np.array_equal(counted, final.scores[readable]):
+            metrics["loss"] = assessor.value("loss", counted, np.empty(0))
+        return replace(final, metrics=metrics, readable=readable, held_out=held_out)
+
+    def predictions(self, result: ValidationResult) -> Predictions:
+        """The rows of predictions.csv."""
+        target, ids = self.labels.encoding.main, self.cases.ids.tolist()
+        if self.task.kind != "retrieval":
+            return Predictions.of(target, ids, result.scores)
+        matches = Matches.of_table(np.nan_to_num(result.scores)).with_new(result.metrics["threshold"])
+        return Predictions.of_matches(ids, matches, target.names, self.task.new_label, result.readable)
 
     def _retrieve(self, score: Score) -> ValidationResult | None:
         """The training samples are the gallery."""
-        labels, task = self.labels, self.task
+        labels = self.labels
         if (known := self._checked(score, labels.training)) is None:
             return None
         gallery = Gallery(known.values[known.readable], labels.strata[labels.training][known.readable])
+        finite = bool(np.isfinite(gallery.features).all())
         if not len(labels.validation):
-            return ValidationResult({}, gallery=gallery, finite=bool(np.isfinite(gallery.features).all()))
+            return ValidationResult({}, np.empty((0, 0)), np.empty(0, bool), finite, gallery)
         if (queries := self._checked(score, labels.validation)) is None:
             return None
-        finite, readable = np.isfinite(queries.values).all() and np.isfinite(gallery.features).all(), queries.readable
-        truth = labels.strata[labels.validation]
-        truth = np.where(np.isin(truth, gallery.identities), truth, NEW)
-        matches = match([np.nan_to_num(queries.values) * readable[:, None]], [gallery])
-        usable = replace(matches, identities=matches.identities[readable], similarities=matches.similarities[readable])
-        threshold = best_threshold(usable, truth[readable])
-        matches = matches.with_new(threshold)
-        precisions = matches.precisions(truth)
-        metrics = {"map5": float(precisions[readable].mean()) if finite else math.nan, "threshold": threshold}
-        ids = self.ids.take(labels.validation).to_pylist()
-        table = Predictions(ids, matches.texts(labels.classes, task.new_label), RANKS, matches.similarities)
-        actual = [task.new_label if each == NEW else labels.classes[each] for each in truth.tolist()]
-        judged = Judged(actual, list(table.predictions), (1 - precisions) * (2 + matches.similarities[:, 0]) * readable)
-        return ValidationResult(metrics, table, judged, gallery, bool(finite), readable)
+        finite, readable = finite and bool(np.isfinite(queries.values).all()), queries.readable
+        matches, assessor = (
+            match([np.nan_to_num(queries.values) * readable[:, None]], [gallery]),
+            self.assessor(readable),
+        )
+        threshold = assessor.tuned(matches.table[readable]).get("threshold", math.nan)
+        # As predictions.csv holds them, so that `evaluate` gives the same figure.
+        scores = np.where(readable[:, None], matches.as_stored(threshold).table, np.nan)
+        metrics = assessor.measure(scores[readable]) if finite else {"map5": math.nan}
+        return ValidationResult(metrics | {"threshold": threshold}, scores, readable, finite, gallery)
 
     def _checked(self, score: Score, samples: np.ndarray) -> Scores | None:
         if (outputs := score(samples)) is not None:

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -45,11 +46,9 @@ def test_stored_scored_anew_and_as_new_data_each_task_gets_trainings_figures(tas
     anew = dualtrain.evaluate(run.dir, image_size=16)
     raw = dualtrain.evaluate(run.dir, held_out, images=table_shards.parent / "images")
     for name, value in run.metrics.items():
-        if name != "threshold":  # New data is scored at the threshold that validation tuned.
-            assert raw.metrics[name].value == pytest.approx(value, abs=1e-4)
-            assert stored.metrics[name].value == pytest.approx(anew.metrics[name].value, abs=1e-4)
-        if name not in ("threshold", "f1", "map5"):
-            assert stored.metrics[name].value == pytest.approx(value, abs=1e-4)
+        if name != "threshold":
+            figures = [each.metrics[name].value for each in (stored, anew, raw)]
+            assert figures == pytest.approx([value] * 3, abs=1e-4)
     (run.dir / "truth.parquet").unlink()  # As in a run of an earlier version.
     assert dualtrain.evaluate(run.dir).to_json()["metrics"] == stored.to_json()["metrics"]
     assert len(read_table(tmp_path / "rows.csv")) == 32
@@ -128,6 +127,25 @@ def test_runs_on_other_samples_are_refused_unless_they_get_one_input(runs, table
         dualtrain.evaluate(folds)
     assert len(dualtrain.evaluate(folds, table_shards).runs) == 2
     assert "48 of the 96 samples" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("intruder", ["of another split", "a copy"])
+def test_no_command_takes_folds_of_different_splits_for_one_run(runs, table_shards, tmp_path, intruder):
+    run = shutil.copytree(runs[0].dir, tmp_path / "run")
+    shutil.rmtree(run / "fold-1")
+    if intruder == "a copy":
+        shutil.copytree(run / "fold-0", run / "fold-1")
+    else:
+        dualtrain.train(tiny_recipe(table_shards, run / "fold-1", FOLDS | {"data.validation": {"folds": 2, "fold": 1}}))
+    for command in (dualtrain.evaluate, dualtrain.load, partial(dualtrain.report, out=tmp_path / "report.html")):
+        with pytest.raises(dualtrain.UserError, match=r"differ in data\.validation|hold out the same samples"):
+            command(run)
+
+
+def test_a_fold_of_the_same_split_may_come_from_another_run(runs, tmp_path):
+    run = shutil.copytree(runs[0].dir, tmp_path / "run")
+    shutil.copytree(runs[1].dir / "fold-1", run / "fold-1", dirs_exist_ok=True)
+    assert sorted(dualtrain.evaluate(run).rows["id"].to_pylist()) == [row["image"] for row in ROWS]
 
 
 def test_flips_score_each_fold_on_its_own_samples(runs, table_shards, tmp_path):

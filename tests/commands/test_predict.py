@@ -8,6 +8,7 @@ import torch
 from PIL import ExifTags, Image
 
 import dualtrain
+from dualtrain.cli.main import app
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.weights import save_weights
 from tests.support.layouts import run
@@ -105,15 +106,42 @@ def test_any_id_survives_training_and_prediction(tmp_path):
     assert list(scores(dualtrain.predict(folder, shards, tmp_path / "out.csv").path))[16:] == ids
 
 
-def test_an_unreadable_image_is_named_and_gets_the_class_shares(trained, tiny_shards, expected, tmp_path, capsys):
-    shutil.copy(tiny_shards.parent / "images/0000.png", tmp_path)
-    (tmp_path / "broken.jpg").write_text("not an image")
-    result = dualtrain.predict(trained, tmp_path, tmp_path / "out.csv")
-    assert result.unreadable == ["broken.jpg"]
-    assert scores(result.path) == {"0000.png": expected["0000.png"], "broken.jpg": [22 / 64, 21 / 64, 21 / 64]}
+@pytest.fixture
+def partly_broken(tiny_shards, tmp_path):
+    (folder := tmp_path / "new").mkdir()
+    shutil.copy(tiny_shards.parent / "images/0000.png", folder)
+    (folder / "broken.jpg").write_text("not an image")
+    (folder.parent / "new.csv").write_text("image,label,pair\n0000.png,blue,a\nbroken.jpg,red,a\n")
+    return folder
+
+
+@pytest.mark.parametrize("command", ["predict", "embed", "explain"])
+def test_a_command_writes_the_rest_and_then_fails_for_an_unreadable_image(trained, partly_broken, tmp_path, command):
+    with pytest.raises(dualtrain.RunError, match=r"1 sample.s. are unreadable: 'broken\.jpg'"):
+        app([command, str(trained), "--input", str(partly_broken), "--out", str(tmp_path / "o")], standalone_mode=False)
+    assert (tmp_path / "o").exists()
+
+
+def test_an_unreadable_image_gets_no_class_in_any_table(trained, partly_broken, tmp_path):
+    result = dualtrain.predict(trained, partly_broken, tmp_path / "out.csv")
+    assert result.path.read_text().splitlines()[2] == "broken.jpg,,,,"
+    assert set(result.to_arrow().to_pylist()[1].values()) == {"broken.jpg", None}
+    (like := tmp_path / "like.csv").write_text("id,red\nbroken,0\n0000,0\n")
+    assert dualtrain.predict(trained, partly_broken, like=like).to_arrow()["red"].is_null().to_pylist() == [True, False]
+    pooled = dualtrain.predict(trained, tmp_path / "new.csv", images=partly_broken, pool_by="pair")
+    assert pooled.to_arrow()["prediction"].to_pylist() == [None]
+    features = dualtrain.embed(trained, tmp_path / "features.parquet", input=partly_broken)
+    assert np.isnan(features.values).all(1).tolist() == [False, True]
+
+
+def test_the_filler_is_the_class_shares(trained, partly_broken, expected, tmp_path, capsys):
+    out = tmp_path / "out.csv"
+    options = ["--input", str(partly_broken), "--out", str(out), "--fill-unreadable"]
+    app(["predict", str(trained), *options], standalone_mode=False)
+    assert scores(out) == {"0000.png": expected["0000.png"], "broken.jpg": [22 / 64, 21 / 64, 21 / 64]}
     assert "broken.jpg is unreadable" in capsys.readouterr().err
     with pytest.raises(dualtrain.UserError, match="None of the 1 images is readable"):
-        dualtrain.predict(trained, tmp_path / "broken.jpg", tmp_path / "none.csv")
+        dualtrain.predict(trained, partly_broken / "broken.jpg", tmp_path / "none.csv")
 
 
 def test_scores_that_overflow_are_not_written(trained, tiny_shards, tmp_path):

@@ -71,6 +71,11 @@ def test_halving_stops_the_worse_half_and_one_time_limit_holds_for_all(recipe, t
     assert result.rows[0].scores == [dualtrain.train(recipe, BY_LOSS | {"run.dir": tmp_path / "one"}).metrics["loss"]]
 
 
+def test_settings_that_validate_on_other_samples_get_no_verdict(recipe):
+    result = dualtrain.sweep(recipe, {"data.fraction": [0.5, 1]}, {"train.epochs": 1}, seeds=1)
+    assert [row.verdict for row in result.rows] == ["best", "other samples"] and np.isnan(result.cross_fitted)
+
+
 def test_a_setting_that_diverges_does_not_end_the_sweep(recipe):
     result = dualtrain.sweep(recipe, {"train.lr": [1e30, 0.1]}, seeds=1)
     assert [row.verdict for row in result.rows] == ["best", "diverged"] and "can't be told" in result.conclusion

@@ -55,10 +55,12 @@ def patients(random, count, size=6):
 @pytest.mark.parametrize(
     ("name", "kind"), [(name, kind) for name, (_, kinds) in METRICS.items() for kind in kinds if kind in TARGETS]
 )
-@pytest.mark.parametrize("blank", [0, 0.2])
-def test_a_draw_gives_the_metric_of_its_rows_repeated(name, kind, blank):
+@pytest.mark.parametrize(("blank", "classes"), [(0, 7), (0.2, 7), (0, 1)])
+def test_a_draw_gives_the_metric_of_its_rows_repeated(name, kind, blank, classes):
     random, target = np.random.default_rng(0), TARGETS[kind]
-    truth = random.integers(7 if kind in ("multiclass", "regression") else 2, size=(90, target.width)).astype(float)
+    truth = (
+        random.integers(min(classes, 7 if kind in ("multiclass", "regression") else 2), size=(90, target.width)) * 1.0
+    )
     perfect = as_scores(target, truth)
     scores = perfect + random.normal(size=perfect.shape)
     if kind != "regression":  # Rounded, for ties.
@@ -67,7 +69,7 @@ def test_a_draw_gives_the_metric_of_its_rows_repeated(name, kind, blank):
     draws = Draws(np.arange(90) // 3, random.poisson(1, (6, 30)).astype(np.float32))
     rows = [np.arange(90).repeat(weights.astype(int).repeat(3)) for weights in draws.weights]
     expected = [one_metric(name, target, perfect[each], scores[each]) for each in rows]
-    assert resampled(name, target, perfect, scores, draws) == pytest.approx(expected, abs=1e-6)
+    assert resampled(name, target, perfect, scores, draws) == pytest.approx(expected, abs=1e-6, nan_ok=True)
 
 
 @pytest.mark.slow

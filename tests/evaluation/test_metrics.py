@@ -3,9 +3,30 @@ import pytest
 from sklearn import metrics as sk
 
 from dualtrain.data.targets import LabelSpace
-from dualtrain.evaluation.metrics import measure
+from dualtrain.evaluation.assessing import Assessor
+from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.retrieval import NEW, Gallery, best_threshold, match
 from dualtrain.recipe.task import Task
+
+
+def measure(task, target, truth, scores, pools):
+    """Rows 0, 4, 8 and so on form one of four folds."""
+    rows, blank = np.arange(len(truth)), np.full(len(truth), "", object)
+    pools = blank if pools is None else pools.astype(str).astype(object)
+    assessor = Assessor(task, target, Cases(rows.astype(str), rows, truth.astype(float), blank, pools, rows % 4))
+    return assessor.measure(scores) | assessor.tuned(scores)
+
+
+def cross_fitted_f1(truth, scores):
+    """Each fold is cut halfway between the two scores of the other folds that give them their best F1."""
+    said, folds = np.zeros(truth.shape, bool), np.arange(len(truth)) % 4
+    for fold in range(4):
+        real, given = truth[folds != fold].ravel(), scores[folds != fold].ravel()
+        precision, recall, cuts = sk.precision_recall_curve(real, given)
+        f1 = (2 * precision * recall / np.maximum(precision + recall, 1e-12))[:-1].round(12)
+        best = len(f1) - 1 - f1[::-1].argmax()
+        said[folds == fold] = scores[folds == fold] >= (cuts[best] + (cuts[best - 1] if best else 0)) / 2
+    return sk.f1_score(truth.ravel(), said.ravel())
 
 
 def measured(kind, names, truth, scores, pools=None, **keys):
@@ -29,11 +50,11 @@ def test_binary_metrics_equal_scikit_learns(seed):
             "accuracy": sk.accuracy_score(truth, chances >= 0.5),
             "roc_auc": sk.roc_auc_score(truth, chances),
             "average_precision": sk.average_precision_score(truth, chances),
-            "f1": max(sk.f1_score(truth, chances >= cut) for cut in np.unique(chances)),
+            "f1": cross_fitted_f1(truth, chances),
             "rmse": sk.mean_squared_error(truth, chances) ** 0.5,
         }
     )
-    assert sk.f1_score(truth, chances >= threshold) == pytest.approx(found["f1"])
+    assert sk.f1_score(truth, chances >= threshold) == max(sk.f1_score(truth, chances >= cut) for cut in set(chances))
 
 
 def test_multi_class_metrics_equal_scikit_learns():
@@ -59,12 +80,52 @@ def test_multi_label_and_regression_metrics_equal_scikit_learns():
     found = measured("multilabel", ["roc_auc", "average_precision", "f1"], truth, scores)
     assert found["roc_auc"] == pytest.approx(sk.roc_auc_score(truth, scores))
     assert found["average_precision"] == pytest.approx(sk.average_precision_score(truth, scores))
-    assert found["f1"] == pytest.approx(sk.f1_score(truth, scores >= found["threshold"], average="micro"))
+    assert found["f1"] == pytest.approx(cross_fitted_f1(truth, scores))
     grades = random.integers(0, 5, 100).astype(float)
     values = grades + random.normal(size=100)
-    found = measured("regression", ["rmse", "kappa"], grades, values[:, None])
+    found = measured("regression", ["rmse"], grades, values[:, None])
     assert found["rmse"] == pytest.approx(sk.mean_squared_error(grades, values) ** 0.5)
-    assert found["kappa"] == pytest.approx(sk.cohen_kappa_score(grades, values.round().clip(0, 4), weights="quadratic"))
+
+
+@pytest.mark.parametrize("grades", [[0, 1, 2, 3, 4], [0, 1], [1, 3]])
+def test_a_regressions_kappa_knows_all_the_runs_grades_and_is_the_mean_over_its_columns(grades):
+    random = np.random.default_rng(0)
+    truth = random.choice(grades, (100, 2))
+    values = truth + random.normal(size=truth.shape)
+    target = LabelSpace("regression", ["x", "y"], ranges=[[0, 4], [0, 4]])
+    expected = [
+        sk.cohen_kappa_score(real, said.round().clip(0, 4), labels=range(5), weights="quadratic")
+        for real, said in zip(truth.T, values.T, strict=True)
+    ]
+    found = measure(Task(kind="regression", metrics=["kappa"]), target, truth, values, None)
+    assert found["kappa"] == pytest.approx(np.mean(expected))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("present", [[0, 1], [2], [0, 3]])
+def test_multi_class_metrics_of_rows_that_lack_classes_equal_scikit_learns(present):
+    random = np.random.default_rng(0)
+    truth = random.choice(present, 80)
+    scores = random.dirichlet([1] * 5, 80) * [1, 1, 1, 1, 0] + 0.2 * np.eye(5)[truth]
+    said = scores.argmax(1)
+    negatives = [each[0] for each in sk.multilabel_confusion_matrix(truth, said) if each[0].any()]
+    expected = {
+        "precision": sk.precision_score(truth, said, average="macro"),
+        "recall": sk.recall_score(truth, said, average="macro", zero_division=np.nan),
+        "f1": sk.f1_score(truth, said, average="macro"),
+        "balanced_accuracy": sk.balanced_accuracy_score(truth, said),
+        "specificity": np.mean([right / (right + wrong) for right, wrong in negatives]),
+        "kappa": sk.cohen_kappa_score(truth, said, labels=range(5), weights="quadratic"),
+    }
+    assert measured("multiclass", list(expected), truth, scores) == pytest.approx(expected)
+
+
+def test_a_site_with_one_class_still_has_its_recall_or_its_specificity():
+    names, scores = ["recall", "specificity", "precision"], both([0.9, 0.8, 0.7, 0.1])
+    ill, well = (measured("binary", names, np.full(4, label), scores) for label in (1.0, 0.0))
+    assert [ill[name] for name in names] == pytest.approx([0.75, np.nan, 1], nan_ok=True)
+    assert [well[name] for name in names] == pytest.approx([np.nan, 0.25, 0], nan_ok=True)
+    assert np.isnan(measured("binary", ["f1"], np.zeros(4), both([0.1] * 4))["f1"])
 
 
 @pytest.mark.parametrize(("pool", "precision", "recall"), [("mean", 0.6 / 0.9, 0.6), ("max", 0.8 / 1.3, 0.8)])

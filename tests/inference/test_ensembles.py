@@ -152,7 +152,7 @@ def test_an_address_is_refused_as_out(runs, table_shards):
         dualtrain.predict(runs[0].dir, table_shards, "s3://bucket/out.csv")
 
 
-def test_views_join_across_parts_and_outlast_an_unreadable_one(table_shards, tmp_path):
+def test_views_join_across_parts_and_outlast_an_unreadable_one_only_when_asked(table_shards, tmp_path):
     raw = shutil.copytree(table_shards.parent / "images", tmp_path / "images").parent
     table = write_table(raw / "table.csv", ROWS[:92])
     parts = [dualtrain.pack(table, tmp_path / f"part-{n}", part=f"{n}/2").path for n in (1, 2)]  # p11 is in both.
@@ -160,4 +160,5 @@ def test_views_join_across_parts_and_outlast_an_unreadable_one(table_shards, tmp
     run = dualtrain.train(tiny_recipe(table_shards, tmp_path / "run", settings))
     assert json.loads((run.dir / "run.json").read_text())["data"]["samples"] == 23
     (raw / "images/0000.png").write_bytes(b"cut")
-    assert dualtrain.predict(run.dir, table, tmp_path / "out.csv").unreadable == []
+    assert dualtrain.predict(run.dir, table).unreadable == ["p0"]
+    assert dualtrain.predict(run.dir, table, fill_unreadable=True).unreadable == []

@@ -86,7 +86,7 @@ def test_an_unreadable_file_gets_a_fallback_row_among_patches(table, tmp_path):
     images = shutil.copytree(table.with_name("images"), tmp_path / "new")
     (images / "3.png").write_bytes((images / "3.png").read_bytes()[:500])
     (images / "4.png").write_text("not an image")
-    result = dualtrain.predict(run, images, tmp_path / "out.csv")
+    result = dualtrain.predict(run, images, tmp_path / "out.csv", fill_unreadable=True)
     assert (result.samples, result.unreadable) == (COUNT, ["3.png", "4.png"])
     assert scores(result.path)["3.png"] == 0.5
 

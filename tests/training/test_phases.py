@@ -136,14 +136,20 @@ def test_the_average_follows_its_formula_and_is_what_is_validated_and_saved(reci
 
 
 def test_patience_finishes_early_with_the_best_weights(recipe, tmp_path):
-    scores = iter([0.0, 0.5, 0.2, 0.3, 0.2, 0.2])  # The first is for the try before step 1.
-    dualtrain.register("metric", "scripted", lower_is_better=True)(lambda *_: next(scores))
+    script, seen = [0.0, 0.5, 0.2, 0.3, 0.2, 0.9], {}  # The first is for the try before step 1.
+
+    @dualtrain.register("metric", "scripted", lower_is_better=True)
+    def scripted(_, scores):
+        """By the weights that gave the scores. Only all 16 validation samples get a value."""
+        return script[seen.setdefault(scores.tobytes(), len(seen))] if len(scores) == 16 else float("nan")
+
     settings = {"task.metrics": "scripted", "train.patience": 2, "train.final_weights": "best", "train.epochs": 9}
     result = dualtrain.train(recipe, settings)
     assert (result.status, result.step, result.summary["best_step"]) == ("finished", 16, 8)
     best = {name[6:]: value for name, value in read_checkpoint(result.dir, 8).items() if name.startswith("model/")}
     assert largest_difference(read_weights(result.dir), best) == 0
-    assert result.metrics["loss"] == read_log(result.dir, "validation")[1]["loss"]
+    # No part of the samples could choose an epoch for the others, so the figures are the last epoch's.
+    assert result.metrics["loss"] == pytest.approx(read_log(result.dir, "validation")[-1]["loss"], abs=1e-6)
 
 
 def test_layer_decay_slows_the_early_layers(recipe, tmp_path):
