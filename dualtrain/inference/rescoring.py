@@ -25,8 +25,8 @@ from dualtrain.plugin_guard import with_plugins
 from dualtrain.recipe.label_map import LabelMap
 from dualtrain.recipe.schema import Hardware
 from dualtrain.recipe.values import ImageSizeLike, listed
-from dualtrain.runs.reading import begun_runs
-from dualtrain.runs.truth import cases_of
+from dualtrain.runs.reading import begun_runs, readable
+from dualtrain.runs.truth import cases_of, read_truth
 from dualtrain.runs.validated import Scored, own_data, stored_fold
 
 
@@ -96,8 +96,9 @@ def on_input(
         group = None
     cases = cases_of(source, samples, truth[samples], group, recipe.task.pool_by)
     threshold = None
-    with suppress(UserError):  # Without one, it is tuned on the other parts of the input.
-        threshold = committee.threshold("saved")
+    if not _validated_on(committee, source)[samples].any():
+        with suppress(UserError):  # Without one that other samples chose, it is cross-fitted on the input.
+            threshold = committee.threshold("saved")
     scored = Scored(name, recipe, target, cases, np.empty(0), np.empty(0), threshold)
     return Scoring(committee, replace(ensemble, samples=samples), scored)
 
@@ -109,6 +110,15 @@ def score_all(scorings: list[list[Scoring]], hardware: Hardware, plugins: tuple[
 
 def _run_all(scorings: list[list[Scoring]], hardware: Hardware, backend: Backend) -> list[list[Scored]]:
     return [[scoring.run(hardware, backend) for scoring in each] for each in scorings]
+
+
+def _validated_on(committee: Committee, source: Columns) -> np.ndarray:
+    """A mask of the samples that one of the runs was validated on, and that so had a say in its threshold."""
+    names: set[str] = set()
+    for run in committee.runs:
+        with suppress(ValueError):
+            names.update(read_truth(readable(run.address, lambda each: [each.truth_file])).cases.ids)
+    return np.array([name in names for name in source.ids.to_pylist()])
 
 
 def _renamed(label_map: LabelMap, columns: dict[str, str]) -> LabelMap:
