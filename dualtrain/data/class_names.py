@@ -24,8 +24,8 @@ def plain_form(name: str) -> str:
 
 
 def loose_form(name: str) -> str | float:
-    """What is left of a name without its letter case, the marks between its words, and a number's form."""
-    name = plain_form(name)
+    """What is left of a name without its letters' case and width, its words' separators, and a number's form."""
+    name = re.sub(r"[\u200b\ufeff\u00ad]|(?<=[^\W\d]{2})\.$", "", unicodedata.normalize("NFKC", plain_form(name)))
     if "." in name and (value := number(name)) is not None:
         return value
     return re.sub(r"(?<=\w)[-_](?=\w)", " ", name.casefold())

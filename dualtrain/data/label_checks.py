@@ -28,7 +28,7 @@ def check_classes(
         if target.kind == "multilabel":
             _check_lists(categories(table.column(columns[0]))[0], target, key, task)
         elif target.kind != "retrieval":
-            _check_names(target.names, len(values), key)
+            _check_names(columns[0], target.names, len(values), key)
 
 
 def check_learnable(target: LabelSpace, values: np.ndarray) -> None:
@@ -73,7 +73,7 @@ def _check_spellings(column: str, counts: dict[str, float], key: str) -> None:
         )
 
 
-def _check_names(names: list[str], samples: int, key: str) -> None:
+def _check_names(column: str, names: list[str], samples: int, key: str) -> None:
     fractions = sum("." in name or "," in name for name in names)
     if all(map(is_numeric, names)) and fractions > max(10, samples / 4):
         raise UserError(
@@ -81,7 +81,8 @@ def _check_names(names: list[str], samples: int, key: str) -> None:
             "their values, set task.kind=regression. If they are classes, list them in task.classes."
         )
     splits = [name for name in names if role_of(name)]
-    if len(set(map(role_of, splits))) > 1 or all(name.casefold() in _FOLDERS for name in names):
+    are_folders = len(set(map(role_of, splits))) > 1 or all(name.casefold() in _FOLDERS for name in names)
+    if are_folders and column == "label":  # The column that `pack` fills with the names of folders.
         raise UserError(
             f"{key}: {quoted(splits or names)} look like the names of folders, and not of classes. Check what was "
             "packed. If they are classes, list all classes in task.classes."

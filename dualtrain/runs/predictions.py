@@ -123,6 +123,12 @@ def read_predictions(path: Path, dtype: type[np.floating] = np.float64) -> Predi
     return Predictions(ids, predictions, names, np.array(scores))
 
 
+def check_columns(table: Predictions, target: LabelSpace) -> None:
+    """Raises ValueError unless the table has the scores of this target, in their order."""
+    if list(table.names) != (list(RANKS) if target.kind == "retrieval" else target.names):
+        raise ValueError("columns are missing or have moved")
+
+
 def _whole(line: str) -> str:
     if not line.endswith(("\n", "\r")) or "\0" in line:
         raise ValueError("it is cut short")

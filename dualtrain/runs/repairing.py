@@ -11,7 +11,7 @@ from dualtrain.runs.checkpoints import Snapshot, read_newest, read_tensors
 from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.gallery import read_gallery
 from dualtrain.runs.metrics_log import MetricsLog
-from dualtrain.runs.predictions import read_predictions
+from dualtrain.runs.predictions import check_columns, read_predictions
 from dualtrain.runs.truth import read_truth
 from dualtrain.runs.weights import read_final_weights
 
@@ -23,7 +23,7 @@ def damaged_results(folder: RunFolder, validated: Sequence[str]) -> list[Path]:
     recipe = folder.recipe()
     checks = {folder.weights_file: lambda _: read_final_weights(folder)[0]}
     readers = {
-        folder.predictions_file: partial(_check_rows, validated) if recipe.data.validation else None,
+        folder.predictions_file: partial(_check_predictions, folder, validated) if recipe.data.validation else None,
         folder.gallery_file: (lambda _: read_gallery(folder)) if recipe.task.kind == "retrieval" else None,
         folder.review_file: folder.read_json if folder.review_file.exists() else None,
         folder.truth_file: (lambda _: read_truth(folder)) if folder.truth_file.exists() else None,
@@ -39,8 +39,9 @@ def damaged_results(folder: RunFolder, validated: Sequence[str]) -> list[Path]:
     return damaged
 
 
-def _check_rows(validated: Sequence[str], path: Path) -> None:
-    if [name.lstrip("'") for name in read_predictions(path).ids] != [name.lstrip("'") for name in validated]:
+def _check_predictions(folder: RunFolder, validated: Sequence[str], path: Path) -> None:
+    check_columns(table := read_predictions(path), folder.card().encoding.main)
+    if [name.lstrip("'") for name in table.ids] != [name.lstrip("'") for name in validated]:
         raise ValueError("rows are missing or have moved")
 
 

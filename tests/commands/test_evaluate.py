@@ -179,10 +179,17 @@ def test_a_folder_of_class_folders_is_labelled_data(recipe, tiny_shards, tmp_pat
     )
 
 
-def test_a_damaged_truth_file_is_refused_and_train_rebuilds_it(recipe):
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("truth.parquet", lambda data: data[: len(data) // 2]),
+        ("predictions.csv", lambda data: data.replace(b"score_blue,score_green", b"score_green,score_blue")),
+    ],
+)
+def test_a_damaged_file_is_refused_and_train_rebuilds_it(recipe, name, damage):
     run = dualtrain.train(recipe)
-    before, data = dualtrain.evaluate(run.dir).metrics, (run.dir / "truth.parquet").read_bytes()
-    (run.dir / "truth.parquet").write_bytes(data[: len(data) // 2])
+    before = dualtrain.evaluate(run.dir).metrics
+    (run.dir / name).write_bytes(damage((run.dir / name).read_bytes()))
     with pytest.raises(dualtrain.UserError, match="damaged"):
         dualtrain.evaluate(run.dir)
     dualtrain.train(recipe)

@@ -111,6 +111,8 @@ def test_cells_are_read_as_they_were_meant(read, keys, cells, classes, truth):
     [
         ({}, ["cat", "cat", "Cat", "dog"], "both 'cat' and 'Cat'.*data.label_map.*task.classes"),
         ({}, ["red_oak", "red oak", "elm"], "both 'red oak' and 'red_oak'"),
+        ({}, ["cat", "dog", "dog."], "both 'dog' and 'dog.'"),
+        ({}, ["cat", "dog", "\uff44og"], "both 'dog' and"),
         ({}, ["M", "m", "F"], "both 'M' and 'm'"),
         ({}, ["A"] * 11 + ["B"] * 12 + ["a"], "both 'A' and 'a'"),
         (MULTILABEL, ["Elm|Oak", "elm"], "both 'Elm' and 'elm'"),

@@ -62,7 +62,7 @@ def test_a_checkpoint_of_a_later_version_is_refused(recipe, stopped):
     with safe_open(path_of(stopped, 3), "pt") as file:
         metadata = file.metadata()
     tensors = {name: tensor.clone() for name, tensor in load_file(path_of(stopped, 3)).items()}
-    save_file(tensors, path_of(stopped, 3), metadata | {"version": "3"})
+    save_file(tensors, path_of(stopped, 3), metadata | {"version": str(int(metadata["version"]) + 1)})
     with pytest.raises(dualtrain.UserError, match="newer dualtrain"):
         dualtrain.train(recipe)
 
