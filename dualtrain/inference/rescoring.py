@@ -96,7 +96,9 @@ def on_input(
         group = None
     cases = cases_of(source, samples, truth[samples], group, recipe.task.pool_by)
     threshold = None
-    if not _validated_on(committee, source)[samples].any():
+    if len(reused := samples[_validated_on(committee, source)[samples]]):
+        _refuse_if_chosen_by(committee, name, source.ids.take(reused).to_pylist())
+    else:
         with suppress(UserError):  # Without one that other samples chose, it is cross-fitted on the input.
             threshold = committee.threshold("saved")
     scored = Scored(name, recipe, target, cases, np.empty(0), np.empty(0), threshold)
@@ -119,6 +121,16 @@ def _validated_on(committee: Committee, source: Columns) -> np.ndarray:
         with suppress(ValueError):
             names.update(read_truth(readable(run.address, lambda each: [each.truth_file])).cases.ids)
     return np.array([name in names for name in source.ids.to_pylist()])
+
+
+def _refuse_if_chosen_by(committee: Committee, name: str, ids: list[str]) -> None:
+    """A threshold can be cross-fitted on any samples. An epoch or a blend that they have chosen can't."""
+    if committee.saved or any(run.recipe.train.final_weights == "best" for run in committee.runs):
+        raise UserError(
+            f"{len(ids):,} samples of --input, such as {ids[0]}, are validation samples of {name}. They chose its "
+            f"{'blend' if committee.saved else 'best epoch'}, and would flatter it. Leave them out, or evaluate the "
+            "run's folder without --input, which cross-fits that choice."
+        )
 
 
 def _renamed(label_map: LabelMap, columns: dict[str, str]) -> LabelMap:

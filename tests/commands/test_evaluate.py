@@ -6,14 +6,15 @@ from functools import partial
 
 import numpy as np
 import pytest
-from sklearn.metrics import roc_auc_score
+from PIL import Image
+from sklearn.metrics import log_loss, roc_auc_score
 
 import dualtrain
 from dualtrain.cli.main import app
 from tests.support.results import read_table
 from tests.support.tables import table_row, write_table
 from tests.support.tasks import TASKS
-from tests.support.tiny import tiny_recipe
+from tests.support.tiny import tiny_pixels, tiny_recipe
 
 ROWS = [table_row(index) for index in range(96)]
 FOLDS = {
@@ -109,8 +110,15 @@ def test_predict_load_and_evaluate_take_a_saved_blend_that_has_moved_with_its_ru
             scores[3], abs=1e-5
         )
     assert scores == pytest.approx(expected, abs=1e-5)
-    figure = dualtrain.evaluate(home / "edited.json", table_shards).metrics["roc_auc"].value
-    assert figure == pytest.approx(roc_auc_score([row["is_red"] for row in ROWS], expected))
+    with pytest.raises(dualtrain.UserError, match="samples of --input"):
+        dualtrain.evaluate(home / "edited.json", table_shards)
+    truth = [int(index % 3 == 2) for index in range(24)]
+    for index, label in enumerate(truth):
+        (tmp_path / f"new/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(tiny_pixels(300 + index)).save(tmp_path / f"new/{label}/{index:02d}.png")
+    new = positive(dualtrain.predict(home / "edited.json", tmp_path / "new", tmp_path / "p.csv").path)
+    figure = dualtrain.evaluate(home / "edited.json", tmp_path / "new").metrics["loss"].value
+    assert figure == pytest.approx(log_loss(sorted(truth), new), abs=1e-5)
     shutil.rmtree(home / "a")
     shutil.copytree(home / "b", home / "a")
     with pytest.raises(dualtrain.UserError, match="another run than"):

@@ -11,7 +11,7 @@ from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.selection import cross_fitted_best
 from dualtrain.runs.truth import read_truth
 from tests.support.results import read_log, read_table
-from tests.support.tables import table_row
+from tests.support.tables import table_row, write_table
 from tests.support.tiny import tiny_recipe
 
 EPOCHS = 6
@@ -64,9 +64,12 @@ def test_the_threshold_for_new_data_is_that_of_the_final_weights(best, epochs):
     assert dualtrain.evaluate(best.dir).temperature.value == dualtrain.evaluate(same_weights).temperature.value
 
 
-def test_the_samples_that_chose_the_weights_are_not_scored_anew(best):
+def test_the_samples_that_chose_the_weights_are_not_scored_anew(best, table_shards, tmp_path):
     with pytest.raises(dualtrain.UserError, match="chose its weights"):
         dualtrain.evaluate(best.dir, flips="horizontal")
+    validation = write_table(tmp_path / "validation.csv", list(map(table_row, range(64, 96))))
+    with pytest.raises(dualtrain.UserError, match="They chose its best epoch"):
+        dualtrain.evaluate(best.dir, validation, images=table_shards.parent / "images")
 
 
 def test_results_that_are_rebuilt_without_checkpoints_keep_the_figure(best, expected, table_shards, tmp_path):
