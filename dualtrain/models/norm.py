@@ -15,6 +15,8 @@ from dualtrain.models.joined_norm import joined_norm
 
 _KEEP_THEIR_INPUT = (nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid, nn.Hardtanh)
 """In place, each of these activations first clones its input for the backward pass."""
+_ALIGNED_VALUES = 4
+"""cuDNN's half-precision BatchNorm reads its fp32 statistics 16 bytes at a time, so each must start at a multiple."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,9 @@ class RunningStatistics:
     def make_room(self) -> None:
         """Before a pass, zero all layers' scratch tensors in one launch."""
         if self._layers:
-            zeros = self._running[0].new_zeros(self.size).split([len(buffer) for buffer in self._running])
+            padded = [len(buffer) + -len(buffer) % _ALIGNED_VALUES for buffer in self._running]
+            rooms = self._running[0].new_zeros(sum(padded)).split(padded)
+            zeros = [room[: len(buffer)] for room, buffer in zip(rooms, self._running, strict=True)]
             for layer, mean, variance in zip(self._layers, zeros[::2], zeros[1::2], strict=True):
                 layer.moments.zeros = (mean, variance)
 
