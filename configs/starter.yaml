@@ -10,9 +10,8 @@ data:
   path: shards/mine
   label: label               # The column that holds the class.
   fit: pad                   # Keeps the whole image. Or crop, stretch.
-  # A fifth of each class is held out. Add `group: patient_id` to keep related images together,
-  # or use your own split: {column: split, value: val}.
-  validation: {folds: 5, fold: 0}
+  # The data's own split is used. Without one, a fifth is held out, with each patient and each copy on one side.
+  # To choose it yourself, add `validation: {column: split, value: val}` or `validation: {folds: 5, fold: all}`.
 
 model:
   name: resnet18.a1_in1k     # Any timm model, such as efficientnet_b2.ra_in1k.

@@ -46,6 +46,9 @@ class Entry:
 # One for the process, like timm's registry. Replicas that are threads load the same files, and then only read.
 _ENTRIES: dict[tuple[str, str], Entry] = {}
 _LOADED: dict[Path, bytes] = {}
+_BY_FILE: dict[Path, dict[tuple[str, str], Entry]] = {}
+"""What each file registered when it last ran."""
+_RUNNING: list[dict[tuple[str, str], Entry]] = []
 _LOCK = threading.RLock()
 
 
@@ -55,7 +58,12 @@ def register(kind: Kind, name: str | None = None, *, lower_is_better: bool = Fal
         raise UserError(f"dualtrain.register takes one of {', '.join(get_args(Kind))}, not {kind!r}.")
 
     def decorate(function: Function) -> Function:
-        _ENTRIES[kind, name or function.__name__] = Entry(function, lower_is_better)
+        key = kind, name or function.__name__
+        for own in _RUNNING:
+            if key in own and own[key].function is not function:
+                raise UserError(f"the {kind} {key[1]} is registered twice. Rename or remove one.")
+        for entries in (_ENTRIES, *_RUNNING):
+            entries[key] = Entry(function, lower_is_better)
         return function
 
     return decorate
@@ -101,12 +109,18 @@ def load_plugins(files: Plugins) -> tuple[Path, ...]:
             if _LOADED.get(path) != source:
                 _run(path, source)
                 _LOADED[path] = source
+        owners: dict[tuple[str, str], Path] = {}
+        for path in paths:
+            for key, entry in _BY_FILE[path].items():
+                if (other := owners.setdefault(key, path)) != path and _differ(_BY_FILE[other][key], entry):
+                    raise UserError(f"{other} and {path} both register the {' '.join(key)}. Rename one, or give one.")
+            _ENTRIES.update(_BY_FILE[path])  # A file of an earlier call may have taken its names since.
     return paths
 
 
 def loaded_plugins() -> tuple[Path, ...]:
-    """The files that this process has run and that still exist, for another process to load."""
-    return tuple(path for path in _LOADED if path.exists())
+    """The files that this process has run, that still exist and whose names no other has taken since."""
+    return tuple(path for path in _LOADED if path.exists() and _BY_FILE[path].items() <= _ENTRIES.items())
 
 
 def own_files() -> set[str]:
@@ -136,6 +150,12 @@ def unused_entries(names: Iterable[tuple[Kind, str]], files: Iterable[Path]) -> 
     return [path for path in files if str(path) in registering - used]
 
 
+def _differ(one: Entry, other: Entry) -> bool:
+    """Not so where one file imports the other's function, or a file is given by two paths."""
+    files = [_file_of(each.function) for each in (one, other)]
+    return files[0] is None or files[1] is None or Path(files[0]).resolve() != Path(files[1]).resolve()
+
+
 def _file_of(function: Callable[..., Any]) -> str | None:
     while isinstance(function, partial):
         function = function.func
@@ -151,9 +171,14 @@ def _run(path: Path, source: bytes) -> None:
     others = {key: entry for key, entry in _ENTRIES.items() if _file_of(entry.function) != str(path)}
     for key in _ENTRIES.keys() - others.keys():
         del _ENTRIES[key]  # What an earlier version of the file registered.
+    _RUNNING.append(_BY_FILE.setdefault(path, {}))
+    _BY_FILE[path].clear()
+    _LOADED.pop(path, None)
     try:
         exec(compile(source, path, "exec"), vars(module))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f", line {lines[-1]}" if lines else ""
         raise UserError(f"--plugin {path}{where}: {type(error).__name__}: {error}") from error
+    finally:
+        _RUNNING.pop()

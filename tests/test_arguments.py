@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import dualtrain
-from dualtrain.recipe.comparison import identifying_settings
 from tests.support.results import largest_difference, read_log, read_weights
 from tests.support.tiny import write_recipe
 
@@ -79,8 +78,3 @@ def test_wrong_ones_are_refused_before_step_1(recipe, tmp_path, keys, message):
     with pytest.raises(dualtrain.UserError, match=message):
         dualtrain.train(recipe, keys)
     assert not (tmp_path / "run/metrics.jsonl").exists()
-
-
-def test_a_later_key_is_part_of_a_runs_id_only_once_it_is_set(recipe):
-    plain, blurred = (identifying_settings(dualtrain.load_recipe(recipe, {"augment.blur": each})) for each in (0, 0.5))
-    assert blurred.keys() - plain.keys() == {"augment.blur"}

@@ -20,7 +20,7 @@ from tests.support.dicoms import write as write_dicom
 from tests.support.layouts import ROOT
 from tests.support.scans import mammogram, save_table
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 SET_UP = ("make demo", "make test", "source .venv/bin/activate")
 SMALL = {

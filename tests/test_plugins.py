@@ -1,6 +1,7 @@
 import pytest
 
 import dualtrain
+from dualtrain import plugins
 from tests.support import layouts
 from tests.support.results import read_summary, read_table, read_weights
 from tests.support.tiny import write_recipe
@@ -99,7 +100,6 @@ def test_what_a_plugin_froze_stays_frozen_through_all_stages(own, tmp_path):
     stages = [{"epochs": 1, "freeze": "backbone"}, {"epochs": 1}]
     weights = read_weights(own(stages=stages).dir)
     assert (weights["0.weight"] == 0.25).all()
-    assert (read_weights(own(run__rules=1, run__dir=tmp_path / "earlier").dir)["0.weight"] != 0.25).any()
 
 
 def test_weights_that_are_frozen_only_when_pretrained_are_never_trained_unsaid(own):
@@ -144,6 +144,21 @@ def test_an_error_in_a_plugin_names_its_line_and_the_rule_before_step_1(own, tmp
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-def test_code_that_will_not_be_used_is_named(own, capsys):
-    own(f"{OWN}\ndualtrain.register('loss', 'focal')(lambda a, b: a.sum(1))", task__loss="focal", run__stop_at_step=1)
-    assert "The loss focal is built in, so your own is not used" in capsys.readouterr().err
+@pytest.mark.parametrize(("kind", "key", "name"), [("loss", "task__loss", "focal"), ("model", "model__name", "vgg11")])
+def test_a_plugin_may_not_take_a_built_in_name(own, kind, key, name):
+    with pytest.raises(dualtrain.UserError, match=f"the {kind} {name} is built in"):
+        own(f"{OWN}\ndualtrain.register({kind!r}, {name!r})(lambda a, b: a.sum(1))", **{key: name})
+
+
+def test_of_two_files_with_one_name_the_given_one_counts_and_both_are_refused(tmp_path):
+    one, two, twice = (tmp_path / f"{name}.py" for name in ("one", "two", "twice"))
+    for value, path in enumerate((one, two), 1):
+        path.write_text(f"import dualtrain\ndualtrain.register('schedule', 'mine')(lambda share: {value})\n")
+    twice.write_text(one.read_text() + two.read_text())
+    for path, value in ((one, 1), (two, 2), (one, 1)):
+        plugins.load_plugins(path)
+        assert plugins.bound("schedule", "mine")(0) == value
+    assert two not in plugins.loaded_plugins()
+    for files, message in (([one, two], "both register the schedule mine"), ([twice], "registered twice")):
+        with pytest.raises(dualtrain.UserError, match=message):
+            plugins.load_plugins(files)

@@ -126,3 +126,28 @@ def test_an_export_gives_the_scores_of_its_run():
     images = [np.asarray(Image.open(path)) for path in sorted(Path("images").iterdir())]
     scores = [session.run(None, {session.get_inputs()[0].name: image[None]})[0][0] for image in images]
     assert np.array(scores) == pytest.approx(scores_of(read_table("expected/finished.csv")), abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_runs_own_recipe_file_resumes_it():
+    run = dualtrain.train("stopped/default-split/recipe.yaml", {"run.stop_at_step": None})
+    assert largest_difference(read_weights(run.dir), load_file("expected/default-split.safetensors")) < TOLERANCE
+    assert dualtrain.train("recipes/default-split.yaml").metrics == run.metrics
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_new_run_keeps_the_split_of_an_old_one_even_if_its_data_have_moved():
+    Path("shards").rename("moved")
+    keys = {"data": {"path": "moved"}, "model.init_from": "runs/finished", "run.dir": "next"}
+    rows = read_table(dualtrain.train("recipes/second.yaml", keys).dir / "predictions.csv")
+    assert [row["id"] for row in rows] == [row["id"] for row in read_table("runs/finished/predictions.csv")]
+
+
+@pytest.mark.parametrize("release", ["3ca17b0"])
+def test_a_run_that_took_no_for_true_is_told_how_to_go_on():
+    record = json.loads((path := Path("stopped/views/run.json")).read_text())
+    record["recipe"]["train"]["optimizer_args"] = {"nesterov": "no"}
+    path.write_text(json.dumps(record))
+    with pytest.raises(dualtrain.UserError, match=r"was \{'nesterov': True\}.*model.init_from="):
+        dualtrain.train("recipes/views.yaml", {"train.optimizer_args.nesterov": "no"})
+    assert dualtrain.train("recipes/views.yaml", {"train.optimizer_args.nesterov": "true"}).status == "finished"

@@ -41,6 +41,9 @@ def evaluate(
     save: Annotated[str | None, typer.Option(help="A JSON file for the blend, which predict takes.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     label: Annotated[str | None, typer.Option(metavar="A,B", help="The input's labels. Default: data.label.")] = None,
+    include_trained: Annotated[
+        bool, typer.Option("--include-trained", help="Also count the input's samples that a run was trained on.")
+    ] = False,
     flips: SavedFlips = None,
     image_size: ImageSize = None,
     images: Images = None,

@@ -150,6 +150,7 @@ def batches(
     if split not in ("train", "validation") or not 0 <= rank < replicas:
         raise UserError('split must be "train" or "validation", and rank from 0 to replicas - 1.')
     job = Job.of_data(recipe)
+    recipe = job.recipe
     if not isinstance(step, Integral) or not 0 <= step <= job.schedule.total_steps * (split == "train"):
         raise UserError(
             f"step is {step!r}: give a whole number. "
@@ -166,6 +167,7 @@ def batches(
     for stage in recipe.stage_recipes():
         check_augment_plugins(stage.augment)
     if rank == 0:
+        job.resolved.announce()
         left_out = [
             key
             for key, given in (

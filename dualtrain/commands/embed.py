@@ -8,17 +8,20 @@ import numpy as np
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
-from dualtrain.data.dataset import Dataset, open_dataset
+from dualtrain.console import tell
+from dualtrain.data.dataset import Dataset
 from dualtrain.errors import UserError
 from dualtrain.frames import Frame
 from dualtrain.inference.ensemble import Ensemble, scoring_hardware
 from dualtrain.inference.features import Features, features_version, read_features, write_features
-from dualtrain.inference.inputs import RawOptions
+from dualtrain.inference.inputs import RawOptions, identities_of
 from dualtrain.inference.trained import Backbone, Member, TrainedRun
 from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, is_recipe, load_recipe
 from dualtrain.recipe.schema import Hardware
+from dualtrain.resolving.resolver import resolve
+from dualtrain.runs.lineage_file import lineage_of
 from dualtrain.storage.addresses import check_paths, check_tables
 from dualtrain.storage.outputs import check_output
 
@@ -51,21 +54,27 @@ def embed(
     path = check_output(out, "features", lambda _: features_version(Path(out).expanduser()) is not None)
     member: Member
     if is_recipe(model):
-        recipe = load_recipe(model, overrides)
-        own = open_dataset(recipe)
+        resolved = resolve(load_recipe(model, overrides), learns=False)
+        resolved.announce()
+        recipe, own = resolved.recipe, resolved.dataset
+        tell(own.notes)
         member = Backbone.of("The recipe", recipe, own.packing, own.shapes)
+        lineage = resolved.ancestors()
     elif overrides:
         raise UserError("Overrides apply to a recipe, not to a finished run.")
     else:
         member = TrainedRun(str(model))
-    source = input if input is not None else own if is_recipe(model) else Dataset(member.recipe.data)
+        lineage = lineage_of(str(model))
+    given = input if input is not None else own if is_recipe(model) else Dataset(member.recipe.data)
     launcher = choose_launcher(hardware)
-    ensemble = Ensemble.on([member], source, RawOptions(images, image_column, roi_masks, roi_run, table), flips)
-    launcher.launch(partial(with_plugins, files, partial(_embed_on, ensemble, hardware, path)))
+    ensemble = Ensemble.on([member], given, RawOptions(images, image_column, roi_masks, roi_run, table), flips)
+    source = ensemble.source
+    trained_on = identities_of(source).trained_by_any(lineage) if lineage else np.zeros(len(source.ids), bool)
+    launcher.launch(partial(with_plugins, files, partial(_embed_on, ensemble, trained_on, hardware, path)))
     return read_features(path)
 
 
-def _embed_on(ensemble: Ensemble, hardware: Hardware, path: Path, backend: Backend) -> None:
+def _embed_on(ensemble: Ensemble, trained_on: np.ndarray, hardware: Hardware, path: Path, backend: Backend) -> None:
     outputs = ensemble.outputs(hardware, backend, features=True)
     values = np.where(outputs.readable[:, None], outputs.values[0], np.nan)
-    on_writer(backend, partial(write_features, path, ensemble.source.ids, values, outputs.readable))
+    on_writer(backend, partial(write_features, path, ensemble.source.ids, values, outputs.readable, trained_on))

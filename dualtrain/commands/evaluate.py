@@ -50,6 +50,7 @@ def evaluate(
     out: str | Path | None = None,
     save: str | Path | None = None,
     label: str | Sequence[str] = (),
+    include_trained: bool = False,
     flips: str | None = None,
     image_size: ImageSizeLike | None = None,
     images: str | Path | None = None,
@@ -93,7 +94,8 @@ def evaluate(
         else:
             options, columns = RawOptions(images, image_column, roi_masks, roi_run, table, True), comma_listed(label)
             committees = {address: Committee.open(address, flips, size) for address in addresses}
-            scorings = [[rescoring.on_input(each, name, input, options, columns)] for name, each in committees.items()]
+            wanted = [rescoring.on_input(each, name, input, options, columns) for name, each in committees.items()]
+            scorings = [[each] for each in (wanted if include_trained else rescoring.held_out_only(wanted))]
             cells = lambda name, cases: scorings[0][0].ensemble.source.column(name).take(cases.samples)  # noqa: E731
         _question(scorings[0][0].blank, metrics, by, group, cells, bool(save))  # Before the work, which may be long.
         scored = list(map(Scored.joined, addresses, rescoring.score_all(scorings, hardware, files)))
@@ -163,7 +165,7 @@ def _stored_cells(address: str, table: str | Path | Frame | None) -> _Cells:
             return own_data(folder, f"Without --table, column {name}").column(name).take(cases.samples)
         given, ids = read_table(table), pa.array(cases.ids, pa.string())
         try:
-            columns = join_table(given, None, ids, {}, [])
+            columns, _ = join_table(given, None, ids, {}, [])
         except UserError as error:
             raise UserError(str(error).replace("data.table:", "--table:")) from None
         return columns[find_column(name, list(columns), given.path)]

@@ -61,11 +61,12 @@ def find_lr(
     checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
     path = check_output(out, "a plot of find-lr", lambda start: _MARK.encode() in start)
     launcher = choose_launcher(checked.hardware)
-    first = load_recipe(checked.stage_recipes()[0].model_dump(mode="json"), _one_long_stage(steps))
+    first = load_recipe(checked.stage_recipes()[0], _one_long_stage(steps))
     if first.model.init_from:
         first = load_recipe(first, {"model.init_from": begun_runs(first.model.init_from)[0]})
     rates = np.geomspace(low, high, steps).tolist()
     job = Job.prepare(first)
+    job.resolved.announce()
     tell(job.doubts)
     return launcher.launch(partial(with_plugins, files, partial(_sweep, job, rates, path)))
 

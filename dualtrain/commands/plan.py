@@ -98,6 +98,7 @@ def _phase_models(recipe: Recipe, classes: int | None, samples: int | None) -> t
         if classes is not None or samples is not None:
             say("Taking the classes and samples of data.path instead of the given ones.")
         job = Job.prepare(recipe)
+        job.resolved.announce()
         tell(job.doubts)
         return job.phase_models, len(job.labels.training)
     encoding = Encoding.assumed(recipe, classes or _ASSUMED_CLASSES)

@@ -8,10 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from dualtrain.console import tell
-from dualtrain.data.dataset import open_dataset
 from dualtrain.data.label_doubts import label_doubts
 from dualtrain.data.labels import Labels, read_labels
-from dualtrain.data.split_doubts import split_doubts
 from dualtrain.data.splits import each_fold
 from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
@@ -25,6 +23,7 @@ from dualtrain.inference.features import Features, read_features
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
+from dualtrain.resolving.resolver import resolve
 from dualtrain.runs.predictions import NO_PREDICTIONS, Predictions, write_predictions
 from dualtrain.runs.truth import validated_cases
 from dualtrain.storage.addresses import check_paths
@@ -66,7 +65,10 @@ def probe(
     """
     check_paths(features=features, out=out, test=test, test_out=test_out)
     checked, _ = load_recipe(recipe, overrides), load_plugins(plugins)
-    task, data, split = checked.task, checked.data, checked.data.validation
+    resolved = resolve(checked)
+    resolved.announce()
+    dataset, task, data = resolved.dataset, resolved.recipe.task, resolved.recipe.data
+    split = data.validation
     if model not in ("svm", "linear") or not 0 < c < np.inf or (test is None) != (test_out is None):
         raise UserError("--model must be svm or linear, --c above 0, and --test and --test-out come together.")
     if split is None or task.kind == "retrieval":
@@ -75,13 +77,14 @@ def probe(
     path, test_path = predictions_file(out), None if test_out is None else predictions_file(test_out)
     if test_path and test_path.resolve() == path.resolve():
         raise UserError("--out and --test-out name one file: choose two.")
-    dataset, new = open_dataset(checked), None if test is None else read_features(test)
+    new = None if test is None else read_features(test)
     known = _in_order(read_features(features), dataset.ids.to_pylist())
     if new and new.values.shape[1] != known.values.shape[1]:
         raise UserError(f"{new.path} and {known.path} hold the features of different models.")
     splits = [split] if split.value is not None else each_fold(dataset, split)
     folds = [read_labels(dataset, data.model_copy(update={"validation": each}), task) for each in splits]
-    tell([*folds[0].notes, *label_doubts(dataset, data, task, folds[0]), *split_doubts(dataset, data, task, folds[0])])
+    tell([*dataset.notes, *folds[0].notes, *label_doubts(dataset, data, task, folds[0])])
+    folds = _without_trained(folds, known)
     if model == "svm" and len(folds[0].training) > MAX_SVM_SAMPLES:
         raise UserError(f"An SVM takes up to {MAX_SVM_SAMPLES:,} samples: use --model linear, or data.fraction.")
     target, held, tested = folds[0].encoding.main, [], []
@@ -93,7 +96,7 @@ def probe(
         tested.append(scores[len(labels.validation) :])
     cases = Cases.joined(
         [
-            replace(validated_cases(checked, dataset, labels), folds=np.full(len(labels.validation), number))
+            replace(validated_cases(resolved.recipe, dataset, labels), folds=np.full(len(labels.validation), number))
             for number, labels in enumerate(folds)
         ]
     )
@@ -108,8 +111,20 @@ def probe(
     return ProbeResult(metrics, path, test_path, [*cases.ids[~counted], *(new.unreadable if new else ())], table)
 
 
+def _without_trained(folds: list[Labels], known: Features) -> list[Labels]:
+    """A sample's features give its label away if the weights were trained on it, so it is only fitted on."""
+    held_out = [replace(each, validation=each.validation[~known.trained_on[each.validation]]) for each in folds]
+    before, after = (sum(len(each.validation) for each in some) for some in (folds, held_out))
+    fault = f"The weights that gave {known.path} were trained on {before - after:,} of the {before:,} held-out samples"
+    if not after:
+        raise UserError(f"{fault}. Use the split of their run, or features of weights that have not seen these data.")
+    tell([f"{fault}. Those are neither predicted nor scored."] if after < before else [])
+    return [each for each in held_out if len(each.validation)]
+
+
 def _rows(features: Features, rows: np.ndarray) -> Features:
-    return Features(features.path, [features.ids[row] for row in rows], features.values[rows], features.readable[rows])
+    ids = [features.ids[row] for row in rows]
+    return Features(features.path, ids, features.values[rows], features.readable[rows], features.trained_on[rows])
 
 
 def _in_order(features: Features, ids: list[str]) -> Features:

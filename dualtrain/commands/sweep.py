@@ -25,6 +25,7 @@ from dualtrain.recipe.grid import Setting, Values, settings
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.reporting.page import START
 from dualtrain.reporting.standings import Standing, Standings
+from dualtrain.resolving.resolver import resolve
 from dualtrain.runs.metrics_log import MetricsLog
 from dualtrain.runs.mirror import put
 from dualtrain.runs.predictions import write_table
@@ -62,6 +63,7 @@ class SweepResult(Standings, Tabular):
 @dataclass
 class _Entrant:
     setting: Setting
+    metric: str
     runs: dict[int, str]
     """By seed."""
     middle_step: int
@@ -97,7 +99,7 @@ def sweep(
     if base.run.stop_at_step:
         raise UserError("run.stop_at_step would leave each run of the sweep unfinished. Lower train.epochs instead.")
     entrants = _entrants(settings(base, values, seeds), range(base.run.seed, base.run.seed + seeds), halve, files)
-    metric = entrants[0].setting.recipe.task.metric_names[0]
+    metric = entrants[0].metric
     sign, go = (
         -1 if lower_is_better(metric) else 1,
         partial(_train_all, entrants, partial(train, started=started, plugins=files)),
@@ -127,24 +129,25 @@ def _check_folder(address: str) -> None:
 
 def _entrants(given: list[Setting], seeds: range, halve: bool, plugins: tuple[Path, ...]) -> list[_Entrant]:
     """Each setting is checked against its data and its model, before the first takes an hour."""
-    entrants = []
+    entrants: list[_Entrant] = []
     for setting in given:
         recipe = setting.recipe
         if recipe.data.validation is None or (halve and recipe.train.epochs < 2):
             raise UserError("A sweep needs data.validation, and --halve at least 2 train.epochs.")
-        if recipe.task.metric_names[0] != given[0].recipe.task.metric_names[0]:
-            raise UserError("The settings differ in their first metric. Set one in task.metrics.")
+        runs = {seed: join(join(recipe.run.dir, setting.folder), f"seed-{seed}") for seed in seeds}
         try:
-            job = Job.prepare(recipe, plugins=plugins)
+            job = Job.prepare(resolve(load_recipe(recipe, {"run.dir": runs[seeds[0]]}), resumes=True), plugins)
         except UserError as error:
             raise UserError(f"With {setting.title}: {error}") from error
+        metric = job.recipe.task.metric_names[0]
+        if entrants and metric != entrants[0].metric:
+            raise UserError("The settings differ in their first metric. Set one in task.metrics.")
         split = recipe.data.validation
         samples = (
             np.sort([*job.labels.training, *job.labels.validation]) if split.fold == "all" else job.labels.validation
         )
         validated = hash(frozenset(job.dataset.ids.take(samples).to_pylist()))
-        runs = {seed: join(join(recipe.run.dir, setting.folder), f"seed-{seed}") for seed in seeds}
-        entrants.append(_Entrant(setting, runs, job.schedule.step_after(recipe.train.epochs // 2), validated))
+        entrants.append(_Entrant(setting, metric, runs, job.schedule.step_after(recipe.train.epochs // 2), validated))
     return entrants
 
 

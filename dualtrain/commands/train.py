@@ -15,7 +15,7 @@ from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.reporting.trackers import check_trackers
-from dualtrain.runs.continuing import as_begun
+from dualtrain.resolving.resolver import resolve
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.mirror import WRITTEN, Mirror
 from dualtrain.storage.addresses import is_remote
@@ -53,14 +53,16 @@ def train(
     checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
     launcher = choose_launcher(checked.hardware)
     check_trackers(checked)
-    checked = as_begun(checked)
+    resolved = resolve(checked, resumes=True)
+    resolved.announce()
+    checked = resolved.recipe
     deadline = None if checked.run.time_limit is None else started + parse_seconds(checked.run.time_limit)
     if checked.data.validation is not None and checked.data.validation.fold == "all":
-        folds = Folds.prepare(checked, files)
+        folds = Folds.prepare(resolved, files)
         tell(folds.doubts, folds.jobs[0].notes())
         jobs, work = folds.jobs, partial(folds.run, deadline)
     else:
-        job = Job.prepare(checked, plugins=files)
+        job = Job.prepare(resolved, plugins=files)
         tell(job.doubts, job.notes())
         jobs, work = [job], partial(run_replica, job, deadline)
     release_memory()  # This process may only wait for its replicas from here on.

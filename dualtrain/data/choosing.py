@@ -26,9 +26,9 @@ def chosen_rows(
     for name, condition in where.items():
         values, codes = categories(column(name))
         if condition.only:
-            kept &= np.isin(codes, _places(condition.only, values, name, notes))
+            kept &= np.isin(codes, _places(condition.only, values, name))
         if condition.without:
-            kept &= ~np.isin(codes, _places(condition.without, values, name, notes))
+            kept &= ~np.isin(codes, _places(condition.without, values, name))
         if condition.min is not None or condition.max is not None:
             found = numbers(_Images(ids, column), name, "data.where")
             kept &= found >= (-np.inf if condition.min is None else condition.min)
@@ -40,7 +40,7 @@ def chosen_rows(
     return kept
 
 
-def _places(wanted: list[str], values: list[str], name: str, notes: list[str]) -> list[int]:
+def _places(wanted: list[str], values: list[str], name: str) -> list[int]:
     """A cell that no row has is most likely mistyped."""
     places = {text: place for place, text in enumerate(values)} | {"": -1}
     found = []
@@ -54,8 +54,9 @@ def _places(wanted: list[str], values: list[str], name: str, notes: list[str]) -
                 f"data.where: no row's {name} is {shortened(text)!r}.{suggest(text, values)} It holds "
                 f"{quoted(values, 10)}."
             )
-        if missed := [other for other in alike if other not in (*meant, *wanted)]:
-            notes.append(
+        missed = [other for other in alike if other not in (*meant, *wanted)]
+        if missed and len(text) > 1:  # A lone letter's case may tell two classes apart.
+            raise UserError(
                 f"data.where: {text!r} does not match {quoted(missed)}, which {name} also holds. List both, or mend "
                 "the table."
             )

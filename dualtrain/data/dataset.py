@@ -2,28 +2,27 @@
 
 import hashlib
 import math
-from functools import reduce
+from functools import cached_property, reduce
 from operator import add
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from dualtrain.console import speaks_for_all, warn
 from dualtrain.data.choosing import chosen_rows
 from dualtrain.data.containers.foreign import ForeignSet
+from dualtrain.data.copies import copy_codes, may_be_blank
 from dualtrain.data.indexed import find_column
 from dualtrain.data.opening import open_source
-from dualtrain.data.parts import part_notes
 from dualtrain.data.roles import role_in, role_of
 from dualtrain.data.source import IndexedSource
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
 from dualtrain.data.views import ViewTable, group_patches, group_views, with_bag
 from dualtrain.errors import UserError
-from dualtrain.host.heap import returnable_tables
 from dualtrain.images.shapes import ImageShapes
-from dualtrain.recipe.schema import MAX_VIEWS, RULES, Data, Hardware, Recipe
+from dualtrain.recipe.schema import Data, Hardware, Recipe
 from dualtrain.storage.addresses import absolute, base_name, is_distant
 
 
@@ -31,28 +30,34 @@ class Dataset:
     """An ImageSource with columns. `notes` tells the user what was left out or kept along the way."""
 
     def __init__(
-        self, data: Data, hardware: Hardware | None = None, rules: int = RULES, labelled: bool = False
+        self,
+        data: Data,
+        hardware: Hardware | None = None,
+        labelled: bool = False,
+        sources: list[IndexedSource] | None = None,
     ) -> None:
-        """`labelled` says that its samples are to have labels."""
-        self.name, self.rules = " and ".join(source.path for source in data.sources), rules
-        self.sources = [open_source(source, hardware or Hardware(), rules) for source in data.sources]
+        """`labelled` says that its samples are to have labels. `sources` are those of `data.path`, if they are open."""
+        self.name = " and ".join(source.path for source in data.sources)
+        self.sources = sources or [open_source(source, hardware or Hardware()) for source in data.sources]
         marks = [source.training_only for source in data.sources]
         if all(marks) and data.validation is not None:
             raise UserError("Every source in data.path is training_only: unmark one, or set data.validation=null.")
         self.packing = self.sources[int(np.argmin(marks))].packing
         """Of the first source that is validated on. `predict` repeats it."""
         _check_alike(self.sources)
-        self.notes = [*part_notes(self.sources), *(note for source in self.sources for note in source.notes)]
+        self.notes = [note for source in self.sources for note in source.notes]
         self.is_distant = any(is_distant(source.path) for source in data.sources)
         self._starts = np.cumsum([0, *map(len, self.sources)])
         self.image_ids = _chained([source.ids for source in self.sources])
         self._joined: dict[str, pa.Array] = {}
         self._kept: np.ndarray | None = None
-        self._named_split = _split_by_names(self.sources) if rules > 1 else None
+        self._named_split = _split_by_names(self.sources)
+        self._in_table = np.ones(len(self.image_ids), bool)
         if data.table is not None:
-            table = read_table(data.table)
-            self._joined = join_table(table, data.table_key, self.image_ids, self._packed_columns(), self.notes)
-        kept = self._sound(data, labelled and rules > 1 and data.table is None)
+            self._joined, self._in_table = join_table(
+                read_table(data.table), data.table_key, self.image_ids, self._packed_columns(), self.notes
+            )
+        kept = self._sound(data, labelled and data.table is None) & (self._in_table | (data.table_missing != "drop"))
         kept &= chosen_rows(data.where, self.image_ids, self.image_column, self.notes)
         if not kept.all():
             self._kept, self.image_ids = np.flatnonzero(kept), self.image_ids.filter(kept)
@@ -66,16 +71,11 @@ class Dataset:
         channels, bits = (max(getattr(each.shapes, name) for each in self.sources) for name in ("channels", "bits"))
         levels = reduce(add, [each.shapes.levels for each in self.sources]) if self.packing.bands else None
         self.shapes = with_bag(ImageShapes(sizes, channels, bits, levels), data.views)
-        if labelled and self.packing.makes_bags and self.shapes.views > MAX_VIEWS:
-            raise UserError(
-                f"A sample of {self.name} has {self.shapes.views:,} images, too many for one step. Draw some of them, "
-                "as with data.views='{count: 32, pick: random}'."
-            )
         self.fingerprint = self._fingerprint(marks)
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Dataset":
-        return cls(recipe.data, recipe.hardware, recipe.run.rules, labelled=True)
+        return cls(recipe.data, recipe.hardware, labelled=True)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -94,6 +94,43 @@ class Dataset:
     def content_keys(self) -> np.ndarray:
         return self._of_kept(_chained([source.content_keys for source in self.sources]))
 
+    @property
+    def source_keys(self) -> np.ndarray:
+        return self._of_kept(_chained([source.source_keys for source in self.sources]))
+
+    @property
+    def in_table(self) -> np.ndarray:
+        """A mask of the images that have a row in `data.table`."""
+        return self._of_kept(self._in_table)
+
+    @property
+    def table_columns(self) -> list[str]:
+        return list(self._joined)
+
+    @property
+    def image_sources(self) -> np.ndarray:
+        """Each image's place in `sources`."""
+        return self._of_kept(np.repeat(np.arange(len(self.sources)), np.diff(self._starts)))
+
+    @property
+    def owners(self) -> np.ndarray:
+        """Each image's sample, or -1 for a view that is left out."""
+        return np.arange(len(self)) if self.views is None else self.views.owners(len(self.image_ids))
+
+    @property
+    def may_be_blank(self) -> np.ndarray:
+        return may_be_blank(self.content_keys, self.image_sizes) | (self.packing.bands is not None)
+
+    @cached_property
+    def copies(self) -> list[np.ndarray]:
+        """As `copy_codes` gives them."""
+        sources = self.source_keys
+        if self.views is not None:  # A file's patches or frames are one sample, and the first stands for all.
+            ids = self.image_ids
+            later = np.append(False, pc.equal(ids[1:], ids[:-1]).to_numpy(zero_copy_only=False))
+            sources = np.where(later & (sources == np.roll(sources, 1)), 0, sources)
+        return copy_codes(sources, self.content_keys, self.may_be_blank, self.read_image)
+
     def column(self, name: str) -> pa.Array:
         """Each sample's cell, as text. The name's letter case matters only between two columns."""
         cells = self.image_column(name)
@@ -102,6 +139,10 @@ class Dataset:
     def image_column(self, name: str) -> pa.Array:
         name = find_column(name, self.columns, self.name)
         return self._of_kept(self._joined[name] if name in self._joined else self._packed_column(name))
+
+    def packed_values(self, name: str) -> set[str]:
+        """The cells that a column had before `data.table` was joined."""
+        return set(pc.unique(self._packed_column(name)).to_pylist())
 
     def read(self, index: int) -> bytes:
         return self.read_image(index if self.views is None else int(self.views.images.flat[index]))
@@ -228,12 +269,3 @@ def absolute_addresses(data: Data) -> dict[str, Any]:
         "data.path": sources[0]["path"] if isinstance(data.path, str) else sources,
         "data.table": data.table and absolute(data.table),
     }
-
-
-@returnable_tables()
-def open_dataset(recipe: Recipe) -> Dataset:
-    dataset = Dataset.of(recipe)
-    if speaks_for_all():
-        for note in dataset.notes:
-            warn(note)
-    return dataset

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dualtrain.errors import UserError, suggest
+from dualtrain.images.provenance import stored_key
 from dualtrain.images.shapes import ImageShapes, UnreadableImage, joint_shapes
 from dualtrain.recipe.schema import Hardware
 from dualtrain.storage.addresses import is_remote
@@ -29,6 +31,10 @@ INDEX_NUMBERS = {
     "bits": np.uint8,
 }
 PLACE = "place"
+SOURCE = "source_checksum"
+"""`Provenance.checksum`. It is null where that equals the stored image's key. An index may lack the column."""
+DICOM_COLUMNS = ("dicom_patient", "dicom_study")
+"""Hashes from a DICOM's header. They are offered as columns, and are no part of the fingerprint."""
 COLUMN_PREFIX = "column:"
 """Sets the source's columns apart from the index's own, so that a table may have a `width` or an `id`."""
 _EQUAL_READS = 4
@@ -59,6 +65,9 @@ class IndexedImages:
             for name in index.column_names
             if name.startswith(COLUMN_PREFIX)
         }
+        for name in (name for name in DICOM_COLUMNS if name in index.column_names):
+            self._columns.setdefault(name, index[name].fill_null(""))
+        self._source_checksums = index[SOURCE] if SOURCE in index.column_names else None
         self._readers: dict[tuple[int, str], Callable[[int, int], bytes]] = {}
         self._damaged: dict[int, int] = {}
         self._cache = None
@@ -84,7 +93,13 @@ class IndexedImages:
 
     @property
     def content_keys(self) -> np.ndarray:
-        return self._length << 32 | self._crc32
+        return stored_key(self._length, self._crc32)
+
+    @property
+    def source_keys(self) -> np.ndarray:
+        if self._source_checksums is None:
+            return np.zeros(len(self), np.int64)
+        return pc.coalesce(self._source_checksums, pa.array(self.content_keys)).to_numpy()
 
     @property
     def columns(self) -> list[str]:
@@ -128,6 +143,16 @@ class IndexedImages:
         if key not in self._readers:
             self._readers[key] = range_reader(file)
         return self._readers[key]
+
+
+def with_provenance(index: pa.Table, checksums: np.ndarray, identities: Sequence[Sequence[str]]) -> pa.Table:
+    """Add each image's source checksum, and its DICOM patient and study where there are any."""
+    unchanged = checksums == stored_key(index["length"].to_numpy(), index["crc32"].to_numpy())
+    index = index.append_column(SOURCE, pa.array(checksums, mask=unchanged))
+    for name, cells in zip(DICOM_COLUMNS, zip(*identities, strict=True), strict=False):
+        if any(cells):
+            index = index.append_column(name, pa.array(cells, pa.string()))
+    return index
 
 
 def _forget_pages(file: str) -> None:

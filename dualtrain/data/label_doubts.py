@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dualtrain.data.class_names import look_alikes
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.label_checks import class_counts
 from dualtrain.data.label_lists import are_lists, joining_mark
 from dualtrain.data.labels import Labels
-from dualtrain.data.tables.numbers import MISSING_MARKS, is_numeric
+from dualtrain.data.tables.numbers import is_numeric
 from dualtrain.errors import quoted, shortened
 from dualtrain.recipe.schema import Data
 from dualtrain.recipe.task import Task
@@ -49,20 +48,6 @@ def label_doubts(dataset: Dataset, data: Data, task: Task, labels: Labels) -> It
         yield from _of_counts(labels)
     if labels.encoding.main.indexed and task.kind == "multiclass" and not task.classes:
         yield from _of_classes(labels)
-
-
-def near_misses(key: str, column: str, names: list[str], noun: str) -> Iterator[str]:
-    """Warnings of a column's values that are likely to be one, or to be missing."""
-    if alike := look_alikes(names):
-        yield (
-            f"{key}: {' and '.join(repr(shortened(name)) for name in alike[0][:5])} count as different {noun}. Mend "
-            "the table if they are one."
-        )
-    if missing := [name for name in names if name.casefold() in MISSING_MARKS | {"na", "null", "?", "-"}]:
-        yield (
-            f"{key}: {column} holds {quoted(missing)}, which looks like a missing value, and counts as one of the "
-            f"{noun}. Mend it, or leave those rows out with data.where."
-        )
 
 
 def _of_counts(labels: Labels) -> Iterator[str]:

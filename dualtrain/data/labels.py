@@ -1,6 +1,7 @@
 """A data set's columns as a task: targets, extra inputs and the split."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from dualtrain.data.inputs import Input, encode_inputs, fit_input
 from dualtrain.data.known_labels import read_stated
 from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.label_checks import check_classes, check_learnable, check_order
+from dualtrain.data.lineage import Usage
 from dualtrain.data.splits import split
 from dualtrain.data.tables.cells import Columns, groups, refuse_blanks
 from dualtrain.data.tables.numbers import numbers
@@ -117,7 +119,8 @@ class Labels:
         return hashlib.sha256(self.validation.astype("<i8").tobytes()).hexdigest()[:16]
 
 
-def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Labels:
+def read_labels(dataset: Dataset, data: Data, task: Task | None = None, ancestors: Sequence[Usage] = ()) -> Labels:
+    """`ancestors` are the runs that the first weights come from, whose training samples are not held out."""
     task, columns = task or Task(), listed(data.label)
     others = [name for each in task.auxiliary for name in listed(each.label)]
     stated = {*task.classes, *(name for each in task.auxiliary for name in each.classes)}
@@ -134,7 +137,7 @@ def read_labels(dataset: Dataset, data: Data, task: Task | None = None) -> Label
     if leaked := set(map(found, columns)) & set(map(found, data.inputs)):
         raise UserError(f"data.inputs holds {leaked.pop()}, which is the label. Remove it.")
     classes = strata(main, truth)
-    training, validation = split(dataset, data, task, classes, notes)
+    training, validation = split(dataset, data, task, classes, notes, ancestors)
     read = [(main, truth)]
     read += [_read_checked(cells, listed(each.label), each, "task.auxiliary", task) for each in task.auxiliary]
     fitted = [target.fitted(values[training]) for target, values in read]

@@ -15,9 +15,9 @@ from dualtrain.storage.retries import reason
 from dualtrain.storage.transfer import describe
 
 
-def open_source(source: Source, hardware: Hardware, rules: int) -> IndexedSource:
+def open_source(source: Source, hardware: Hardware) -> IndexedSource:
     if files := _foreign_files(source.path):
-        return ForeignSet(source, files, hardware, rules)
+        return ForeignSet(source, files, hardware)
     if not is_remote(source.path) and os.path.isfile(checked(source.path)):
         raise UserError(
             f"{source.path} is not a tar or a TFRecord file. Pack it with `dualtrain pack`, and name the shards."

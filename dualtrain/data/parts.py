@@ -30,28 +30,17 @@ def part_positions(samples: int, part: Part | None) -> range:
     return range(samples * (number - 1) // count, samples * number // count)
 
 
-def part_notes(sources: Sequence[IndexedSource]) -> list[str]:
-    """What keeps the parts among these sources from being their whole packing."""
+def missing_parts(sources: Sequence[IndexedSource]) -> list[str]:
+    """The parts, as `2/4`, that these sources lack of being whole packings."""
     packings = defaultdict(list)
     for source in sources:
         if part := getattr(source, "part", None):
-            packings[part[1], _without_paths(source.packing), tuple(source.columns)].append(part[0])
-    notes = []
-    for (count, _, _), numbers in packings.items():
-        whole = list(range(1, count + 1))
-        # Two sources may each have been packed in this many parts.
-        times = max(map(numbers.count, whole))
-        if missing := [f"{number}/{count}" for number in whole if numbers.count(number) < times]:
-            notes.append(
-                f"data.path lacks part {', '.join(missing)} of a packing. "
-                "List every part, each packed from the same source with the same options."
-            )
-        elif numbers != whole * times:
-            notes.append(
-                f"data.path lists parts in the order {', '.join(map(str, numbers))}, "
-                "so its samples and folds come in another order than those of one whole packing."
-            )
-    return notes
+            packings[part[1], _without_paths(source.packing)].append(part[0])
+    missing = []
+    for (count, _), numbers in packings.items():
+        times = max(map(numbers.count, numbers))  # Two sources may each have been packed in this many parts.
+        missing += [f"{number}/{count}" for number in range(1, count + 1) if numbers.count(number) < times]
+    return missing
 
 
 def _without_paths(packing: Packing) -> Packing:

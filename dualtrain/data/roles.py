@@ -21,20 +21,20 @@ IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpeg", "jpg", "png", "jpegim
 
 def role_in(name: str) -> Role | None:
     """Of a name that has such a word among others, as `birds-train-0003.tar` has."""
-    roles = {_WORDS[word] for word in _words(name) if word in _WORDS}
+    roles = {_WORDS[word] for word in words_of(name) if word in _WORDS}
     return "training" if roles == {"training", "validation"} else roles.pop() if len(roles) == 1 else None
 
 
 def role_of_a_split(name: str) -> Role | None:
     """Of a name that is known to be a split's, so that `te` and `seg_pred` are clear."""
-    return role_in(name) or next((_IN_A_SPLIT[word] for word in _words(name) if word in _IN_A_SPLIT), None)
+    return role_in(name) or next((_IN_A_SPLIT[word] for word in words_of(name) if word in _IN_A_SPLIT), None)
 
 
 def role_of(name: str) -> Role | None:
     """Of a name that says nothing else: `val2017` and `test_images` have one, and `test tube` has none."""
-    return role_in(name) if set(_words(name)) <= _WORDS.keys() | _FILLERS else None
+    return role_in(name) if set(words_of(name)) <= _WORDS.keys() | _FILLERS else None
 
 
-def _words(name: str) -> list[str]:
-    parted = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name[:300]).casefold()
+def words_of(name: str) -> list[str]:
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:300]).casefold()
     return re.findall(r"[^\W\d_]+", re.sub(r"(hold|held)[ _-]out", "holdout", parted))

@@ -21,8 +21,8 @@ from dualtrain.storage.retries import reason
 from dualtrain.storage.transfer import Entry, describe, describe_all, read_file
 
 FORMAT = "dualtrain-shards"
-VERSION = 3
-"""The newest. Shards get the oldest that holds their packing: 2 adds `roi.pieces`, and 3 instruments."""
+VERSION = 4
+"""Each version has only added to the one before, so all are read alike."""
 MANIFEST = "manifest.json"
 UNFINISHED_MANIFEST = "manifest.json.unfinished"
 INDEX = "index.parquet"

@@ -54,6 +54,11 @@ class IndexedSource(ImageSource, Protocol):
         ...
 
     @property
+    def source_keys(self) -> np.ndarray:
+        """Likewise for the file that each image was made from, so that it is the same in any packing, or 0."""
+        ...
+
+    @property
     def columns(self) -> list[str]: ...
 
     def column(self, name: str) -> pa.Array:

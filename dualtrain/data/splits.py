@@ -1,11 +1,16 @@
 """Which samples are trained on and which are held out. Nothing here follows `run.seed`, so that seeds compare."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.groups import column_links, fixed_links, joined
+from dualtrain.data.leaks import Leak, without_leaks
+from dualtrain.data.lineage import Identities, Usage
 from dualtrain.data.randomness import Stream, random_bits
+from dualtrain.data.roles import role_of_a_split
 from dualtrain.data.tables.cells import categories, groups
 from dualtrain.errors import UserError, quoted
 from dualtrain.recipe.schema import Data, Validation
@@ -24,47 +29,83 @@ def each_fold(dataset: Dataset, validation: Validation) -> list[Validation]:
     return [validation.model_copy(update={"fold": 0, "value": value}) for value in values]
 
 
+def one_fold(dataset: Dataset, validation: Validation) -> Validation:
+    """With the value that a column's `fold` stands for. Of all folds, the first is taken."""
+    if validation.value is not None or (validation.column is None and validation.fold != "all"):
+        return validation
+    splits, number = each_fold(dataset, validation), 0 if validation.fold == "all" else validation.fold
+    if number >= len(splits):
+        raise UserError(f"data.validation.fold counts from 0, and {validation.column} has {len(splits)} values.")
+    return splits[number]
+
+
 def split(
-    dataset: Dataset, data: Data, task: Task, strata: np.ndarray, notes: list[str]
+    dataset: Dataset, data: Data, task: Task, strata: np.ndarray, notes: list[str], ancestors: Sequence[Usage] = ()
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The training and the validation samples. Of all folds, the first is taken."""
-    validation = data.validation
-    if validation is not None and validation.fold == "all":
-        validation = each_fold(dataset, validation)[0]
+    """The training and the validation samples. `ancestors` are the runs that the first weights come from."""
+    validation = data.validation and one_fold(dataset, data.validation)
     eligible = np.flatnonzero(~dataset.training_only)  # So that such a source leaves the folds as they are.
-    members = np.arange(len(strata))
-    if validation is not None and validation.group is not None:
-        members += len(members)
-        members[eligible] = groups(dataset, [validation.group], "data.validation.group", eligible)[1]
-    elif task.pool_by and data.fraction < 1:
-        members += len(members)
-        members[eligible] = groups(dataset, task.pool_by, "task.pool_by", eligible)[1]
+    units = np.arange(len(strata)) if validation is None else fold_units(dataset, validation, task)
     folds, held_out = np.full(len(strata), -1), np.zeros(len(strata), bool)
     if validation is not None and validation.column is not None:
         folds[eligible], chosen = _by_column(dataset, validation, eligible)
         held_out = folds == chosen
-        if validation.group and len(shared := np.flatnonzero(held_out & np.isin(members, members[~held_out]))):
-            raise UserError(
-                f"data.validation: {validation.group} {dataset.column(validation.group)[shared[0]]} is on both sides "
-                f"of the split by {validation.column}. Mend that column, or use folds."
-            )
     elif validation is not None:
-        folds[eligible] = _by_folds(validation, strata[eligible], members[eligible], task.kind == "retrieval")
+        folds[eligible] = _by_folds(validation, strata[eligible], units[eligible], task.kind == "retrieval")
         held_out = folds == validation.fold
         if held_out.sum() in (0, len(eligible)):
-            raise UserError(f"data.validation: {validation.group} has too few values for {validation.folds} folds.")
+            raise UserError(
+                f"data.validation: the samples form only {len(np.unique(units[eligible]))} groups by "
+                f"{', '.join(validation.groups) or 'their content'}, too few for {validation.folds} folds."
+            )
+        if ancestors and validation.leaks != "allow":
+            held_out = _as_ancestors_did(dataset, validation, held_out, units, ancestors)
     kept = np.ones(len(strata), bool)
     if data.fraction < 1:
-        kept = _subset(data.fraction, folds, strata, members, every_stratum=task.kind != "retrieval")
-    if validation is not None and validation.group is not None and dataset.rules > 1:
-        cells = categories(dataset.column(validation.group))[1]
-        if (related := kept & dataset.training_only & np.isin(cells, cells[held_out])).any():
-            kept &= ~related
-            notes.append(
-                f"{related.sum():,} training_only samples, such as {dataset.ids[related.argmax()]}, are left out, "
-                f"since their {validation.group} is validated on."
-            )
-    return np.flatnonzero(kept & ~held_out).astype(np.int32), np.flatnonzero(kept & held_out).astype(np.int32)
+        if task.pool_by and not (validation and validation.group):
+            units = units + len(units)
+            units[eligible] = groups(dataset, task.pool_by, "task.pool_by", eligible)[1]
+        kept = _subset(data.fraction, folds, strata, units, every_stratum=task.kind != "retrieval")
+    trained, held_out = kept & ~held_out, kept & held_out
+    if validation is not None:
+        trained, held_out = without_leaks(dataset, data, task, trained, held_out, ancestors, notes)
+    return np.flatnonzero(trained).astype(np.int32), np.flatnonzero(held_out).astype(np.int32)
+
+
+def fold_units(dataset: Dataset, validation: Validation, task: Task) -> np.ndarray:
+    """A number for each sample. Those that share one go into one fold."""
+    units, eligible = np.arange(len(dataset)), ~dataset.training_only
+    owners = np.where(np.append(eligible, False)[dataset.owners], dataset.owners, -1)
+    links = column_links(dataset, validation.groups)
+    if links:
+        # Groups are numbered in the order of their cells, so that the folds don't follow the order of the rows.
+        codes = links[0].codes
+        if validation.leaks == "allow":  # The cells count as they are written.
+            codes = categories(dataset.image_column(validation.groups[0]))[1]
+        known = np.flatnonzero((owners >= 0) & (codes >= 0))
+        units += len(owners)
+        units[owners[known]] = np.unique(codes[known], return_inverse=True)[1]
+    return joined(units, owners, links + ([] if validation.leaks == "allow" else fixed_links(dataset, task)))
+
+
+def _as_ancestors_did(
+    dataset: Dataset, validation: Validation, drawn: np.ndarray, units: np.ndarray, ancestors: Sequence[Usage]
+) -> np.ndarray:
+    """Hold out what the parent held out, and nothing that an ancestor trained on. Only new samples go by `drawn`."""
+    identities, parent = Identities.of(dataset), ancestors[0]
+    validated = identities.validated_by(parent)
+    same_fold = (validation.fold, validation.folds) == parent.folds if parent.folds else validation.fold == 0
+    if validated.any() and not same_fold:
+        return drawn  # Which leaks, and is dealt with as `leaks` says.
+    seen = identities.trained_by_any(ancestors)
+    held_out = (drawn | np.isin(units, units[validated])) & ~np.isin(units, units[seen]) & ~dataset.training_only
+    if not held_out.any():
+        raise Leak(
+            f"{parent.run} or a run before it was trained on every sample that could be held out, or on its patient "
+            "or a copy, so no score would be true. Add new samples, or set data.validation=null to train without a "
+            "score. If the score may flatter, set data.validation.leaks=allow."
+        )
+    return held_out
 
 
 def _by_column(dataset: Dataset, validation: Validation, eligible: np.ndarray) -> tuple[np.ndarray, int]:
@@ -75,14 +116,24 @@ def _by_column(dataset: Dataset, validation: Validation, eligible: np.ndarray) -
         raise UserError(
             f"data.validation: no sample's {validation.column} is {validation.value!r}. It holds {quoted(values, 10)}."
         )
-    return codes, values.index(validation.value)
+    chosen = values.index(validation.value)
+    if validation.leaks != "allow" and role_of_a_split(validation.value):  # `Val` and `val ` mean `val`.
+        meant = validation.value.strip().casefold()
+        alike = [code for code, value in enumerate(values) if value.strip().casefold() == meant]
+        codes = np.where(np.isin(codes, alike), chosen, codes)
+    return codes, chosen
 
 
-def _by_folds(validation: Validation, strata: np.ndarray, members: np.ndarray, identities: bool) -> np.ndarray:
+def _by_folds(validation: Validation, strata: np.ndarray, units: np.ndarray, identities: bool) -> np.ndarray:
     # Imported here because it takes a second, which a split by column need not pay.
     from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
     count, grouped = validation.folds or 0, validation.group is not None
+    if grouped and len(np.unique(units)) < count:
+        return np.full(len(strata), -1)
+    # Without groups, nearly every unit is one sample, and its first sample stands for it.
+    firsts, members = np.unique(np.arange(len(units)) if grouped else units, return_index=True, return_inverse=True)[1:]
+    strata = strata[firsts]
     # Thousands of identities with a few images each can't be balanced, and grouped it would take hours.
     if identities and (grouped or np.bincount(strata).max() < count):
         splitter = GroupKFold(count) if grouped else KFold(count, shuffle=True, random_state=0)
@@ -92,11 +143,11 @@ def _by_folds(validation: Validation, strata: np.ndarray, members: np.ndarray, i
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # A rare class need not reach every fold.
-            for fold, (_, chosen) in enumerate(splitter.split(strata, strata, members if grouped else None)):
+            for fold, (_, chosen) in enumerate(splitter.split(strata, strata, units if grouped else None)):
                 folds[chosen] = fold
     except ValueError as error:
         raise UserError(f"data.validation: too few samples per class for {count} folds: {error}") from None
-    return folds
+    return folds[members]
 
 
 def _subset(

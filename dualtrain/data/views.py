@@ -20,6 +20,12 @@ class ViewTable:
     def sizes(self, image_sizes: np.ndarray) -> np.ndarray:
         return image_sizes[self.images] * (self.images >= 0)[..., None]
 
+    def owners(self, images: int) -> np.ndarray:
+        """Each of so many images' sample, or -1 if it is in none."""
+        found, present = np.full(images, -1), self.images >= 0
+        found[self.images[present]] = np.nonzero(present)[0]
+        return found
+
     def common(self, cells: pa.Array, name: str) -> pa.Array:
         """Each sample's cell, on which its images must agree."""
         codes = _codes(cells)[self.images]
@@ -68,7 +74,7 @@ def group_views(
         notes.append(
             f"data.views.count {count} leaves out the last {(is_first & ~kept).sum()} image(s) of "
             f"{len(np.unique(owners[~kept]))} sample(s). The largest has {np.bincount(owners[is_first]).max()}. "
-            "data.views.pick=random uses them all."
+            "Without data.views.pick=first, all take part."
         )
     names = pc.binary_join_element_wise(*(cells.take(np.sort(firsts)) for cells in keys.values()), "_")
     return ViewTable(names, _table(owners[kept], np.flatnonzero(kept), count if keeps_all else count * patches))

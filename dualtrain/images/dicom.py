@@ -78,6 +78,12 @@ def read_slice(file: IO[bytes]) -> Slice:
     )
 
 
+def read_identity(file: IO[bytes]) -> tuple[str, str]:
+    """The PatientID and the StudyInstanceUID, each blank if the header lacks it."""
+    dataset = _read(file, stop_before_pixels=True)
+    return str(dataset.get("PatientID") or "").strip(), str(dataset.get("StudyInstanceUID") or "").strip()
+
+
 def _depth(position: list[float] | None, orientation: list[float] | None) -> float | None:
     """It grows towards the patient's left, back or head, whichever way the scanner went."""
     if not position:

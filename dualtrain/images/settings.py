@@ -62,10 +62,6 @@ class Packing:
         return self.frames or self.tiling is not None
 
     @property
-    def is_for_photos(self) -> bool:
-        return not (self.bands or self.makes_bags or self.series)
-
-    @property
     def extensions(self) -> tuple[str, ...]:
         """Of the files that are meant, in a folder that also holds previews."""
         return (*SLIDE_EXTENSIONS, ".tif", ".tiff") if self.tiling else ()

@@ -1,7 +1,6 @@
 """Where a trained run looks: its classifier, applied to each position of its last feature map."""
 
 import hashlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,6 @@ from torch import Tensor
 
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
-from dualtrain.console import warn
-from dualtrain.data.dataset import Dataset
-from dualtrain.data.labels import read_labels
 from dualtrain.errors import UserError
 from dualtrain.inference.trained import TrainedRun
 from dualtrain.loading.batch import Batch
@@ -54,21 +50,6 @@ class ActivationMaps:
             raise UserError(
                 f"--roi-run: {run.recipe.model.name} has no activation map ({error}). Use a convolutional model."
             ) from None
-
-    def warn_if_trained_on(self, ids: Sequence[str]) -> None:
-        data = self._run.recipe.data
-        consequence = (
-            "Their regions are better than new images will get, and validating on them flatters the next run. "
-            "Validate on the same samples as this run did."
-        )
-        try:
-            dataset = Dataset.of(self._run.recipe)
-            trained = set(dataset.ids.take(read_labels(dataset, data, self._run.recipe.task).training).to_pylist())
-        except UserError:
-            warn(f"{self.address}'s data is gone, so it may have been trained on these images' labels. {consequence}")
-            return
-        if count := len(trained.intersection(ids)):
-            warn(f"{self.address} was trained on the labels of {count} of these {len(ids)} images. {consequence}")
 
     def __call__(self, index: int, pixels: np.ndarray) -> Region | None:
         batch = self._batch(pixels)

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from dualtrain.errors import UserError
 from dualtrain.frames import Tabular
+from dualtrain.migrations import migrate_features
 from dualtrain.storage.atomic import replacing
 
 FORMAT, VERSION = b"dualtrain-features", 2
@@ -21,6 +22,8 @@ class Features(Tabular):
     values: np.ndarray
     """float32 [ids, features]. An unreadable image's are NaN."""
     readable: np.ndarray
+    trained_on: np.ndarray
+    """Whether the weights that gave a sample's features were trained on it, on its patient or on a copy."""
 
     @property
     def unreadable(self) -> list[str]:
@@ -28,18 +31,18 @@ class Features(Tabular):
         return [self.ids[row] for row in np.flatnonzero(~self.readable)]
 
     def to_arrow(self) -> pa.Table:
-        return _table(pa.array(self.ids), self.values, self.readable)
+        return _table(pa.array(self.ids), self.values, self.readable, self.trained_on)
 
 
-def _table(ids: pa.Array, values: np.ndarray, readable: np.ndarray) -> pa.Table:
+def _table(ids: pa.Array, values: np.ndarray, readable: np.ndarray, trained_on: np.ndarray) -> pa.Table:
     features = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-    columns = {"id": ids, "readable": readable, "features": features}
+    columns = {"id": ids, "readable": readable, "trained_on": trained_on, "features": features}
     return pa.table(columns, metadata={b"format": FORMAT, b"version": str(VERSION)})
 
 
-def write_features(path: Path, ids: pa.Array, values: np.ndarray, readable: np.ndarray) -> None:
+def write_features(path: Path, ids: pa.Array, values: np.ndarray, readable: np.ndarray, trained_on: np.ndarray) -> None:
     with replacing(path) as partial_path:
-        pq.write_table(_table(ids, values, readable), partial_path)
+        pq.write_table(_table(ids, values, readable, trained_on), partial_path)
 
 
 def read_features(file: str | Path) -> Features:
@@ -48,9 +51,9 @@ def read_features(file: str | Path) -> Features:
         raise UserError(f"{path} is missing, or is not a file of `dualtrain embed`.")
     if version > VERSION:
         raise UserError(f"{path} was written by a newer dualtrain: upgrade to open it.")
-    table = pq.read_table(path)
+    table = migrate_features(pq.read_table(path))
     values = table["features"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
-    return Features(path, table["id"].to_pylist(), values, table["readable"].to_numpy())
+    return Features(path, table["id"].to_pylist(), values, table["readable"].to_numpy(), table["trained_on"].to_numpy())
 
 
 def features_version(path: Path) -> int | None:

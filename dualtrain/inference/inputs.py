@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dualtrain.console import warn
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.lineage import Identities
 from dualtrain.data.opening import is_container
 from dualtrain.errors import UserError
 from dualtrain.frames import Frame, is_frame
@@ -51,6 +52,10 @@ def open_input(run: Member, address: str | Path | Frame, options: RawOptions) ->
     for note in notes:
         warn(note)
     return source
+
+
+def identities_of(source: Dataset | RawSamples) -> Identities:
+    return Identities.of(source) if isinstance(source, Dataset) else source.identities()
 
 
 def _packed(run: Member, address: str, table: str | None) -> Dataset:

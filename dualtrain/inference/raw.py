@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import astuple, replace
 from itertools import islice
 from typing import Any
@@ -12,11 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from dualtrain.console import warn
-from dualtrain.data.indexed import find_column
+from dualtrain.data.indexed import DICOM_COLUMNS, find_column
+from dualtrain.data.lineage import Identities
 from dualtrain.data.views import ViewTable, group_views, with_bag
 from dualtrain.errors import UserError
 from dualtrain.host.cgroups import usable_cores
 from dualtrain.images.codecs import PackedImage, fitted_shape, packed_shape
+from dualtrain.images.provenance import Provenance, provenance_of
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UNREADABLE_SHAPE, ImageShapes, Shape, UnreadableImage, joint_shapes
 from dualtrain.inference.activation import ActivationMaps
@@ -87,6 +89,29 @@ class RawSamples:
             self._samples.columns[find_column(name, list(self._samples.columns), "The table")], pa.string()
         )
         return cells if self._views is None else self._views.common(cells, name)
+
+    def identities(self) -> Identities:
+        """This reads every file once."""
+        samples = self._samples
+
+        def provenance(file: int) -> Provenance:
+            with suppress(UnreadableImage, OSError):
+                return provenance_of(samples.paths(file))
+            return Provenance(0)
+
+        with ThreadPoolExecutor(_HEADER_THREADS) as pool:
+            checksums, *hashes = zip(*pool.map(provenance, range(len(samples))), strict=True)
+        columns = {**dict(zip(DICOM_COLUMNS, hashes, strict=True)), **samples.columns}
+        return Identities(
+            len(self.ids),
+            ViewTable(self.ids, self._files).owners(len(samples)),
+            pa.array(samples.ids, pa.string()),
+            np.array(checksums, np.int64),
+            {name: pa.array(cells, pa.string()) for name, cells in columns.items()},
+            self._packing,
+            lambda file: self._images(file)[0].data,
+            np.ones(len(samples), bool),
+        )
 
     def canvas(self, framing: Framing) -> Canvas:
         canvas = Canvas.holding(self.shapes, framing)

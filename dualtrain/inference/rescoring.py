@@ -13,20 +13,20 @@ from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.known_labels import read_known
 from dualtrain.data.label_cells import LabelCells
-from dualtrain.data.labels import read_labels
 from dualtrain.data.tables.cells import Columns
 from dualtrain.errors import UserError
 from dualtrain.evaluation.retrieval import NEW
 from dualtrain.frames import Frame
 from dualtrain.inference.committee import Committee, matches_of
 from dualtrain.inference.ensemble import Ensemble
-from dualtrain.inference.inputs import RawOptions
+from dualtrain.inference.inputs import RawOptions, identities_of
 from dualtrain.plugin_guard import with_plugins
 from dualtrain.recipe.label_map import LabelMap
 from dualtrain.recipe.schema import Hardware
 from dualtrain.recipe.values import ImageSizeLike, listed
-from dualtrain.runs.reading import begun_runs, readable
-from dualtrain.runs.truth import cases_of, read_truth
+from dualtrain.runs.lineage_file import lineage_of
+from dualtrain.runs.reading import begun_runs
+from dualtrain.runs.truth import cases_of
 from dualtrain.runs.validated import Scored, own_data, stored_fold
 
 
@@ -38,6 +38,8 @@ class Scoring:
     ensemble: Ensemble
     blank: Scored
     """All but the scores."""
+    trained_on: frozenset[str] = frozenset()
+    """The ids of the samples that its weights have seen."""
 
     def run(self, hardware: Hardware, backend: Backend) -> Scored:
         retrieves = self.committee.task.kind == "retrieval"
@@ -89,20 +91,44 @@ def on_input(
         truth = np.where(
             np.isin(truth, np.concatenate([each.identities for each in committee.galleries()])), truth, NEW
         )
-    _warn_if_trained_on(committee, source, samples)
-    group = recipe.data.validation.group if recipe.data.validation else None
+    identities = identities_of(source)
+    lineages = [lineage_of(run.address, source if isinstance(source, Dataset) else None) for run in committee.runs]
+    seen = identities.trained_by_any(usage for lineage in lineages for usage in lineage)
+    group = next(iter(recipe.data.validation.groups), None) if recipe.data.validation else None
     if group and not _has(source, group):
         tell([f"--input has no column {group}, so the intervals take its samples as unrelated. --group names another."])
         group = None
     cases = cases_of(source, samples, truth[samples], group, recipe.task.pool_by)
     threshold = None
-    if len(reused := samples[_validated_on(committee, source)[samples]]):
+    validated = np.any([identities.validated_by(lineage[0]) for lineage in lineages], 0)
+    if len(reused := samples[validated[samples]]):
         _refuse_if_chosen_by(committee, name, source.ids.take(reused).to_pylist())
     else:
         with suppress(UserError):  # Without one that other samples chose, it is cross-fitted on the input.
             threshold = committee.threshold("saved")
     scored = Scored(name, recipe, target, cases, np.empty(0), np.empty(0), threshold)
-    return Scoring(committee, replace(ensemble, samples=samples), scored)
+    return Scoring(committee, replace(ensemble, samples=samples), scored, frozenset(cases.ids[seen[samples]]))
+
+
+def held_out_only(scorings: list[Scoring]) -> list[Scoring]:
+    """Without the samples that any of the runs was trained on, so that all are still scored on the same ones."""
+    seen = frozenset().union(*(each.trained_on for each in scorings))
+    if not seen:
+        return scorings
+    ids, name = scorings[0].blank.cases.ids, next(each.blank.name for each in scorings if each.trained_on)
+    fault = (
+        f"{name} was trained on {len(seen):,} of the {len(ids):,} samples, such as {min(seen)}, or on their patients "
+        "or copies"
+    )
+    if seen.issuperset(ids):
+        raise UserError(f"{fault}. Give other data, or score the training data on purpose with --include-trained.")
+    tell([f"{fault}. They are left out; --include-trained counts them."])
+    kept = []
+    for each in scorings:
+        cases = each.blank.cases.take(np.flatnonzero([name not in seen for name in each.blank.cases.ids]))
+        ensemble = replace(each.ensemble, samples=cases.samples)
+        kept.append(replace(each, ensemble=ensemble, blank=replace(each.blank, cases=cases)))
+    return kept
 
 
 def score_all(scorings: list[list[Scoring]], hardware: Hardware, plugins: tuple[Path, ...]) -> list[list[Scored]]:
@@ -112,15 +138,6 @@ def score_all(scorings: list[list[Scoring]], hardware: Hardware, plugins: tuple[
 
 def _run_all(scorings: list[list[Scoring]], hardware: Hardware, backend: Backend) -> list[list[Scored]]:
     return [[scoring.run(hardware, backend) for scoring in each] for each in scorings]
-
-
-def _validated_on(committee: Committee, source: Columns) -> np.ndarray:
-    """A mask of the samples that one of the runs was validated on, and that so had a say in its threshold."""
-    names: set[str] = set()
-    for run in committee.runs:
-        with suppress(ValueError):
-            names.update(read_truth(readable(run.address, lambda each: [each.truth_file])).cases.ids)
-    return np.array([name in names for name in source.ids.to_pylist()])
 
 
 def _refuse_if_chosen_by(committee: Committee, name: str, ids: list[str]) -> None:
@@ -148,31 +165,3 @@ def _has(source: Columns, column: str) -> bool:
     except UserError:
         return False
     return True
-
-
-def _warn_if_trained_on(committee: Committee, source: Columns, samples: np.ndarray) -> None:
-    """Shards are compared by their images' content, and raw files by their ids."""
-    with suppress(UserError):  # The training data may be gone.
-        datasets = {each.card.fingerprint: each.recipe for each in committee.runs}
-        opened = {fingerprint: Dataset.of(recipe) for fingerprint, recipe in datasets.items()}
-        seen = np.zeros(len(source.ids), bool)
-        for run in committee.runs:
-            own = opened[run.card.fingerprint]
-            training = read_labels(own, run.recipe.data, run.recipe.task).training
-            if isinstance(source, Dataset) and source.packing == own.packing:
-                seen |= np.isin(_first_keys(source), _first_keys(own)[training])
-            else:
-                names = set(own.ids.take(training).to_pylist())
-                seen |= [name in names for name in source.ids.to_pylist()]
-        if count := int(seen[samples].sum()):
-            example = source.ids[int(samples[seen[samples].argmax()])]
-            tell(
-                [
-                    f"{count:,} of the {len(samples):,} samples, such as {example}, have the image or the id of a "
-                    "training sample. If they were trained on, the figures are too good."
-                ]
-            )
-
-
-def _first_keys(dataset: Dataset) -> np.ndarray:
-    return dataset.content_keys if dataset.views is None else dataset.content_keys[dataset.views.images[:, 0]]

@@ -1,16 +1,17 @@
 """`dualtrain.inspect`."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from dualtrain.data import leaks
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.indexed import find_column
+from dualtrain.data.groups import column_links, group_columns, shared
 from dualtrain.data.label_doubts import label_doubts
 from dualtrain.data.labels import Labels, read_labels
+from dualtrain.data.leaks import Leak
+from dualtrain.data.parts import missing_parts
 from dualtrain.errors import RunError, UserError
 from dualtrain.evaluation.scores import describe
 from dualtrain.inspection import integrity, sheets
@@ -21,6 +22,7 @@ from dualtrain.recipe import loading
 from dualtrain.recipe.loading import Overrides, RecipeLike
 from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.values import listed
+from dualtrain.resolving.resolver import resolve
 from dualtrain.storage.addresses import check_paths, is_remote
 from dualtrain.storage.retries import reason
 
@@ -83,14 +85,9 @@ def inspect(
 
 
 def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | None, quick: bool) -> InspectResult:
+    recipe, dataset, labels, notes = _opened(recipe, is_recipe)
     data = recipe.data
-    dataset = Dataset.of(recipe)
-    labels = read_labels(dataset, data, recipe.task) if is_recipe or data.validation else None
-    named = [
-        find_column(name, dataset.columns, dataset.name)
-        for name in (group, data.validation and data.validation.group)
-        if name
-    ]
+    named = [*filter(None, [group]), *(data.validation.groups if data.validation else ())]
     if group and not data.validation:
         raise UserError("--group needs a split: give a recipe, or data.validation='{column: split, value: val}'.")
     has_label = data.label != "label" or "label" in map(str.casefold, dataset.columns)
@@ -101,8 +98,11 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
         cells = dataset.column(data.label).to_pylist()
 
     duplicates = integrity.duplicate_images(dataset)
-    sides = leaks.image_sides(dataset, *((labels.training, labels.validation) if labels else [np.empty(0, int)] * 2))
-    groups = dict.fromkeys([*named, *leaks.likely_groups(dataset.columns)]) if data.validation else {}
+    trained, held_out = np.zeros((2, len(dataset)), bool)
+    if labels:
+        trained[labels.training], held_out[labels.validation] = True, True
+    owners = dataset.owners
+    links = column_links(dataset, [*named, *group_columns(dataset, data)]) if data.validation else []
     if sheet is not None:
         tiles = (
             sheets.first_batch_tiles(dataset, labels, recipe, cells)
@@ -128,12 +128,35 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
         changed_shards=None if quick else integrity.changed_shards(dataset),
         duplicates=[dataset.image_ids.take(images).to_pylist() for images in duplicates],
         duplicates_across_split=[
-            dataset.image_ids.take(images).to_pylist() for images in duplicates if {0, 1} <= set(sides[images].tolist())
+            dataset.image_ids.take(images).to_pylist()
+            for images in duplicates
+            if trained[owners[images]].any() and held_out[owners[images]].any()
         ],
-        leaks={name: leaks.leaking_values(dataset, name, sides) for name in groups},
-        notes=[*dataset.notes, *([*labels.notes, *label_doubts(dataset, data, recipe.task, labels)] if labels else [])],
+        leaks={
+            name: dataset.image_column(name).take(shared(link, owners, held_out, trained)).unique().to_pylist()
+            for link in links
+            if (name := link.column)
+        },
+        notes=[*notes, *([*labels.notes, *label_doubts(dataset, data, recipe.task, labels)] if labels else [])],
         sheet=sheet,
     )
+
+
+def _opened(recipe: Recipe, is_recipe: bool) -> tuple[Recipe, Dataset, Labels | None, list[str]]:
+    """As `train` would read it, with notes. A split that `train` would refuse is shown with its leaks."""
+    if not (is_recipe or recipe.data.validation):
+        dataset = Dataset.of(recipe)
+        lacking = [f"These shards lack part {part} of their packing." for part in missing_parts(dataset.sources)]
+        return recipe, dataset, None, [*dataset.notes, *lacking]
+    resolved = resolve(recipe)
+    resolved.announce()
+    recipe, dataset = resolved.recipe, resolved.dataset
+    try:
+        return recipe, dataset, read_labels(dataset, recipe.data, recipe.task, resolved.ancestors()), dataset.notes
+    except Leak as leak:
+        recipe = loading.load_recipe(recipe, {"data.validation.leaks": "allow"})
+        labels = replace(read_labels(dataset, recipe.data, recipe.task), notes=[])
+        return recipe, dataset, labels, [*dataset.notes, f"`train` would stop: {leak}"]
 
 
 def _balance(cells: list[str], labels: Labels | None) -> dict[str, dict[str, int]]:

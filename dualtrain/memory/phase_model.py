@@ -66,7 +66,7 @@ class PhaseModel:
             add_lora(model, lora, self.recipe.run.seed)
         regroup_norms(model, traits)
         fixed = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-        set_frozen(model, [*self.frozen, *(fixed if self.recipe.run.rules > 1 or lora else ())])
+        set_frozen(model, [*self.frozen, *fixed])
         return model
 
     def layout(self, replicas: int) -> Layout:

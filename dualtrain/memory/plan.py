@@ -10,7 +10,7 @@ from dualtrain.memory.savings import Savings
 from dualtrain.recipe.schema import Hardware
 from dualtrain.units import format_bytes
 
-FORMAT, VERSION = "dualtrain-plan", 3
+FORMAT, VERSION = "dualtrain-plan", 4
 _SETTINGS = {"micro_batch", "memory", "compile", "cuda_graph", "autotune", "trial"}
 
 
@@ -60,9 +60,8 @@ class PhasePlan:
     def from_json(cls, content: dict[str, Any]) -> "PhasePlan":
         values = {name: content[name] for name in cls.__dataclass_fields__ if name in content}
         saved = content["savings"]
-        segments = tuple((owner, start, stop) for owner, start, stop in saved["segments"])
-        runs = tuple((tuple(names), rung) for names, rung in saved.get("runs", ()))
-        values["savings"] = Savings(saved["blocks"], segments, runs, saved.get("images_at_once", 0))
+        runs = tuple((tuple(names), rung) for names, rung in saved["runs"])
+        values["savings"] = Savings(saved["blocks"], runs, saved["images_at_once"])
         return cls(**values)
 
 
@@ -99,23 +98,14 @@ class Plan:
 
 
 def saved_phases(path: Path, target: Target, budget_bytes: int, hardware: Hardware) -> list[PhasePlan] | None:
-    """The plan in a run's plan.json, if it was made for this hardware and still fits. Otherwise it is made anew."""
+    """The plan in a run's plan.json, if it has this version, was made for this hardware and still fits."""
     try:
-        content = _migrated(json.loads(path.read_bytes()), hardware)
+        content = json.loads(path.read_bytes())
         same = all(content[key] == value for key, value in _circumstances(target, hardware).items())
         plans = [PhasePlan.from_json(stage) for stage in content["stages"]]
     except (ValueError, LookupError, TypeError):
         return None
     return plans if same and all(plan.predicted_bytes <= budget_bytes for plan in plans) else None
-
-
-def _migrated(content: dict[str, Any], hardware: Hardware) -> dict[str, Any]:
-    """Version 1 knew no way but compiling, and did not plan for that. So its plans hold where no way is demanded."""
-    if content["version"] == 2:  # It only had fewer savings.
-        return content | {"version": VERSION}
-    if content["version"] != 1 or True in (hardware.compile, hardware.cuda_graph, hardware.autotune):
-        return content
-    return content | {"version": VERSION, "settings": hardware.model_dump(include=_SETTINGS) | content["settings"]}
 
 
 def _circumstances(target: Target, hardware: Hardware) -> dict[str, Any]:

@@ -29,8 +29,6 @@ PARTS = "parts-"
 
 Run = tuple[tuple[str, ...], str]
 """Modules of which each takes only the output of the one before, and their rung as a whole: BLOCK or PARTS."""
-Segment = tuple[str, int, int]
-"""A run in a plan of version 1 or 2: a Sequential's name, and a range of its blocks."""
 
 
 class Saver(Protocol):
@@ -45,7 +43,6 @@ class Saver(Protocol):
 class Savings:
     blocks: dict[str, str] = field(default_factory=dict)
     """Each module's rung, unless that is KEEP. Within one that is recomputed, others may have rungs too."""
-    segments: tuple[Segment, ...] = ()
     runs: tuple[Run, ...] = ()
     """Two runs lie apart, or one within the other."""
     images_at_once: int = 0
@@ -57,7 +54,7 @@ class Savings:
             "norms and activations of {} block{}": rungs.count(NORMS),
             "{} whole block{}": rungs.count(BLOCK),
             "{} block{} in channel chunks": sum(rung in CHUNKS for rung in rungs),
-            "{} run{} of blocks": len(self.segments) + runs.count(BLOCK),
+            "{} run{} of blocks": runs.count(BLOCK),
             "{} piece{} a few images at a time": sum(part_size(rung) > 0 for rung in rungs + runs),
         }
         return ", ".join(text.format(count, "s" * (count > 1)) for text, count in counts.items() if count) or "nothing"
@@ -70,13 +67,8 @@ def part_size(rung: str) -> int:
 
 def apply_savings(model: nn.Module, savings: Savings, saver: Saver, compiled: Iterable[str] = ()) -> Callable[[], None]:
     """Shadow modules' `forward`, which leaves their names and state alone. Returns what undoes it."""
-    segments = [
-        (tuple(f"{owner}.{name}" for name in list(model.get_submodule(owner)._modules)[start:stop]), BLOCK)
-        for owner, start, stop in savings.segments
-    ]
-    runs = [*savings.runs, *segments]
     forwards = fused_forwards(model, savings.blocks, saver, still_compiled(model, savings, compiled))
-    return shadow(chained_forwards(model, forwards, savings.blocks, runs, partial(wrapped, model, saver)))
+    return shadow(chained_forwards(model, forwards, savings.blocks, list(savings.runs), partial(wrapped, model, saver)))
 
 
 def still_compiled(model: nn.Module, savings: Savings, compiled: Iterable[str]) -> list[str]:

@@ -15,10 +15,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from dualtrain.data.shards import VERSION
 from dualtrain.errors import UserError
 from dualtrain.images.codecs import PackedImage
 from dualtrain.images.files import File
 from dualtrain.images.levels import Levels
+from dualtrain.images.provenance import Provenance
 from dualtrain.images.shapes import Shape
 from dualtrain.packing.destination import JOURNAL, shard_name
 from dualtrain.packing.regions.cutting import PackedSample
@@ -37,7 +39,7 @@ class Journal:
         self, folder: Path, samples: Samples, options: dict[str, Any], masks: str | None, neighbours: int = 0
     ) -> None:
         self._folder, self._samples, self._neighbours = folder, samples, neighbours
-        self._salt = _digest([list(samples.columns), list(map(_version, _LIBRARIES)), _folder_state(masks)])
+        self._salt = _digest([VERSION, list(samples.columns), list(map(_version, _LIBRARIES)), _folder_state(masks)])
         self._file = (folder / JOURNAL).open("a+b")
         self._file.seek(0)
         header, earlier = json.dumps(options).encode() + b"\n", self._file.readline()
@@ -70,10 +72,10 @@ class Journal:
             check, _, entry = line.partition(b" ")
             if check != _check(self.stamp(index), entry):
                 return
-            whole, images, *dropped = json.loads(entry)
+            whole, images, provenance, *dropped = json.loads(entry)
             try:
                 stored = (Spool if len(images) > _MOST_IN_RAM else list)(self._stored(*image) for image in images)
-                sample = PackedSample(stored, whole, tuple(dropped)) if images else None
+                sample = PackedSample(stored, Provenance(*provenance), whole, tuple(dropped)) if images else None
             except (OSError, ValueError):
                 return
             yield index, sample
@@ -96,9 +98,8 @@ class Journal:
             ]
             for image, place in zip(sample.images if sample else [], places, strict=True)
         ]
-        entry = (
-            json.dumps([bool(sample and sample.whole), images, *(sample.dropped if sample else ())]).encode() + b"\n"
-        )
+        fields: list[Any] = [sample.whole, images, sample.provenance, *sample.dropped] if sample else [False, [], None]
+        entry = json.dumps(fields).encode() + b"\n"
         self._file.write(_check(stamp, entry) + b" " + entry)
         self._file.flush()
 

@@ -14,11 +14,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, PLACE
+from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, PLACE, with_provenance
 from dualtrain.data.parts import Part
 from dualtrain.data.shards import INDEX, Manifest, ShardEntry
 from dualtrain.images.codecs import PackedImage
 from dualtrain.images.levels import Levels
+from dualtrain.images.provenance import Provenance
 from dualtrain.images.settings import Packing
 from dualtrain.packing.destination import remove_other_shards, shard_name
 from dualtrain.packing.samples import Samples
@@ -40,6 +41,8 @@ class ShardSetWriter:
         self._fields = _json_fields(samples)
         self._numbers = np.zeros(len(samples) * images_per_sample, list(INDEX_NUMBERS.items()))
         self._owners = np.zeros(len(self._numbers), np.int64)
+        self._checksums = np.zeros(len(samples), np.int64)
+        self._identities: dict[int, tuple[str, str]] = {}
         self._rows = 0
         self._levels: Levels | None = None
         self._places: list[np.ndarray] = []
@@ -56,11 +59,13 @@ class ShardSetWriter:
         lengths = [len(self._record(index)), *(len(image.data) for image in images)]
         return sum(tarfile.BLOCKSIZE + length + -length % tarfile.BLOCKSIZE for length in lengths)
 
-    def add(self, index: int, images: Sequence[PackedImage]) -> list[Place]:
+    def add(self, index: int, images: Sequence[PackedImage], provenance: Provenance) -> list[Place]:
         """`index` is the sample's position in the whole source."""
         if self._tar is None:
             self._tar = _Tar(self._folder / shard_name(len(self._entries)))
-        record = self._record(index)
+        record, self._checksums[index] = self._record(index), provenance.checksum
+        if provenance.patient or provenance.study:
+            self._identities[index] = provenance.patient, provenance.study
         if images[0].place:
             self._places.append(tiles := np.array([image.place for image in images]))
             record = json.dumps(
@@ -92,7 +97,6 @@ class ShardSetWriter:
         file = _HashedFile(self._folder / INDEX)
         file.write(encoded)
         return Manifest(
-            version=3 if not packing.is_for_photos else 2 if packing.roi and packing.roi.pieces == "all" else 1,
             fingerprint=self._content.hexdigest(),
             packing=packing.to_json(),
             part=part,
@@ -116,6 +120,8 @@ class ShardSetWriter:
                 for name, cells in texts.items()
             }
         )
+        identities = [self._identities.get(owner, ("", "")) for owner in owners.tolist()] if self._identities else []
+        index = with_provenance(index, self._checksums[owners], identities)
         if self._places:
             places = np.concatenate(self._places)
             index = index.append_column(PLACE, pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1]))

@@ -1,5 +1,6 @@
 """From a YAML file and KEY=VALUE overrides to a checked recipe, and back."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
@@ -12,9 +13,10 @@ from pydantic.fields import FieldInfo
 
 from dualtrain.errors import UserError, shortened
 from dualtrain.frames import is_frame
+from dualtrain.migrations import migrate_recipe_file
 from dualtrain.recipe.frame_tables import saved_frame
 from dualtrain.recipe.other_names import meant_key
-from dualtrain.recipe.schema import Data, Hardware, Recipe
+from dualtrain.recipe.schema import Hardware, Recipe
 
 RecipeLike = str | Path | Recipe | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -77,7 +79,7 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     """Read a recipe and apply overrides, given as `["train.lr=1e-3"]` or `{"train.lr": 1e-3}`."""
     where = "The recipe"
     if isinstance(recipe, Recipe):
-        content = recipe.model_dump(mode="json")
+        content = recipe.model_dump(mode="json", exclude_unset=True)  # What it leaves out is still to be chosen.
     elif isinstance(recipe, Mapping):
         content = dict(recipe)
         _check_size(content)
@@ -96,7 +98,6 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
     for key, value in assignments:
         _assign(content, key, _plain(value))
     _save_frame(content)
-    _assume_folds(content)
     _assume_epochs(content)
     return check(Recipe, content, f"{where} with its overrides" if overrides else where)
 
@@ -116,6 +117,14 @@ def check(schema: type[Checked], content: Mapping[str, Any], where: str) -> Chec
 
 def dump_recipe(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def as_yaml(value: object) -> str:
+    """One key's value on one line. Text is quoted, so that no cell can be taken for anything else."""
+    if isinstance(value, dict):
+        keys = (key if key.isidentifier() and key.casefold() != "null" else as_yaml(key) for key in value)
+        return "{" + ", ".join(f"{key}: {as_yaml(each)}" for key, each in zip(keys, value.values(), strict=True)) + "}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def section_of(field: FieldInfo) -> type[BaseModel] | None:
@@ -140,14 +149,6 @@ def _save_frame(content: dict[str, Any]) -> None:
     data, hardware = content.get("data"), content.get("hardware") or {}
     if isinstance(data, dict) and is_frame(data.get("table")):
         data["table"] = saved_frame(data["table"], check(Hardware, hardware, "hardware").cache_dir)
-
-
-def _assume_folds(content: dict[str, Any]) -> None:
-    """`fold` or `group` alone refines the default split."""
-    data = content.get("data")
-    split = data.get("validation") if isinstance(data, dict) else None
-    if isinstance(split, dict) and split and split.keys() <= {"fold", "group"}:
-        split["folds"] = Data.model_fields["validation"].default.folds
 
 
 def _assume_epochs(content: dict[str, Any]) -> None:
@@ -177,7 +178,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is nested too deeply for a recipe.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a recipe: it needs at least the sections data and model.")
-    return content
+    return migrate_recipe_file(content)
 
 
 def parse_override(override: str) -> tuple[str, Any]:

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from dualtrain.recipe.loading import section_of
 from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.section import CHOSEN
 
 MARKER = "<!-- `make docs` writes the rest of this page from dualtrain/recipe/schema.py. -->"
 
@@ -37,6 +38,8 @@ def _rows(parent: FieldInfo, prefix: str) -> Iterator[str]:
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
+    if field.json_schema_extra == {CHOSEN: True}:
+        return "[chosen](#keys-that-are-chosen-from-the-data)"
     value = field.get_default(call_default_factory=True)
     if isinstance(value, BaseModel):
         value = value.model_dump(exclude_defaults=True)

@@ -8,7 +8,7 @@ from dualtrain.arguments import args_of
 from dualtrain.plugins import Kind
 from dualtrain.recipe.augment import Augment as Augment
 from dualtrain.recipe.label_map import LabelMap
-from dualtrain.recipe.section import Section
+from dualtrain.recipe.section import Section, chosen
 from dualtrain.recipe.task import Task
 from dualtrain.recipe.values import (
     MAX_COUNT,
@@ -35,13 +35,13 @@ from dualtrain.recipe.values import (
     WorkersOrAuto,
     args_apart,
     expecting,
+    listed,
     sources_or_text,
 )
 from dualtrain.recipe.where import Where
 
 MAX_VIEWS = 256
-RULES = 2
-"""The newest of `run.rules`."""
+DEFAULT_FOLDS = 5
 Fit = Literal["pad", "stretch", "crop"]
 Precision = Literal["bf16", "fp16", "fp32"]
 SCHEDULES = ("cosine", "constant", "step", "one_cycle")
@@ -50,17 +50,32 @@ SCHEDULES = ("cosine", "constant", "step", "one_cycle")
 class Validation(Section):
     column: Name | None = Field(None, description="Validate on the rows whose cell in this column is `value`.")
     value: Text | None = Field(None, description="The cell's text, exactly as in the table.")
-    folds: int | None = Field(None, ge=2, le=10_000, description="Or split into this many folds, stratified by label.")
-    fold: Annotated[Literal["all"] | NonNegativeInt, expecting("a fold's number or all")] = Field(
-        0, description="The fold to validate on, from 0. `all` trains each fold, or each value of `column`, in turn."
+    folds: int | None = Field(
+        None, ge=2, le=10_000, description="Or split into this many folds, stratified by label. By default, five."
     )
-    group: Name | None = Field(None, description="Rows that share this column's value stay on one side.")
+    fold: Annotated[Literal["all"] | NonNegativeInt, expecting("a fold's number or all")] = Field(
+        0, description="The fold, or the value of `column`, to validate on, counted from 0. `all` trains each in turn."
+    )
+    group: Columns | None = chosen(
+        None, "Rows that share a value in this column, or in any of a list, stay on one side."
+    )
+    leaks: Literal["stop", "drop", "allow"] = Field(
+        "stop",
+        description="What happens where the split [leaks](validation.md#leaks): `stop`, `drop` the samples that "
+        "leak, or `allow` them.",
+    )
+
+    @property
+    def groups(self) -> list[str]:
+        return [] if self.group is None else listed(self.group)
 
     @model_validator(mode="after")
     def _one_form(self) -> "Validation":
+        if self.column is None and self.folds is None and self.value is None:
+            vars(self)["folds"] = DEFAULT_FOLDS  # It still counts as left out, so that the data may state a split.
         by_value = self.value is not None and self.fold == 0
-        by_column = self.folds is None and (by_value or (self.value is None and self.fold == "all"))
-        if not (by_column if self.column is not None else self.folds is not None and self.value is None):
+        by_column = self.folds is None and (by_value or (self.value is None and "fold" in self.model_fields_set))
+        if not (by_column if self.column is not None else self.value is None):
             raise ValueError(
                 "expected either {column: NAME, value: TEXT}, {column: NAME, fold: all} or {folds: 5, fold: 0, "
                 "group: NAME}"
@@ -81,10 +96,10 @@ class Views(Section):
     by: NameList = Field(
         [], description="Images that share these columns form one sample, such as `[patient_id, side]`."
     )
-    count: int = Field(ge=1, le=MAX_VIEWS, description="The most images of a sample that a step takes.")
+    count: int = chosen(16, "The most images of a sample that a step takes.", ge=1, le=MAX_VIEWS)
     pick: Literal["first", "random", "even"] = Field(
-        "first",
-        description="[Which of them](instruments.md#bags): `first`, `random` anew each time, or `even`ly spaced.",
+        "random",
+        description="[Which of them](instruments.md#bags): `random` anew each time, `even`ly spaced, or the `first`.",
     )
     score: Literal["auto", "all", "count"] = Field(
         "auto", description="How many are validated and predicted on. `auto` is `count` with `pick: first`, else `all`."
@@ -115,11 +130,14 @@ class Data(Section):
     table_key: Name | None = Field(
         None, description="The column by which `table` is joined. By default, the one that holds the samples' ids."
     )
-    where: Where = Field(
-        {}, description="[Keep only the rows](tasks.md#choosing-rows) with these cells, as in `{split: [train, val]}`."
+    table_missing: Literal["stop", "keep", "drop"] = chosen(
+        "stop", "What happens to images without a row in `table`: `stop`, `keep` their packed cells, or `drop` them."
     )
-    views: Views | None = Field(None, description="Several images as one sample.")
-    label: Columns = Field("label", description="The column that holds the class or value, or [several](tasks.md).")
+    where: Where = chosen(
+        {}, "[Keep only the rows](tasks.md#choosing-rows) with these cells, as in `{split: [train, val]}`."
+    )
+    views: Views | None = chosen(None, "Several images as one sample.")
+    label: Columns = chosen("label", "The column that holds the class or value, or [several](tasks.md).")
     label_map: LabelMap = Field(
         {}, description="[What label cells stand for](tasks.md#uncertain-and-blank-labels), as in `{-1: 1, null: 0}`."
     )
@@ -134,8 +152,8 @@ class Data(Section):
         "pad",
         description="How another aspect ratio fills the frame: `pad` with black, `stretch`, or `crop` the centre.",
     )
-    validation: Validation | None = Field(
-        Validation(folds=5), description="The samples held out; `null` trains on all."
+    validation: Validation | None = chosen(
+        Validation(), "The [samples held out](validation.md). With `null`, nothing is validated."
     )
     max_unreadable: float = Field(
         0.01, ge=0, le=1, description="The share of samples, rounded up, that may be unreadable in an epoch."
@@ -184,8 +202,8 @@ class Model(Section):
     )
     pretrained: bool = Field(True, description="Start from timm's weights.")
     args: Arguments = Field({}, description="Passed to `timm.create_model`, such as `{output_stride: 16}`.")
-    view_pool: Literal["mean", "max", "attention"] = Field(
-        "mean", description="How the features of a sample's patches or views become one."
+    view_pool: Literal["mean", "max", "attention"] = chosen(
+        "mean", "How the features of a sample's patches or views become one."
     )
     init_from: Name | None = Field(None, description="Start from a run or a weights file instead, with no download.")
     init_ema: bool = Field(True, description="Where that file holds both, take the averaged weights.")
@@ -219,8 +237,8 @@ class RandomFreeze(Section):
 
 
 class Train(Section):
-    image_size: ImageSize = Field((224, 224), description="The model's input: `N` or `[height, width]`.")
-    batch_size: int = Field(32, ge=1, le=MAX_COUNT, description="Samples per optimizer step, over all replicas.")
+    image_size: ImageSize = chosen((224, 224), "The model's input: `N` or `[height, width]`.")
+    batch_size: int = chosen(32, "Samples per optimizer step, over all replicas.", ge=1, le=MAX_COUNT)
     norm_batch: CountOrAuto = Field(
         "auto",
         description="Images that share BatchNorm statistics. `auto` is the largest divisor of the batch up "
@@ -256,7 +274,7 @@ class Train(Section):
         0, ge=0, le=MAX_COUNT, description="`freeze` thaws from its end over this many epochs."
     )
     random_freeze: RandomFreeze | None = Field(None, description="Hold a random part of the backbone still.")
-    balance: float = Field(0, ge=0, le=1, description="Sample rare classes more often: 1 makes all equally frequent.")
+    balance: float = chosen(0, "Sample rare classes more often: 1 makes all equally frequent.", ge=0, le=1)
     ema: float | None = Field(None, gt=0, lt=1, description="Validate and save a moving average with this decay.")
     patience: int | None = Field(
         None, ge=1, le=MAX_COUNT, description="Finish after this many epochs without a better first metric."
@@ -368,12 +386,6 @@ class Run(Section):
     edited_plugins: Literal["refuse", "accept"] = Field(
         "refuse", description="What a resume does if a [plugin](plugins.md#resuming) has been edited since."
     )
-    rules: int = Field(
-        RULES,
-        ge=1,
-        le=RULES,
-        description="The [rules](formats.md#older-runs) for reading data and plugins. A resume keeps those of its run.",
-    )
     log_every: int = Field(10, ge=1, le=MAX_STEP, description="Steps between rows of metrics.jsonl.")
     trackers: NameList = Field(["tensorboard"], description="Where else the rows go, such as `wandb` or `mlflow`.")
     report: bool = Field(True, description="Write report.html when the run ends or stops.")
@@ -407,7 +419,7 @@ class Recipe(Section):
     def _staged(self, number: int, stage: Stage) -> "Recipe":
         changes = stage.model_dump(exclude={"augment"}, exclude_none=True) | {"warmup_epochs": 0}
         try:
-            train = Train.model_validate(self.train.model_dump() | changes)
+            train = Train.model_validate(self.train.model_dump(exclude_unset=True) | changes)
             augment = Augment.model_validate(self.augment.model_dump() | stage.augment)
         except ValidationError as error:
             problem = error.errors()[0]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, PositiveFloat, field_validator, model_validator
 
 from dualtrain.arguments import Call, args_of, name_of
-from dualtrain.recipe.section import Section
+from dualtrain.recipe.section import Section, chosen
 from dualtrain.recipe.values import Columns, Name, Named, NamedList, NameList, Text, expecting
 
 TaskKind = Literal["multiclass", "binary", "multilabel", "multitarget", "regression", "retrieval"]
@@ -40,11 +40,11 @@ class Auxiliary(Section):
 
 
 class Task(Section):
-    kind: TaskKind = Field("multiclass", description="What `data.label` [holds](tasks.md).")
+    kind: TaskKind = chosen("multiclass", "What `data.label` [holds](tasks.md).")
     classes: Classes = Field(
         [], description="The classes or labels, [in their order](tasks.md#classes-and-their-order). By default, sorted."
     )
-    positive: Text | None = Field(None, description="The positive class of a binary task. By default, the later one.")
+    positive: Text | None = chosen(None, "The positive class of a binary task.")
     separator: Name | None = Field(
         None,
         description="Between the labels in a multi-label task's one column. By default, [found in its "

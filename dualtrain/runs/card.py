@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from dualtrain.data.labels import Encoding
-from dualtrain.data.targets import LabelSpace
-from dualtrain.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)
@@ -19,22 +17,13 @@ class DataCard:
     fingerprint: str
     split_fingerprint: str
     bits: int | None = None
-    """Of its deepest image. Before version 3 it was not recorded."""
+    """Of its deepest image, if that is on record."""
 
     @property
     def classes(self) -> list[str]:
         return self.encoding.main.names
 
     @classmethod
-    def from_json(cls, content: dict[str, Any], recipe: Recipe) -> "DataCard":
-        fields = {name: content[name] for name in ("packing", "samples", "fingerprint", "split_fingerprint")}
-        fields["bits"] = content.get("bits")
-        if "encoding" in content:
-            encoding = content["encoding"]
-            # Version 1 has the separator in the recipe alone.
-            targets = [{"separator": recipe.task.separator or " "} | target for target in encoding["targets"]]
-            return cls(Encoding.from_json(encoding | {"targets": targets}), content["views"], **fields)
-        # Some folders of version 1 list only the classes of a multi-class task.
-        counts, patches = content["class_counts"], (content["packing"].get("roi") or {}).get("patches") or 1
-        target = LabelSpace("multiclass", content["classes"], True, counts, sum(counts))
-        return cls(Encoding([target]), patches * (recipe.data.views.count if recipe.data.views else 1), **fields)
+    def from_json(cls, content: dict[str, Any]) -> "DataCard":
+        fields = {name: value for name, value in content.items() if name != "encoding"}
+        return cls(Encoding.from_json(content["encoding"]), **fields)

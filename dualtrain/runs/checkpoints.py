@@ -19,6 +19,7 @@ from torch import Tensor
 
 from dualtrain.console import warn
 from dualtrain.errors import UserError
+from dualtrain.migrations import migrate_checkpoint
 from dualtrain.runs.folder import list_checkpoints
 from dualtrain.storage.atomic import replacing, writing
 from dualtrain.units import format_bytes
@@ -90,7 +91,7 @@ def read_checkpoint(path: Path, run_id: str | None = None) -> Snapshot:
         raise ValueError(f"it has no {error}") from error
     if run_id and metadata.get("run", run_id) != run_id:
         raise UserError(f"{path} is another run's checkpoint. Move it away.")
-    return Snapshot(tensors, json.loads(metadata["outline"]))
+    return Snapshot(tensors, migrate_checkpoint(json.loads(metadata["outline"])))
 
 
 def read_newest(folder: Path, run_id: str | None = None) -> Snapshot | None:

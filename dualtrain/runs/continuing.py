@@ -4,20 +4,22 @@ import ast
 import hashlib
 import json
 import textwrap
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-from dualtrain.console import speaks_for_all, warn
+import numpy as np
+
+from dualtrain.data.labels import Encoding
+from dualtrain.data.lineage import Usage
 from dualtrain.errors import UserError
 from dualtrain.models.build import timm_arguments
 from dualtrain.models.origins import origin_of
-from dualtrain.recipe.comparison import differences, identifying_settings, learning_settings
-from dualtrain.recipe.loading import load_recipe
+from dualtrain.recipe.comparison import differences, learning_settings
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.card import DataCard
-from dualtrain.runs.folder import RunFolder
-from dualtrain.runs.reading import each_run, readable
+from dualtrain.runs.folder import Resolution, RunFolder
+from dualtrain.runs.lineage_file import read_lineage, write_lineage
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,13 @@ class Intent:
     card: DataCard
     code: dict[str, str]
     """The text of the user's plugins, by name."""
+    resolution: Resolution
+    lineage: Callable[[], list[Usage]]
 
     @property
     def digest(self) -> str:
         content = [
-            identifying_settings(self.recipe),
+            learning_settings(self.recipe),
             self.card.fingerprint,
             self.card.split_fingerprint,
             sorted(self.code.values()),
@@ -41,7 +45,10 @@ class Intent:
 
     def begin(self, folder: RunFolder, run_id: str | None) -> None:
         timm = timm_arguments(self.recipe, self.card.encoding, self.card.views)
-        folder.begin(self.recipe, self.card, self.code, run_id, timm, origin_of(self.recipe.model))
+        folder.begin(self.recipe, self.resolution, self.card, self.code, run_id, timm, origin_of(self.recipe.model))
+        if read_lineage(folder) is None:
+            write_lineage(folder, self.lineage())
+        folder.publish()
 
 
 def check_continues(folder: RunFolder, intent: Intent) -> None:
@@ -59,10 +66,10 @@ def check_continues(folder: RunFolder, intent: Intent) -> None:
     changes = list(differences(learning_settings(folder.recipe()), learning_settings(intent.recipe)))
     if saved.fingerprint != card.fingerprint:
         changes.append(f"data.path holds other images or labels ({saved.samples} samples then, {card.samples} now)")
-        if "pieces" in card.packing.get("roi", {}) and "pieces" not in saved.packing.get("roi", {"pieces": ""}):
-            changes.append("its own shards were packed as --roi-pieces largest does")
     elif not changes and saved.split_fingerprint != card.split_fingerprint:
         changes.append("this version of scikit-learn draws other folds, or the data's files have other names")
+    elif not changes and _outline(saved.encoding) != _outline(card.encoding):
+        changes.append("its classes, inputs or training samples were read in another way than they are now")
     has_weights = folder.weights_file.exists() or folder.newest_step() >= 0
     if changes:
         start = f" To train on from its weights, also set model.init_from={folder.address}." if has_weights else ""
@@ -81,6 +88,12 @@ def check_continues(folder: RunFolder, intent: Intent) -> None:
         )
 
 
+def _outline(encoding: Encoding) -> list[object]:
+    """What of an encoding does not depend on rounding."""
+    targets = [(each.names, each.samples, np.round(each.counts, 2).tolist()) for each in encoding.targets]
+    return [*targets, *(each.categories for each in encoding.inputs)]
+
+
 def edited_plugins(saved: dict[str, str], now: dict[str, str]) -> list[str]:
     """Comments, layout and the files' names don't count."""
     present = set(map(_meaning, now.values()))
@@ -91,31 +104,3 @@ def _meaning(code: str) -> str:
     with suppress(SyntaxError, ValueError, RecursionError):
         return ast.dump(ast.parse(textwrap.dedent(code)))
     return code
-
-
-def as_begun(recipe: Recipe) -> Recipe:
-    """With the rules under which its run began, if that was under earlier ones."""
-    saved = _earlier_recipe(recipe)
-    if (saved or recipe).run.rules > 1:
-        return recipe
-    changes: dict[str, Any] = {"run.rules": 1, "task.separator": recipe.task.separator or " "}
-    kept = []
-    for section, name in (("model", "args"), ("train", "optimizer_args")) if saved else ():
-        key, (then, now) = f"{section}.{name}", (getattr(getattr(each, section), name) for each in (saved, recipe))
-        true = [name for name, value in now.items() if (value is False or value is None) and then.get(name) is True]
-        changes[key] = now | dict.fromkeys(true, True)
-        kept += [f" {key}.{name} stays true." for name in true]
-    if speaks_for_all():
-        warn(
-            "This run keeps run.rules=1, under which it began. A new run may read the same data better." + "".join(kept)
-        )
-    return load_recipe(recipe, changes)
-
-
-def _earlier_recipe(recipe: Recipe) -> Recipe | None:
-    for address in filter(None, (recipe.run.dir, recipe.run.resume_from)):
-        with suppress(UserError):  # Claiming the folder says what is wrong with it.
-            return readable(
-                each_run(address, recipe.hardware.cache_dir)[0], lambda _: [], recipe.hardware.cache_dir
-            ).recipe()
-    return None

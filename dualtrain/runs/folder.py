@@ -6,7 +6,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
 from typing import IO, Any
@@ -14,22 +14,33 @@ from typing import IO, Any
 from dualtrain.console import warn
 from dualtrain.data.dataset import absolute_addresses
 from dualtrain.errors import UserError
+from dualtrain.migrations import migrate_marks, migrate_run
 from dualtrain.recipe.loading import check, dump_recipe, load_recipe
 from dualtrain.recipe.schema import Model, Recipe
-from dualtrain.recipe.values import TRUTH_WORDS
 from dualtrain.runs.card import DataCard
 from dualtrain.storage.addresses import checked
 from dualtrain.storage.atomic import write_json, write_text, writing
 
-FORMAT, VERSION = "dualtrain-run", 3
+FORMAT, VERSION = "dualtrain-run", 4
 FOLDS_FORMAT, FOLDS_VERSION = "dualtrain-folds", 1
 _LOCK_SECONDS = 3
+_DEFAULTS = Recipe.model_validate({"data": {"path": "none"}, "model": {"name": "none"}}).model_dump(mode="json")
 
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
     found = {path.stem.removeprefix("step-"): path for path in folder.glob("step-*.safetensors")}
     return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """How a run's recipe came about."""
+
+    given: list[str]
+    """The keys that the user set. A resume takes all others from the run."""
+    choices: dict[str, str]
+    """The keys that were chosen from the data, each with its reason."""
 
 
 class RunFolder:
@@ -47,6 +58,7 @@ class RunFolder:
         self.weights_file = self.path / "model.safetensors"
         self.predictions_file = self.path / "predictions.csv"
         self.truth_file = self.path / "truth.parquet"
+        self.lineage_file = self.path / "lineage.parquet"
         self.gallery_file = self.path / "gallery.safetensors"
         self.review_file = self.path / "review.json"
         self.report_file = self.path / "report.html"
@@ -59,6 +71,7 @@ class RunFolder:
         return [
             self.plan_file,
             self.plugins_file,
+            self.lineage_file,
             self.metrics_file,
             self.weights_file,
             self.predictions_file,
@@ -87,15 +100,17 @@ class RunFolder:
 
     def card(self) -> DataCard:
         try:
-            return DataCard.from_json(self._record()["data"], self.recipe())
+            return DataCard.from_json(self._record()["data"])
         except (KeyError, TypeError):
             raise UserError(f"{self.card_file} is damaged. Restore it, or use another run folder.") from None
 
     def recipe(self) -> Recipe:
         """From run.json, because a user may have edited recipe.yaml to train from it."""
+        return check(Recipe, self._record().get("recipe", {}), str(self.card_file))
+
+    def resolution(self) -> Resolution:
         record = self._record()
-        content = record.get("recipe", {})
-        return check(Recipe, _as_version_1_read_it(content) if record["version"] == 1 else content, str(self.card_file))
+        return Resolution(list(record.get("given", ())), dict(record.get("choices", {})))
 
     def standalone_recipe(self) -> Recipe:
         """A model from the Hub or from a folder is named by its architecture, so that neither is needed again."""
@@ -106,8 +121,12 @@ class RunFolder:
         )
 
     def run_id(self) -> str | None:
-        """What its weights and checkpoints are marked with. None for a run that version 1 wrote."""
+        """What its weights and checkpoints are marked with."""
         return self._record().get("id")
+
+    def owns(self, metadata: dict[str, str]) -> bool:
+        """Whether the weights or the gallery with this metadata are this run's."""
+        return migrate_marks(metadata, self._record()).get("run") == str(self.run_id())
 
     def code(self) -> dict[str, str]:
         """The text of its plugins. Nothing runs it."""
@@ -119,7 +138,10 @@ class RunFolder:
             raise UserError(f"{self.address} is not a dualtrain run folder: it has no run.json of dualtrain's.")
         if content["version"] > VERSION:
             raise UserError(f"{self.address} was written by a newer dualtrain: upgrade to open it.")
-        return content
+        try:
+            return migrate_run(content, _DEFAULTS)
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise UserError(f"{self.card_file} is damaged. Restore it, or use another run folder.") from None
 
     def finished_summary(self) -> dict[str, Any] | None:
         """None also if it can't be read."""
@@ -161,6 +183,7 @@ class RunFolder:
     def begin(
         self,
         recipe: Recipe,
+        resolution: Resolution,
         card: DataCard,
         code: dict[str, str],
         run_id: str | None,
@@ -170,29 +193,19 @@ class RunFolder:
         """`timm` are the arguments with which timm builds the model, and `origin` is for `standalone_recipe`."""
         norm_batch = {} if recipe.stages else {"train.norm_batch": recipe.train.norm_group}
         resolved = load_recipe(recipe, absolute_addresses(recipe.data) | norm_batch)
-        record = {"id": run_id, "timm": timm, "origin": origin, "plugins": code}
+        record: dict[str, Any] = {}
+        with suppress(UserError):
+            record = self._record()  # What a migration has noted stays.
+        record |= {"format": FORMAT, "version": VERSION, "id": run_id, "timm": timm, "origin": origin}
+        record |= {"plugins": code, **asdict(resolution)}
         record |= {"data": asdict(card), "recipe": resolved.model_dump(mode="json")}
-        write_json(self.card_file, {"format": FORMAT, "version": VERSION, **record})
+        write_json(self.card_file, record)
         write_text(self.recipe_file, dump_recipe(resolved))
         if code:
             write_text(self.plugins_file, "\n".join(f"# ----- {name} -----\n{text}" for name, text in code.items()))
         with writing(self.checkpoints):
             self.checkpoints.mkdir(exist_ok=True)
             self.summary_file.unlink(missing_ok=True)  # It told how the part before this one ended.
-        self.publish()
-
-
-def _as_version_1_read_it(recipe: Any) -> Any:
-    """There, words such as `no` and `off` among arguments stayed text, and so acted as true."""
-    with suppress(KeyError, TypeError, AttributeError):
-        recipe["run"]["rules"] = 1
-        recipe.setdefault("task", {}).setdefault("separator", " ")
-        for arguments in (recipe["model"]["args"], recipe["train"]["optimizer_args"]):
-            words = [name for name, value in arguments.items() if isinstance(value, str)]
-            arguments |= {
-                name: True for name in words if arguments[name].lower() in TRUTH_WORDS or arguments[name] == "None"
-            }
-    return recipe
 
 
 def _lock(file: IO[str]) -> None:

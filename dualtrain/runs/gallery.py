@@ -20,9 +20,9 @@ def read_gallery(folder: RunFolder) -> Gallery:
     path = folder.gallery_file
     try:
         tensors, metadata = read_tensors(path)
-        if (version := int(metadata["version"])) > VERSION:
+        if int(metadata["version"]) > VERSION:
             raise UserError(f"{path} was written by a newer dualtrain: upgrade to open it.")
-        if metadata.get("run") != folder.run_id() or (version > 1 and metadata["checksum"] != str(checksum(tensors))):
+        if not folder.owns(metadata) or metadata.get("checksum") not in (None, str(checksum(tensors))):
             raise ValueError("it is damaged, or another run's")
         return Gallery(tensors["features"].numpy(), tensors["identities"].numpy())
     except (ValueError, KeyError) as error:

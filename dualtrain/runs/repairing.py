@@ -68,6 +68,7 @@ def _final_state(folder: RunFolder) -> Snapshot | None:
     metrics = {name: value for name, value in last.items() if name not in ("step", "kind", "epoch")}
     parts = ["model", "average"] if folder.recipe().train.ema else ["model"]
     progress = {"step": step, "validated_step": step, "epochs_since_best": _LONG_AGO, "metrics": metrics}
+    progress["largest_grad_norm"] = None
     return Snapshot(
         {f"{part}/{name}": tensor for part in parts for name, tensor in tensors.items()},
         {"progress": progress, "optimizer": None},

@@ -1,5 +1,6 @@
 """truth.parquet: the labels and groups of a run's validation samples. With it, `evaluate` needs no data."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,10 @@ def validated_cases(recipe: Recipe, table: Columns, labels: Labels) -> Cases:
     truth, split = labels.truth[labels.validation], recipe.data.validation
     if recipe.task.kind == "retrieval":
         truth = np.where(np.isin(truth, labels.truth[labels.training]), truth, NEW)
-    return cases_of(table, labels.validation, truth, split.group if split else None, recipe.task.pool_by)
+    for group in split.groups if split else ():
+        with suppress(UserError):  # Its cells may differ between the views of a sample.
+            return cases_of(table, labels.validation, truth, group, recipe.task.pool_by)
+    return cases_of(table, labels.validation, truth, None, recipe.task.pool_by)
 
 
 def write_truth(folder: RunFolder, cases: Cases, readable: np.ndarray, held_out: np.ndarray | None = None) -> None:

@@ -18,11 +18,10 @@ def save_weights(folder: RunFolder, tensors: dict[str, Tensor], step: int) -> No
 def read_final_weights(folder: RunFolder) -> tuple[dict[str, Tensor], dict[str, str]]:
     """With the metadata. Raises ValueError if the file is damaged, or another run's."""
     tensors, metadata = read_weights_file(folder.weights_file)
-    is_of_version_1 = "dualtrain" not in metadata and folder.recipe().run.rules == 1
-    if metadata.get("run") != folder.run_id() and not is_of_version_1:
+    if not folder.owns(metadata):
         raise ValueError("another run or program wrote it")
     sums = (folder.finished_summary() or {}).get("replica_checksums")
-    # The summary vouches for a file of version 1, unless that holds an average.
+    # The summary vouches for the file too, unless that holds an average or LoRA's merged updates.
     if sums and not (folder.recipe().train.ema or folder.recipe().model.lora) and checksum(tensors) != sums[0]:
         raise ValueError("its checksum does not match summary.json's")
     return tensors, metadata

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import say
-from dualtrain.data.dataset import Dataset, open_dataset
+from dualtrain.data.dataset import Dataset
 from dualtrain.data.splits import each_fold
 from dualtrain.errors import UserError
 from dualtrain.evaluation.assessing import Assessor
@@ -21,6 +21,7 @@ from dualtrain.host.heap import release_memory
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.page import AllFolds
+from dualtrain.resolving.resolver import Resolved
 from dualtrain.runs.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder, list_checkpoints
 from dualtrain.runs.metrics_log import nulled
 from dualtrain.runs.mirror import put
@@ -41,9 +42,9 @@ class Folds:
     jobs: list[Job]
 
     @classmethod
-    def prepare(cls, recipe: Recipe, plugins: tuple[Path, ...] = ()) -> "Folds":
-        dataset = open_dataset(recipe)
-        return cls(recipe, [Job.prepare(each, dataset, plugins) for each in fold_recipes(recipe, dataset)])
+    def prepare(cls, resolved: Resolved, plugins: tuple[Path, ...] = ()) -> "Folds":
+        recipes = fold_recipes(resolved.recipe, resolved.dataset)
+        return cls(resolved.recipe, [Job.prepare(replace(resolved, recipe=each), plugins) for each in recipes])
 
     @property
     def doubts(self) -> list[str]:

@@ -25,7 +25,7 @@ def initial_state(backend: Backend, phase_models: list[PhaseModel], snapshot: Sn
     settings, snapshot = first.recipe.model, share(backend, snapshot)
     pretrained = settings.pretrained and not settings.init_from and backend.rank == 0 and snapshot is None
     model = first.build(backend.traits, pretrained)
-    if settings.pretrained and snapshot is None and first.recipe.run.rules > 1 and registered("model", settings.name):
+    if settings.pretrained and snapshot is None and registered("model", settings.name):
         on_writer(backend, partial(_check_frozen, model, first))
     if settings.init_from and snapshot is None:
         on_writer(

@@ -110,11 +110,7 @@ class State:
             tensor.copy_(tensors[f"average/{name}"])
 
     def restore(self, snapshot: Snapshot) -> None:
-        saved = dict(snapshot.outline["progress"])
-        saved.setdefault("largest_grad_norm", None)
-        if "best_accuracy" in saved:  # Some checkpoints of version 1 call it so.
-            saved["best_score"] = saved.pop("best_accuracy")
-        self.progress = Progress(**saved)
+        self.progress = Progress(**snapshot.outline["progress"])
         self.held_out_scores = snapshot.scores
         self.restore_weights(snapshot)
         if snapshot.outline["optimizer"] is None:  # A finished run's weights, which take no further step.

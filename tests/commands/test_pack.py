@@ -116,10 +116,10 @@ def test_workers_stay_a_few_images_ahead_of_a_slow_disk(tmp_path, monkeypatch):
         started.append(path)
         return pack_image(path, *rest)
 
-    def slow_add(writer, index, images):
+    def slow_add(writer, *sample):
         time.sleep(0.005)
         ahead.append(len(started) - len(ahead))
-        return add(writer, index, images)
+        return add(writer, *sample)
 
     monkeypatch.setattr("dualtrain.packing.regions.cutting.pack_image", counted)
     monkeypatch.setattr(ShardSetWriter, "add", slow_add)

@@ -98,7 +98,7 @@ def test_any_id_survives_training_and_prediction(tmp_path):
     with (tmp_path / "labels.csv").open("a", encoding="utf-8") as table:
         for index, name in enumerate(ids):
             (tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(tiny_pixels(index)).save(tmp_path / "images" / f"{name}.png")
+            Image.fromarray(tiny_pixels(100 + index)).save(tmp_path / "images" / f"{name}.png")
             table.write('"{}",red,val\n'.format(name.replace('"', '""')))
     shards = dualtrain.pack(tmp_path / "labels.csv", tmp_path / "all").path
     folder = dualtrain.train(tiny_recipe(shards, tmp_path / "run")).dir

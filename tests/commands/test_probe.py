@@ -29,7 +29,9 @@ def probe(table_shards, tmp_path, monkeypatch):
 
 def write(name, rows=slice(None), channels=3):
     values = np.ascontiguousarray(COLOURS[rows, :channels])
-    stored.write_features(Path(name), pa.array(IDS[rows]), values, np.ones(len(values), bool))
+    stored.write_features(
+        Path(name), pa.array(IDS[rows]), values, np.ones(len(values), bool), np.zeros(len(values), bool)
+    )
     return name
 
 

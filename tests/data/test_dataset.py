@@ -39,22 +39,20 @@ def test_sources_follow_each_other_and_a_missing_column_is_empty(opened, sources
     assert (dataset.shapes.channels, dataset.shapes.sizes[6].tolist()) == (3, [9, 9])
 
 
-@pytest.mark.parametrize(
-    "split", [{"folds": 2}, {"folds": 2, "group": "patient"}, {"column": "patient", "value": "007"}]
-)
-def test_a_training_only_source_is_never_validated_on_and_leaves_the_split_alone(opened, sources, split):
+@pytest.mark.parametrize("split", [{"folds": 2, "group": "patient"}, {"column": "patient", "value": "007"}])
+def test_a_training_only_source_leaves_the_split_alone_and_loses_the_validated_patients(opened, sources, split):
     alone = read_labels(*opened(validation=split))
     both = read_labels(*opened(path=[{"path": sources[1], "training_only": True}, sources[0]], validation=split))
-    assert both.validation.tolist() == (alone.validation + 2).tolist()
-    assert both.training.tolist() == [0, 1, *(alone.training + 2)]
+    assert 0 in alone.validation and both.validation.tolist() == (alone.validation + 2).tolist()
+    assert both.training.tolist() == [1, *(alone.training + 2)]
 
 
 def test_a_table_adds_and_replaces_columns_by_id_and_tells_what_did_not_match(opened):
     dataset, _ = opened({"fold": "012", "LABEL": "xyz", "file": ["5.png", "gone.png", "0.png"]})
     assert "".join(dataset.column("label").to_pylist()) == "zbaabx"
     assert dataset.column("fold").to_pylist() == ["2", "", "", "", "", "0"]
-    assert "no row for 4 of 6" in dataset.notes[0]
-    assert "row 3" in dataset.notes[1]
+    assert dataset.in_table.tolist() == [True, False, False, False, False, True]
+    assert "row 3" in dataset.notes[0]
 
 
 def test_a_table_joins_by_another_column_whose_cells_stay_text(opened):
@@ -98,7 +96,8 @@ def test_views_gather_a_patients_images_in_order(opened):
         dataset.column("label")
 
 
-def test_views_past_the_count_are_left_out_with_a_note(opened):
-    dataset, _ = opened(views={"by": "patient", "count": 2})
+def test_views_past_the_count_are_left_out_only_when_asked(opened):
+    assert (opened(views={"by": "patient", "count": 2})[0].owners >= 0).all()
+    dataset, _ = opened(views={"by": "patient", "count": 2, "pick": "first"})
     assert dataset.column("label").to_pylist() == ["a", "b", "a"]
     assert "last 1 image(s) of 1 sample(s). The largest has 3" in dataset.notes[0]

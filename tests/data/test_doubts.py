@@ -1,14 +1,11 @@
 """Labels and splits as tables really hold them: read as they were meant, or else named in a warning."""
 
-import numpy as np
 import pytest
-import yaml
 
 import dualtrain
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.label_doubts import describe_labels, label_doubts
 from dualtrain.data.labels import read_labels
-from dualtrain.data.split_doubts import split_doubts
 from tests.support.scans import save_set, save_table
 from tests.support.tiny import tiny_pixels
 
@@ -39,7 +36,7 @@ def read(shards, tmp_path):
         dataset = Dataset.of(recipe)
         labels = read_labels(dataset, recipe.data, recipe.task)
         parts = dataset, recipe.data, recipe.task, labels
-        return labels, "\n".join([*dataset.notes, *labels.notes, *label_doubts(*parts), *split_doubts(*parts)])
+        return labels, "\n".join([*dataset.notes, *labels.notes, *label_doubts(*parts)])
 
     return read
 
@@ -78,16 +75,6 @@ def test_presence_and_absence(read, words):
             {"label": "abc", "s": "ttv"},
             "no training sample has 'c'",
         ),
-        ({"data.validation": {"column": "s", "value": "val"}}, {"s": ["train", "val", "Val"]}, "'Val' and 'val'"),
-        (
-            {"data.validation": {"column": "s", "value": "val"}},
-            {"s": ["train", "val", "test"]},
-            "8 images whose s is 'test'",
-        ),
-        ({}, {"split": ["train", "train", "valid"]}, 'data.validation={column: split, value: "valid"}'),
-        ({}, {"is_valid": ["False", "False", "True"]}, "whose is_valid is 'True' are trained on"),
-        ({}, {"kfold": [0, 1, 2]}, "Column kfold holds folds"),
-        ({}, {"patient_id": [1, 2, 3]}, "data.validation.group=patient_id"),
     ],
 )
 def test_what_cannot_have_been_meant_is_named(read, keys, columns, warning):
@@ -124,66 +111,6 @@ def test_where_reads_the_kept_images_and_refuses_a_cell_that_no_row_has(shards):
     assert [half.read(index) for index in range(len(half))] == [whole.read(index) for index in range(1, COUNT, 2)]
     with pytest.raises(dualtrain.UserError, match="no row's label is 'B'"):
         Dataset.of(dualtrain.load_recipe(recipe, ["data.where.label.without=B"]))
-
-
-def test_a_training_only_source_loses_the_groups_that_are_validated_on(tmp_path):
-    paths = []
-    for number in range(2):
-        images = [tiny_pixels(index + 100 * number) for index in range(COUNT)]
-        table = save_set(
-            tmp_path / str(number), images, label=repeated("ab"), patient=[n // 4 + number for n in range(COUNT)]
-        )
-        paths.append({"path": str(dualtrain.pack(table, tmp_path / f"s{number}").path), "training_only": number == 1})
-    content = {"data": {"path": paths, "validation": {"folds": 2, "group": "patient"}}, "model": {"name": "none"}}
-    for rules, leaks in ((2, False), (1, True)):
-        recipe = dualtrain.load_recipe(content, {"run.rules": rules})
-        labels = read_labels(dataset := Dataset.of(recipe), recipe.data)
-        patients = np.array(dataset.column("patient").to_pylist())
-        assert bool(set(patients[labels.training]) & set(patients[labels.validation])) == leaks != bool(labels.notes)
-        assert "6" in patients[labels.training]
-        assert (
-            any(
-                "both trained and validated" in each for each in split_doubts(dataset, recipe.data, recipe.task, labels)
-            )
-            == leaks
-        )
-
-
-def test_a_copy_across_the_split_is_named(shards):
-    paths = [str(shards), {"path": str(shards), "training_only": True}]
-    recipe = dualtrain.load_recipe({"data": {"path": paths}, "model": {"name": "none"}})
-    labels = read_labels(dataset := Dataset.of(recipe), recipe.data)
-    assert "have an exact copy" in "".join(split_doubts(dataset, recipe.data, recipe.task, labels))
-
-
-@pytest.mark.parametrize(
-    ("columns", "trained", "validated"),
-    [
-        ({"split": ["train", "train", "Val", "test"], "label": ["a", "b", "a", ""]}, [0, 1], [2]),
-        ({"Usage": ["Training", "Training", "PublicTest", "dev"]}, [0, 1], [3]),
-        ({"is_valid": [0, 0, 1, 0]}, [0, 1, 3], [2]),
-        ({"is_training_img": [1, 1, 0, 0]}, [0, 1], [2, 3]),
-        ({"fold": [0, 1, 2, 2]}, [1, 2, 3], [0]),
-        ({"fold": [0, 1, -1, "test"]}, [1, 2], [0]),
-        ({"split": ["tr", "tr", "va", "te"]}, [0, 1], [2]),
-        ({"fold": [0, 1, 2, 2], "test": ["positive", "negative"], "valid": [True, True, True, False]}, [1, 2, 3], [0]),
-        ({"set": ["train", "train", "train", "test"]}, None, None),
-    ],
-)
-def test_init_honours_what_the_data_hold_out(tmp_path, columns, trained, validated):
-    cells = {name: repeated(values) for name, values in ({"label": "abb"} | columns).items()}
-    shards = dualtrain.pack(save_set(tmp_path, list(map(tiny_pixels, range(COUNT))), **cells), tmp_path / "s").path
-    recipe = dualtrain.load_recipe(yaml.safe_load(dualtrain.init(shards, tmp_path / "r.yaml").read_text()))
-    labels = read_labels(dataset := Dataset.of(recipe), recipe.data, recipe.task)
-    places = np.array([int(name.removesuffix(".png")) % 4 for name in dataset.ids.to_pylist()])
-    assert set(places[labels.training]) == set(trained or [0, 1, 2])
-    assert set(places[labels.validation]) == set(validated) if validated else 3 not in places
-    assert list(split_doubts(dataset, recipe.data, recipe.task, labels)) == []
-
-
-def test_a_split_whose_cells_say_nothing_is_named_until_it_is_used(read):
-    assert "Column partition looks like a split" in read(partition=[0, 0, 1, 2])[1]
-    assert read({"data.validation": {"column": "partition", "value": 1}}, partition=[0, 0, 1, 2])[1] == ""
 
 
 def test_a_bare_cell_among_lists_is_one_label(read):

@@ -10,7 +10,7 @@ from dualtrain.data.labels import read_labels
 from dualtrain.recipe.schema import Data
 
 ROWS = [
-    {"image": f"{i}.png", "label": "rare" if i < 10 else "common", "grade": ["10", "9", "-1"][i % 3], "patient": i // 4}
+    {"image": f"{i}.png", "label": "rare" if i < 10 else "common", "grade": ["10", "9", "-1"][i % 3], "family": i // 4}
     | {"fold": f"0{i % 2}", "site": "a"}
     for i in range(60)
 ]
@@ -49,8 +49,8 @@ def test_folds_are_stratified_and_cover_every_sample_once(labels):
 
 def test_no_group_is_on_both_sides_of_a_fold(labels):
     for fold in range(3):
-        split = labels(validation={"folds": 3, "fold": fold, "group": "patient"})
-        training, validation = ({ROWS[i]["patient"] for i in part} for part in (split.training, split.validation))
+        split = labels(validation={"folds": 3, "fold": fold, "group": "family"})
+        training, validation = ({ROWS[i]["family"] for i in part} for part in (split.training, split.validation))
         assert validation
         assert training == set(range(15)) - validation
 
@@ -65,7 +65,7 @@ def test_without_validation_all_samples_train(labels):
         ({"label": "site"}, "needs two classes"),
         ({"label": "image"}, "too few samples per class"),
         ({"validation": {"column": "fold", "value": "1"}}, "It holds '00', '01'"),
-        ({"validation": {"folds": 3, "group": "patent"}}, "Did you mean patient"),
+        ({"validation": {"folds": 3, "group": "famly"}}, "Did you mean family"),
         ({"validation": {"folds": 3, "group": "site"}}, "data.validation"),
     ],
 )

@@ -105,7 +105,7 @@ def test_a_changed_byte_is_unreadable_and_a_short_read_is_an_os_error(out):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 4}, "Upgrade dualtrain"),
+        ({"version": 99}, "Upgrade dualtrain"),
         ({"version": "one"}, "damaged"),
         ({"format": "other"}, "not a dualtrain manifest"),
         ({"shards": []}, "damaged"),

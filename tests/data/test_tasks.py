@@ -67,7 +67,7 @@ def test_inputs_are_standardised_on_the_training_samples_and_flag_blanks(labels)
         (["data.label=[is_red, is_warm]"], None, "must add up to 1.*multilabel"),
         (["data.inputs=own"], ["1", "2", "3", "old"], "'old' for 0003.png.*data.categorical"),
         (["data.inputs=Label"], None, "which is the label"),
-        (["data.validation.group=side"], None, "side L is on both sides"),
+        (["data.validation.group=side"], None, "share their side with a validation"),
     ],
 )
 def test_columns_that_do_not_suit_the_task_are_refused(labels, overrides, cells, message):

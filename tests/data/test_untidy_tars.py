@@ -9,6 +9,7 @@ from PIL import Image
 import dualtrain
 from dualtrain.data.dataset import Dataset
 from dualtrain.recipe.schema import Data, Hardware
+from dualtrain.resolving.resolver import resolve
 from tests.data.test_containers import TFRECORD
 from tests.support.tiny import tiny_pixels
 
@@ -33,9 +34,7 @@ def write_tar(path, members):
 
 @pytest.fixture
 def opened(tmp_path):
-    return lambda path, rules=2, **keys: Dataset(
-        Data(path=str(path), **keys), Hardware(cache_dir=str(tmp_path / "cache")), rules, True
-    )
+    return lambda path, **keys: Dataset(Data(path=str(path), **keys), Hardware(cache_dir=str(tmp_path / "cache")), True)
 
 
 def pairs(image, label, count=4):
@@ -67,22 +66,26 @@ def test_each_form_gives_the_tidy_tars_samples(tmp_path, opened, form):
     assert len(dataset.notes) == (form == "with strangers")
 
 
-def test_a_link_is_a_sample_and_earlier_rules_keep_their_reading(tmp_path, opened):
+def test_a_link_is_a_sample(tmp_path, opened):
     path = write_tar(tmp_path / "a.tar", [("a/0.png", png(0)), ("b/1.png", png(1)), ("b/2.png", "a/0.png")])
     assert opened(path).read(2) == png(0) and opened(path).column("label").to_pylist() == ["a", "b", "b"]
-    assert (len(opened(path, rules=1)), opened(path, rules=1).columns) == (2, [])
 
 
-def test_earlier_rules_leave_a_linked_sidecar_unread(tmp_path, opened):
+def test_a_linked_sidecar_is_read(tmp_path, opened):
     path = write_tar(tmp_path / "a.tar", [("0.png", png(0)), ("0.txt", b"x"), ("1.png", png(1)), ("1.txt", "0.txt")])
-    assert [opened(path, rules).column("txt").to_pylist() for rules in (1, 2)] == [["x", ""], ["x", "x"]]
+    assert opened(path).column("txt").to_pylist() == ["x", "x"]
 
 
-@pytest.mark.parametrize(("outer", "warned"), [(("cat", "dog"), True), (("part1", "part2"), False)])
-def test_outer_folders_that_may_be_the_classes_are_named(tmp_path, opened, outer, warned):
-    for name in outer:
-        write_tar(tmp_path / "d" / f"{name}.tar", [(f"{name}/{n}/0.png", png(n)) for n in range(2)])
-    assert ("If those outer folders are the classes" in "".join(opened(tmp_path / "d").notes)) == warned
+def test_outer_folders_that_may_be_the_classes_are_refused(tmp_path):
+    def opened(outer, keys=()):
+        for name in outer:
+            write_tar(tmp_path / outer[0] / f"{name}.tar", [(f"{name}/{n}/0.png", png(n)) for n in range(2)])
+        recipe = {"data": {"path": tmp_path / outer[0], "validation": None}, "model": {"name": "none"}}
+        return resolve(dualtrain.load_recipe(recipe | {"hardware": {"cache_dir": tmp_path / "cache"}}, keys)).dataset
+
+    with pytest.raises(dualtrain.UserError, match="may be the folders 'cat', 'dog', or those inside"):
+        opened(("cat", "dog"))
+    assert len(opened(("cat", "dog"), ["task.classes=[0, 1]"])) == len(opened(("part1", "part2"))) == 4
 
 
 @pytest.mark.parametrize(
@@ -110,7 +113,6 @@ def test_files_names_give_the_split(tmp_path, opened, names):
     for number, name in enumerate(names):
         write_tar(tmp_path / "d" / name, pairs(f"{number}-{{}}.png", f"{number}-{{}}.cls", 2))
     assert opened(tmp_path / "d").column("split").to_pylist() == ["training"] * 2 + ["validation"] * 2
-    assert "split" not in opened(tmp_path / "d", rules=1).columns
 
 
 def test_containers_are_known_by_their_content(tmp_path, opened):

@@ -1,15 +1,9 @@
-import json
-import shutil
-from pathlib import Path
-
 import pytest
 
 import dualtrain
 from dualtrain import plugins
 from dualtrain.memory import plan_cache, planner
-from tests.support.results import largest_difference, read_weights
 
-VERSION_1 = Path(__file__).parents[1] / "fixtures/version-1"
 PLUGIN = """
 import dualtrain, torch
 @dualtrain.register("model")
@@ -77,16 +71,3 @@ def test_a_damaged_or_unwritable_cache_costs_only_the_trace(recipe, tmp_path):
         entry.write_text(content)
         assert dualtrain.plan(recipe).plan.stages == expected
     assert dualtrain.plan(recipe, {"hardware.cache_dir": entry / "below-a-file"}).plan.stages == expected
-
-
-def test_a_run_goes_on_under_its_plan_of_version_1(tmp_path, monkeypatch, traces):
-    monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "old"))
-    shutil.copy("smallest-plan.json", "run/plan.json")
-    keys = {"run.stop_at_step": None, "hardware.memory": "min", "hardware.cache_dir": tmp_path / "cache"}
-    run = dualtrain.train("run/recipe.yaml", keys).dir
-    old, new = (json.loads(Path(name).read_text()) for name in ("smallest-plan.json", "run/plan.json"))
-    assert (old["version"], new["version"], traces) == (1, 3, [])
-    assert new["stages"][0]["savings"] == old["stages"][0].pop("savings") | {"runs": [], "images_at_once": 0}
-    assert new["stages"][0].items() >= old["stages"][0].items()
-    shutil.copy("unbroken.safetensors", "model.safetensors")
-    assert largest_difference(read_weights(run), read_weights(".")) < 1e-5

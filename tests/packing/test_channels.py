@@ -58,10 +58,10 @@ def test_every_channel_and_level_is_kept_or_the_loss_is_named(inside, name, caps
     write(inside / name)
     ((found,),), manifest = packed(inside.parent, channels="all")
     assert found.dtype == expected.dtype and np.array_equal(found, expected)
-    assert manifest["version"] == 3 and "Warning" not in capsys.readouterr().err
+    assert "levels" in manifest and "Warning" not in capsys.readouterr().err
     plain = packed(inside.parent, "plain")[1]
     if not name.endswith("npy"):
-        assert "--channels all keeps" in capsys.readouterr().err and plain["version"] == 1 and "levels" not in plain
+        assert "--channels all keeps" in capsys.readouterr().err and "levels" not in plain
 
 
 def test_an_opaque_png_loses_nothing_and_frames_and_levels_are_named(inside, capsys):

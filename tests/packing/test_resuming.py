@@ -21,7 +21,7 @@ KILLED_AT_60 = f"""
 import os, signal, sys, dualtrain
 from dualtrain.packing.writer import ShardSetWriter as Writer
 add = Writer.add
-Writer.add = lambda self, n, images: os.kill(os.getpid(), signal.SIGKILL) if n == 60 else add(self, n, images)
+Writer.add = lambda self, n, *rest: os.kill(os.getpid(), signal.SIGKILL) if n == 60 else add(self, n, *rest)
 dualtrain.pack(*sys.argv[1:], **{OPTIONS})
 """
 
@@ -69,12 +69,15 @@ def test_other_options_do_not_destroy_the_work_done(table, tmp_path):
     assert contents(tmp_path / "out") == before
 
 
-def test_parts_listed_in_order_are_the_whole_and_a_missing_one_is_noted(table, tmp_path):
+def test_parts_listed_in_order_are_the_whole_and_a_missing_one_is_refused(table, tmp_path):
     parts = [dualtrain.pack(table, tmp_path / f"part{number}", part=f"{number}/3").address for number in (1, 2, 3)]
     joined, whole = Dataset(Data(path=parts)), Dataset(Data(path=dualtrain.pack(table, tmp_path / "whole").address))
     assert (joined.ids, joined.notes) == (whole.ids, [])
     assert [joined.read(index) for index in range(100)] == [whole.read(index) for index in range(100)]
-    assert "lacks part 2/3" in Dataset(Data(path=parts[::2])).notes[0]
+    with pytest.raises(dualtrain.UserError, match="lacks part 2/3"):
+        dualtrain.train(
+            {"data": {"path": parts[::2]}, "model": {"name": "test_resnet"}, "run": {"dir": tmp_path / "r"}}
+        )
 
 
 def test_a_few_unreadable_files_are_listed_and_left_out(table, tmp_path):

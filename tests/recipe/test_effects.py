@@ -97,12 +97,12 @@ CHANGES = {
 }
 SCORING = {"task.metrics", "task.pool_by"}
 """They change the figures. So do `hardware` and the rest of `run`, which by design change no weight."""
-TESTED_ELSEWHERE = {"model.pretrained", "model.init_from", "run.rules"}
+TESTED_ELSEWHERE = {"model.pretrained", "model.init_from", "data.table_missing"}
 """They need files."""
 
 
 def test_every_key_that_decides_the_result_is_drawn(recipe):
-    assert learning_settings(recipe).keys() | {"stages"} == CHANGES.keys() | SCORING | TESTED_ELSEWHERE
+    assert learning_settings(recipe).keys() | {"stages", "task.classes"} == CHANGES.keys() | SCORING | TESTED_ELSEWHERE
 
 
 @pytest.mark.slow

@@ -11,5 +11,5 @@ def test_the_reference_replaces_only_what_follows_the_marker():
     page = with_reference(f"Kept.\n{MARKER}\nStale.\n")
     assert page.startswith("Kept.\n")
     assert "Stale" not in page
-    for row in ("| `path` | required |", "| `validation.fold` | `0` |", "| `image_size` | `[224, 224]` |"):
+    for row in ("| `path` | required |", "| `validation.fold` | `0` |", "| `image_size` | [chosen]"):
         assert row in page

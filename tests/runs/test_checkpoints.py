@@ -1,5 +1,4 @@
 import shutil
-from pathlib import Path
 
 import pytest
 from safetensors import safe_open
@@ -7,11 +6,10 @@ from safetensors.torch import load_file, save_file
 
 import dualtrain
 from dualtrain.runs import checkpoints
-from tests.support.results import largest_difference, read_log, read_table, read_weights
+from tests.support.results import largest_difference, read_log
 from tests.support.resumption import assert_identical
 from tests.support.stage import checkpoint_steps, wait_until
 
-VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version-1"
 DAMAGES = {
     "emptied": lambda data: b"",
     "truncated": lambda data: data[: len(data) // 2],
@@ -110,13 +108,3 @@ def test_too_little_disk_space_is_refused_before_step_1(recipe, tmp_path, monkey
         dualtrain.train(recipe)
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
     assert dualtrain.train(recipe, ["run.keep_checkpoints=1"]).status == "finished"
-
-
-def test_a_run_and_shards_of_version_1_resume_to_the_result_of_that_version(tmp_path, capsys):
-    places = {"data.path": VERSION_1 / "shards", "run.resume_from": VERSION_1 / "run", "run.dir": tmp_path / "run"}
-    result = dualtrain.train(VERSION_1 / "run" / "recipe.yaml", places | {"run.stop_at_step": None})
-    assert "Resuming after step 3." in capsys.readouterr().err
-    assert largest_difference(read_weights(result.dir), load_file(VERSION_1 / "unbroken.safetensors")) < 1e-4
-    assert [row["step"] for row in read_log(result.dir)] == [1, 2, 3, 4]
-    dualtrain.predict(result.dir, VERSION_1 / "shards", tmp_path / "scores.csv", backend="cpu")
-    assert [row["id"] for row in read_table(tmp_path / "scores.csv")] == [f"{index:04d}.png" for index in range(11)]

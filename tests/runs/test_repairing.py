@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -116,15 +115,6 @@ def test_unfinished_folds_are_called_so(recipe, runs, tiny_shards, tmp_path, cap
         "unfinished, so there is no out-of-fold score: fold-2" in dualtrain.report(run, tmp_path / "r.html").read_text()
     )
     assert "is unfinished: fold-2" in capsys.readouterr().err
-
-
-def test_an_earlier_version_keeps_what_its_words_meant(recipe, run, capsys):
-    record = json.loads((run / "run.json").read_text())
-    record["recipe"]["train"]["optimizer_args"] = {"nesterov": "no"}
-    record["recipe"]["task"]["separator"] = " "
-    (run / "run.json").write_text(json.dumps(record | {"version": 1}))
-    assert dualtrain.train(recipe, KEYS | {"train.optimizer_args.nesterov": "no"}).status == "finished"
-    assert "train.optimizer_args.nesterov stays true" in capsys.readouterr().err
 
 
 def test_a_folds_predictions_that_were_sorted_are_written_again(recipe, runs, tmp_path):

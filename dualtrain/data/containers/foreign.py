@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from rich.console import Console
 from rich.progress import track
 
-from dualtrain.data.containers.indexes import BARE, LATER_PREFIX, LINKED, PLAIN, index_path, load_index, remarks
+from dualtrain.data.containers.indexes import BARE, PLAIN, index_path, load_index, remarks
 from dualtrain.data.indexed import COLUMN_PREFIX, IndexedImages
 from dualtrain.data.roles import role_in
-from dualtrain.errors import UserError, quoted
+from dualtrain.errors import UserError
 from dualtrain.images.codecs import pack_bytes
 from dualtrain.images.files import skipped_notes
 from dualtrain.images.settings import Packing
@@ -32,8 +32,8 @@ _FILES_AT_ONCE = 8
 class ForeignSet(IndexedImages):
     """An image that is not an upright grey or RGB JPEG or PNG is converted at each read, as `pack` would."""
 
-    def __init__(self, source: Source, files: list[str], hardware: Hardware, rules: int) -> None:
-        self._source, self._hardware, self._rules, self.packing = source, hardware, rules, Packing()
+    def __init__(self, source: Source, files: list[str], hardware: Hardware) -> None:
+        self._source, self._hardware, self.packing = source, hardware, Packing()
         files = [absolute(file) for file in files]
         try:
             indexes = _indexes(source, files, hardware)
@@ -41,12 +41,13 @@ class ForeignSet(IndexedImages):
             raise UserError(f"Can't read {source.path}: {reason(error)}.") from error
         scans = list(map(remarks, indexes))
         self.faults = [f"{file} {fault}" for file, scan in zip(files, scans, strict=True) for fault in scan.faults]
-        index = _joined([_under_rules(index, rules) for index in indexes])
+        index = _joined(indexes)
         if not len(index):
             raise UserError(self.faults[0] if self.faults else f"{source.path} holds no samples.")
         self.notes = list(dict.fromkeys(note for scan in scans for note in scan.notes))
         self.notes += skipped_notes(source.path, sum((scan.skipped for scan in scans), Counter[str]()))
-        self.notes += _outer_folder_notes(index)
+        self.outer_folders = _outer_folders(index)
+        """Those that may be the classes in place of the folders inside them."""
         if repeats := len(index) - pc.count_distinct(index["id"]).as_py():
             self.notes.append(
                 f"{repeats:,} samples of {source.path} have the id of another, so rows can't be told apart by it. Set "
@@ -56,7 +57,7 @@ class ForeignSet(IndexedImages):
         super().__init__(source.path, files, index, _fingerprint(index), hardware)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ForeignSet, (self._source, self.files, self._hardware, self._rules)
+        return ForeignSet, (self._source, self.files, self._hardware)
 
     def read(self, index: int) -> bytes:
         data = super().read(index)
@@ -78,30 +79,14 @@ def _indexes(source: Source, files: list[str], hardware: Hardware) -> list[pa.Ta
         pool.shutdown(cancel_futures=True)
 
 
-def _under_rules(index: pa.Table, rules: int) -> pa.Table:
-    columns = {name: index[name] for name in index.column_names if not name.startswith(LATER_PREFIX)}
-    if rules == 1:
-        return pa.table(columns).filter(pc.invert(index[LINKED]))
-    for later in (name for name in index.column_names if name not in columns):
-        name = COLUMN_PREFIX + later.removeprefix(LATER_PREFIX)
-        own = columns.get(name, index[later])
-        columns[name] = pc.if_else(pc.equal(own, ""), index[later], own)
-    return pa.table(columns)
-
-
-def _outer_folder_notes(index: pa.Table) -> list[str]:
+def _outer_folders(index: pa.Table) -> list[str]:
     """cat/2019/ in cat.tar can't be told from part1/cat/ in part1.tar, except by the names."""
     if (label := COLUMN_PREFIX + "label") not in index.column_names:
         return []
     firsts = index.take(np.unique(index["shard"].to_numpy(), return_index=True)[1])
     paths = [name.split("/") for name in firsts["id"].to_pylist()]
     outer = {path[0] for path, cell in zip(paths, firsts[label].to_pylist(), strict=True) if path[1:-1][:1] == [cell]}
-    if len({re.sub(r"\d+", "", name) for name in outer if not role_in(name)}) < 2:
-        return []
-    return [
-        f"The labels are the folders inside {quoted(sorted(outer))}. If those outer folders are the classes, unpack "
-        "the tars and pack their folder, or give the labels in data.table."
-    ]
+    return sorted(outer) if len({re.sub(r"\d+", "", name) for name in outer if not role_in(name)}) > 1 else []
 
 
 def _joined(indexes: list[pa.Table]) -> pa.Table:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dualtrain.images.codecs import describe_bytes
+from dualtrain.images.provenance import Provenance, provenance_of_bytes
 from dualtrain.images.shapes import UNREADABLE_SHAPE, Shape, UnreadableImage
 
 
@@ -16,6 +17,7 @@ class StoredImage(NamedTuple):
     shape: Shape
     plain: bool
     """The loader can decode it as it is stored."""
+    provenance: Provenance
 
     @classmethod
     def of(cls, offset: int, data: bytes) -> "StoredImage":
@@ -23,7 +25,7 @@ class StoredImage(NamedTuple):
             shape, plain = describe_bytes(data)
         except UnreadableImage:
             shape, plain = UNREADABLE_SHAPE, False
-        return cls(offset, len(data), zlib.crc32(data), shape, plain)
+        return cls(offset, len(data), zlib.crc32(data), shape, plain, provenance_of_bytes(data))
 
 
 @dataclass
@@ -31,10 +33,6 @@ class Found:
     id: str
     image: StoredImage
     columns: dict[str, str]
-    later_columns: dict[str, str] = field(default_factory=dict)
-    """Those that `run.rules=1` does not read."""
-    linked: bool = False
-    """Nor does it follow a tar's links."""
     bare: bool = False
     """No file with labels lies beside its image."""
 

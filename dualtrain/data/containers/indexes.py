@@ -16,7 +16,7 @@ from dualtrain.data.containers.found import Malformed, Scan
 from dualtrain.data.containers.kinds import START_BYTES, kind_of
 from dualtrain.data.containers.tars import scan_tar
 from dualtrain.data.containers.tfrecords import scan_tfrecords
-from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS
+from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, with_provenance
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Source
 from dualtrain.storage.addresses import base_name
@@ -24,12 +24,10 @@ from dualtrain.storage.atomic import replacing
 from dualtrain.storage.cache import locked
 from dualtrain.storage.transfer import Entry, open_stream
 
-VERSION = 2
+VERSION = 3
 """Part of each index's name, so an index of another version is made again."""
 PLAIN = "plain"
 """The column that says whether the loader can decode an image as it is stored."""
-LINKED, LATER_PREFIX = "linked", "later:"
-"""The samples and the columns that `run.rules=1` leaves out."""
 BARE = "bare"
 _PACK_IT = "Pack it with `dualtrain pack`, and name the shards."
 
@@ -81,21 +79,19 @@ def _table(scan: Scan) -> pa.Table:
     numbers = [(0, *each.image[:3], *astuple(each.image.shape)) for each in samples]
     records = np.array(numbers, list(INDEX_NUMBERS.items()))
     texts = {"id": [each.id for each in samples]}
-    for prefix, rows in (
-        (COLUMN_PREFIX, [each.columns for each in samples]),
-        (LATER_PREFIX, [each.later_columns for each in samples]),
-    ):
-        names = dict.fromkeys(name for row in rows for name in row)
-        texts |= {prefix + name: [row.get(name, "") for row in rows] for name in names}
+    names = dict.fromkeys(name for each in samples for name in each.columns)
+    texts |= {COLUMN_PREFIX + name: [each.columns.get(name, "") for each in samples] for name in names}
     try:
         columns = {name: pa.array(cells, pa.string()) for name, cells in texts.items()}
     except UnicodeError as error:
         raise Malformed(f"has a name or a label that is not UTF-8 ({error}). Mend it.") from error
     marks = {
         PLAIN: [each.image.plain for each in samples],
-        LINKED: [each.linked for each in samples],
         BARE: [each.bare for each in samples],
     }
     columns |= {name: pa.array(values, pa.bool_()) for name, values in marks.items()}
     metadata = {"remarks": json.dumps([scan.faults, scan.skipped, scan.notes])}
-    return pa.table({name: records[name] for name in INDEX_NUMBERS} | columns, metadata=metadata)
+    index = pa.table({name: records[name] for name in INDEX_NUMBERS} | columns, metadata=metadata)
+    sources = [each.image.provenance for each in samples]
+    checksums = np.array([each.checksum for each in sources], np.int64)
+    return with_provenance(index, checksums, [(each.patient, each.study) for each in sources])

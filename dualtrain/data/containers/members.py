@@ -13,7 +13,6 @@ class Member(NamedTuple):
     name: str
     offset: int
     size: int
-    linked: bool = False
 
     def read(self, file: BinaryIO) -> bytes:
         file.seek(self.offset)
@@ -38,7 +37,7 @@ def tar_members(file: BinaryIO) -> Iterator[Member]:
                     by_name[name] = Member(name, entry.offset_data, entry.size)
                     yield by_name[name]
                 elif target in by_name and (entry.islnk() or entry.issym()):
-                    yield by_name[target]._replace(name=name, linked=True)
+                    yield by_name[target]._replace(name=name)
                 elif entry.issym():
                     waiting.append((name, target))
             # tarfile takes a cut between two members for the end.
@@ -48,4 +47,4 @@ def tar_members(file: BinaryIO) -> Iterator[Member]:
     except tarfile.TarError as error:
         raise Malformed(f"is truncated or not a tar ({error}). Copy it again.") from error
     for name, target in waiting:
-        yield by_name.get(target, Member(name, 0, 0))._replace(name=name, linked=True)
+        yield by_name.get(target, Member(name, 0, 0))._replace(name=name)

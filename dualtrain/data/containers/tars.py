@@ -22,7 +22,6 @@ class _File:
     name: str
     content: StoredImage | bytes | None
     """An image, a sidecar, or something else."""
-    linked: bool
 
 
 _Group = tuple[str, dict[str, _File]]
@@ -50,10 +49,10 @@ def _files(file: BinaryIO, feature: str | None) -> Iterator[_File]:
     for member in tar_members(file):
         name, content = member.name.lower(), None
         if name.endswith(endings):
-            yield _File(member.name, StoredImage.of(member.offset, member.read(file)), member.linked)
+            yield _File(member.name, StoredImage.of(member.offset, member.read(file)))
         else:
             content = member.read(file) if name.rpartition(".")[2] in ENDINGS else None
-            yield _File(member.name, content, member.linked)
+            yield _File(member.name, content)
 
 
 def _grouped(files: list[_File], keys: Callable[[str], tuple[str, str]] | None = None) -> list[_Group]:
@@ -142,32 +141,28 @@ def _sample(key: str, parts: dict[str, _File], feature: str | None, id_feature: 
         raise Malformed(_miscounted(key, parts, len(images)))
     sidecars = {suffix: part.content for suffix, part in parts.items() if isinstance(part.content, bytes)}
     try:
-        columns = sidecar_columns({suffix: data for suffix, data in sidecars.items() if not parts[suffix].linked})
-        later = named_sidecar_columns(sidecars) | sidecar_columns(sidecars)
-        later = {name: cell for name, cell in later.items() if name not in columns}
-        "".join([key, *columns, *columns.values(), *later, *later.values()]).encode()
+        cells = named_sidecar_columns(sidecars) | sidecar_columns(sidecars)
+        "".join([key, *cells, *cells.values()]).encode()
     except (ValueError, RecursionError) as error:
         raise Malformed(
             f"has a name or a label in sample {key!a} that is not UTF-8 text or JSON ({error}). Mend it."
         ) from error
-    cells, image = later | columns, parts[images[0]]
+    image = parts[images[0]]
     if id_feature is not None and id_feature not in cells:
         raise Malformed(f"has no {id_feature} in sample {key}. Set id_feature to one of {', '.join(cells)}.")
     scan.skipped += count_extensions(
         parts[suffix].name for suffix in parts.keys() - sidecars.keys() - set(images) if not feature
     )
     assert isinstance(image.content, StoredImage)
-    return Found(
-        cells[id_feature] if id_feature else key, image.content, columns, later, image.linked, bare=not sidecars
-    )
+    return Found(cells[id_feature] if id_feature else key, image.content, cells, bare=not sidecars)
 
 
 def _read_folders(scan: Scan) -> None:
     """They give what the sidecars leave unsaid."""
-    counts = Counter(name.casefold() for sample in scan.samples for name in sample.later_columns | sample.columns)
+    counts = Counter(name.casefold() for sample in scan.samples for name in sample.columns)
     described = any(2 * count > len(scan.samples) for count in counts.values())
     ids, notes = [sample.id for sample in scan.samples], [] if described else scan.notes
     for name, cells in folder_columns(ids, notes, archived=True).items():
         if name not in counts and (name == "split" or not described):
             for sample, cell in zip(scan.samples, cells, strict=True):
-                sample.later_columns[name] = cell
+                sample.columns[name] = cell

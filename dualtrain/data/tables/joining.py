@@ -14,8 +14,11 @@ from dualtrain.errors import UserError
 
 def join_table(
     table: Table, key: str | None, ids: pa.Array, packed: dict[str, pa.Array], notes: list[str]
-) -> dict[str, pa.Array]:
-    """The table's other columns, with one cell per image. An image without a row keeps its packed cells."""
+) -> tuple[dict[str, pa.Array], np.ndarray]:
+    """The table's other columns with one cell per image, and a mask of the images that have a row.
+
+    An image without a row keeps its packed cells.
+    """
     cells = {name: pa.array(column, pa.string()) for name, column in table.columns.items()}
     key = _id_column(table, cells, ids) if key is None else find_column(key, list(cells), table.path)
     _check_unique(table, key)
@@ -30,18 +33,13 @@ def join_table(
             f"data.table: no cell of column {key} in {table.path}, such as {cells[key][0]}, is a sample's id, such as "
             f"{ids[0]}, or a packed cell of that column. Write the ids as they were packed, or set data.table_key."
         )
-    if rows.null_count:
-        notes.append(
-            f"{table.path} has no row for {rows.null_count} of {len(ids)} images, such as "
-            f"{ids.filter(rows.is_null())[0]}. They keep their packed cells."
-        )
     if len(unused := np.setdiff1d(np.arange(len(table.rows)), rows.drop_null().to_numpy())):
         notes.append(f"{len(unused)} rows of {table.path} match no image, such as row {table.rows[unused[0]]}.")
     joined = {}
     for name in (name for name in cells if name != key):
         own = name if name in packed else by_folded.get(name.casefold(), name)
         joined[own] = pc.coalesce(cells[name].take(rows), packed.get(own, ""))
-    return joined
+    return joined, rows.is_valid().to_numpy(zero_copy_only=False)
 
 
 def _composed(cells: pa.Array) -> pa.Array:

@@ -11,6 +11,8 @@ from dualtrain.errors import UserError
 from dualtrain.images.bands import pack_bands
 from dualtrain.images.codecs import PackedImage, pack_image, pack_pixels, read_pixels
 from dualtrain.images.dropped import Dropped
+from dualtrain.images.held import HeldFile
+from dualtrain.images.provenance import Provenance, provenance_of
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.packing.reading import read_frames
@@ -27,6 +29,7 @@ from dualtrain.packing.spool import Spool
 class PackedSample:
     images: Sequence[PackedImage]
     """One, its patches from the best down, its frames or its tiles."""
+    provenance: Provenance
     whole: bool = False
     """A region was looked for, and none was found."""
     dropped: tuple[Dropped, ...] = ()
@@ -39,8 +42,6 @@ class RunFinder(Protocol):
     sha256: str
 
     def __call__(self, index: int, pixels: np.ndarray) -> Region | None: ...
-
-    def warn_if_trained_on(self, ids: Sequence[str]) -> None: ...
 
 
 class Cutter:
@@ -66,8 +67,6 @@ class Cutter:
             self._find, roi = Masks(samples, folder), replace(roi, masks=str(folder))
         elif roi and roi.run:
             self._find = maps = finder_of(roi.run, roi.run_sha256)
-            if roi.run_sha256 is None:
-                maps.warn_if_trained_on(samples.ids)
             roi = replace(roi, run=maps.address, run_sha256=maps.sha256)
         self.packing = replace(packing, roi=roi)
         """As it is to be stored."""
@@ -77,11 +76,13 @@ class Cutter:
         path, packing, roi = self._samples.path(index), self.packing, self.packing.roi
         dropped, whole = set[Dropped](), False
         images: Sequence[PackedImage]
+        files = self._samples.paths(index)
         if packing.tiling:
             if not (images := Spool(tiles(path, packing, self._workers, dropped))):
                 raise UnreadableImage("all its tiles of tissue are damaged")
         elif not (roi or packing.bands or packing.frames):
-            images = [pack_image(path, packing, dropped)]
+            files = [HeldFile(path.name, path.read_bytes())]  # So that it is read only once.
+            images = [pack_image(files[0], packing, dropped)]
         else:
             frames = self.frames(index, dropped)
             places, whole = self.places(index, frames)
@@ -91,7 +92,7 @@ class Cutter:
             images = [encode(place.cut(frame), packing) for frame in frames for place in places]
             if images[0].shape.bits < 8 * frames.itemsize and not (packing.bands and packing.bands.windows):
                 dropped.add("levels")
-        return PackedSample(images, whole, tuple(sorted(dropped)))
+        return PackedSample(images, provenance_of(files), whole, tuple(sorted(dropped)))
 
     def frames(self, index: int, dropped: set[Dropped]) -> np.ndarray:
         """Whole and upright. A grey photograph's have no axis of channels."""

@@ -29,6 +29,7 @@ REPAYS_A_VERDICT_SECONDS = 3 * 60
 """Of plain passes. Compiled code takes a while to load even when it is cached."""
 COMPILING_SECONDS, OTHER_SECONDS = 15 * 60, 5 * 60
 """After these an attempt counts as hung."""
+_DIFFERS = "it differs from the plain pass"
 _FASTER, _NO_FASTER = 0.97, "it is no faster"
 _SLOWEST_BYTES_PER_SECOND, _SLOWEST_LAUNCHES_SECONDS = 100e9, 0.1
 
@@ -130,6 +131,8 @@ class Trial:
                 "seconds": measured and measured.seconds,
                 "fault": fault,
             }
+            if fault and demanded and fault.startswith(_DIFFERS):
+                raise RunError(f"hardware.{way.key} demands {way.title}, but {fault}. Set it to auto or false.")
             if fault and demanded:
                 warn(f"Keeping {way.title}, as hardware.{way.key} demands, though {fault}.")
             elif fault:
@@ -152,7 +155,7 @@ class Trial:
         if not getattr(measured.plan, way.field):
             return obstacle(way, phase_model, self.target, measured.plan.micro_batch, recomputes=True)
         if difference := plain.reference.disagreement(measured.results):
-            return f"it differs from the plain pass: {difference}"
+            return f"{_DIFFERS}: {difference}"
         if phase_model.recipe.hardware.memory == "min" and measured.plan.predicted_bytes > plain.plan.predicted_bytes:
             return "it takes more memory, and hardware.memory is min"
         if measured.seconds > _FASTER * best_seconds:

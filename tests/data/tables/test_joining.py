@@ -13,6 +13,6 @@ def test_an_accent_matches_however_it_is_stored(tmp_path, packed_form, table_for
     ids = pa.array([unicodedata.normalize(packed_form, name) for name in ("café.jpg", "naïve.jpg")])
     cells = [unicodedata.normalize(table_form, name) for name in ("naïve.jpg", "café.jpg")]
     table, notes = read_table(save_table(tmp_path / "new.csv", image=cells, label=["b", "a"])), []
-    joined = join_table(table, None, ids, {"label": pa.array(["old", "old"])}, notes)
+    joined, _ = join_table(table, None, ids, {"label": pa.array(["old", "old"])}, notes)
     assert joined["label"].to_pylist() == ["a", "b"]
     assert not notes

@@ -191,9 +191,8 @@ def test_patches_come_from_every_piece_of_tissue_unless_asked(tmp_path):
     for number, (top, left, side) in enumerate(pieces):
         slide[top : top + side, left : left + side] = (150 + number, 80, 160)
     table = save_set(tmp_path, [slide])
-    for which, seen, version in ((None, {150, 151, 152}, 2), ("largest", {150}, 1)):
+    for which, seen in ((None, {150, 151, 152}), ("largest", {150})):
         roi = dualtrain.Roi(foreground=True, patches=30, patch_size=40, pieces=which)
         out = dualtrain.pack(table, tmp_path / str(which), roi=roi, format="png").path
         assert set(np.unique(np.stack(stored(out))[..., 0])) - {245} == seen
-        assert json.loads((out / "manifest.json").read_text())["version"] == version
         assert ShardSet(out).packing.roi == roi

@@ -1,0 +1,159 @@
+"""lineage.parquet: a row for a run and for each of its ancestors, with hashes of the samples that it used."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.groups import group_columns
+from dualtrain.data.indexed import find_column
+from dualtrain.data.labels import Labels, read_labels
+from dualtrain.data.lineage import THUMBNAIL_SIDE, Identities, Keys, Usage
+from dualtrain.errors import UserError
+from dualtrain.recipe.schema import Recipe
+from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.predictions import read_predictions
+from dualtrain.runs.reading import begun_runs, readable
+from dualtrain.storage.addresses import is_remote
+from dualtrain.storage.atomic import replacing
+
+FORMAT, VERSION = b"dualtrain-lineage", 1
+_HASHES = pa.list_(pa.int64())
+_KEYS = pa.struct(dict.fromkeys(("ids", "contents", "groups"), _HASHES))
+_SCHEMA = pa.schema(
+    {
+        "run": pa.string(),
+        "trained": _KEYS,
+        "validated": _KEYS,
+        "folds": pa.list_(pa.int32()),
+        "group_columns": pa.list_(pa.string()),
+        "regions": pa.string(),
+        "thumbnail_ids": _HASHES,
+        "thumbnails": pa.list_(pa.float32()),
+    }
+)
+_MOST_GENERATIONS = 20
+
+
+def usage_of(recipe: Recipe, dataset: Dataset, labels: Labels) -> Usage:
+    validation = recipe.data.validation
+    named = [find_column(name, dataset.columns, dataset.name) for name in (validation.groups if validation else ())]
+    folds = (
+        (validation.fold, validation.folds) if validation and validation.folds and validation.fold != "all" else None
+    )
+    image_bytes = sum(each.image_bytes for each in dataset.sources) / sum(map(len, dataset.sources))
+    groups = list(dict.fromkeys([*named, *group_columns(dataset, recipe.data)]))
+    return Identities.of(dataset).usage(recipe.run.dir, labels.training, labels.validation, folds, groups, image_bytes)
+
+
+def write_lineage(folder: RunFolder, lineage: list[Usage]) -> None:
+    rows = [
+        vars(each)
+        | {"trained": each.trained and vars(each.trained), "validated": vars(each.validated)}
+        | {"thumbnails": each.thumbnails.ravel()}
+        for each in lineage
+    ]
+    metadata = {b"format": FORMAT, b"version": str(VERSION), b"run": str(folder.run_id())}
+    with replacing(folder.lineage_file) as partial:
+        table = pa.Table.from_pylist(rows, _SCHEMA.with_metadata(metadata))
+        pq.write_table(table, partial, use_dictionary=False, write_page_checksum=True)
+
+
+def read_lineage(folder: RunFolder) -> list[Usage] | None:
+    """None if the file is missing, damaged or another run's."""
+    try:
+        with pq.ParquetFile(folder.lineage_file, page_checksum_verification=True) as file:
+            table = file.read()
+        metadata = table.schema.metadata or {}
+        if int(metadata[b"version"]) > VERSION:
+            raise UserError(f"{folder.lineage_file} was written by a newer dualtrain: upgrade to open it.")
+        if metadata[b"run"].decode() != str(folder.run_id()):
+            return None
+        own, *ancestors = (_usage({name: table[name][row] for name in _SCHEMA.names}) for row in range(len(table)))
+    except (OSError, KeyError, ValueError, pa.ArrowException):
+        return None
+    return [replace(own, run=folder.address), *ancestors]
+
+
+def lineage_of(address: str, nearby: Dataset | None = None, depth: int = 0) -> list[Usage]:
+    """A run's own usage, and its ancestors'. Without the file, they are worked out from what else there is.
+
+    `nearby` are data that may be the run's own, at another address.
+    """
+    folder = readable(address, lambda each: [each.lineage_file, each.predictions_file])
+    if lineage := read_lineage(folder):
+        return lineage
+    recipe, card = folder.recipe(), folder.card()
+    for sources in (None, *([nearby.sources] if nearby else ())):
+        with suppress(UserError):
+            dataset = Dataset(recipe.data, recipe.hardware, True, sources)
+            if dataset.fingerprint == card.fingerprint:
+                ancestors = _from_parents(recipe, dataset, depth + 1)
+                labels = read_labels(dataset, recipe.data, recipe.task, ancestors)
+                return [replace(usage_of(recipe, dataset, labels), run=address), *ancestors]
+    validated: list[str] = []
+    with suppress(OSError, ValueError):
+        validated = list(read_predictions(folder.predictions_file).ids)
+    split = recipe.data.validation
+    folds = (split.fold, split.folds) if split and split.folds and split.fold != "all" else None
+    nothing = np.empty(0, np.int64), np.empty((0, THUMBNAIL_SIDE**2), np.float32)
+    return [Usage(address, None, Keys.of_ids(validated), folds, [], "", *nothing)]
+
+
+def ancestors_of(recipe: Recipe, dataset: Dataset, continues: bool = False) -> list[Usage]:
+    """The runs that the recipe's first weights and its regions come from, the nearest first.
+
+    A run that `continues` has its own record of them, so that they need not exist any more.
+    """
+    for address in filter(None, (recipe.run.dir, recipe.run.resume_from) if continues else ()):
+        folder = readable(address, lambda each: [each.lineage_file], recipe.hardware.cache_dir)
+        if folder.is_run() and (lineage := read_lineage(folder)):
+            return lineage[1:]
+    return _from_parents(recipe, dataset, 0)
+
+
+def parent_run(recipe: Recipe, dataset: Dataset) -> tuple[RunFolder, bool] | None:
+    """The nearest ancestor, and whether it is the first of a run of all folds."""
+    return next(iter(_parents(recipe, dataset)), None)
+
+
+def _from_parents(recipe: Recipe, dataset: Dataset, depth: int) -> list[Usage]:
+    parents = _parents(recipe, dataset) if depth < _MOST_GENERATIONS else []
+    return [usage for folder, _ in parents for usage in lineage_of(folder.address, dataset, depth)]
+
+
+def _parents(recipe: Recipe, dataset: Dataset) -> list[tuple[RunFolder, bool]]:
+    finders = [source.packing.roi.run for source in dataset.sources if source.packing.roi]
+    found = []
+    for address in dict.fromkeys(filter(None, (recipe.model.init_from, *finders))):
+        if not is_remote(address) and (path := Path(address).expanduser()).is_file():
+            # A run's weights or one of its checkpoints, named by the file.
+            address = str(path.parents[1] if path.parent.name == "checkpoints" else path.parent)
+        with suppress(UserError):  # Loading the weights says what is wrong with them.
+            first = begun_runs(address)[0]
+            folder = readable(first, lambda _: [])
+            folder.card()
+            found.append((folder, first != address))
+    return found
+
+
+def _usage(row: dict[str, Any]) -> Usage:
+    def keys(cell: Any) -> Keys:
+        return Keys(*(cell[name].values.to_numpy() for name in ("ids", "contents", "groups")))
+
+    folds = row["folds"].as_py()
+    return Usage(
+        row["run"].as_py(),
+        keys(row["trained"]) if row["trained"].is_valid else None,
+        keys(row["validated"]),
+        folds and tuple(folds),
+        row["group_columns"].as_py(),
+        row["regions"].as_py(),
+        row["thumbnail_ids"].values.to_numpy(),
+        row["thumbnails"].values.to_numpy().reshape(-1, THUMBNAIL_SIDE**2),
+    )
