@@ -2,10 +2,12 @@
 
 In a run, each module but the last hands on a placeholder, and the last does the work of all. If the model does anything
 else with a placeholder, as it may in another mode than it was traced in, the work so far is done then. That only costs
-memory, unless the run has already done that work in training: masks would differ, so that is refused.
+memory, unless the run has already done that work in training: masks would differ, so that is refused. If the
+model changes a member's attributes after calling it, each member runs by itself, with those that it had at its call.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,8 +16,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dualtrain.errors import UserError
+from dualtrain.memory.forward_state import layers_of
 from dualtrain.memory.rerun import Ambience
 from dualtrain.memory.shadows import Forwards, method_of
+from dualtrain.memory.snapshot import Snapshot
 
 Function = Callable[..., Any]
 Wrap = Callable[[tuple[str, ...], str, Function], Function]
@@ -38,17 +42,24 @@ class _Scope:
 
 
 class _Run:
-    def __init__(self, members: list[Function], whole: Function, on_the_way: list[nn.Module], scope: _Scope) -> None:
-        self.members, self.whole, self.on_the_way, self.scope = members, whole, on_the_way, scope
+    def __init__(
+        self, members: dict[nn.Module, Function], whole: Function, on_the_way: list[nn.Module], scope: _Scope
+    ) -> None:
+        self.modules, self.members = list(members), list(members.values())
+        self.whole, self.on_the_way, self.scope = whole, on_the_way, scope
 
     def __call__(self, index: int, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
-        if isinstance(x, _Pending) and x.run is self and x.count == index and x.result is None:
-            x.passed_on = True
-            return self.whole(x.source) if index == len(self.members) - 1 else _Pending.of(self, x.source, index + 1)
+        if isinstance(x, _Pending) and x.run is self and len(x.states) == index and x.can_wait():
+            if index < len(self.members) - 1:
+                x.passed_on = True
+                return _Pending.of(self, x.source, x.states)
+            if all(state.is_current() for state in x.states):
+                x.passed_on = True
+                return self.whole(x.source)
         args, kwargs = _done((args, kwargs))
         if index == 0 and isinstance(x, Tensor) and self.scope.depth and not self._is_watched():
-            return _Pending.of(self, args[0], 1) if len(self.members) > 1 else self.whole(args[0])
+            return _Pending.of(self, args[0], []) if len(self.members) > 1 else self.whole(args[0])
         return self.members[index](*args, **kwargs)
 
     def _is_watched(self) -> bool:
@@ -61,18 +72,23 @@ class _Run:
 class _Pending(Tensor):
     run: _Run
     source: Tensor
-    count: int
+    states: list[Snapshot]
+    """Of each member that has been called, at its call."""
     ambience: Ambience
     result: Tensor | None
     passed_on = False
 
     @classmethod
-    def of(cls, run: _Run, source: Tensor, count: int) -> "_Pending":
+    def of(cls, run: _Run, source: Tensor, earlier: list[Snapshot]) -> "_Pending":
         pending = Tensor._make_subclass(cls, _NOTHING)
-        vars(pending).update(
-            run=run, source=source, count=count, ambience=Ambience.now(source.device.type), result=None
-        )
+        states = [*earlier, Snapshot(layers_of([run.modules[len(earlier)]]))]
+        ambience = Ambience.now(source.device.type)
+        vars(pending).update(run=run, source=source, states=states, ambience=ambience, result=None)
         return pending
+
+    def can_wait(self) -> bool:
+        """Not if the caller has turned autocast or gradients on or off since."""
+        return self.result is None and self.ambience == Ambience.now(self.ambience.device)
 
     def done(self) -> Tensor:
         if self.result is None:
@@ -82,7 +98,11 @@ class _Pending(Tensor):
                     "planned. Plan again with the model as it is now."
                 )
             with self.ambience.casting(), torch.set_grad_enabled(self.ambience.gradients):
-                self.result = in_order(self.run.members[: self.count], self.source)
+                result = self.source
+                for member, state in zip(self.run.members, self.states, strict=False):
+                    with nullcontext() if state.is_current() else state.restored():
+                        result = member(result)
+            self.result = result
         return self.result
 
     @classmethod
@@ -140,7 +160,7 @@ def chained_forwards(
     for names, rung in outermost:
         members, paths = [model.get_submodule(name) for name in names], [{name, *_above(name)} for name in names]
         on_the_way = [model.get_submodule(path) for path in sorted(set.union(*paths) - set.intersection(*paths))]
-        run = _Run([current(member) for member in members], composed(names, rung), on_the_way, scope)
+        run = _Run({member: current(member) for member in members}, composed(names, rung), on_the_way, scope)
         forwards |= {member: partial(run, index) for index, member in enumerate(members)}
     return forwards
 

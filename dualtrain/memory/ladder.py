@@ -152,7 +152,8 @@ class _Ladder:
     def _works(self, option: Option) -> bool:
         pieces, piece, steps = self._tracer.pieces, option.saving, self._options.steps
         if part_size(piece.rung) and not pieces.is_separable(piece):
-            blocks = {index: steps[index].call for index in range(option.start, option.stop)}
+            # A layer that works in place can't be chunked by itself, but may be within a larger piece.
+            blocks = {index: steps[index].call for index in range(option.start, option.stop) if steps[index].cost}
             mixing = {i for i, call in blocks.items() if call and call.piece and not pieces.is_separable(call.piece)}
             self._options.mixing |= mixing
             return False

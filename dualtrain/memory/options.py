@@ -83,7 +83,7 @@ class Options:
         """`aim` is about the peak that they are for."""
         options = [Option(i, i + 1, step.kept, step.work, step.need) for i, step in enumerate(self.steps)]
         for index, step in enumerate(self.steps):
-            if step.call and step.call.piece and step.cost and step.call.leaves_inputs:
+            if step.call and step.call.piece and step.cost and step.call.repeats and step.call.leaves_inputs:
                 options += self._of_block(index, step, step.call, step.call.piece, step.cost, aim)
         for span in self._spans:
             options += self._of_span(span)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -63,15 +64,33 @@ class Uses(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.time, self.busy, self.paused = 0, set[int](), False
+        self.loss_steps: list[tuple[Any, int]] = []
+        """Each upsampling and each cross-entropy, with its time."""
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if not self.paused:
             self.note((args, kwargs))
+            if func in (F.interpolate, F.cross_entropy):
+                self.loss_steps.append((func, self.time))
         return func(*args, **(kwargs or {}))
+
+    def takers_of_upsampled_losses(self, root: Call) -> list[str]:
+        """For each cross-entropy, the innermost module within which an upsampling comes before it."""
+        names, upsampled = [], None
+        for func, time in self.loss_steps:
+            if func is F.interpolate:
+                upsampled = time
+            elif upsampled is not None:
+                names += [call.name for call in root.walk() if call.first <= upsampled and time <= call.last][-1:]
+        return list(dict.fromkeys(names))
 
     def note(self, tree: Any) -> None:
         self.busy.add(self.time)
+        self.note_handed_on(tree)
+
+    def note_handed_on(self, tree: Any) -> None:
+        """A module's arguments must exist even if it ignores them, as a decoder does its encoder's first features."""
         for tensor in tensors_in(tree):
             self.value(tensor).last_use = self.time
 
@@ -94,7 +113,7 @@ def find_chains(root: Call, busy: set[int], once: set[str]) -> tuple[list[Call],
         found = [False] * len(members)
         for index in reversed(range(len(members) - 1)):
             one, other = members[index : index + 2]
-            if one.gives is not None and one.gives is other.takes and idle(one.last + 1, other.first):
+            if one.takes and one.gives and one.gives is other.takes and idle(one.last + 1, other.first):
                 alone = one.gives.last_use <= other.last or (other.gives is one.gives and found[index + 1])
                 found[index] = alone and all(each.name in once and each.repeats for each in (one, other))
         return found

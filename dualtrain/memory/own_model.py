@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -20,12 +20,15 @@ from dualtrain.memory.ladder import climb
 from dualtrain.memory.live import tensors_in
 from dualtrain.memory.meter import total_bytes
 from dualtrain.memory.rerun import OwnCheckpoints, casts_uncached
-from dualtrain.memory.savings import Savings
-from dualtrain.memory.shadows import lift_all
+from dualtrain.memory.savings import Savings, apply_savings
+from dualtrain.memory.shadows import lift_all, shadow
 from dualtrain.memory.shapes import Shape
 from dualtrain.memory.snapshot import Snapshot, swap_tensors
 from dualtrain.memory.trace import Subject, Tracer
+from dualtrain.memory.upsampled_loss import forwards_with_lean_loss
 
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+"""A call's positional and keyword arguments."""
 # Its fake tensors lie on the model's own device, so no other device's rules are acted out.
 _AS_IT_IS = Target("this device", 1, 0, Traits("fp32"), shares_host_memory=True)
 
@@ -39,8 +42,35 @@ class EagerSaver:
         return function
 
 
-def plan_own_model(model: nn.Module, inputs: tuple[Any, ...], budget: int) -> tuple[Savings, int, int, float]:
-    """The savings for the budget, or the smallest. With their bytes, the plain bytes, and the share of extra work."""
+@dataclass(frozen=True)
+class OwnPlan:
+    savings: Savings
+    lean_losses: list[str]
+    """The modules whose cross-entropy on upsampled logits is taken in strips."""
+    tensor_bytes: int
+    plain_bytes: int
+    extra_compute: float
+
+    def apply(self, model: nn.Module) -> Callable[[], None]:
+        """Returns what undoes it."""
+        lift_all(model)
+        undo_losses = shadow(forwards_with_lean_loss(model, self.lean_losses))
+        undo_savings = apply_savings(model, self.savings, EagerSaver(), checked=True)
+        return partial(_in_turn, undo_savings, undo_losses)
+
+    def describe(self) -> str:
+        """What is recomputed. Empty if nothing is."""
+        parts = [self.savings.describe()] if self.savings != Savings() else []
+        return ", ".join([*parts, "the upsampled logits of its loss"] if self.lean_losses else parts)
+
+
+def _in_turn(*functions: Callable[[], None]) -> None:
+    for function in functions:
+        function()
+
+
+def plan_own_model(model: nn.Module, inputs: Inputs, budget: int) -> OwnPlan:
+    """The cheapest plan for the budget, or the smallest."""
     beside = total_bytes([*model.parameters(), *model.buffers(), *set(tensors_in(inputs))])
     for fake in (True, False):
         with _subject(model, inputs, fake) as subject:
@@ -60,14 +90,18 @@ def plan_own_model(model: nn.Module, inputs: tuple[Any, ...], budget: int) -> tu
                     f"{type(model).__name__} returns no tensor with a gradient, by itself or in a tuple, list, dict or "
                     "dataclass. Is all of it frozen?"
                 )
+            plain = tracer.plain
+            if losses := tracer.upsampled_losses if plain.peak_bytes + beside > budget else []:
+                shadow(forwards_with_lean_loss(model, losses))
+                tracer = Tracer(subject, tracer.pieces)
             rung = climb(tracer, budget - beside, beside)
             break
-    extra = round(rung.cost.work / max(tracer.plain.work, 1) - 1, 3)
-    return rung.savings, rung.cost.peak_bytes + beside, tracer.plain.peak_bytes + beside, extra
+    extra = round(rung.cost.work / max(plain.work, 1) - 1, 3)
+    return OwnPlan(rung.savings, losses, rung.cost.peak_bytes + beside, plain.peak_bytes + beside, extra)
 
 
 @contextmanager
-def _subject(model: nn.Module, inputs: tuple[Any, ...], fake: bool) -> Iterator[Subject]:
+def _subject(model: nn.Module, inputs: Inputs, fake: bool) -> Iterator[Subject]:
     mode, before = FakeTensorMode(allow_non_fake_inputs=True), Snapshot(model.modules())
     gpus = {tensor.device.index for tensor in (*model.parameters(), *tensors_in(inputs)) if tensor.is_cuda}
 
@@ -89,10 +123,11 @@ def _subject(model: nn.Module, inputs: tuple[Any, ...], fake: bool) -> Iterator[
             twins = tree_map_only(Tensor, given, inputs)
 
         def forward() -> Any:
-            result = model(*tree_map_only(Tensor, lambda tensor: tensor, twins))
+            args, kwargs = tree_map_only(Tensor, lambda tensor: tensor, twins)
+            result = model(*args, **kwargs)
             return vars(result) if is_dataclass(result) else result
 
         with torch.random.fork_rng(sorted(gpus)), casts_uncached():
-            yield Subject(model, forward, FusingBackend(_AS_IT_IS), mode, fake, given=tensors_in(twins))
+            yield Subject(model, forward, FusingBackend(_AS_IT_IS), mode, fake, given=tensors_in(twins), checked=True)
     finally:
         before.restore()

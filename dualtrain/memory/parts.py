@@ -6,17 +6,21 @@ in a pass that ends at that layer. Going backward, each layer's two gradient sum
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dualtrain.backends.eager.recompute import held
-from dualtrain.memory.rerun import Ambience, Frame, statistics_held, tracking_norms
+from dualtrain.memory.forward_state import ForwardState, layers_of
+from dualtrain.memory.recompute_check import CheckSchedule
+from dualtrain.memory.rerun import Ambience, Frame
 from dualtrain.memory.whole_batch import Gathered, Norm, WholeBatch, widened
 from dualtrain.models.blocks import SkipPixels
 
 Gradients = Sequence[Tensor | None]
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class Passes:
@@ -24,19 +28,25 @@ class Passes:
 
     mode_type = WholeBatch
 
-    def __init__(self, function: Callable[..., Any], modules: Sequence[nn.Module], size: int, call: Frame) -> None:
-        self._function, self._modules, self._size, self._call = function, modules, size, call
+    def __init__(
+        self, function: Callable[..., Any], modules: Sequence[nn.Module], size: int, call: Frame, checks: CheckSchedule
+    ) -> None:
+        """`function` must treat samples one by one, but for BatchNorm, and use no parameters but those of `modules`."""
+        self._function, self._modules, self._size, self._call, self._checks = function, modules, size, call, checks
+        self.functions = 0
+        """A hash of the functions that a chunk's forward pass called."""
 
     def start(self, inputs: list[Tensor]) -> Any:
         count, size = len(inputs[0]), self._size
         self.parts = [range(start, min(start + size, count)) for start in range(0, count, size)]
         self._ambience, self.whole = Ambience.now(inputs[0].device.type), self.mode_type(count)
-        self._tracking = tracking_norms(self._modules)
+        self.state = ForwardState(self._modules, self._checks.checked)
+        self._samples = self._checks.samples(inputs, self.state.name)
         everything = dict.fromkeys(parameter for module in self._modules for parameter in module.parameters())
         self.parameters = [parameter for parameter in everything if parameter.requires_grad]
         # The inputs are saved before the work, so that an enclosing recomputation can end there.
         learns = self.parameters or any(x.requires_grad for x in inputs)
-        outputs = _InParts.apply(self, held(inputs) if learns else None, *inputs, *self.parameters)
+        outputs = _InParts.apply(self, held(inputs, attached=True) if learns else None, *inputs, *self.parameters)
         return self._results.filled(outputs)
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -51,12 +61,33 @@ class Passes:
                         whole[rows.start : rows.stop] = found.pop(0)
             if not outputs:
                 self.whole.norms[-1].settle()
+        self.functions = hash(tuple(self.whole.functions))
         return tuple(outputs)
 
     def backward(self, inputs: Sequence[Tensor], gradients: Gradients, needed: Sequence[bool]) -> list[Tensor | None]:
         for norm in reversed(self.whole.norms):
             norm.correct(self._sums(norm, inputs, gradients))
         return self.last_pass(inputs, gradients, needed)
+
+    def backward_with_graph(self, inputs: Sequence[Tensor], gradients: Gradients, needed: Sequence[bool]) -> Gradients:
+        """For gradients of gradients, as a gradient penalty takes. Their graph holds the whole batch in any case."""
+        # As views, so that an input which another was computed from gets only its own share.
+        inputs, outputs = [x.view_as(x) for x in inputs], list[Tensor]()
+        args, kwargs = self._call.filled(inputs)
+        with self.state.buffers_restored(), self._ambience.casting(), self.whole.begin(range(len(inputs[0]))):
+            Frame(self._function(*args, **kwargs), outputs)
+            for rows in self.parts:
+                self._check(rows, [y[rows.start : rows.stop] for y in outputs], first=False)
+        pairs = [(y, dy) for y, dy in zip(outputs, gradients, strict=True) if y.requires_grad and dy is not None]
+        sources = [*compress(inputs, needed), *self.parameters]
+        found = iter(
+            torch.autograd.grad(
+                [y for y, _ in pairs], sources, [dy for _, dy in pairs], create_graph=True, allow_unused=True
+            )
+            if pairs
+            else [None] * len(sources)
+        )
+        return [*(next(found) if wanted else None for wanted in needed), *found]
 
     def last_pass(self, inputs: Sequence[Tensor], gradients: Gradients, needed: Sequence[bool]) -> list[Tensor | None]:
         of_inputs = [torch.zeros_like(x) if wanted else None for x, wanted in zip(inputs, needed, strict=True)]
@@ -65,8 +96,10 @@ class Passes:
             parts = [x.requires_grad_(wanted) for x, wanted in zip(_cut(inputs, rows), needed, strict=True)]
             sources = [*(part for part in parts if part.requires_grad), *self.parameters]
             found = list(self._gradients(parts, rows, gradients, sources.copy))
-            for whole in (each for each in of_inputs if each is not None):
-                if (part := found.pop(0)) is not None:
+            for place in compress(range(len(inputs)), needed):
+                if (part := found.pop(0)) is None:
+                    of_inputs[place] = None  # As in the plain model: zeros would let weight decay act on unused layers.
+                elif (whole := of_inputs[place]) is not None:
                     whole[rows.start : rows.stop] = part
             _add(totals, found)
             found = part = None  # type: ignore[assignment]
@@ -98,36 +131,34 @@ class Passes:
 
     def _run(self, parts: Sequence[Tensor], rows: range, counts: bool = False) -> list[Tensor]:
         (args, kwargs), outputs = self._call.filled(parts), list[Tensor]()
-        held_norms = () if counts else self._tracking
-        with statistics_held(held_norms), self._ambience.casting(), self.rules(), self.whole.begin(rows):
-            self._results = Frame(self._function(*args, **kwargs), outputs)
+        # The one run that `counts` leaves its changes in the buffers.
+        with nullcontext() if counts else self.state.buffers_restored(), self._ambience.casting(), self.rules():
+            with self.whole.begin(rows):
+                self._results = Frame(self._function(*args, **kwargs), outputs)
+            self._check(rows, outputs, first=not self.functions)
         return outputs
 
+    def _check(self, rows: range, outputs: list[Tensor], first: bool) -> None:
+        if self._samples:
+            for place, output in enumerate(outputs):
+                (self._samples.keep if first else self._samples.compare)((rows, place), output)
 
-def in_parts(
-    passes: type[Passes],
-    modules: Sequence[nn.Module],
-    size: int,
-    function: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """`function` must treat samples one by one, but for BatchNorm, and use no parameters but those of `modules`."""
-    inputs: list[Tensor] = []
-    call = Frame((args, kwargs), inputs)
+
+def can_cut(modules: Sequence[nn.Module], inputs: Sequence[Tensor], size: int) -> bool:
+    """Whether all the inputs have the same number of samples, which is more than `size`, and no hook looks on."""
     lengths = {len(x) if x.dim() else 0 for x in inputs}
-    if len(lengths) != 1 or lengths.pop() <= size or is_watched(modules):
-        return function(*args, **kwargs)
-    return passes(function, modules, size, call).start(inputs)
+    return len(lengths) == 1 and lengths.pop() > size and not is_watched(modules)
 
 
 def is_watched(modules: Sequence[nn.Module]) -> bool:
     """A hook on a layer or a weight within would take each part for the batch."""
-    layers = [layer for module in modules for layer in module.modules() if layer is not module]
-    hooked = any(layer._forward_hooks or layer._backward_hooks for layer in layers) or not all(
-        isinstance(hook, SkipPixels) for layer in layers for hook in layer._forward_pre_hooks.values()
-    )
-    return hooked or any(parameter._backward_hooks for module in modules for parameter in module.parameters())
+    layers = layers_of(modules)
+    inner = [layer for layer in layers if layer not in modules]
+    if inner and any(getattr(nn.modules.module, f"_global{name}", None) for name in _HOOKS):
+        return True
+    hooks = (hook for layer in inner for name in _HOOKS for hook in getattr(layer, name).values())
+    weights = (weight for layer in layers for weight in layer._parameters.values() if weight is not None)
+    return not all(isinstance(hook, SkipPixels) for hook in hooks) or any(each._backward_hooks for each in weights)
 
 
 class _InParts(torch.autograd.Function):
@@ -138,10 +169,12 @@ class _InParts(torch.autograd.Function):
         return passes.forward(tensors[: len(tensors) - len(passes.parameters)])
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        inputs = ctx.holder.saved_tensors
-        return None, None, *ctx.passes.backward(inputs, gradients, ctx.needs_input_grad[2 : 2 + len(inputs)])
+        inputs, passes = ctx.holder.saved_tensors, ctx.passes
+        passes.state.require_same_weights()
+        backward = passes.backward_with_graph if torch.is_grad_enabled() else passes.backward
+        with passes.state.attributes_restored():
+            return None, None, *backward(inputs, gradients, ctx.needs_input_grad[2 : 2 + len(inputs)])
 
 
 class _Seeded(torch.autograd.Function):

@@ -15,12 +15,13 @@ from dualtrain.loading.augmenting import check_augment_plugins
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.loader import Allocate, empty_batch
+from dualtrain.memory.batch_dependence import depends_on_batch, refuse_custom_norms
 from dualtrain.memory.layout import Layout
-from dualtrain.models.blocks import reached_leaves
+from dualtrain.models.blocks import is_users_code, reached_leaves
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.freezing import frozen_names, set_frozen
 from dualtrain.models.lora import add_lora, is_update
-from dualtrain.models.network import run_model
+from dualtrain.models.network import run_backbone, run_model
 from dualtrain.models.norm import live_norms, regroup_norms
 from dualtrain.models.optimizers import check_optimizer
 from dualtrain.models.survey import Survey, modules_in_eval_mode, survey
@@ -46,6 +47,8 @@ class PhaseModel:
     title: str = ""
     """These two are its phase's."""
     survey: Survey = field(default_factory=Survey)
+    mixes_samples: bool = False
+    """A user's model whose own code looks across the batch. Each pass then takes exactly `train.norm_batch` samples."""
 
     @classmethod
     def examine(cls, recipe: Recipe, encoding: Encoding | int, canvas: Canvas) -> "PhaseModel":
@@ -64,6 +67,7 @@ class PhaseModel:
         )
         if lora := self.recipe.model.lora:
             add_lora(model, lora, self.recipe.run.seed)
+        refuse_custom_norms(model)
         regroup_norms(model, traits)
         fixed = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
         set_frozen(model, [*self.frozen, *fixed])
@@ -72,7 +76,9 @@ class PhaseModel:
     def layout(self, replicas: int) -> Layout:
         train = self.recipe.train
         norm_batch = train.norm_group if self.uses_batch_statistics else None
-        return Layout(train.batch_size, replicas, norm_batch, paired=self.recipe.augment.mixes)
+        return Layout(
+            train.batch_size, replicas, norm_batch, paired=self.recipe.augment.mixes, whole=self.mixes_samples
+        )
 
     def blank_batch(self, count: int, allocate: Allocate) -> Batch:
         return empty_batch(self.canvas, count, allocate, self.encoding.target_width, self.encoding.input_width)
@@ -97,6 +103,7 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
     updates = [name for name, _ in model.named_parameters() if is_update(name)]
     if recipe.model.lora and (idle := [name.rpartition(".")[0] for name in updates if name in unused]):
         _refuse_bypassed(model, idle, drafts[0])
+    mixes = is_users_code(model) and _mixes_samples(drafts[0])
     phase_models: list[PhaseModel] = []
     for draft, phase in zip(drafts, phases(recipe), strict=True):
         named = frozen_names(model, draft.recipe.train.freeze)
@@ -113,12 +120,19 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
             _logits(model.eval(), draft, 2)
         _check_augmentations(draft)
         stateless = tuple(set(frozen).intersection(phase_models[-1].stateless if phase_models else frozen))
-        live = bool(live_norms(model))
+        live = mixes or bool(live_norms(model))
         found = survey(model, draft.recipe, partial(_logits, model, draft, 2), len(frozen) > len(unused), in_eval_mode)
         phase_models.append(
-            replace(draft, frozen=frozen, stateless=stateless, uses_batch_statistics=live, survey=found)
+            replace(
+                draft, frozen=frozen, stateless=stateless, uses_batch_statistics=live, survey=found, mixes_samples=mixes
+            )
         )
     return phase_models
+
+
+def _mixes_samples(phase_model: PhaseModel) -> bool:
+    build, size = partial(phase_model.build, Traits("fp32")), phase_model.recipe.train.image_size
+    return depends_on_batch(build, run_backbone, phase_model.encoding.channels, size)
 
 
 def _refuse_bypassed(model: nn.Module, layers: list[str], phase_model: PhaseModel) -> None:

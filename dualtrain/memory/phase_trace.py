@@ -19,7 +19,7 @@ from dualtrain.memory.savings import BLOCK, Savings
 from dualtrain.memory.snapshot import swap_tensors
 from dualtrain.memory.trace import PassCost, Subject, Tracer
 from dualtrain.memory.ways import demanded
-from dualtrain.models.blocks import compilable_blocks
+from dualtrain.models.blocks import compilable_blocks, is_users_code
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network, memory_format
 from dualtrain.models.norm import RunningStatistics
@@ -65,7 +65,18 @@ class PhaseTracer:
         lasting = self.accumulation > 1 or target.traits.lazy or ways["graphed"]
         self._weigh(model, lasting, ways["graphed"])
         compiled, whole = compilable_blocks(model) if ways["compiled"] else [], recipe.train.int8_activations
-        subject = Subject(model, self._forward, backend, mode, True, lasting, compiled, whole, self._batch)
+        subject = Subject(
+            model,
+            self._forward,
+            backend,
+            mode,
+            True,
+            lasting,
+            compiled,
+            whole,
+            self._batch,
+            checked=is_users_code(model),
+        )
         try:
             self._tracer = Tracer(subject)
         except OwnCheckpoints:

@@ -1,7 +1,6 @@
 """What a piece of a model costs by itself, found on fake tensors. Pieces that look alike are traced once."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,19 +12,20 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
-from dualtrain.memory.chaining import in_order
+from dualtrain.memory.chunking_check import can_chunk
 from dualtrain.memory.fused import FusingBackend
+from dualtrain.memory.isolation import apart, forward_of, isolated
 from dualtrain.memory.likeness import likeness
 from dualtrain.memory.live import tensors_in
 from dualtrain.memory.meter import Meter
-from dualtrain.memory.parts import Gradients, Passes, in_parts
+from dualtrain.memory.parts import Gradients, Passes, can_cut
 from dualtrain.memory.quick_fakes import QuickFakes
-from dualtrain.memory.rerun import Ambience, without_checkpoints
+from dualtrain.memory.recompute_check import CheckSchedule
+from dualtrain.memory.rerun import Ambience, Frame, without_checkpoints
 from dualtrain.memory.savings import KEEP, fused_forwards, part_size
-from dualtrain.memory.separable import is_separable
-from dualtrain.memory.shadows import lift_all, shadow
+from dualtrain.memory.shadows import shadow
 from dualtrain.memory.shapes import Shape, Sink, Tree
-from dualtrain.memory.snapshot import Snapshot, lasting_tensors, swap_tensors
+from dualtrain.memory.snapshot import Purity, lasting_tensors, swap_tensors
 from dualtrain.memory.whole_batch import Norm, WholeBatch
 from dualtrain.models.blocks import layers_fused_with
 from dualtrain.models.norm import GroupedNorm
@@ -93,8 +93,11 @@ def work_in_parts(forward_work: float, work: float, norms: int) -> tuple[float, 
 
 
 class Pieces:
-    def __init__(self, model: nn.Module, backend: FusingBackend, mode: FakeTensorMode, lasting: bool) -> None:
-        """`lasting` gradients are there before the pass, which adds to them."""
+    def __init__(
+        self, model: nn.Module, backend: FusingBackend, mode: FakeTensorMode, lasting: bool, checked: bool
+    ) -> None:
+        """`lasting` gradients are there before the pass, which adds to them. `checked` code is a user's."""
+        self._checked = checked
         self._model, self._backend, self._mode, self._lasting = model, backend, mode, lasting
         self.fakes = QuickFakes(mode)
         self._costs: dict[Any, PieceCost | None] = {}
@@ -105,12 +108,15 @@ class Pieces:
     def cost(self, piece: Piece) -> PieceCost | None:
         """None if it can't be run on fake tensors, or can't be run twice."""
         if (key := self.key(piece)) not in self._costs:
-            self._costs[key] = _apart(self._trace, piece)
+            self._costs[key] = apart(self._trace, piece)
         return self._costs[key]
 
     def is_separable(self, piece: Piece) -> bool:
         if (key := (piece.names, piece.arguments)) not in self._verdicts:
-            self._verdicts[key] = bool(_apart(self._separate, piece))
+            modules, rules = [self._model.get_submodule(name) for name in piece.names], self._backend.rules
+            self._verdicts[key] = can_chunk(
+                modules, piece.arguments, piece.ambience, 1, compare=self._checked, rules=rules
+            )
         return self._verdicts[key]
 
     def key(self, piece: Piece) -> tuple[Any, ...]:
@@ -126,21 +132,11 @@ class Pieces:
         """Gives the piece's modules and all layers within, without the whole trace's shadows and with fake state."""
         modules = [self._model.get_submodule(name) for name in piece.names]
         modules += layers_fused_with(self._model, piece.names[0]) if piece.compiled else []
-        layers = [layer for module in modules for layer in module.modules()]
-        before = Snapshot(layers)
-        try:
-            for module in modules:
-                lift_all(module)
+        with isolated(modules) as layers:
             if not all(isinstance(tensor, FakeTensor) for tensor in lasting_tensors(layers)):
                 with self._mode:
                     swap_tensors(layers, lambda tensor: Shape.of(tensor).empty())
             yield modules[: len(piece.names)], layers
-        finally:
-            before.restore()
-
-    def _separate(self, piece: Piece) -> bool:
-        with self._isolated(piece) as (modules, _), self._mode, piece.ambience.casting(), self._backend.rules():
-            return is_separable(_function(modules), modules, piece.arguments.with_samples)
 
     def _trace(self, piece: Piece) -> PieceCost | None:
         outer, meter = self._backend.meter, Meter(self._backend.target().flops_per_byte, self.fakes)
@@ -149,9 +145,9 @@ class Pieces:
             with self._isolated(piece) as (modules, layers), accumulating(modules, self._lasting):
                 name = piece.names[0]
                 shadow(fused_forwards(self._model, {name: piece.rung}, self._backend, [name] * piece.compiled))
-                function = _function(modules)
+                function = forward_of(modules)
                 if size := part_size(piece.rung):
-                    function = partial(in_parts, _abridged(self._backend.rules), modules, size, function)
+                    function = partial(_in_parts, _abridged(self._backend.rules), modules, size, function)
                 with self._mode:
                     return self._measure(piece, function, layers, meter)
         finally:
@@ -164,13 +160,13 @@ class Pieces:
         state = [meter.follow(tensor, counted=False) for tensor in lasting_tensors(layers)]
         for buffer in (buffer for layer in layers for buffer in layer.buffers(recurse=False)):
             meter.follow(buffer, counted=False)
-        given, before = [meter.follow(x, counted=False) for x in inputs], Snapshot(layers)
+        given, purity = [meter.follow(x, counted=False) for x in inputs], Purity(layers)
         call = partial(function, *args, **kwargs)
         with meter, torch.set_grad_enabled(piece.ambience.gradients):
             with piece.ambience.casting(), self._backend.rules():
                 result = without_checkpoints(call) if piece.rung == KEEP else call()
             results, outputs = Tree.of(result), [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-            repeats = before.is_current() and meter.drew_apart < 0 and len(tensors_in((args, kwargs))) == len(inputs)
+            repeats = purity.holds() and meter.drew_apart < 0 and len(tensors_in((args, kwargs))) == len(inputs)
             if results is None or not repeats or any(each.written >= 0 for each in state):
                 return None
             made, forward_peak, forward_work = [meter.follow(y) for y in outputs], meter.peak, meter.work
@@ -220,15 +216,14 @@ def _forget(parameter: Tensor) -> None:
     parameter.grad = None
 
 
-def _apart(function: Callable[[Piece], Any], piece: Piece) -> Any:
-    """On a thread of its own, which has none of the modes and hooks of the trace that asks. None if it fails."""
-    with ThreadPoolExecutor(1) as pool:
-        work = pool.submit(function, piece)
-        return None if work.exception() else work.result()
-
-
-def _function(modules: Sequence[nn.Module]) -> Callable[..., Any]:
-    return modules[0].forward if len(modules) == 1 else partial(in_order, [module.forward for module in modules])
+def _in_parts(
+    passes: type[Passes], modules: list[nn.Module], size: int, function: Any, *args: Any, **kwargs: Any
+) -> Any:
+    inputs: list[Tensor] = []
+    call = Frame((args, kwargs), inputs)
+    if not can_cut(modules, inputs, size):
+        return function(*args, **kwargs)
+    return passes(function, modules, size, call, CheckSchedule(False)).start(inputs)
 
 
 def _abridged(rules_of_target: Callable[[], AbstractContextManager[Any]]) -> type[Passes]:

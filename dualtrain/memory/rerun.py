@@ -1,12 +1,12 @@
-"""What must be the same, or must not happen twice, when a piece of a model is run again."""
+"""The arguments and the autocast settings of a call, kept so that it can be made again."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from dualtrain.memory.live import tensors_in
@@ -43,6 +43,11 @@ class Frame:
         places = {tensor: place for place, tensor in enumerate(tensors)}
         self._leaves = [(places[leaf], None) if isinstance(leaf, Tensor) else (None, leaf) for leaf in leaves]
 
+    @property
+    def objects(self) -> list[Any]:
+        """All that is not a tensor."""
+        return [leaf for place, leaf in self._leaves if place is None]
+
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         return tree_unflatten(
             [leaf if place is None else tensors[place] for place, leaf in self._leaves], self._structure
@@ -75,26 +80,3 @@ def without_checkpoints(forward: Callable[[], Any]) -> Any:
     if any(node.name().startswith("CheckpointFunction") for node in backward_nodes(tensors_in(result))):
         raise OwnCheckpoints
     return result
-
-
-def tracking_norms(modules: Iterable[nn.Module]) -> list[Any]:
-    """The layers within that move their own running statistics."""
-    layers = (layer for module in modules for layer in module.modules())
-    return list(dict.fromkeys(layer for layer in layers if is_tracking(layer)))
-
-
-def is_tracking(layer: nn.Module) -> bool:
-    return hasattr(layer, "track_running_stats") and hasattr(layer, "momentum")
-
-
-@contextmanager
-def statistics_held(norms: Sequence[Any]) -> Iterator[None]:
-    """A batch counts once, however often it is run."""
-    before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
-    for norm in norms:
-        norm.momentum, norm.num_batches_tracked = 0.0, torch.zeros((), dtype=torch.long, device="cpu")
-    try:
-        yield
-    finally:
-        for norm, (momentum, count) in zip(norms, before, strict=True):
-            norm.momentum, norm.num_batches_tracked = momentum, count

@@ -1,7 +1,7 @@
 """The exact savings that a plan can ask for, and how they are put on a model and taken off again."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.memory.chaining import chained_forwards
+from dualtrain.memory.chunking_check import Chunked
 from dualtrain.memory.chunks import chunked_forwards, separable_front
-from dualtrain.memory.parts import Passes, in_parts
-from dualtrain.memory.rerun import Ambience, Frame, casts_uncached, statistics_held, tracking_norms
+from dualtrain.memory.forward_state import ForwardState
+from dualtrain.memory.recompute_check import CheckSchedule
+from dualtrain.memory.rerun import Ambience, Frame, casts_uncached
 from dualtrain.memory.shadows import Forwards, method_of, shadow
 from dualtrain.models.blocks import Chain, layers_fused_with, pass_on
 from dualtrain.models.drop_path import forwards_with_rates_as_data
@@ -65,10 +67,16 @@ def part_size(rung: str) -> int:
     return int(rung.removeprefix(PARTS)) if rung.startswith(PARTS) else 0
 
 
-def apply_savings(model: nn.Module, savings: Savings, saver: Saver, compiled: Iterable[str] = ()) -> Callable[[], None]:
-    """Shadow modules' `forward`, which leaves their names and state alone. Returns what undoes it."""
-    forwards = fused_forwards(model, savings.blocks, saver, still_compiled(model, savings, compiled))
-    return shadow(chained_forwards(model, forwards, savings.blocks, list(savings.runs), partial(wrapped, model, saver)))
+def apply_savings(
+    model: nn.Module, savings: Savings, saver: Saver, compiled: Iterable[str] = (), checked: bool = False
+) -> Callable[[], None]:
+    """Shadow modules' `forward`, which leaves their names and state alone. Returns what undoes it.
+
+    A user's code is `checked` as it runs, since it may act otherwise than when it was planned.
+    """
+    forwards = fused_forwards(model, savings.blocks, saver, still_compiled(model, savings, compiled), checked)
+    wrap = partial(wrapped, model, saver, checked=checked)
+    return shadow(chained_forwards(model, forwards, savings.blocks, savings.runs, wrap))
 
 
 def still_compiled(model: nn.Module, savings: Savings, compiled: Iterable[str]) -> list[str]:
@@ -79,7 +87,9 @@ def still_compiled(model: nn.Module, savings: Savings, compiled: Iterable[str]) 
     return [name for name in compiled if model.get_submodule(name) not in inside]
 
 
-def fused_forwards(model: nn.Module, blocks: dict[str, str], saver: Saver, compiled: Sequence[str]) -> Forwards:
+def fused_forwards(
+    model: nn.Module, blocks: dict[str, str], saver: Saver, compiled: Sequence[str], checked: bool = False
+) -> Forwards:
     """Of the blocks that are compiled, or recompute their norms, or run in chunks."""
     forwards: Forwards = {}
     for name in compiled:
@@ -90,42 +100,69 @@ def fused_forwards(model: nn.Module, blocks: dict[str, str], saver: Saver, compi
     for name, rung in blocks.items():
         block = model.get_submodule(name)
         if rung in CHUNKS:
-            forwards[block] = partial(_recomputed, saver, False, (), block.forward)
+            forwards[block] = Checkpointed(saver, [block], block.forward, checked)
             if separable_front(block):  # A saved plan may be older than this timm.
-                forwards |= chunked_forwards(block, CHUNKS[rung], partial(_recomputed, saver, False, ()))
+                forwards |= chunked_forwards(block, CHUNKS[rung], partial(_checkpointed_chunk, saver, block))
         elif rung == NORMS and name not in compiled:
-            forwards[block] = partial(_recomputed, saver, True, tracking_norms([block]), method_of(block))
+            forwards[block] = Checkpointed(saver, [block], method_of(block), checked, keep_products=True)
     return forwards
 
 
 def wrapped(
-    model: nn.Module, saver: Saver, names: Sequence[str], rung: str, function: Callable[..., Any]
+    model: nn.Module, saver: Saver, names: Sequence[str], rung: str, function: Callable[..., Any], checked: bool = False
 ) -> Callable[..., Any]:
     """The rungs that take a module, or a run, as it is."""
     modules = [model.get_submodule(name) for name in names]
-    if rung == BLOCK:
-        return partial(_recomputed, saver, False, tracking_norms(modules), function)
-    return partial(in_parts, Passes, modules, part_size(rung), function) if part_size(rung) else function
+    whole = Checkpointed(saver, modules, function, checked)
+    if size := part_size(rung):
+        return Chunked(modules, size, function, whole, checked)
+    return whole if rung == BLOCK else function
 
 
-def _recomputed(
-    saver: Saver, keep_products: bool, norms: Sequence[Any], function: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    if not torch.is_grad_enabled():
-        return function(*args, **kwargs)
-    # Only as arguments of their own can tensors be dropped by an enclosing recomputation. It also copies lists, to
-    # which DenseNet goes on appending.
-    tensors: list[Tensor] = []
-    frame, again = Frame((args, kwargs), tensors), False
+class Checkpointed:
+    """A function of some modules under activation checkpointing. Its recomputation sees them as they were."""
 
-    # Compiled code is tied to that switch, so it is left alone where it has no effect.
-    casts = bool(tensors) and Ambience.now(tensors[0].device.type).autocast is not None
+    def __init__(
+        self,
+        saver: Saver,
+        modules: Sequence[nn.Module],
+        function: Callable[..., Any],
+        checked: bool = False,
+        keep_products: bool = False,
+    ) -> None:
+        self._saver, self._modules, self._function, self._keep_products = saver, modules, function, keep_products
+        self._checks = CheckSchedule(checked)
 
-    def run(*tensors: Tensor) -> Any:
-        nonlocal again
-        given, named = frame.filled(tensors)
-        with statistics_held(norms if again else ()), casts_uncached() if casts else nullcontext():
-            again = True
-            return function(*given, **named)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._function(*args, **kwargs)
+        # Only as arguments of their own can tensors be dropped by an enclosing recomputation. It also copies lists, to
+        # which DenseNet goes on appending.
+        tensors: list[Tensor] = []
+        frame, again = Frame((args, kwargs), tensors), False
+        state = ForwardState(self._modules, self._checks.checked, frame.objects)
+        samples = self._checks.samples(tensors, state.name)
 
-    return saver.recompute(run, *tensors, keep_products=keep_products)
+        # Compiled code is tied to that switch, so it is left alone where it has no effect.
+        casts = bool(tensors) and Ambience.now(tensors[0].device.type).autocast is not None
+
+        def run(*tensors: Tensor) -> Any:
+            nonlocal again
+            (given, named), recomputing, again = frame.filled(tensors), again, True
+            with ExitStack() as stack:
+                if recomputing:
+                    state.require_same_weights()
+                    stack.enter_context(state.restored())
+                if samples:
+                    stack.enter_context(samples.of_saved_tensors(recomputing))
+                if casts:
+                    stack.enter_context(casts_uncached())
+                return self._function(*given, **named)
+
+        result = self._saver.recompute(run, *tensors, keep_products=self._keep_products)
+        state.end_forward()
+        return result
+
+
+def _checkpointed_chunk(saver: Saver, block: nn.Module, function: Callable[..., Any], x: Tensor) -> Any:
+    return Checkpointed(saver, [block], function)(x)

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from dualtrain.memory.chaining import chained_forwards
 from dualtrain.memory.fused import FusingBackend
+from dualtrain.memory.isolation import quiet_fakes
 from dualtrain.memory.live import Stored, tensors_in
 from dualtrain.memory.meter import Meter, total_bytes
 from dualtrain.memory.outline import Call, Uses
@@ -26,7 +27,7 @@ from dualtrain.memory.rerun import Ambience, without_checkpoints
 from dualtrain.memory.savings import BLOCK, KEEP, Savings, part_size, still_compiled, wrapped
 from dualtrain.memory.shadows import Forwards, shadow
 from dualtrain.memory.shapes import Sink, Tree
-from dualtrain.memory.snapshot import Snapshot, lasting_tensors
+from dualtrain.memory.snapshot import Purity, lasting_tensors
 from dualtrain.memory.stand_ins import StandIn
 from dualtrain.models.blocks import is_block, layers_fused_with, pass_on
 
@@ -49,6 +50,8 @@ class Subject:
     """Nothing stands in, so no savings can be searched."""
     given: Sequence[Tensor] = ()
     """Inputs that are there before the pass, and so are not counted."""
+    checked: bool = False
+    """It is a user's code, so batch chunking is first tried on real numbers."""
 
 
 @dataclass
@@ -75,11 +78,11 @@ class Tracer:
     def __init__(self, subject: Subject, pieces: Pieces | None = None, opened: Collection[str] = ()) -> None:
         """The `opened` modules are looked into, though they are small enough for blocks."""
         self.subject, self.opened = subject, opened
-        self.pieces = pieces or Pieces(subject.model, subject.backend, subject.mode, subject.lasting)
+        self.pieces = pieces or Pieces(subject.model, subject.backend, subject.mode, subject.lasting, subject.checked)
         self.root, self.calls = Call("", 0), defaultdict[str, list[Call]](list)
         survey = _Survey(self, Savings())
         self.plain = survey.run()
-        self.busy = survey.uses.busy
+        self.busy, self.upsampled_losses = survey.uses.busy, survey.uses.takers_of_upsampled_losses(self.root)
 
     def step(self, savings: Savings) -> PassCost:
         return _Pass(self, savings).run()
@@ -104,7 +107,14 @@ class _Pass:
         undo = shadow(chained_forwards(model, forwards, self.savings.blocks, self.savings.runs, self._wrapped))
         fakes = subject.mode if subject.fake else nullcontext()
         try:
-            with fakes, meter, torch.enable_grad(), accumulating([model], subject.lasting), torch.random.fork_rng([]):
+            with (
+                quiet_fakes(),
+                fakes,
+                meter,
+                torch.enable_grad(),
+                accumulating([model], subject.lasting),
+                torch.random.fork_rng([]),
+            ):
                 outputs = [leaf for leaf in tree_leaves(self.forward()) if isinstance(leaf, Tensor)]
                 self.go(meter.time)
                 self.cost.kept, self.cost.forward_works = meter.living(), dict(self.cost.works)
@@ -183,6 +193,7 @@ class _Survey(_Pass):
             result = self.subject.forward() if self.subject.whole else without_checkpoints(self.subject.forward)
         self.uses.note(tree_leaves(result))
         self.tracer.root.last = self.meter.time
+        self._mark_later_writes()
         return result
 
     def watched(self) -> list[tuple[str, nn.Module]]:
@@ -196,16 +207,17 @@ class _Survey(_Pass):
             call = self._begin(name, module, args, kwargs)
             if call.cost:
                 self.uses.note(given)
+            self.uses.note_handed_on(given)
             acted = call.cost is not None and not call.cost.passes_on
             if call.cost is not None and acted:
                 result = self.stand_in(call.cost, call.first, False, args, kwargs)
         if not acted:
             with self._unseen():
-                before, count = Snapshot([module]), len(given)
+                purity, count = Purity([module]), len(given)
             del given
             result = forward(*args, **kwargs)
             with self._unseen():
-                call.changes_state = not before.is_current() or len(tensors_in((args, kwargs))) != count
+                call.changes_state = not purity.holds() or len(tensors_in((args, kwargs))) != count
             call.changes_state |= self.meter.drew_apart >= call.first or any(
                 each.written >= call.first for each in self.state
             )
@@ -214,6 +226,13 @@ class _Survey(_Pass):
             call.output_bytes, self._open.pop().last = total_bytes(result), self.meter.time
             self._tick()
         return result
+
+    def _mark_later_writes(self) -> None:
+        """A module can't be recomputed if its tensors are changed after its call, as a parent may do to a queue."""
+        if any(each.written >= 0 for each in self.state):
+            for call in self.tracer.root.walk():
+                tensors = lasting_tensors(self.subject.model.get_submodule(call.name).modules())
+                call.changes_state |= any(self.meter.follow(each, False).written >= call.first for each in tensors)
 
     def _begin(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Call:
         self._tick()

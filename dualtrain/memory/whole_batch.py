@@ -17,6 +17,7 @@ from dualtrain.models.joined_norm import joined_norm, of_each_replica
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _FILLS = (Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_)
 _FACTORIES = (torch.rand, torch.randn)
+_RESHAPES = (Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, Tensor.unflatten, torch.reshape)
 _LIKES = (torch.rand_like, torch.randn_like)
 
 
@@ -120,6 +121,17 @@ def _tidy(x: Tensor) -> Tensor:
     return x.as_strided(x.shape, (max(map(operator.mul, x.shape[1:], x.stride()[1:])), *x.stride()[1:]))
 
 
+def _laid_out_as_in_a_batch(x: Tensor) -> Tensor:
+    """One image whose tokens are reshaped to a grid would no longer count as channels last, as its batch does.
+
+    The next layers would then give channels first, and dropout would draw its mask in another order.
+    """
+    if x.dim() < 4 or len(x) != 1 or x.stride(0) >= x.numel() or x.is_contiguous():
+        return x
+    order = sorted(range(1, x.dim()), key=lambda axis: -x.stride()[axis])
+    return x.squeeze(0).permute([axis - 1 for axis in order]).unsqueeze(0).movedim(list(range(1, x.dim())), order)
+
+
 class WholeBatch(TorchFunctionMode):
     """Active while a part runs. It knows norms and draws by their order, which is the same in every pass."""
 
@@ -131,16 +143,19 @@ class WholeBatch(TorchFunctionMode):
         self._count, self._draws = count, list[Tensor]()
 
     def begin(self, rows: range) -> "WholeBatch":
-        self._rows, self._norms_seen, self._draws_seen = rows, 0, 0
+        """With all rows, BatchNorm is left to itself, and only the draws are repeated."""
+        self._rows, self._norms_seen, self._draws_seen, self.functions = rows, 0, 0, list[Any]()
         return self
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if normalises(func, kwargs):
+        self.functions.append(func)
+        if normalises(func, kwargs) and len(self._rows) < self._count:
             return self._normalised(func, *args, **kwargs)
         if (shape := drawn_shape(func, args, kwargs)) is not None:
             return self._drawn(func, shape, args, kwargs)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return _laid_out_as_in_a_batch(result) if func in _RESHAPES else result
 
     def meet_unknown(self, norm: Norm, x: Tensor) -> None:
         norm.gather(x)

@@ -32,6 +32,12 @@ def is_block(module: nn.Module) -> bool:
     )
 
 
+def is_users_code(model: nn.Module) -> bool:
+    """Whether any layer comes from elsewhere than timm, torch or dualtrain, or was put together by a user."""
+    packages = {type(layer).__module__.partition(".")[0] for layer in model.modules()}
+    return not type(model).__module__.startswith("timm.") or not packages <= {"timm", "torch", "dualtrain"}
+
+
 def compilable_blocks(model: nn.Module) -> list[str]:
     """Those in which there is something to fuse."""
     blocks = {name: model.get_submodule(name) for name in find_blocks(model)}

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -14,13 +15,14 @@ from dualtrain.backends.protocol import Backend, Target
 from dualtrain.console import warn
 from dualtrain.errors import RunError, one_line
 from dualtrain.loading.batch import Batch
+from dualtrain.memory.forward_state import ForwardState
 from dualtrain.memory.live import LiveBytes
 from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.memory.plan import PhasePlan
 from dualtrain.memory.planner import budget_bytes, choose_phase, closest_phase
 from dualtrain.memory.savings import apply_savings
 from dualtrain.memory.ways import WAYS, with_hardware
-from dualtrain.models.blocks import compilable_blocks
+from dualtrain.models.blocks import compilable_blocks, is_users_code
 from dualtrain.models.freezing import set_frozen
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
@@ -114,7 +116,7 @@ class FittedStep:
         self._install(plan)
         # There, a graph that does not fit fails to compile, before it changes anything.
         if not self._backend.traits.lazy:
-            self._persisting(self._rehearse)
+            self._persisting(self._rehearse_unseen)
 
     def _start_or_drop_ways(self, plan: PhasePlan) -> None:
         """A verdict may come from another machine with the same card, and this one may lack a C compiler."""
@@ -135,7 +137,8 @@ class FittedStep:
     def _install(self, plan: PhasePlan) -> None:
         backend, model = self._backend, self._state.model
         self.plan = plan
-        self._undo = apply_savings(model, plan.savings, backend, compilable_blocks(model) if plan.compiled else ())
+        compiled = compilable_blocks(model) if plan.compiled else ()
+        self._undo = apply_savings(model, plan.savings, backend, compiled, checked=is_users_code(model))
         grouping = self._phase_model.layout(self._target.replicas).grouping(plan.micro_batch, backend)
         parts = self._state, self._phase_model, backend, grouping, plan.accumulation
         if backend.traits.lazy:
@@ -145,6 +148,12 @@ class FittedStep:
             self._step = Step(*parts, compiled=plan.compiled, graphed=plan.graphed, images_at_once=size)
         backend.search_kernels(plan.autotuned)
         backend.limit_memory(self._budget)
+
+    def _rehearse_unseen(self) -> None:
+        """A user's model may count its calls, or keep statistics of its own."""
+        model = self._state.model
+        with ForwardState([model], checked=True).restored() if is_users_code(model) else nullcontext():
+            self._rehearse()
 
     def _rehearse(self) -> None:
         """One pass on blank images, beside as many bytes as training will hold. It changes no state."""

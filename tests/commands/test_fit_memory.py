@@ -234,6 +234,40 @@ def test_a_detector_saves_in_its_backbone_and_gives_the_same_losses():
     assert_same(after_passes(small, inputs), after_passes(model, inputs))
 
 
+class Decoder(nn.Module):
+    """As an FPN's, it takes a list, of which it ignores the first."""
+
+    def __init__(self):
+        super().__init__()
+        self.sides, self.drop = nn.ModuleList(nn.Conv2d(3, 48, 1) for _ in range(2)), nn.Dropout2d(0.2, inplace=True)
+        self.last = nn.Conv2d(48, 3, 1)
+
+    def forward(self, features):
+        levels = [side(x).tanh() for side, x in zip(self.sides, features[1:], strict=True)]
+        return self.last(self.drop(torch.stack(levels).sum(0)))
+
+
+class Pyramid(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.levels = nn.ModuleList(Applying(lambda x: x - x.mean(0)) for _ in range(3))
+        self.decoder, self.head = Decoder(), nn.Conv2d(3, 2, 1)
+        for level in self.levels:
+            level.first, level.norm, level.last = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 3, 1)
+
+    def forward(self, x):
+        return self.head(self.decoder([x := level(x) for level in self.levels]))
+
+
+@pytest.mark.slow
+def test_a_feature_pyramid_fits_a_third():
+    model, inputs = Pyramid().double(), images(8)
+    small, plan = fitted(model, inputs)
+    assert real_bytes(small, inputs) < real_bytes(model, inputs) / 3
+    assert plan.tensor_bytes == pytest.approx(real_bytes(small, inputs), rel=0.1)
+    assert_same(after_passes(small, inputs), after_passes(model, inputs))
+
+
 def _rank_under_ddp(rank, file):
     dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
     results = []

@@ -10,7 +10,7 @@ from torchvision.ops import stochastic_depth
 
 from dualtrain.memory.own_model import EagerSaver
 from dualtrain.memory.savings import BLOCK, NORMS, Savings, apply_savings
-from dualtrain.memory.separable import is_separable
+from dualtrain.memory.separable import separable_operators
 from tests.support.own_models import Applying, UNet, after_passes, assert_same
 
 
@@ -83,7 +83,8 @@ def test_a_block_in_parts_has_the_plain_results_masks_and_statistics(name, size)
 def test_only_what_treats_samples_one_by_one_is_separable(name):
     with FakeTensorMode():
         block = Applying((ONE_BY_ONE | TOGETHER)[name])
-        assert is_separable(block, [block], lambda count: ((torch.empty(count, 3, 8, 8),), {})) == (name in ONE_BY_ONE)
+        operators = separable_operators(block, [block], lambda count: ((torch.empty(count, 3, 8, 8),), {}), (1, 5))
+    assert (operators is not None) == (name in ONE_BY_ONE)
 
 
 @pytest.mark.parametrize(

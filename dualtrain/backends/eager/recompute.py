@@ -70,9 +70,9 @@ class _Reuse(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def held(inputs: Sequence[Tensor]) -> Tensor:
+def held(inputs: Sequence[Tensor], attached: bool = False) -> Tensor:
     """An empty tensor whose `grad_fn` has saved the inputs. So an enclosing recomputation can drop them."""
-    return _Held.apply(torch.empty(0, requires_grad=True), *(x.detach() for x in inputs))
+    return _Held.apply(torch.empty(0, requires_grad=True), *(x if attached else x.detach() for x in inputs))
 
 
 class _Held(torch.autograd.Function):
