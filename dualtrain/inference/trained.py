@@ -100,7 +100,8 @@ class Backbone:
         pretrained = settings.pretrained and not settings.init_from and backend.rank == 0
         model = build_model(settings, self.encoding, [size], pretrained=pretrained, views=self.views)
         if start := settings.init_from:
-            on_writer(backend, lambda: load_initial_weights(model, start, [], settings.init_ema))
+            stated = bool(settings.mean or settings.std or self.encoding.scales)
+            on_writer(backend, lambda: load_initial_weights(model, start, [], settings.init_ema, stated))
         model = place_model(model, backend)
         backend.broadcast(list(model.state_dict().values()))
         return Network(model, self.recipe, backend).eval()

@@ -20,7 +20,7 @@ from dualtrain.memory.layout import Layout
 from dualtrain.models.blocks import is_users_code, reached_leaves
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.freezing import frozen_names, set_frozen
-from dualtrain.models.lora import add_lora, is_update
+from dualtrain.models.lora import add_lora
 from dualtrain.models.network import run_backbone, run_model
 from dualtrain.models.norm import live_norms, regroup_norms
 from dualtrain.models.optimizers import check_optimizer
@@ -100,9 +100,6 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
     in_eval_mode = modules_in_eval_mode(model)
     reached = reached_leaves([_logits(model.eval(), drafts[0], 2)])
     unused = [name for name, parameter in model.named_parameters() if id(parameter) not in reached]
-    updates = [name for name, _ in model.named_parameters() if is_update(name)]
-    if recipe.model.lora and (idle := [name.rpartition(".")[0] for name in updates if name in unused]):
-        _refuse_bypassed(model, idle, drafts[0])
     mixes = is_users_code(model) and _mixes_samples(drafts[0])
     phase_models: list[PhaseModel] = []
     for draft, phase in zip(drafts, phases(recipe), strict=True):
@@ -133,17 +130,6 @@ def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Reci
 def _mixes_samples(phase_model: PhaseModel) -> bool:
     build, size = partial(phase_model.build, Traits("fp32")), phase_model.recipe.train.image_size
     return depends_on_batch(build, run_backbone, phase_model.encoding.channels, size)
-
-
-def _refuse_bypassed(model: nn.Module, layers: list[str], phase_model: PhaseModel) -> None:
-    """Of layers whose updates the loss does not reach. It does no harm where it doesn't reach their weights either."""
-    weights = {name: model.get_parameter(f"{name}.weight").requires_grad_() for name in layers}
-    reached = reached_leaves([_logits(model, phase_model, 2)])
-    if read := [name for name, weight in weights.items() if id(weight) in reached]:
-        raise UserError(
-            f"model.lora: the model reads the weight of {read[0]} without calling that layer, so an update would do "
-            "nothing. Name other layers in model.lora.layers."
-        )
 
 
 def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:

@@ -5,6 +5,7 @@ import re
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,11 @@ from dualtrain.errors import UserError
 
 _WRAPPERS = ("_orig_mod",)
 _DEEPEST = 2
-_AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])|E(MA|ma)(?![a-z])")
+_AVERAGE = re.compile(
+    r"(?<![a-z])(ema|swa|avg)(?![a-z])|(EMA|Ema|SWA)(?![a-z])|(?i:teacher|target|momentum|average|shadow)|_k(?!\w)"
+)
+"""Self-distillation calls its moving average the teacher, the target or the momentum encoder, and MoCo `encoder_k`."""
+_OPTIMIZER = re.compile(r"optimi[sz]er")
 _BESIDE_THE_AVERAGE = "current_model_state"
 """Where Lightning's WeightAveraging keeps the model, while `state_dict` holds the average."""
 
@@ -62,24 +67,37 @@ def _tensors(content: Any, prefix: str, depth: int) -> Iterator[tuple[str, Tenso
             yield from _tensors(value, f"{prefix}{key}.", depth + 1)
 
 
-def model_within(
-    tensors: dict[str, Tensor], names: Collection[str], averaged: bool
-) -> tuple[str, dict[str, Tensor], list[str]]:
-    """Where most of a model's `names` are found, in words, then the tensors there, and those that lie beside them.
-
-    Of two copies, the one called `ema` is the `averaged` one.
-    """
+def sections(tensors: dict[str, Tensor], names: Collection[str]) -> tuple[list["Section"], list["Section"]]:
+    """The places that hold most of a model's `names`, and then the others that are large enough to hold a model."""
     tensors = {
         ".".join(part for part in name.split(".") if part not in _WRAPPERS): each for name, each in tensors.items()
     }
-    cuts = ((name[:at], name[at:]) for name in tensors for at in range(len(name)) if not at or name[at - 1] == ".")
-    found = Counter(prefix for prefix, rest in cuts if rest in names)
-    copies = [prefix for prefix, count in found.items() if count >= 0.9 * max(found.values())] or [""]
-    prefix = max(
-        copies, key=lambda each: (bool(_AVERAGE.search(each)) - (_BESIDE_THE_AVERAGE in each)) * (2 * averaged - 1)
-    )
-    others, section = tuple(each for each in copies if each), prefix.partition(".")[0] + "."
-    own = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
-    beside = [name for name in tensors if not name.startswith(others) and name.startswith(section)]
-    rivals = "".join(f", and not from {each.rstrip('.')}" for each in copies if each != prefix and prefix)
-    return prefix.rstrip(".") + rivals, own, beside
+    cuts = [(name[:at], name[at:]) for name in tensors for at in range(len(name)) if not at or name[at - 1] == "."]
+    cuts = [(prefix, rest) for prefix, rest in cuts if not _OPTIMIZER.search(prefix)]
+    found, sizes = Counter(prefix for prefix, rest in cuts if rest in names), Counter(prefix for prefix, _ in cuts)
+    copies = [prefix for prefix, count in found.items() if count >= 0.9 * max(found.values())]
+    others = [prefix for prefix, count in sizes.items() if count >= len(names) / 2 and prefix not in copies]
+    return [Section.of(tensors, each, copies) for each in copies], [Section.of(tensors, each, []) for each in others]
+
+
+@dataclass(frozen=True, eq=False)
+class Section:
+    """The tensors of a file whose names start alike."""
+
+    name: str
+    tensors: dict[str, Tensor]
+    """Without that start."""
+    beside: list[str]
+    """The file's others in the same entry, but for the model's copies."""
+
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor], prefix: str, copies: list[str]) -> "Section":
+        taken, entry = tuple(each for each in (prefix, *copies) if each), prefix.partition(".")[0] + "."
+        own = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+        beside = [name for name in tensors if name.startswith(entry) and not name.startswith(taken)]
+        return cls(prefix.rstrip("."), own, beside)
+
+    @property
+    def averaging(self) -> int:
+        """1 if its name says that it is a moving average, -1 if it says that it is not, and otherwise 0."""
+        return bool(_AVERAGE.search(self.name)) - (_BESIDE_THE_AVERAGE in self.name)

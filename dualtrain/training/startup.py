@@ -10,6 +10,7 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.errors import UserError, quoted
 from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.models.freezing import set_frozen
+from dualtrain.models.lora import keep_updates
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
 from dualtrain.plugins import registered
@@ -28,10 +29,10 @@ def initial_state(backend: Backend, phase_models: list[PhaseModel], snapshot: Sn
     if settings.pretrained and snapshot is None and registered("model", settings.name):
         on_writer(backend, partial(_check_frozen, model, first))
     if settings.init_from and snapshot is None:
-        on_writer(
-            backend,
-            partial(load_initial_weights, model, settings.init_from, first.encoding.main.names, settings.init_ema),
-        )
+        stated, classes = bool(settings.mean or settings.std or first.encoding.scales), first.encoding.main.names
+        on_writer(backend, partial(load_initial_weights, model, settings.init_from, classes, settings.init_ema, stated))
+    if settings.lora and snapshot is not None:
+        keep_updates(model, [name.removeprefix("model/") for name in snapshot.tensors])
     model = place_model(model, backend)
     if snapshot is None:
         backend.broadcast(list(model.state_dict().values()))

@@ -63,7 +63,7 @@ def test_the_narrowest_pattern_sets_each_rate_and_frozen_patterns_stay(table_sha
     [
         ({"train.lr_scale": {"block.*": 2}}, r"train.lr_scale: the model has no block\.\*"),
         ({"train.freeze": ["blocks.*.attn", "attn"]}, r"no attn\..*Did you mean \*\.attn"),
-        ({"model.lora": {"layers": "blocks.*.norm1"}}, "holds no plain linear layer"),
+        ({"model.lora": {"layers": "blocks.*.norm1"}}, "holds no linear layer"),
         ({"model.lora": {}, "model.name": "test_resnet", "model.args": {}}, "Name its convolutions"),
     ],
 )
