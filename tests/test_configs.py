@@ -186,7 +186,7 @@ def test_whales(run_commands):
     ]
     write_table(Path("train.csv"), rows)
     write_table(Path("sample_submission.csv"), [{"image": f"te{n}.jpg", "predictions": "a b c d e"} for n in range(12)])
-    run_commands("whales.yaml", f"{BRIEF} model.embedding=8")
+    run_commands("whales.yaml", f"{BRIEF} model.embedding=16 train.epochs=8")
     found = [row["predictions"].split() for row in read_table("submission.csv")]
     assert [names[0] for names in found] == [f"w{n}" for n in range(12)] and {len(set(names)) for names in found} == {5}
     held_out = read_table("runs/whales/predictions.csv")

@@ -115,7 +115,7 @@ def held_out_only(scorings: list[Scoring]) -> list[Scoring]:
     seen = frozenset().union(*(each.trained_on for each in scorings))
     if not seen:
         return scorings
-    ids, name = scorings[0].blank.cases.ids, next(each.blank.name for each in scorings if each.trained_on)
+    ids, name = scorings[0].blank.cases.ids, " or ".join(each.blank.name for each in scorings if each.trained_on)
     fault = (
         f"{name} was trained on {len(seen):,} of the {len(ids):,} samples, such as {min(seen)}, or on their patients "
         "or copies"

@@ -129,12 +129,13 @@ def ids(run):
     return [json.loads(path.read_text())["id"] for path in sorted(run.glob("fold-*/run.json"))]
 
 
-def test_runs_on_other_samples_are_refused_unless_they_get_one_input(runs, table_shards, capsys):
+def test_runs_on_other_samples_are_refused_unless_they_get_one_input(runs, table_shards):
     folds = [runs[0].dir / "fold-0", runs[1].dir / "fold-1"]
     with pytest.raises(dualtrain.UserError, match=r"different validation samples.*share 0"):
         dualtrain.evaluate(folds)
-    assert len(dualtrain.evaluate(folds, table_shards).runs) == 2
-    assert "48 of the 96 samples" in capsys.readouterr().err
+    with pytest.raises(dualtrain.UserError, match="trained on 96 of the 96 samples"):
+        dualtrain.evaluate(folds, table_shards)
+    assert len(dualtrain.evaluate(folds, table_shards, include_trained=True).runs) == 2
 
 
 @pytest.mark.parametrize("intruder", ["of another split", "a copy"])
@@ -144,7 +145,7 @@ def test_no_command_takes_folds_of_different_splits_for_one_run(runs, table_shar
     if intruder == "a copy":
         shutil.copytree(run / "fold-0", run / "fold-1")
     else:
-        dualtrain.train(tiny_recipe(table_shards, run / "fold-1", FOLDS | {"data.validation": {"folds": 2, "fold": 1}}))
+        dualtrain.train(tiny_recipe(table_shards, run / "fold-1", FOLDS | {"data.validation": {"folds": 3, "fold": 1}}))
     for command in (dualtrain.evaluate, dualtrain.load, partial(dualtrain.report, out=tmp_path / "report.html")):
         with pytest.raises(dualtrain.UserError, match=r"differ in data\.validation|hold out the same samples"):
             command(run)

@@ -9,6 +9,7 @@ from PIL import Image
 import dualtrain
 from dualtrain import Roi, UserError
 from dualtrain.inference.activation import ActivationMaps
+from dualtrain.training.job import Job
 from tests.support import layouts
 from tests.support.results import largest_difference, read_table, read_weights
 from tests.support.scans import save_set, spotted
@@ -109,13 +110,12 @@ def test_other_families_have_an_activation_map(table, tmp_path, model):
     assert ActivationMaps(str(run), None)(0, spotted(0, [(20, 20)])).interest.std() > 0
 
 
-def test_regions_from_a_run_that_saw_the_labels_come_with_a_warning(table, finder, tmp_path, capfd):
-    dualtrain.pack(table, tmp_path / "seen", roi=Roi(run=finder))
-    assert "trained on the labels of 40 of these 48 images" in capfd.readouterr().err
-    (tmp_path / "new").mkdir()
-    shutil.copy(table.with_name("images") / "45.png", tmp_path / "new")
-    dualtrain.pack(tmp_path / "new", tmp_path / "unseen", roi=Roi(run=finder))
-    assert "Warning" not in capfd.readouterr().err
+def test_a_run_on_regions_is_not_validated_on_what_their_finder_was_trained_on(table, finder, tmp_path):
+    shards = dualtrain.pack(table, tmp_path / "seen", roi=Roi(run=finder)).path
+    recipe = tiny_recipe(shards, tmp_path / "run", {"train.batch_size": 8})
+    assert len(Job.of_data(recipe).labels.validation) == 8
+    with pytest.raises(dualtrain.UserError, match=f"{finder} was trained on"):
+        dualtrain.train(recipe, {"data.validation": {"folds": 2, "fold": 1}})
 
 
 def test_predict_says_what_the_runs_packing_needs(table, finder, tmp_path):

@@ -5,7 +5,6 @@ import pytest
 
 from dualtrain import UserError, load_recipe
 from dualtrain.recipe.loading import dump_recipe
-from tests.support.layouts import ROOT
 
 LEAST = "data: {path: shards}\nmodel: {name: resnet18}\n"
 
@@ -141,12 +140,6 @@ def test_nothing_in_a_recipe_is_executed(load, tmp_path):
         with pytest.raises(UserError):
             load(text, overrides)
     assert not (tmp_path / "made").exists()
-
-
-def test_a_recipe_of_the_first_release_loads_with_its_values():
-    recipe = load_recipe(ROOT / "tests/fixtures/version-1/run/recipe.yaml")
-    assert (recipe.train.lr, recipe.train.image_size, recipe.data.fit) == (0.01, (16, 16), "pad")
-    assert (recipe.data.validation.value, recipe.run.stop_at_step, recipe.run.time_limit) == ("val", 3, None)
 
 
 @pytest.mark.parametrize("key", ["compile", "cuda_graph", "autotune", "trial"])

@@ -134,7 +134,9 @@ def test_a_pick_is_in_order_fair_and_a_function_of_seed_step_and_position():
 
 @pytest.mark.parametrize("pool", ["mean", "max", "attention"])
 def test_a_bag_scored_in_parts_equals_all_of_it_at_once(sets, tmp_path, pool):
-    run = dualtrain.train(tiny_recipe(sets["stacks"], tmp_path, BAG | {"model.view_pool": pool})).dir
+    run = dualtrain.train(
+        tiny_recipe(sets["stacks"], tmp_path, BAG | {"model.view_pool": pool, "task.kind": "multiclass"})
+    ).dir
     model, stored = dualtrain.load(run).module, scores_of(run / "predictions.csv")
     mean, std = (torch.tensor(model.pretrained_cfg[key]).view(2, 1, 1) for key in ("mean", "std"))
     for index, scores in enumerate(stored, 32):
@@ -147,7 +149,7 @@ def test_a_bag_scored_in_parts_equals_all_of_it_at_once(sets, tmp_path, pool):
     assert 0 < np.abs(on_raw_files(run, sets["stacks"], flips="horizontal") - stored).max() < 0.1
 
 
-def test_views_of_several_files_are_drawn_too_and_old_recipes_keep_the_first(table_shards, tmp_path):
+def test_views_of_several_files_are_drawn_too(table_shards, tmp_path):
     def seen(**views):
         keys = {
             "data.views": {"by": ["label", "split"], "count": 2, **views},
@@ -159,7 +161,7 @@ def test_views_of_several_files_are_drawn_too_and_old_recipes_keep_the_first(tab
             ).unique(dim=0)
         )
 
-    assert seen() == seen(pick="even") == 6 and seen(pick="random") > 24
+    assert seen(pick="first") == seen(pick="even") == 6 and seen() > 24
 
 
 @pytest.mark.slow

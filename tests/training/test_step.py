@@ -116,7 +116,8 @@ def test_a_step_reads_the_device_once(recipe, passes, optimizer, precision):
 
 def test_a_16_bit_ramp_reaches_the_model_as_a_ramp(passes, tmp_path):
     ramp = np.linspace(0, 65535, 256).astype(np.uint16).reshape(16, 16)
-    dualtrain.train(tiny_recipe(pack_tiny(tmp_path, 16, 1, pixels=lambda _: ramp), tmp_path / "run"))
+    shards = pack_tiny(tmp_path, 16, 1, pixels=lambda _: ramp)
+    dualtrain.train(tiny_recipe(shards, tmp_path / "run", {"data.validation.leaks": "allow"}))
     images = passes[-1][0].numpy()
     assert images.shape[1:] == (3, 16, 16)
     assert np.abs(images - (ramp / 65535 * 2 - 1)).max() < 1e-6
