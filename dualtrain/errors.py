@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from dualtrain.redaction import redacted
+
 _LINE_CHARACTERS, _MESSAGE_CHARACTERS = 1200, 8000
 
 
@@ -32,7 +34,8 @@ class Shortage(RunError):
 
 
 def shortened(text: str, limit: int = 60) -> str:
-    """With its middle left out, if it is longer."""
+    """With its middle left out, if it is longer, and without the secrets of its addresses."""
+    text = redacted(text)
     return text if len(text) <= limit else f"{text[: limit * 2 // 3]}...{text[3 - limit // 3 :]}"
 
 
@@ -51,7 +54,7 @@ def quoted(texts: Iterable[str], most: int = 6) -> str:
 def one_line(error: BaseException) -> str:
     """The start of any error's message, with no full stop."""
     kind = "" if isinstance(error, UserError | RunError) else f"{type(error).__name__}: "
-    return (kind + " ".join(str(error).split("\n\n")[0].split()))[:300].rstrip(".: ")
+    return (kind + " ".join(redacted(str(error)).split("\n\n")[0].split()))[:300].rstrip(".: ")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -24,6 +24,7 @@ from dualtrain.cli.inference import (
 from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import PluginFiles, RecipeFile, is_first_rank
 from dualtrain.host.clock import command_start
+from dualtrain.redaction import redacted
 
 Run = Annotated[str, typer.Argument(help="A finished run, or a run of all folds.")]
 
@@ -62,7 +63,7 @@ def evaluate(
     options["metrics"] = ",".join(metrics or ())
     result = dualtrain.evaluate(**options)
     if is_first_rank():
-        print(json.dumps(result.to_json(), indent=2) if as_json else evaluate_text(result, by))
+        print(redacted(json.dumps(result.to_json(), indent=2) if as_json else evaluate_text(result, by)))
     if input is not None:
         fail_for_unreadable(result.unreadable, "The figures leave them out.")
 
@@ -87,7 +88,7 @@ def sweep(
     result = dualtrain.sweep(checked, varied, seeds=seeds, halve=halve, started=command_start(), plugins=plugins or ())
     if is_first_rank():
         print("\n".join(aligned_rows(result.cells)), result.conclusion, sep="\n\n")
-        print(f"Wrote sweep.csv and report.html in {result.address}.")
+        print(f"Wrote sweep.csv and report.html in {redacted(result.address)}.")
         if result.status != "finished":
             print("The sweep has stopped before its end. To go on, run the same command again.")
 

@@ -20,6 +20,7 @@ from dualtrain.console import mark_as_the_command, say
 from dualtrain.diagnosis.findings import as_table
 from dualtrain.errors import RunError, UserError
 from dualtrain.host.clock import command_start
+from dualtrain.redaction import redacted
 from dualtrain.units import format_bytes
 
 _FIRST_RANK_SPEAKS_SECONDS = 10
@@ -88,7 +89,7 @@ def inspect(
     from dualtrain.cli.inspect_text import inspect_text
 
     result = dualtrain.inspect(source, overrides or (), group=group, sheet=sheet, quick=quick, plugins=plugins or ())
-    print(json.dumps(vars(result), indent=2, default=str) if as_json else inspect_text(result))
+    print(redacted(json.dumps(vars(result), indent=2, default=str) if as_json else inspect_text(result)))
     raise typer.Exit(int(bool(result.unreadable or result.changed_shards)))
 
 

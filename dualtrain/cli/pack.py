@@ -8,6 +8,7 @@ import typer
 
 import dualtrain
 from dualtrain.console import warn
+from dualtrain.redaction import redacted
 from dualtrain.units import format_bytes
 
 _FAULTS_TO_SHOW = 20
@@ -72,7 +73,7 @@ def pack(
     result = dualtrain.pack(source, out, images=images, image_column=image_column, roi=roi, **options)
     named = f", named by column {result.image_column}," if result.image_column else ""
     size = format_bytes(result.bytes)
-    print(f"Packed {result.samples} images from {result.images}{named} into {result.address} ({size}).")
+    print(f"Packed {result.samples} images from {result.images}{named} into {redacted(result.address)} ({size}).")
     if roi and roi.finds:
         print(f"{result.kept_whole} had no region and were kept whole.")
     print(f"Columns: {', '.join(result.columns) or 'none'}")

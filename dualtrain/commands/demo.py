@@ -14,15 +14,17 @@ from dualtrain.commands.predict import PredictResult, predict
 from dualtrain.commands.train import RunResult, train
 from dualtrain.data.shards import MANIFEST
 from dualtrain.errors import RunError, UserError
+from dualtrain.inference.destination import PREDICTIONS
 from dualtrain.memory.planner import closest_phase
 from dualtrain.recipe.loading import load_recipe
+from dualtrain.storage.outputs import Written, check_output, write_text
 from dualtrain.training.job import Job
 from dualtrain.training.machines import agreed_target
 
 _LINES = ("across", "down")
 _SAMPLES, _SIDE = 120, 1024
 _NARROW = {"layers": [1], "channels": [8], "stem_chs": 16}
-_MARKER = ".dualtrain-demo"
+_MARKER, _KIND = ".dualtrain-demo", "a file of the demo"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ def demo(out: str | Path = "dualtrain-demo") -> DemoResult:
     """Learn which way lines of one pixel run in large pictures, in a third of the plain memory. Safe to repeat."""
     folder = Path(out).expanduser().resolve()
     recipe = prepare_demo(folder)
+    check_output(folder / "predictions.csv", PREDICTIONS)
     plain, budget = _plain_and_budget(recipe)
     run = train(recipe, {"hardware.memory": f"{budget}B"})
     if run.status != "finished":
@@ -68,7 +71,7 @@ def prepare_demo(folder: Path) -> Path:
     if not recipe.exists():
         if not (folder / "shards" / MANIFEST).exists():
             pack(_draw_data_set(folder), folder / "shards")
-        recipe.write_text(yaml.safe_dump(_recipe(folder), sort_keys=False), encoding="utf-8")
+        write_text(recipe, yaml.safe_dump(_recipe(folder), sort_keys=False), _KIND)
     return recipe
 
 
@@ -86,12 +89,14 @@ def _draw_data_set(folder: Path) -> Path:
     random = np.random.default_rng(0)
     (folder / "images").mkdir(exist_ok=True)
     table = folder / "labels.csv"
-    with table.open("w", newline="", encoding="utf-8") as file:
+    written = Written(folder)
+    with written.replacing(table, _KIND) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["image", "label", "split"])
         for index in range(_SAMPLES):
             name, lines = f"{index:04d}.png", _LINES[index % 2]
-            _draw(lines, random).save(folder / "images" / name, compress_level=1)
+            with written.replacing(folder / "images" / name, _KIND) as image:
+                _draw(lines, random).save(image, compress_level=1)
             writer.writerow([name, lines, "val" if index % 5 == 0 else "train"])
     return table
 

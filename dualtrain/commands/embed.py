@@ -13,7 +13,7 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.errors import UserError
 from dualtrain.frames import Frame
 from dualtrain.inference.ensemble import Ensemble, scoring_hardware
-from dualtrain.inference.features import Features, features_version, read_features, write_features
+from dualtrain.inference.features import KIND, Features, read_features, write_features
 from dualtrain.inference.inputs import RawOptions, identities_of
 from dualtrain.inference.trained import Backbone, Member, TrainedRun
 from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
@@ -51,7 +51,7 @@ def embed(
     check_paths(model=None if is_recipe(model) else model, out=out, images=images)
     check_tables(input=input, table=table)
     hardware, files = scoring_hardware(backend, precision, micro_batch, "embed"), load_plugins(plugins)
-    path = check_output(out, "features", lambda _: features_version(Path(out).expanduser()) is not None)
+    path = check_output(out, KIND, inputs=[input, table])
     member: Member
     if is_recipe(model):
         resolved = resolve(load_recipe(model, overrides), learns=False)

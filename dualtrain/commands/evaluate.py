@@ -19,14 +19,13 @@ from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.comparing import Entry, compare
 from dualtrain.evaluation.findings import Evaluation
 from dualtrain.evaluation.metrics import check_metrics
-from dualtrain.evaluation.worst import START as WORST_START
 from dualtrain.evaluation.worst import worst_first
 from dualtrain.frames import Frame
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.values import ImageSizeLike, comma_listed, listed, parse_image_size
 from dualtrain.runs.aligning import aligned
-from dualtrain.runs.blend_file import START as BLEND_START
+from dualtrain.runs.blend_file import KIND as BLEND
 from dualtrain.runs.blend_file import SavedBlend, is_blend, write_blend
 from dualtrain.runs.predictions import write_table
 from dualtrain.runs.reading import begun_runs, readable
@@ -35,6 +34,7 @@ from dualtrain.storage.addresses import absolute, check_paths, check_tables
 from dualtrain.storage.outputs import check_output
 
 MAX_SLICES = 200
+_SAMPLES = "evaluated samples"
 _Cells = Callable[[str, Cases], pa.Array]
 """A column's cells for these cases."""
 
@@ -71,10 +71,9 @@ def evaluate(
     check_tables(input=input, table=table)
     addresses, files = _addresses(runs, stored=input is None, saves=save is not None), load_plugins(plugins)
     size = None if image_size is None else parse_image_size(image_size)
-    path = None if out is None else check_output(out, "evaluated samples", lambda start: start.startswith(WORST_START))
-    blend_path = (
-        None if save is None else check_output(save, "a blend", lambda start: start.startswith(BLEND_START), "--save")
-    )
+    inputs = [*addresses, input, table]
+    path = None if out is None else check_output(out, _SAMPLES, inputs=inputs)
+    blend_path = None if save is None else check_output(save, BLEND, "--save", inputs)
     if path and blend_path and path.resolve() == blend_path.resolve():
         raise UserError("--out and --save name one file: choose two.")
     if input is None and (label or images or image_column or roi_masks or roi_run):
@@ -109,7 +108,7 @@ def evaluate(
     split = scored[0].recipe.data.validation if input is None else None  # Of all folds, it is the first one's.
     rows = worst_first(assessor, entries, result.runs[0].name, split.fold if split and split.fold != "all" else 0)
     if path and speaks_for_all():
-        write_table(path, rows)
+        write_table(path, rows, _SAMPLES)
     if blend_path and speaks_for_all():
         write_blend(blend_path, SavedBlend(addresses, blend, result.threshold, flips or "none", size))
     return replace(result, path=path, blend_path=blend_path, rows=rows, unreadable=unreadable)

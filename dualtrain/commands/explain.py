@@ -1,5 +1,6 @@
 """`dualtrain.explain`."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -27,11 +28,10 @@ from dualtrain.runs.mistakes import MISTAKES
 from dualtrain.runs.predictions import write_table
 from dualtrain.runs.validated import own_data, stored_validation
 from dualtrain.storage.addresses import check_paths, check_tables
-from dualtrain.storage.atomic import writing
-from dualtrain.storage.outputs import check_output
+from dualtrain.storage.outputs import Written, check_output
 
 _INDEX, _COLUMNS = "heat-maps.csv", ("id", "image", "label", "score", "peak_x", "peak_y", "strength", "file")
-_PICTURE = re.compile(r"\d{4,}-[\w.-]*\.heat\.jpg")
+_TABLE, _PICTURE = "a table of heat maps", "a heat map"
 _KEPT_SIDE = 256
 
 
@@ -86,6 +86,7 @@ def explain(
         raise UserError(f"--limit is {limit!r}: expected a count from 1.")
     if is_blend(str(run)):
         raise UserError(f"{run} is a file. explain takes one run's folder, also for a blend: name one of its runs.")
+    folder = _folder(out, input, images, table)
     load_plugins(plugins)
     committee, backend = Committee.open(run), backend_apart(device, "fp32")
     names = committee.target.names
@@ -99,17 +100,17 @@ def explain(
     else:
         ranks = {sample: (rank, fold) for rank, (sample, fold) in enumerate(_worst(str(run), limit or MISTAKES))}
         ensembles = list(_by_fold(committee, ranks))
-    folder, maps, drawn = _folder(out, input), list[tuple[int, HeatMap]](), list[int]()
+    written, maps, drawn = Written(folder), list[tuple[int, HeatMap]](), list[int]()
     try:
         with exact_as("fp32"):
             for ensemble in ensembles:
                 for each in drawings(ensemble, None if label is None else names.index(str(label)), backend):
                     rank, sample = ranks.get(each.sample, (each.sample,))[0], ensemble.source.ids[each.sample].as_py()
-                    if not maps:
-                        _remove_pictures(folder)
+                    for earlier in () if maps else written.files(_PICTURE):
+                        written.remove(earlier, _PICTURE)
                     path = _free_name(folder, rank + 1, each.image)
-                    with writing(path):
-                        coloured(each.picture, each.heat).save(path, "JPEG", quality=90)
+                    with written.replacing(path, _PICTURE) as partial:
+                        coloured(each.picture, each.heat).save(partial, "JPEG", quality=90)
                     found = HeatMap(sample, each.image, names[each.name], each.score, each.peak, _kept(each.heat), path)
                     maps.append((rank, found))
                     drawn.append(each.sample)
@@ -123,7 +124,7 @@ def explain(
         raise UserError("None of the images is readable, so nothing was drawn.")
     unreadable = [name for ensemble in ensembles for name in ensemble.unreadable(np.isin(ensemble.samples, drawn))]
     result = ExplainResult(folder, [each for _, each in sorted(maps, key=lambda pair: pair[0])], unreadable)
-    write_table(folder / _INDEX, result.to_arrow())
+    write_table(folder / _INDEX, result.to_arrow(), _TABLE)
     if committee.runs[0].packing.roi and isinstance(ensembles[0].source, Dataset):
         tell([], ["Shards hold only the regions, so the maps are drawn on those. Raw images get them on the whole."])
     return result
@@ -148,27 +149,25 @@ def _by_fold(committee: Committee, ranks: dict[int, tuple[int, int]]) -> Iterato
             yield replace(ensemble, samples=np.array(samples))
 
 
-def _folder(out: str | Path, input: str | Path | Frame | None) -> Path:
+def _folder(out: str | Path, input: str | Path | Frame | None, images: str | Path | None, table: object) -> Path:
     folder = Path(out).expanduser()
     if folder.is_file():
         raise UserError(f"--out {out} is a file: name a folder.")
-    if isinstance(input, str | Path) and folder.resolve().is_relative_to(Path(input).expanduser().resolve()):
-        raise UserError(f"--out {out} lies within --input, where the pictures would count as images: name another.")
-    index = check_output(f"{out}/{_INDEX}", "heat maps", lambda start: start.startswith(",".join(_COLUMNS).encode()))
-    return index.parent
-
-
-def _remove_pictures(folder: Path) -> None:
-    """Only those of an earlier call."""
-    for path in folder.iterdir():
-        if _PICTURE.fullmatch(path.name):
-            path.unlink()
+    for source in (Path(each).expanduser().resolve() for each in (input, images) if isinstance(each, str | Path)):
+        if folder.resolve().is_relative_to(source):
+            raise UserError(
+                f"--out {out} lies within the input, where the pictures would count as images: name another."
+            )
+        if source.parent == folder.resolve() and Written(source.parent).kind_of(source):
+            raise UserError(f"--out {out} holds the input, which the new pictures would replace: name another.")
+    check_output(f"{out}/{_INDEX}", _TABLE, inputs=[input, table])
+    return folder
 
 
 def _free_name(folder: Path, number: int, image: str) -> Path:
     stem = f"{number:04d}-" + re.sub(r"[^\w.-]+", "_", image.removesuffix(Path(image).suffix))[-50:]
     names = (folder / f"{stem}{f'-{repeat}' * (repeat > 1)}.heat.jpg" for repeat in range(1, 10**9))
-    return next(path for path in names if not path.exists())
+    return next(path for path in names if not os.path.lexists(path))
 
 
 def _kept(heat: np.ndarray) -> np.ndarray:

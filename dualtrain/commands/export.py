@@ -28,11 +28,13 @@ from dualtrain.recipe.schema import Hardware, Views
 from dualtrain.recipe.values import ImageSizeLike
 from dualtrain.runs.blend_file import is_blend
 from dualtrain.runs.validated import own_data
-from dualtrain.storage.addresses import check_paths, is_remote
-from dualtrain.storage.atomic import replacing, writing
+from dualtrain.storage.addresses import check_paths
+from dualtrain.storage.atomic import writing
+from dualtrain.storage.outputs import check_output, replacing
 
 FORMAT, VERSION = "dualtrain-export", 1
 TOLERANCE = 1e-4
+_KIND = "an export"
 _BY_EXTENSION = {".onnx": "onnx", ".pt2": "torch", ".pt": "torch", "": "timm"}
 
 
@@ -69,7 +71,7 @@ def export(
         graphs.check_onnx()
     if is_blend(str(run)):
         raise UserError(f"{run} is a file. export takes one run's folder, also for a blend: export each of its runs.")
-    _check_destination(out, kind)
+    path = _checked_destination(out, kind)
     load_plugins(plugins)
     given = Committee.open(run, flips, image_size)
     if kind == "timm" and (len(given.runs) > 1 or flips != "none"):
@@ -93,12 +95,12 @@ def export(
     inputs = {name: _described(name, values, "sizes" in tried[0].inputs) for name, values in tried[0].inputs.items()}
     predictor = Predictor(committee, Hardware(precision="fp32", micro_batch=1), "cpu", RawOptions())
     if kind == "timm":
-        with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        with writing(path), tempfile.TemporaryDirectory(dir=path, prefix=".") as scratch:
             module.models[0] = timm_folder.write_timm(Path(scratch), given.runs[0], steps)
             difference = _checked(predictor, committee, tried, lambda each: graphs.run_module(module, each))
-            path.mkdir(exist_ok=True)
             for name in timm_folder.FILES:
-                (Path(scratch) / name).replace(path / name)
+                with replacing(path / name, _KIND) as partial:
+                    (Path(scratch) / name).replace(partial)
         inputs = {}
     else:
         about = {"format": FORMAT, "version": VERSION, "task": committee.task.kind, "inputs": inputs, "steps": steps}
@@ -107,30 +109,20 @@ def export(
             "threshold": (first.folder.finished_summary() or {}).get("metrics", {}).get("threshold")
             and committee.threshold("saved")
         }
-        with replacing(path) as partial:
+        with replacing(path, _KIND) as partial:
             runner = _written(kind, partial, module, tried[0], {"classes": predictor.classes, "dualtrain": about})
             difference = _checked(predictor, committee, tried, runner)
     return ExportResult(path, kind, predictor.classes, inputs, steps, difference)
 
 
-def _check_destination(out: str | Path, kind: str) -> None:
-    """It replaces only an earlier export."""
-    path = Path(out).expanduser()
-    if is_remote(out):
-        raise UserError(f"{out} must be local. Write it here, and then upload it.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if kind == "timm" and path.is_dir():
-            config = path / "config.json"
-            free = not any(path.iterdir()) or (
-                config.is_file() and b'"exported_by": "dualtrain"' in config.read_bytes()
-            )
-        else:
-            free = not path.exists() or (kind != "timm" and path.is_file() and FORMAT.encode() in path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Can't write {path}: {error.strerror}.") from None
-    if not free:
-        raise UserError(f"{path} exists, and is not an earlier export in this format: choose another name.")
+def _checked_destination(out: str | Path, kind: str) -> Path:
+    if kind != "timm":
+        return check_output(out, _KIND, "OUT")
+    if (folder := Path(out).expanduser()).is_file():
+        raise UserError(f"OUT {out} is a file, and --format timm writes a folder: choose another name.")
+    for name in timm_folder.FILES:
+        check_output(f"{out}/{name}", _KIND, "OUT")
+    return folder
 
 
 def _after_cutting(run: TrainedRun) -> TrainedRun:

@@ -20,15 +20,14 @@ from dualtrain.reporting.charts import COLOURS, Line, line_chart
 from dualtrain.reporting.display import Display
 from dualtrain.runs.reading import begun_runs
 from dualtrain.storage.addresses import check_paths
-from dualtrain.storage.atomic import replacing
-from dualtrain.storage.outputs import check_output
+from dualtrain.storage.outputs import check_output, replacing
 from dualtrain.training.job import Job
 from dualtrain.training.machines import meet
 from dualtrain.training.phases import Phases
 from dualtrain.training.schedule import Pace
 from dualtrain.training.startup import initial_state
 
-_MARK = "dualtrain find-lr"
+_KIND = "a plot of find-lr"
 _MOST_STEPS = 10_000
 _DIVERGED = 3
 _BELOW_MINIMUM = 3
@@ -59,7 +58,7 @@ def find_lr(
     if not 10 <= steps <= _MOST_STEPS or not 0 < low < high < math.inf:
         raise UserError(f"--steps must be from 10 to {_MOST_STEPS:,}, and --low above 0 and below --high.")
     checked, files = load_recipe(recipe, overrides), load_plugins(plugins)
-    path = check_output(out, "a plot of find-lr", lambda start: _MARK.encode() in start)
+    path = check_output(out, _KIND)
     launcher = choose_launcher(checked.hardware)
     first = load_recipe(checked.stage_recipes()[0], _one_long_stage(steps))
     if first.model.init_from:
@@ -122,5 +121,5 @@ def _plot(result: RateResult, smooth: np.ndarray) -> None:
     if result.suggestion is not None:
         axes.axvline(result.suggestion, color=COLOURS[1], linestyle="--", label=f"suggested: {result.suggestion:g}")
         axes.legend()
-    with replacing(result.plot) as partial_path:
-        figure.savefig(partial_path, format="png", dpi=130, metadata={"Software": _MARK})
+    with replacing(result.plot, _KIND) as partial_path:
+        figure.savefig(partial_path, format="png", dpi=130)

@@ -1,5 +1,6 @@
 """`dualtrain.init`: a first recipe, from packed data or from a shipped one."""
 
+import os
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,10 +11,10 @@ from dualtrain.recipe.json_schema import schema_text
 from dualtrain.recipe.loading import as_yaml, load_recipe
 from dualtrain.resolving.resolver import Resolved, resolve
 from dualtrain.storage.addresses import base_name, check_paths
-from dualtrain.storage.atomic import write_text
-from dualtrain.storage.outputs import check_output
+from dualtrain.storage.outputs import Written, check_output, write_text
 
 SCHEMA = "recipe.schema.json"
+_KIND = "a recipe"
 _MODEL = "resnet18.a1_in1k"
 
 
@@ -23,6 +24,9 @@ def init(source: str | Path, out: str | Path = "recipe.yaml", *, label: str | No
     `source` is packed data, or the name of a shipped recipe such as `mammography`.
     """
     check_paths(source=source, out=out)
+    if os.path.lexists(Path(out).expanduser()):  # Even an unedited recipe may be that of a run under way.
+        raise UserError(f"--out {out} exists: choose another name.")
+    path = check_output(out, _KIND)
     shipped = {
         each.name.removesuffix(".yaml"): each
         for each in (files("dualtrain") / "configs").iterdir()
@@ -35,10 +39,9 @@ def init(source: str | Path, out: str | Path = "recipe.yaml", *, label: str | No
         text = _from_data(str(source), label)
     else:
         raise UserError(f"{source} is neither packed data nor a shipped recipe: {', '.join(sorted(shipped))}.")
-    path = check_output(out, "a new recipe", lambda _: False)
-    write_text(path, f"# yaml-language-server: $schema={SCHEMA}\n{text}")
-    if not path.with_name(SCHEMA).exists():
-        write_text(path.with_name(SCHEMA), schema_text())
+    write_text(path, f"# yaml-language-server: $schema={SCHEMA}\n{text}", _KIND)
+    if Written(path.parent).is_free(path.with_name(SCHEMA), _KIND):
+        write_text(path.with_name(SCHEMA), schema_text(), _KIND)
     return path
 
 

@@ -18,7 +18,7 @@ from dualtrain.evaluation.retrieval import Gallery
 from dualtrain.evaluation.scores import pooled_scores
 from dualtrain.frames import Frame, Tabular
 from dualtrain.inference.committee import Committee, matches_of
-from dualtrain.inference.destination import predictions_file
+from dualtrain.inference.destination import PREDICTIONS, predictions_file
 from dualtrain.inference.ensemble import Ensemble, Outputs, scoring_hardware
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.rows import Rows, choose_rows
@@ -83,7 +83,8 @@ def predict(
         raise UserError(f"--pool is {pool!r}: expected mean or max.")
     if columns if retrieves else gallery:
         raise UserError(f"{'--pool-by' if retrieves else '--gallery'} does not apply to a {task.kind} run.")
-    destination, launcher = None if out is None else predictions_file(out, submission), choose_launcher(hardware)
+    destination = None if out is None else predictions_file(out, [*listed(run), input, table, like, gallery])
+    launcher = choose_launcher(hardware)
     ensemble = committee.on(
         input, RawOptions(images, image_column, roi_masks, roi_run, table, skips_views=fill_unreadable)
     )
@@ -136,7 +137,7 @@ class _Work:
         table = self._matched(outputs, galleries, names) if retrieves else self._decided(outputs)
         rows = self.like.filled(table, self.rows.chosen or [], self.sources) if self.like else table.to_arrow()
         if self.out is not None:
-            on_writer(backend, partial(write_table, self.out, rows))
+            on_writer(backend, partial(write_table, self.out, rows, PREDICTIONS, self.like is not None))
         return PredictResult(self.out, len(rows), self.ensemble.unreadable(outputs.readable), rows)
 
     def _galleries(self, hardware: Hardware, backend: Backend) -> tuple[list[str], list[Gallery]]:

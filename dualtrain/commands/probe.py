@@ -18,7 +18,7 @@ from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.metrics import check_metrics
 from dualtrain.evaluation.scores import in_units
 from dualtrain.frames import Tabular
-from dualtrain.inference.destination import predictions_file
+from dualtrain.inference.destination import PREDICTIONS, predictions_file
 from dualtrain.inference.features import Features, read_features
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
@@ -74,7 +74,9 @@ def probe(
     if split is None or task.kind == "retrieval":
         raise UserError("probe needs data.validation, and a task other than retrieval.")
     check_metrics(task)
-    path, test_path = predictions_file(out), None if test_out is None else predictions_file(test_out)
+    inputs = [features, test, data.table]
+    path = predictions_file(out, inputs)
+    test_path = None if test_out is None else predictions_file(test_out, inputs, "--test-out")
     if test_path and test_path.resolve() == path.resolve():
         raise UserError("--out and --test-out name one file: choose two.")
     new = None if test is None else read_features(test)
@@ -181,5 +183,5 @@ def _chances(
 
 
 def _write(path: Path, ids: list[str], scores: np.ndarray, target: LabelSpace) -> Predictions:
-    write_predictions(path, table := Predictions.of(target, ids, scores))
+    write_predictions(path, table := Predictions.of(target, ids, scores), PREDICTIONS)
     return table

@@ -6,9 +6,9 @@ from pathlib import Path
 from dualtrain.console import warn
 from dualtrain.errors import UserError
 from dualtrain.recipe.values import listed
-from dualtrain.reporting.page import START, AllFolds
+from dualtrain.reporting.page import AllFolds
 from dualtrain.runs.reading import check_one_split, each_run, readable
-from dualtrain.runs.report import read_if_there, write_report
+from dualtrain.runs.report import KIND, read_if_there, write_report
 from dualtrain.storage.addresses import base_name, check_paths
 from dualtrain.storage.outputs import check_output
 
@@ -30,7 +30,7 @@ def report(runs: str | Path | Iterable[str | Path], out: str | Path = "report.ht
     folders = [folder for folder in folders if folder.is_run() or folder.address in named]
     if not folders:
         raise UserError(f"{given[0]} is unfinished: none of its folds has begun. Run train again.")
-    path = check_output(out, "a report", lambda start: start.startswith(START.encode()))
+    path = check_output(out, KIND)
     write_report(path, [(folder, read_if_there(folder, folder.summary_file)) for folder in folders], wholes)
     return path
 

@@ -23,20 +23,21 @@ from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.grid import Setting, Values, settings
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
-from dualtrain.reporting.page import START
+from dualtrain.redaction import redacted
 from dualtrain.reporting.standings import Standing, Standings
 from dualtrain.resolving.resolver import resolve
 from dualtrain.runs.metrics_log import MetricsLog
 from dualtrain.runs.mirror import put
 from dualtrain.runs.predictions import write_table
 from dualtrain.runs.reading import each_run, readable
+from dualtrain.runs.report import KIND as REPORT
 from dualtrain.runs.report import read_if_there, write_report
 from dualtrain.runs.selection import cross_fitted_best
 from dualtrain.storage.addresses import is_remote, join
 from dualtrain.storage.outputs import check_output
 from dualtrain.training.job import Job
 
-_TABLE, _TABLE_START = "sweep.csv", b"setting,seeds,"
+_TABLE, _KIND = "sweep.csv", "the table of a sweep"
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class SweepResult(Standings, Tabular):
         rows = [
             {"setting": row.title, "seeds": len(row.scores), self.metric: row.mean}
             | {name: getattr(row, name) for name in ("spread", "difference", "margin", "halfway", "verdict")}
-            | {key: value if isinstance(value, float) else str(value) for key, value in row.values.items()}
+            | {key: value if isinstance(value, float) else redacted(str(value)) for key, value in row.values.items()}
             | {"cross_fitted": self.cross_fitted if row.verdict == "best" else math.nan}
             for row in self.rows
         ]
@@ -111,7 +112,7 @@ def sweep(
     standings = _standings(entrants, metric, sign)
     result = SweepResult(**vars(standings), status="finished" if finished else "stopped", address=address)
     if speaks_for_all():
-        put(address, _TABLE, partial(write_table, table=result.to_arrow()))
+        put(address, _TABLE, partial(write_table, table=result.to_arrow(), kind=_KIND))
         put(address, "report.html", partial(_write_report, entrants, standings))
     return result
 
@@ -122,9 +123,9 @@ def _check_folder(address: str) -> None:
         raise UserError(
             f"run.dir {address} holds a run. Give the sweep a folder of its own, as in run.dir={address}-sweep."
         )
-    if not is_remote(address):
-        check_output(folder.path / _TABLE, "a sweep", lambda start: start.startswith(_TABLE_START), "run.dir")
-        check_output(folder.report_file, "a report", lambda start: start.startswith(START.encode()), "run.dir")
+    if not is_remote(address) and not any(folder.path.glob("*/seed-*")):  # One that has begun must go on.
+        check_output(folder.path / _TABLE, _KIND, "run.dir")
+        check_output(folder.report_file, REPORT, "run.dir")
 
 
 def _entrants(given: list[Setting], seeds: range, halve: bool, plugins: tuple[Path, ...]) -> list[_Entrant]:

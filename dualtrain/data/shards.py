@@ -16,6 +16,7 @@ from dualtrain.errors import UserError
 from dualtrain.images.levels import Levels
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Hardware
+from dualtrain.redaction import redacted_values
 from dualtrain.storage.addresses import absolute, checked, join
 from dualtrain.storage.retries import reason
 from dualtrain.storage.transfer import Entry, describe, describe_all, read_file
@@ -53,7 +54,8 @@ class Manifest(BaseModel):
     """Of channels that are data, as `Levels`."""
 
     def text(self) -> str:
-        return self.model_dump_json(indent=2, exclude=None if self.levels else {"levels"}) + "\n"
+        public = self.model_copy(update={"packing": redacted_values(self.packing)})
+        return public.model_dump_json(indent=2, exclude=None if self.levels else {"levels"}) + "\n"
 
 
 def is_shard_set(path: str | Path) -> bool:

@@ -8,8 +8,6 @@ from dualtrain.evaluation.comparing import Entry
 from dualtrain.evaluation.retrieval import NEW, RANKS, Matches
 from dualtrain.evaluation.scores import decide, describe
 
-START = b"id,truth,prediction,loss,fold,group,score_"
-
 
 def worst_first(assessor: Assessor, entries: list[Entry], best: str, first_fold: int = 0) -> pa.Table:
     """Of several runs, the mean scores: a wrong label is one that all of them contradict."""

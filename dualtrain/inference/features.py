@@ -10,9 +10,10 @@ import pyarrow.parquet as pq
 from dualtrain.errors import UserError
 from dualtrain.frames import Tabular
 from dualtrain.migrations import migrate_features
-from dualtrain.storage.atomic import replacing
+from dualtrain.storage.outputs import replacing
 
 FORMAT, VERSION = b"dualtrain-features", 2
+KIND = "features"
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,13 @@ def _table(ids: pa.Array, values: np.ndarray, readable: np.ndarray, trained_on: 
 
 
 def write_features(path: Path, ids: pa.Array, values: np.ndarray, readable: np.ndarray, trained_on: np.ndarray) -> None:
-    with replacing(path) as partial_path:
+    with replacing(path, KIND) as partial_path:
         pq.write_table(_table(ids, values, readable, trained_on), partial_path)
 
 
 def read_features(file: str | Path) -> Features:
     path = Path(file).expanduser()
-    if (version := features_version(path)) is None:
+    if (version := _version(path)) is None:
         raise UserError(f"{path} is missing, or is not a file of `dualtrain embed`.")
     if version > VERSION:
         raise UserError(f"{path} was written by a newer dualtrain: upgrade to open it.")
@@ -56,7 +57,7 @@ def read_features(file: str | Path) -> Features:
     return Features(path, table["id"].to_pylist(), values, table["readable"].to_numpy(), table["trained_on"].to_numpy())
 
 
-def features_version(path: Path) -> int | None:
+def _version(path: Path) -> int | None:
     try:
         metadata = pq.read_schema(path).metadata or {}
     except (OSError, pa.ArrowException):

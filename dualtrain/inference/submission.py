@@ -1,6 +1,5 @@
 """`--like`: the rows and columns of a competition's sample submission."""
 
-import csv
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,13 +36,6 @@ class Submission:
                 if len(places) == len(ids) and places.keys() >= set(wanted) and len(set(wanted)) == len(set(self.ids)):
                     return [places[name] for name in wanted]
         return None
-
-    def began(self, start: bytes) -> bool:
-        """Whether a file that starts so is this submission, filled in."""
-        header, first, *_ = [*csv.reader(start.decode(errors="replace").splitlines()), None, None]
-        if header and b"\n" not in start:  # The header is longer than what was read.
-            return header[:-1] == self.header[: len(header) - 1]
-        return header == self.header and (first or [])[:1] == self.ids[:1]
 
     def mismatch(self, ids: Sequence[str]) -> UserError:
         known = {*ids, *map(_stem, ids)}

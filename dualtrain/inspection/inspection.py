@@ -23,7 +23,7 @@ from dualtrain.recipe.loading import Overrides, RecipeLike
 from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.values import listed
 from dualtrain.resolving.resolver import resolve
-from dualtrain.storage.addresses import check_paths, is_remote
+from dualtrain.storage.addresses import check_paths
 from dualtrain.storage.retries import reason
 
 
@@ -73,11 +73,7 @@ def inspect(
     check_paths(source=None if is_recipe else source, sheet=sheet)
     load_plugins(plugins)
     recipe = inspected_recipe(source, overrides)
-    if sheet is not None and is_remote(sheet):
-        raise UserError(f"--sheet {sheet} must be a local file.")
-    sheet = None if sheet is None else Path(sheet).expanduser()
-    if sheet is not None:
-        sheets.check_destination(sheet)
+    sheet = None if sheet is None else sheets.checked_destination(sheet)
     try:
         return _inspect(recipe, is_recipe, group, sheet, quick)
     except OSError as error:

@@ -16,12 +16,11 @@ from dualtrain.loading.order import SampleOrder, Share, balanced_frequencies
 from dualtrain.loading.previews import previews
 from dualtrain.loading.requests import TrainingRequests, scoring_requests
 from dualtrain.recipe.schema import Augment, Recipe
-from dualtrain.storage.atomic import replacing
+from dualtrain.storage.outputs import check_output, replacing
 
 MAX_TILES = 64
 _SIDE, _CAPTION, _GAP = 256, 16, 4
-_MARK = "dualtrain inspect"
-_SOFTWARE_TAG = 0x0131
+_KIND = "a contact sheet"
 
 Tile = tuple[Image.Image, str]
 
@@ -55,17 +54,10 @@ def _tiles(dataset: Dataset, framing: Framing, requests: list[Request], captions
     return tiles
 
 
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in (".jpg", ".jpeg", ".png"):
-        raise UserError(f"--sheet {path} must end in .jpg or .png.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists():
-            with Image.open(path, formats=["JPEG", "PNG"]) as image:
-                if image.getexif().get(_SOFTWARE_TAG) != _MARK:
-                    raise UserError(f"--sheet {path} exists and is not a contact sheet: choose another name.")
-    except OSError as error:
-        raise UserError(f"Can't write --sheet {path}: {error.strerror or 'it is not a contact sheet'}.") from None
+def checked_destination(sheet: str | Path) -> Path:
+    if Path(sheet).suffix.lower() not in (".jpg", ".jpeg", ".png"):
+        raise UserError(f"--sheet {sheet} must end in .jpg or .png.")
+    return check_output(sheet, _KIND, "--sheet")
 
 
 def write_sheet(path: Path, tiles: list[Tile]) -> None:
@@ -78,7 +70,5 @@ def write_sheet(path: Path, tiles: list[Tile]) -> None:
         cell.paste(image, (0, _CAPTION))
         ImageDraw.Draw(cell).text((0, 2), " ".join(caption.split()), "black")
         sheet.paste(cell, (position % columns * width, position // columns * height))
-    exif = Image.Exif()
-    exif[_SOFTWARE_TAG] = _MARK
-    with replacing(path) as partial:
-        sheet.save(partial, "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=90, exif=exif)
+    with replacing(path, _KIND) as partial:
+        sheet.save(partial, "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=90)

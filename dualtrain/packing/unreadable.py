@@ -6,7 +6,7 @@ from pathlib import Path
 from dualtrain.errors import UserError
 from dualtrain.packing.destination import UNREADABLE
 from dualtrain.packing.samples import Samples
-from dualtrain.storage.atomic import write_text
+from dualtrain.storage.atomic import atomically
 
 _FAULTS_TO_SHOW = 20
 
@@ -24,7 +24,8 @@ def write_list(folder: Path, samples: Samples, reasons: dict[int, str]) -> None:
         {"id": samples.ids[i], "row": samples.rows and samples.rows[i], "file": samples.files[i], "reason": reason}
         for i, reason in reasons.items()
     )
-    write_text(folder / UNREADABLE, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+    with atomically(folder / UNREADABLE) as path:
+        path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "utf-8")
 
 
 def refuse_too_many(folder: Path, samples: Samples, reasons: dict[int, str], total: int, share: float) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dualtrain.recipe.schema import Recipe
+from dualtrain.redaction import redacted_values
 
 # The data's addresses and the list of classes may change, because what they give is compared instead.
 _FREE_TO_CHANGE: Any = {
@@ -16,7 +17,7 @@ _FREE_TO_CHANGE: Any = {
 
 def learning_settings(recipe: Recipe) -> dict[str, Any]:
     """The keys that decide the result, by their dotted names."""
-    content = recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
+    content = redacted_values(recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE))
     content["stages"] = dict(enumerate(content["stages"]))
     if not recipe.stages:
         content["train"]["norm_batch"] = recipe.train.norm_group

@@ -12,6 +12,7 @@ from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import learning_settings
 from dualtrain.recipe.loading import RecipeLike, load_recipe, parse_override
 from dualtrain.recipe.schema import Recipe
+from dualtrain.redaction import redacted
 
 MAX_RUNS = 1000
 Values = Mapping[str, Sequence[Any]] | Sequence[str]
@@ -103,5 +104,7 @@ def _text(value: Any) -> str:
             else f"[{','.join(map(_text, value))}]"
         )
     return (
-        {None: "null", True: "true", False: "false"}[value] if value is None or isinstance(value, bool) else str(value)
+        {None: "null", True: "true", False: "false"}[value]
+        if value is None or isinstance(value, bool)
+        else redacted(str(value))
     )

@@ -9,12 +9,12 @@ from importlib.resources import files
 from itertools import cycle
 from typing import Any
 
+from dualtrain.redaction import redacted
 from dualtrain.reporting.advice import advice
 from dualtrain.reporting.charts import COLOURS, Line, line_chart
 from dualtrain.reporting.standings import Standings
 from dualtrain.units import format_bytes, format_figure, format_seconds
 
-START = "<!doctype html>\n<!-- dualtrain report -->"
 _MOST_POINTS = 1000
 _CURVES = {
     "roc": ("ROC: the share of positives found", "the share of negatives taken for positive"),
@@ -59,15 +59,20 @@ class AllFolds:
             yield name, self.out_of_fold.get(name), spread
 
 
+def _without_secrets(value: object) -> object:
+    """Applied to all that the page prints. Markup is our own."""
+    return redacted(value) if type(value) is str else value
+
+
 def render(runs: list[RunRecord], wholes: Sequence[AllFolds] = (), standings: Standings | None = None) -> str:
     from jinja2 import Environment
 
-    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = Environment(autoescape=True, finalize=_without_secrets, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"bytes": format_bytes, "seconds": format_seconds, "figure": format_figure}
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
     colours = [colour for colour, _ in zip(cycle(COLOURS), runs)]
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    return START + template.render(
+    return "<!doctype html>" + template.render(
         runs=[
             (run, colour, advice(run.summary, run.plan, run.rows)) for run, colour in zip(runs, colours, strict=True)
         ],

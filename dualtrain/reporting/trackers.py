@@ -12,6 +12,7 @@ from dualtrain.console import warn
 from dualtrain.recipe.comparison import learning_settings
 from dualtrain.recipe.schema import Recipe
 from dualtrain.storage.atomic import writing
+from dualtrain.storage.outputs import Written
 
 Row = dict[str, Any]
 TENSORBOARD = "tensorboard"
@@ -54,9 +55,13 @@ class _TensorBoard:
         self._folder = folder
         with writing(folder):
             folder.mkdir(exist_ok=True)
-            for old in folder.glob("events.out.tfevents.*"):
-                old.unlink()
+            written = Written(folder.parent)
+            for old in filter(written.kind_of, folder.glob("events.out.tfevents.*")):
+                written.remove(old)
+            others = set(folder.iterdir())
             self._writer = EventsWriter(str(folder.absolute() / "events"))
+            for new in set(folder.iterdir()) - others:
+                written.note(new, grows=True)
         for row in earlier:
             self.log(row)
 

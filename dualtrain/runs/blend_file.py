@@ -9,12 +9,13 @@ import numpy as np
 
 from dualtrain.errors import UserError
 from dualtrain.evaluation.blending import Blend
+from dualtrain.redaction import redacted
 from dualtrain.runs.reading import begun_runs, readable
 from dualtrain.storage.addresses import absolute, is_remote
-from dualtrain.storage.atomic import write_text
+from dualtrain.storage.outputs import write_text
 
 FORMAT, VERSION = "dualtrain-blend", 1
-START = b'{"format": "dualtrain-blend"'
+KIND = "a blend"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def write_blend(path: Path, saved: SavedBlend) -> None:
     blend, home = saved.blend, path.resolve().parent
     runs = [
         {
-            "path": run if is_remote(run) else os.path.relpath(absolute(run), home),
+            "path": redacted(run) if is_remote(run) else os.path.relpath(absolute(run), home),
             "ids": _identity(run),
             "weight": float(blend.weights[place]),
             "quantiles": None if blend.quantiles is None else blend.quantiles[place].tolist(),
@@ -46,7 +47,7 @@ def write_blend(path: Path, saved: SavedBlend) -> None:
     ]
     content = {"format": FORMAT, "version": VERSION, "method": blend.method, "temperature": blend.temperature}
     content |= {"threshold": saved.threshold, "flips": saved.flips, "image_size": saved.image_size, "runs": runs}
-    write_text(path, json.dumps(content, ensure_ascii=False) + "\n")
+    write_text(path, json.dumps(content, ensure_ascii=False) + "\n", KIND)
 
 
 def read_blend(address: str) -> SavedBlend:

@@ -21,7 +21,7 @@ from dualtrain.console import warn
 from dualtrain.errors import UserError
 from dualtrain.migrations import migrate_checkpoint
 from dualtrain.runs.folder import list_checkpoints
-from dualtrain.storage.atomic import replacing, writing
+from dualtrain.storage.outputs import Written
 from dualtrain.units import format_bytes
 
 FORMAT, VERSION = "dualtrain-checkpoint", 3
@@ -56,8 +56,9 @@ def checksum(tensors: dict[str, Tensor], text: str = "") -> int:
     return value
 
 
-def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    with replacing(path) as partial:
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str], run: Path) -> None:
+    """`run` is the run's folder."""
+    with Written(run).replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode
         try:
@@ -166,12 +167,11 @@ class CheckpointWriter:
         outline = json.dumps(snapshot.outline)
         metadata = {"format": FORMAT, "version": str(VERSION), "outline": outline, "run": self._run_id}
         metadata["checksum"] = str(checksum(snapshot.tensors, outline))
-        save_tensors(self._folder / f"step-{step:08d}.safetensors", snapshot.tensors, metadata)
+        save_tensors(self._folder / f"step-{step:08d}.safetensors", snapshot.tensors, metadata, self._folder.parent)
         # Files of later steps are damaged ones that the resume passed over; they count for nothing.
         present = list_checkpoints(self._folder)
         kept = {best_step, *[other for other in present if other <= step][-self._keep :]}
         for other in present.keys() - kept:
-            with writing(present[other]):
-                present[other].unlink(missing_ok=True)
+            Written(self._folder.parent).remove(present[other])
         self._publish()
         self.save_seconds = max(self.save_seconds, time.monotonic() - started)

@@ -11,8 +11,9 @@ from dualtrain.runs.continuing import Intent, check_continues
 from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.mirror import WRITTEN, Mirror
 from dualtrain.runs.repairing import damaged_results, marked_run_ids
+from dualtrain.runs.report import KIND as REPORT
 from dualtrain.storage.addresses import absolute, is_remote
-from dualtrain.storage.atomic import replacing, writing
+from dualtrain.storage.outputs import RUN, Written
 
 
 class Claim:
@@ -104,8 +105,7 @@ def drop_checkpoints(folder: RunFolder) -> bool:
     """Of a finished run. False if it had none."""
     paths = list_checkpoints(folder.checkpoints).values()
     for path in paths:
-        with writing(path):
-            path.unlink()
+        Written(folder.path).remove(path)
     if paths:
         folder.publish()
     return bool(paths)
@@ -148,5 +148,6 @@ def _carry(earlier: RunFolder, folder: RunFolder) -> None:
             continue
         except OSError as error:
             raise UserError(f"run.resume_from: can't read {source}: {error.strerror}.") from None
-        with original, replacing(folder.path / source.relative_to(earlier.path)) as path, path.open("wb") as copy:
+        target, kind = folder.path / source.relative_to(earlier.path), REPORT if source == earlier.report_file else RUN
+        with original, Written(folder.path).replacing(target, kind) as path, path.open("wb") as copy:
             shutil.copyfileobj(original, copy, 2**20)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from itertools import product
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,9 +16,11 @@ from dualtrain.errors import UserError
 from dualtrain.migrations import migrate_marks, migrate_run
 from dualtrain.recipe.loading import check, dump_recipe, load_recipe
 from dualtrain.recipe.schema import Model, Recipe
+from dualtrain.redaction import redacted_values
 from dualtrain.runs.card import DataCard
 from dualtrain.storage.addresses import checked
-from dualtrain.storage.atomic import write_json, write_text, writing
+from dualtrain.storage.atomic import remove_unfinished, writing
+from dualtrain.storage.outputs import RECORD, RUN, Written, write_json, write_text
 
 FORMAT, VERSION = "dualtrain-run", 4
 FOLDS_FORMAT, FOLDS_VERSION = "dualtrain-folds", 1
@@ -64,6 +65,7 @@ class RunFolder:
         self.report_file = self.path / "report.html"
         self.plugins_file = self.path / "plugins.txt"
         self.folds_file = self.path / "folds.json"
+        self.record_file = self.path / RECORD
         self.checkpoints = self.path / "checkpoints"
 
     @property
@@ -174,11 +176,25 @@ class RunFolder:
                         f"Another run is using {self.address}. Wait for it, or set a new run.dir."
                     ) from None
                 warn(f"{self.path} can't be locked ({error.strerror}): see that no other run uses it.")
-            # Writes that a kill cut short: ours, and the temporary files of safetensors.
-            for folder, pattern in product((self.path, self.checkpoints), (".*.partial", ".tmp??????")):
-                for leftover in filter(Path.is_file, folder.glob(pattern)):
-                    leftover.unlink()
+            for folder in (self.path, self.checkpoints):
+                remove_unfinished(folder)
+            self.adopt()
             yield
+
+    def adopt(self) -> None:
+        """Record the files of a run that has no record of them, as after a copy that left hidden files out.
+
+        Those that people edit are not among them, and so are kept.
+        """
+        if not (self.is_run() or self.folds_file.exists()) or (written := Written(self.path)):
+            return
+        for_people = self.plugins_file, self.predictions_file, self.report_file
+        with writing(self.path):
+            for path in (self.card_file, self.folds_file, *self.results, *list_checkpoints(self.checkpoints).values()):
+                if path.is_file() and path not in for_people:
+                    written.note(path)
+            for path in self.path.glob("tensorboard/events.out.tfevents.*"):
+                written.note(path, grows=True)
 
     def begin(
         self,
@@ -192,20 +208,25 @@ class RunFolder:
     ) -> None:
         """`timm` are the arguments with which timm builds the model, and `origin` is for `standalone_recipe`."""
         norm_batch = {} if recipe.stages else {"train.norm_batch": recipe.train.norm_group}
-        resolved = load_recipe(recipe, absolute_addresses(recipe.data) | norm_batch)
+        whole = load_recipe(recipe, absolute_addresses(recipe.data) | norm_batch)
+        resolved = load_recipe(redacted_values(whole.model_dump(mode="json")))
         record: dict[str, Any] = {}
         with suppress(UserError):
             record = self._record()  # What a migration has noted stays.
         record |= {"format": FORMAT, "version": VERSION, "id": run_id, "timm": timm, "origin": origin}
-        record |= {"plugins": code, **asdict(resolution)}
-        record |= {"data": asdict(card), "recipe": resolved.model_dump(mode="json")}
+        record |= {"plugins": code, **redacted_values(asdict(resolution))}
+        record |= {
+            "data": asdict(card) | {"packing": redacted_values(card.packing)},
+            "recipe": resolved.model_dump(mode="json"),
+        }
         write_json(self.card_file, record)
-        write_text(self.recipe_file, dump_recipe(resolved))
-        if code:
-            write_text(self.plugins_file, "\n".join(f"# ----- {name} -----\n{text}" for name, text in code.items()))
+        written, copies = Written(self.path), "\n".join(f"# ----- {name} -----\n{text}" for name, text in code.items())
+        for path, text in ((self.recipe_file, dump_recipe(resolved)), (self.plugins_file, copies)):
+            if text and written.is_free(path, RUN):  # These are for people, and one that they have edited stays.
+                write_text(path, text)
         with writing(self.checkpoints):
             self.checkpoints.mkdir(exist_ok=True)
-            self.summary_file.unlink(missing_ok=True)  # It told how the part before this one ended.
+        written.remove(self.summary_file)  # It told how the part before this one ended.
 
 
 def _lock(file: IO[str]) -> None:

@@ -13,7 +13,7 @@ FORMAT, VERSION = "dualtrain-gallery", 2
 def save_gallery(folder: RunFolder, gallery: Gallery) -> None:
     tensors = {name: torch.from_numpy(values).contiguous() for name, values in vars(gallery).items()}
     metadata = {"format": FORMAT, "version": VERSION, "run": folder.run_id(), "checksum": checksum(tensors)}
-    save_tensors(folder.gallery_file, tensors, {name: str(value) for name, value in metadata.items()})
+    save_tensors(folder.gallery_file, tensors, {name: str(value) for name, value in metadata.items()}, folder.path)
 
 
 def read_gallery(folder: RunFolder) -> Gallery:

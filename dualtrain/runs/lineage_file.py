@@ -16,11 +16,12 @@ from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.lineage import THUMBNAIL_SIDE, Identities, Keys, Usage
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Recipe
+from dualtrain.redaction import redacted
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.predictions import read_predictions
 from dualtrain.runs.reading import begun_runs, readable
 from dualtrain.storage.addresses import is_remote
-from dualtrain.storage.atomic import replacing
+from dualtrain.storage.outputs import replacing
 
 FORMAT, VERSION = b"dualtrain-lineage", 1
 _HASHES = pa.list_(pa.int64())
@@ -55,7 +56,7 @@ def write_lineage(folder: RunFolder, lineage: list[Usage]) -> None:
     rows = [
         vars(each)
         | {"trained": each.trained and vars(each.trained), "validated": vars(each.validated)}
-        | {"thumbnails": each.thumbnails.ravel()}
+        | {"run": redacted(each.run), "thumbnails": each.thumbnails.ravel()}
         for each in lineage
     ]
     metadata = {b"format": FORMAT, b"version": str(VERSION), b"run": str(folder.run_id())}

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dualtrain.storage.atomic import write_text, writing
+from dualtrain.storage.atomic import atomically, writing
+from dualtrain.storage.outputs import move_aside
 
 
 def nulled(row: dict[str, Any]) -> dict[str, Any]:
@@ -38,6 +39,12 @@ class MetricsLog:
 
     def rewind(self, step: int, validated_step: int) -> list[dict[str, Any]]:
         """Drop the rows that a run resumed from this point will write again, and return the others."""
-        kept = [row for row in self.rows() if row["step"] <= (validated_step if row["kind"] == "validation" else step)]
-        write_text(self._path, "".join(json.dumps(row) + "\n" for row in kept))
+        rows = self.rows()
+        kept = [row for row in rows if row["step"] <= (validated_step if row["kind"] == "validation" else step)]
+        # The log grows, so it has no checksum. Any whole line that is no row must be a user's.
+        whole = self._path.read_bytes().rpartition(b"\n")[0].splitlines() if self._path.exists() else []
+        with atomically(self._path) as partial:
+            partial.write_text("".join(json.dumps(row) + "\n" for row in kept), encoding="utf-8")
+            if len(whole) > len(rows):
+                move_aside(self._path)
         return kept

@@ -1,6 +1,7 @@
 """A run folder in a bucket. The run works in a local copy, and each checkpoint is uploaded once it is whole."""
 
 import hashlib
+import os
 import secrets
 import shutil
 import tempfile
@@ -13,6 +14,7 @@ from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.storage import transfer
 from dualtrain.storage.addresses import checked, is_remote, join
 from dualtrain.storage.cache import cache_folder
+from dualtrain.storage.outputs import KEPT, RECORD
 from dualtrain.storage.retries import reason
 
 WRITTEN, READ = "runs", "models"
@@ -44,10 +46,14 @@ class Mirror:
     def fetch_all(self) -> None:
         folder = self.folder
         shutil.rmtree(folder.checkpoints, ignore_errors=True)
+        for path in folder.path.glob(f"*{KEPT}*"):
+            path.unlink()
         with self._failing_as(UserError, "read"):
             listed = transfer.list_folder(self._address_of(folder.checkpoints))
+            kept = [folder.path / name for name in transfer.list_folder(self.address) if KEPT in name]
         checkpoints = [folder.checkpoints / name for name in listed if name.endswith(".safetensors")]
-        self.fetch(folder.card_file, folder.recipe_file, *folder.results, *checkpoints)
+        self.fetch(folder.card_file, folder.recipe_file, folder.record_file, *folder.results, *kept, *checkpoints)
+        folder.adopt()
 
     def take_over(self) -> None:
         """A bucket has no locks, and a preempted run can't release one. So the newest run wins, and the other ends."""
@@ -63,7 +69,8 @@ class Mirror:
             if transfer.read_file(join(self.address, _OWNER)) != self._token:
                 raise RunError(f"Another run has taken over {self.address}, so this one ends without saving.")
             # Logs before the checkpoint that they lead up to, and the summary after all that it vouches for.
-            for path in (folder.card_file, folder.recipe_file, *logs, *checkpoints, folder.summary_file):
+            first = *folder.path.rglob(f"*{KEPT}*"), folder.record_file, folder.card_file, folder.recipe_file
+            for path in (*first, *logs, *checkpoints, folder.summary_file):
                 if path.exists() and self._sent.get(path) != (stamp := _stamp(path)):
                     self._upload(path)
                     self._sent[path] = stamp
@@ -96,10 +103,16 @@ def put(address: str, name: str, write: Callable[[Path], None]) -> None:
     try:
         if is_remote(address):
             with tempfile.TemporaryDirectory() as scratch:
+                # With the record and the file that is there, so that a user's edit is kept as on a disk.
+                present = [each for each in transfer.list_folder(address) if each in (RECORD, name) or KEPT in each]
+                for each in present:
+                    Path(scratch, each).write_bytes(transfer.read_file(join(address, each)))
                 write(Path(scratch) / name)
-                transfer.upload(Path(scratch) / name, join(address, name))
+                for each in [*set(os.listdir(scratch)) - {*present, RECORD, name}, RECORD, name]:
+                    transfer.upload(Path(scratch, each), join(address, each))
         else:
             Path(checked(address)).mkdir(parents=True, exist_ok=True)
+            RunFolder(address).adopt()
             write(Path(checked(address)) / name)
     except OSError as error:
         raise UserError(f"Can't write to run.dir {address}: {reason(error)}. Mend that, or choose another.") from error

@@ -1,8 +1,7 @@
 """The predictions table: `id`, `prediction`, then one score per class."""
 
 import csv
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,15 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from dualtrain.console import warn
+from dualtrain.data.tables.formulas import escaped, escaped_key, unescaped
 from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.retrieval import RANKS, Matches
 from dualtrain.evaluation.scores import decide, decide_each
-from dualtrain.storage.atomic import replacing
+from dualtrain.storage.outputs import RUN, replacing
 from dualtrain.units import format_number
 
 LEADING_COLUMNS = ("id", "prediction")
-# A leading sign alone is left as it is, since -1 is a common label and -x7Q a common id.
-_FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -62,13 +60,28 @@ def _where(kept: np.ndarray, texts: Sequence[str]) -> list[str | None]:
 NO_PREDICTIONS = Predictions([], [], [], np.empty((0, 0)))
 
 
-def write_predictions(path: Path, table: Predictions) -> None:
-    write_table(path, table.to_arrow())
+def write_predictions(path: Path, table: Predictions, kind: str = RUN) -> None:
+    write_table(path, table.to_arrow(), kind)
 
 
-def write_table(path: Path, table: pa.Table) -> None:
-    """As CSV, with a blank cell for a null."""
-    write_rows(path, table.column_names, zip(*map(_cells, table.columns), strict=True))
+def write_table(path: Path, table: pa.Table, kind: str, keeps_ids: bool = False) -> None:
+    """As CSV, with a blank cell for a null. With `keeps_ids`, the first column is for another program to match."""
+    changed: set[str] = set()
+
+    def cell(value: str | float, escape: Callable[[str], str] = escaped) -> str:
+        if not isinstance(value, str):
+            return format_number(value)
+        if (text := escape(value)) != value:
+            changed.add(value)
+        return text
+
+    with replacing(path, kind) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(cell, table.column_names))
+        for first, *others in zip(*map(_cells, table.columns), strict=True):
+            writer.writerow([cell(first, escaped_key if keeps_ids else escaped), *map(cell, others)])
+    if changed:
+        warn(f"{path} has a ' before {len(changed)} text(s) that a spreadsheet would run, such as {min(changed)}")
 
 
 def _cells(column: pa.ChunkedArray) -> Iterable[str | float]:
@@ -78,30 +91,8 @@ def _cells(column: pa.ChunkedArray) -> Iterable[str | float]:
     return ("" if null else cell for cell, null in zip(column.to_numpy(), column.is_null().to_numpy(), strict=True))
 
 
-def as_written(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
-def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
-    formulas: set[str] = set()
-
-    def cell(value: str | float) -> str:
-        if not isinstance(value, str):
-            return format_number(value)
-        if (text := as_written(value)) != value:
-            formulas.add(value)
-        return text
-
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(cell, header))
-        writer.writerows(map(cell, row) for row in rows)
-    if formulas:
-        warn(f"{path} has a ' before {len(formulas)} text(s) that a spreadsheet would run, such as {min(formulas)}")
-
-
 def read_predictions(path: Path, dtype: type[np.floating] = np.float64) -> Predictions:
-    """A table that `write_predictions` wrote. Texts keep any leading '. Raises ValueError if it is damaged.
+    """A table that `write_predictions` wrote. Raises ValueError if it is damaged.
 
     Each row's scores become numbers as it is read, since as text they take over ten times the memory.
     """
@@ -115,8 +106,8 @@ def read_predictions(path: Path, dtype: type[np.floating] = np.float64) -> Predi
             if len(row) != len(header) or not names:
                 raise ValueError(f"row {rows.line_num} has {len(row)} cells")
             cells = row[2 : 2 + len(names)]
-            ids.append(row[0])
-            predictions.append(row[1] if any(cells) else None)
+            ids.append(unescaped(row[0]))
+            predictions.append(unescaped(row[1]) if any(cells) else None)
             scores.append(np.array(cells, dtype) if any(cells) else np.full(len(names), np.nan, dtype))
     if not ids:
         raise ValueError("it is cut short")

@@ -41,7 +41,7 @@ def damaged_results(folder: RunFolder, validated: Sequence[str]) -> list[Path]:
 
 def _check_predictions(folder: RunFolder, validated: Sequence[str], path: Path) -> None:
     check_columns(table := read_predictions(path), folder.card().encoding.main)
-    if [name.lstrip("'") for name in table.ids] != [name.lstrip("'") for name in validated]:
+    if list(table.ids) != list(validated):
         raise ValueError("rows are missing or have moved")
 
 

@@ -11,7 +11,9 @@ from dualtrain.reporting.page import AllFolds, RunRecord, render
 from dualtrain.reporting.standings import Standings
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.metrics_log import MetricsLog
-from dualtrain.storage.atomic import write_text
+from dualtrain.storage.outputs import write_text
+
+KIND = "a report"
 
 
 def write_report(
@@ -32,7 +34,7 @@ def write_report(
         )
         for folder, summary in runs
     ]
-    write_text(path, render(records, wholes, standings))
+    write_text(path, render(records, wholes, standings), KIND)
 
 
 def read_if_there(folder: RunFolder, path: Path) -> dict[str, Any]:

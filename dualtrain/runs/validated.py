@@ -13,7 +13,7 @@ from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.retrieval import Matches
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.folder import RunFolder
-from dualtrain.runs.predictions import as_written, check_columns, read_predictions
+from dualtrain.runs.predictions import check_columns, read_predictions
 from dualtrain.runs.reading import begun_runs, readable
 from dualtrain.runs.truth import Truth, read_truth, validated_cases
 
@@ -76,7 +76,7 @@ def stored_fold(address: str) -> Scored:
         table = read_predictions(folder.predictions_file, np.float64 if target.kind == "regression" else np.float32)
         check_columns(table, target)
         truth = read_truth(folder) if folder.truth_file.exists() else _from_its_data(folder, table.scores)
-        if list(table.ids) != list(map(as_written, truth.cases.ids)):
+        if list(table.ids) != list(truth.cases.ids):
             raise ValueError("rows are missing or have moved")
     except (OSError, ValueError) as error:
         raise UserError(f"predictions.csv or truth.parquet of {address} is damaged ({error}). {_REBUILD}") from None

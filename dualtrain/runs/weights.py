@@ -12,7 +12,12 @@ VERSION = 2
 
 def save_weights(folder: RunFolder, tensors: dict[str, Tensor], step: int) -> None:
     marks = {"dualtrain": VERSION, "run": folder.run_id(), "step": step, "checksum": checksum(tensors)}
-    save_tensors(folder.weights_file, tensors, {"format": "pt"} | {name: str(value) for name, value in marks.items()})
+    save_tensors(
+        folder.weights_file,
+        tensors,
+        {"format": "pt"} | {name: str(value) for name, value in marks.items()},
+        folder.path,
+    )
 
 
 def read_final_weights(folder: RunFolder) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -1,13 +1,15 @@
 """Files that are either whole or absent, whenever the process dies."""
 
-import json
 import os
+import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from dualtrain.errors import RunError
+
+_SCRATCH = ".dualtrain-partial-"
 
 
 @contextmanager
@@ -22,19 +24,30 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path beside `path` to write to; it takes the place of `path` once it is on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
+def atomically(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, which takes the place of `path` once it is on the disk.
+
+    This replaces whatever is there, so it is for caches and claimed folders. All else goes through `outputs`.
+    """
+    # In a folder of its own, which also catches a library's temporary files.
+    scratch = path.with_name(f"{_SCRATCH}{zlib.crc32(os.fsencode(path.name)):08x}")
     with writing(path):
+        scratch.mkdir(exist_ok=True)
         try:
-            yield partial
+            yield (partial := scratch / path.name)
             _sync(partial)
             partial.replace(path)
         finally:
-            partial.unlink(missing_ok=True)
+            shutil.rmtree(scratch, ignore_errors=True)
     # The new name must outlive a power cut before an older file is pruned. Some mounts can't sync a folder.
     with suppress(OSError):
         _sync(path.parent)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Delete what a kill left of writes into a folder that no other process is using."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:
@@ -43,12 +56,3 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")

@@ -1,5 +1,6 @@
 """The fsspec client for an address, set up for many reads at once."""
 
+import re
 import urllib.request
 from typing import Any
 from urllib.parse import urlsplit
@@ -7,6 +8,7 @@ from urllib.parse import urlsplit
 import fsspec
 
 from dualtrain.errors import UserError
+from dualtrain.redaction import HIDDEN
 from dualtrain.storage.addresses import checked, is_http, is_remote
 
 MOST_CONNECTIONS = 256
@@ -18,6 +20,11 @@ def client(address: str, *, writing: bool = False) -> tuple[Any, str]:
     address = checked(address)
     if not is_remote(address):
         return fsspec.filesystem("file"), address
+    if re.search(rf"[/=?&]{HIDDEN}($|[@&])", address):
+        raise UserError(
+            f"{address} is stored without its token or password. Give the whole address again, in data.path or "
+            "--input, or put the credentials into fsspec's configuration."
+        )
     protocol = address.partition("://")[0]
     try:
         fsspec.get_filesystem_class(protocol)

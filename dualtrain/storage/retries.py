@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dualtrain.errors import UserError
+from dualtrain.redaction import redacted
 
 Result = TypeVar("Result")
 PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
@@ -34,12 +35,15 @@ def retrying(work: Callable[[], Result], address: str, *, known_to_exist: bool =
         except (GaveUp, UserError, MemoryError):
             raise
         except Exception as raised:  # Each client has its own types, and few of them are OSErrors.
-            error = _as_os_error(raised)
+            error, has_secret = _as_os_error(raised), redacted(address) != address
+            if has_secret:  # A client's own error may quote the address, and a traceback would print that.
+                error = OSError(error.errno, redacted(reason(error)))
             is_answer = isinstance(error, _ANSWERS) or error.errno in (errno.ENAMETOOLONG, errno.ELOOP)
             if is_answer and not known_to_exist:
                 raise error from None
             if attempt >= min(len(PAUSES), _ANSWER_RETRIES if is_answer else len(PAUSES)):
-                raise GaveUp(f"{reason(error)} (tried {address} {attempt + 1} times)") from raised
+                message = f"{reason(error)} (tried {redacted(address)} {attempt + 1} times)"
+                raise GaveUp(message) from (None if has_secret else raised)
         time.sleep(PAUSES[attempt] * random.SystemRandom().uniform(0.5, 1))
         attempt += 1
 

@@ -30,7 +30,7 @@ from dualtrain.runs.reading import begun_runs, each_run, readable
 from dualtrain.runs.report import write_report
 from dualtrain.runs.validated import Scored, stored_fold
 from dualtrain.storage.addresses import is_remote, join
-from dualtrain.storage.atomic import write_json
+from dualtrain.storage.outputs import write_json
 from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica
 from dualtrain.units import format_bytes, format_metrics

@@ -24,7 +24,7 @@ from dualtrain.memory.plan_cache import versions
 from dualtrain.memory.planner import budget_bytes, choose_phases, whole_plan
 from dualtrain.memory.ways import unmet_demands
 from dualtrain.runs.folder import RunFolder
-from dualtrain.storage.atomic import write_json
+from dualtrain.storage.outputs import write_json
 from dualtrain.training.feed import Feed
 from dualtrain.training.fitting import FittedStep, smaller_plan
 from dualtrain.training.job import Job

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import profiler
 
 from dualtrain.console import warn
-from dualtrain.storage.atomic import write_json
+from dualtrain.storage.outputs import replacing, write_json
 from dualtrain.training.profile_times import step_times
 
 _SKIPPED_STEPS, _TRACED_STEPS = 2, 3
@@ -24,7 +24,8 @@ def profiled(folder: Path, say: Callable[[str], None]) -> Iterator[Callable[[], 
         nonlocal written
         if trace.step_num < _SKIPPED_STEPS + _TRACED_STEPS:
             return
-        trace.export_chrome_trace(str(folder / "trace.json"))
+        with replacing(folder / "trace.json") as partial:
+            trace.export_chrome_trace(str(partial))
         times = step_times(trace.events(), _TRACED_STEPS)
         seconds = times["seconds_per_step"]
         write_json(folder / "profile.json", {"version": 2, "steps": _TRACED_STEPS, **times})

@@ -21,7 +21,7 @@ from dualtrain.runs.predictions import write_predictions
 from dualtrain.runs.report import write_report
 from dualtrain.runs.truth import write_truth
 from dualtrain.runs.weights import save_weights
-from dualtrain.storage.atomic import write_json
+from dualtrain.storage.outputs import write_json
 from dualtrain.training.explaining import Explainer
 from dualtrain.training.idle_keys import idle_in_the_end
 from dualtrain.training.job import Job

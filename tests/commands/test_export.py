@@ -135,9 +135,9 @@ def test_the_model_cards_own_code_gives_predicts_scores(keys, table_shards, tmp_
 @pytest.mark.slow
 def test_an_export_that_is_wrong_or_would_replace_another_file_leaves_nothing(recipe, tmp_path, monkeypatch):
     run = dualtrain.train(recipe)
-    with pytest.raises(dualtrain.UserError, match="not an earlier export"):
+    with pytest.raises(dualtrain.UserError, match="choose another name"):
         dualtrain.export(run.dir, run.dir, format="timm")
-    with pytest.raises(dualtrain.UserError, match="not an earlier export"):
+    with pytest.raises(dualtrain.UserError, match="choose another name"):
         dualtrain.export(run.dir, run.dir / "model.safetensors", format="torch")
     monkeypatch.setattr(Framer, "__call__", lambda *given, frame=Framer.__call__: frame(*given) * 0.9)
     with pytest.raises(dualtrain.RunError, match="differ from predict's"):

@@ -93,7 +93,7 @@ def test_all_8_exif_orientations_score_as_the_upright_image(tmp_path):
 
 
 def test_any_id_survives_training_and_prediction(tmp_path):
-    ids = ["007", "7", "a.b.c", "two words", "deep/er/x", "фото_猫", 'say "a,b"', "NA", "1e3", "-x7Q"]
+    ids = ["007", "7", "a.b.c", "two words", "deep/er/x", "фото_猫", 'say "a,b"', "NA", "1e3", "-7"]
     pack_tiny(tmp_path, 16, 0)
     with (tmp_path / "labels.csv").open("a", encoding="utf-8") as table:
         for index, name in enumerate(ids):

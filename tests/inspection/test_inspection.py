@@ -67,7 +67,7 @@ def test_a_recipes_sheet_shows_what_the_first_step_is_given(recipe, tmp_path, mo
 
 def test_a_users_picture_is_not_written_over(shards, tmp_path):
     mine = shutil.copy(tmp_path / "images/0.png", tmp_path / "mine.png")
-    with pytest.raises(dualtrain.UserError, match="not a contact sheet"):
+    with pytest.raises(dualtrain.UserError, match="dualtrain did not write it"):
         dualtrain.inspect(shards, sheet=mine)
     assert mine.read_bytes() == (tmp_path / "images/0.png").read_bytes()
     for _ in range(2):

@@ -1,9 +1,12 @@
+import csv
 import tracemalloc
 
 import numpy as np
+import pyarrow as pa
 
+from dualtrain.data.tables.table import read_table
 from dualtrain.data.targets import LabelSpace
-from dualtrain.runs.predictions import Predictions, read_predictions, write_predictions
+from dualtrain.runs.predictions import Predictions, read_predictions, write_predictions, write_table
 
 
 def test_the_table_has_id_prediction_and_a_score_per_class(tmp_path):
@@ -14,12 +17,22 @@ def test_the_table_has_id_prediction_and_a_score_per_class(tmp_path):
     assert lines == ["id,prediction,score_-1,score_1", '"a,b",1,0.25,0.75', "007,-1,1,1e-09"]
 
 
-def test_text_that_a_spreadsheet_would_run_is_marked_with_a_warning(tmp_path, capsys):
-    write_predictions(
-        tmp_path / "out.csv", Predictions(["=1+1", "-x7Q"], ["@SUM(A1)", "b"], ["@SUM(A1)", "b"], np.eye(2))
-    )
-    assert (tmp_path / "out.csv").read_text().splitlines()[1:] == ["'=1+1,'@SUM(A1),1,0", "-x7Q,b,0,1"]
-    assert "2 text(s)" in capsys.readouterr().err
+TEXTS = ["=1+1", "-x7Q", "+A1+1", "-ve", "@SUM(A1)", "'-ve", "''=x", "\uff1d1"]
+PLAIN = ["-1", "+2.5e-3", "-1.5 -2", "'quoted'", "a-b"]
+
+
+def test_text_stays_text_in_a_spreadsheet_and_our_readers_get_it_back(tmp_path):
+    names = TEXTS + PLAIN
+    write_predictions(path := tmp_path / "out.csv", Predictions(names, names, names, np.eye(len(names))))
+    with path.open(newline="", encoding="utf-8") as file:
+        assert [row[1] for row in csv.reader(file)][1:] == [f"'{text}" for text in TEXTS] + PLAIN
+    ours = read_predictions(path)
+    assert ours.ids == ours.predictions == ours.names == read_table(path).columns["prediction"] == names
+
+
+def test_a_submissions_ids_change_only_if_they_would_call_something(tmp_path):
+    write_table(tmp_path / "out.csv", pa.table({"-id": ["-x7Q", "=f(1)"], "y": ["-ve", "a"]}), "predictions", True)
+    assert (tmp_path / "out.csv").read_text().splitlines() == ["'-id,y", "-x7Q,'-ve", "'=f(1),a"]
 
 
 def test_scores_are_read_as_numbers_and_a_blank_row_stays_blank(tmp_path):

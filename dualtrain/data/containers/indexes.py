@@ -20,7 +20,7 @@ from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, with_provenance
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Source
 from dualtrain.storage.addresses import base_name
-from dualtrain.storage.atomic import replacing
+from dualtrain.storage.atomic import atomically
 from dualtrain.storage.cache import locked
 from dualtrain.storage.transfer import Entry, open_stream
 
@@ -47,7 +47,7 @@ def load_index(path: Path, address: str, entry: Entry, source: Source) -> pa.Tab
                 index = _table(_scan(file, base_name(address), source))
         except Malformed as error:
             raise UserError(f"{address} {error}") from error
-        with replacing(path) as partial:
+        with atomically(path) as partial:
             pq.write_table(index, partial, compression="zstd", write_page_checksum=True)
         return index
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
+from dualtrain.data.tables.formulas import unescaped
 from dualtrain.data.tables.json_lines import is_json, read_json_lines
 from dualtrain.data.tables.parquet import as_columns, read_parquet
 from dualtrain.errors import UserError
@@ -105,7 +106,7 @@ def _records(lines: list[str], separator: str) -> Iterator[tuple[int, int, list[
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     first = 1
     for raw in reader:
-        cells = [cell.strip() for cell in raw]
+        cells = [unescaped(cell).strip() for cell in raw]
         if any(cells):
             yield first, reader.line_num, cells
         first = reader.line_num + 1

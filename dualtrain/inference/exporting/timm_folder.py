@@ -1,6 +1,8 @@
 """A folder for `timm.create_model("local-dir:...")`, or for the Hugging Face Hub, with a model card."""
 
+import html
 import json
+import re
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
@@ -73,7 +75,7 @@ def _card(run: TrainedRun, config: dict[str, Any], caller_steps: list[str]) -> s
     from jinja2 import Environment
 
     environment = Environment(trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["figure"] = format_figure
+    environment.filters |= {"figure": format_figure, "text": _as_text}
     template = environment.from_string(files(__package__).joinpath("card.md").read_text(encoding="utf-8"))
     metrics = (run.folder.finished_summary() or {}).get("metrics", {})
     return template.render(
@@ -84,3 +86,9 @@ def _card(run: TrainedRun, config: dict[str, Any], caller_steps: list[str]) -> s
         steps=caller_steps,
         metrics={name: value for name, value in metrics.items() if value is not None},
     )
+
+
+def _as_text(text: str) -> str:
+    """So that Markdown shows a user's name for a column as it is, also inside a table."""
+    marks = re.sub(r"[\\`*\[\]|~$#!]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+    return html.escape(marks, quote=False)
