@@ -155,9 +155,7 @@ def _folder(out: str | Path, input: str | Path | Frame | None, images: str | Pat
         raise UserError(f"--out {out} is a file: name a folder.")
     for source in (Path(each).expanduser().resolve() for each in (input, images) if isinstance(each, str | Path)):
         if folder.resolve().is_relative_to(source):
-            raise UserError(
-                f"--out {out} lies within the input, where the pictures would count as images: name another."
-            )
+            raise UserError(f"--out {out} lies within --input, where the pictures would count as images: name another.")
         if source.parent == folder.resolve() and Written(source.parent).kind_of(source):
             raise UserError(f"--out {out} holds the input, which the new pictures would replace: name another.")
     check_output(f"{out}/{_INDEX}", _TABLE, inputs=[input, table])

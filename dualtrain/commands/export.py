@@ -95,9 +95,13 @@ def export(
     inputs = {name: _described(name, values, "sizes" in tried[0].inputs) for name, values in tried[0].inputs.items()}
     predictor = Predictor(committee, Hardware(precision="fp32", micro_batch=1), "cpu", RawOptions())
     if kind == "timm":
-        with writing(path), tempfile.TemporaryDirectory(dir=path, prefix=".") as scratch:
+        with (
+            writing(path),
+            tempfile.TemporaryDirectory(dir=path if path.is_dir() else path.parent, prefix=".") as scratch,
+        ):
             module.models[0] = timm_folder.write_timm(Path(scratch), given.runs[0], steps)
             difference = _checked(predictor, committee, tried, lambda each: graphs.run_module(module, each))
+            path.mkdir(exist_ok=True)
             for name in timm_folder.FILES:
                 with replacing(path / name, _KIND) as partial:
                     (Path(scratch) / name).replace(partial)
@@ -116,12 +120,12 @@ def export(
 
 
 def _checked_destination(out: str | Path, kind: str) -> Path:
-    if kind != "timm":
+    if kind != "timm" or not Path(out).expanduser().exists():
         return check_output(out, _KIND, "OUT")
     if (folder := Path(out).expanduser()).is_file():
         raise UserError(f"OUT {out} is a file, and --format timm writes a folder: choose another name.")
     for name in timm_folder.FILES:
-        check_output(f"{out}/{name}", _KIND, "OUT")
+        check_output(folder / name, _KIND, "OUT")
     return folder
 
 

@@ -211,7 +211,7 @@ def test_a_damaged_file_is_refused_and_train_rebuilds_it(recipe, name, damage):
         ({"metrics": "kappa"}, "--metrics: kappa does not suit"),
         ({"by": "sied"}, "side"),
         ({"image_size": "big"}, "--image-size"),
-        ({"out": __file__}, "something other"),
+        ({"out": __file__}, "dualtrain did not write it"),
         ({"label": "x"}, "go with --input"),
         ({"out": "both", "save": "./both"}, "name one file"),
         ({"out": "rows.parquet"}, "written as CSV"),

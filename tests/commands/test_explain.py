@@ -60,7 +60,7 @@ def test_views_get_a_picture_each_and_a_second_call_replaces_only_its_own_files(
         ("p0_blue", table_row(n)["image"], "red") for n in (0, 3)
     ]
     assert all(np.allclose(one.heat, other.heat) for one, other in zip(raw.maps, packed.maps, strict=True))
-    assert len(list((tmp_path / "maps").iterdir())) == 4 and len(read_table(tmp_path / "maps/heat-maps.csv")) == 2
+    assert len(list((tmp_path / "maps").glob("[!.]*"))) == 4 and len(read_table(tmp_path / "maps/heat-maps.csv")) == 2
     with pytest.raises(dualtrain.UserError, match="Did you mean red"):
         dualtrain.explain(run.dir, label="redd")
 

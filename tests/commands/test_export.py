@@ -154,7 +154,7 @@ def trained(tiny_shards, tmp_path_factory):
     ("out", "options", "message"),
     [
         ("model.bin", {}, "Give --format"),
-        ("s3://bucket/model.pt2", {}, "must be local"),
+        ("s3://bucket/model.pt2", {}, "must be a local file"),
         (f"{__file__}/model.pt2", {}, "Can't write"),
         ("folder", {"flips": "horizontal"}, "holds one bare model"),
     ],
