@@ -9,6 +9,7 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 Forwards = dict[Any, Callable[..., Any]]
@@ -21,6 +22,8 @@ class Shadow:
         self.__wrapped__ = method  # Trainers read the signature of `forward`.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # The user has compiled the whole model, and the savings can't be traced.
+            return torch.compiler.disable(self.function)(*args, **kwargs)
         return self.function(*args, **kwargs)
 
 

@@ -134,6 +134,13 @@ def test_it_honours_the_active_autocast_and_leaves_its_cache_clean():
     assert all(type(parameter.grad) is torch.Tensor for parameter in model.parameters())
 
 
+@pytest.mark.slow
+def test_a_model_that_is_compiled_afterwards_stays_exact():
+    model, inputs = UNet().double(), images()
+    found = after_passes(fitted(model, inputs)[0], inputs, run=lambda own, x: torch.compile(own, backend="eager")(x))
+    assert_same(found, after_passes(model, inputs))
+
+
 class Noting(nn.Module):
     def forward(self, x):
         self.penalty = x.square().mean()

@@ -189,7 +189,7 @@ def test_init_from_refuses_another_model_and_runs_no_code(recipe, tmp_path):
     save_file({"stem.weight": torch.zeros(1)}, tmp_path / "other.safetensors")
     torch.save(_Runs(), tmp_path / "code.pth")
     for name, message in [
-        ("other.safetensors", "such as stem.weight"),
+        ("other.safetensors", "other shapes: 'stem.weight'"),
         ("code.pth", "without running its code"),
         ("gone", "neither"),
     ]:
