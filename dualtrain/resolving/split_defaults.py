@@ -128,13 +128,15 @@ def _follow_the_data(draft: Draft, dataset: Dataset) -> bool:
 
 
 def _choose_group(draft: Draft, dataset: Dataset) -> None:
-    """The coarsest column that names a patient, and any other that joins samples which that one leaves apart."""
+    """The parent's group or the coarsest column that names a patient, and any other that joins samples which that one leaves apart."""
     if not draft.leaves_out("data.validation.group"):
         return
     recipe, units = draft.recipe, np.arange(len(dataset))
     names: list[str | None] = []
     pooled = recipe.task.pool_by if len(recipe.task.pool_by) == 1 else []
-    for link in column_links(dataset, [*group_columns(dataset, recipe.data), *pooled]):
+    earlier = (parent := parent_run(recipe, dataset)) and parent[0].recipe().data.validation
+    inherited = [name for name in earlier.groups if name in dataset.columns] if earlier else []
+    for link in column_links(dataset, [*inherited, *group_columns(dataset, recipe.data), *pooled]):
         if not np.array_equal(merged := joined(units, dataset.owners, [link]), units):
             names, units = [*names, link.column], merged
     if names:

@@ -188,3 +188,9 @@ def test_a_dicoms_patient_is_a_group_and_is_stored_as_a_hash(tmp_path, container
     assert resolved.recipe.data.validation.group == group
     cells = set(resolved.dataset.column(group).to_pylist())
     assert len(cells) == (6 if group == "dicom_patient" else 12) and not any("roe" in cell.lower() for cell in cells)
+
+
+def test_a_second_stage_keeps_a_group_that_the_first_was_told_of(tmp_path):
+    shards = pack(tmp_path, PHOTOS, {"farm": "patient"})
+    one = dualtrain.train(recipe_of(shards, tmp_path / "one", {"data.validation.group": "farm"})).dir
+    assert resolve(recipe_of(shards, tmp_path / "two", {"model.init_from": one})).recipe.data.validation.group == "farm"

@@ -37,7 +37,8 @@ def join_table(
         notes.append(f"{len(unused)} rows of {table.path} match no image, such as row {table.rows[unused[0]]}.")
     joined = {}
     for name in (name for name in cells if name != key):
-        own = name if name in packed else by_folded.get(name.casefold(), name)
+        alike = by_folded.get(name.casefold(), name)
+        own = name if name in packed or alike in cells else alike  # `A` beside `a` is a column of its own.
         joined[own] = pc.coalesce(cells[name].take(rows), packed.get(own, ""))
     return joined, rows.is_valid().to_numpy(zero_copy_only=False)
 

@@ -16,3 +16,9 @@ def test_an_accent_matches_however_it_is_stored(tmp_path, packed_form, table_for
     joined, _ = join_table(table, None, ids, {"label": pa.array(["old", "old"])}, notes)
     assert joined["label"].to_pylist() == ["a", "b"]
     assert not notes
+
+
+def test_columns_that_differ_only_by_case_stay_apart(tmp_path):
+    table = read_table(save_table(tmp_path / "new.csv", image=["0.png"], a=["small"], A=["capital"]))
+    joined, _ = join_table(table, None, pa.array(["0.png"]), {"a": pa.array(["old"])}, [])
+    assert {name: cells.to_pylist() for name, cells in joined.items()} == {"a": ["small"], "A": ["capital"]}
