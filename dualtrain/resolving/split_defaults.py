@@ -128,7 +128,7 @@ def _follow_the_data(draft: Draft, dataset: Dataset) -> bool:
 
 
 def _choose_group(draft: Draft, dataset: Dataset) -> None:
-    """The parent's group or the coarsest column that names a patient, and any other that joins samples which that one leaves apart."""
+    """The parent's group or the coarsest column that names a patient, and any other that joins further samples."""
     if not draft.leaves_out("data.validation.group"):
         return
     recipe, units = draft.recipe, np.arange(len(dataset))
