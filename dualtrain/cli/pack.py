@@ -29,8 +29,10 @@ def pack(
     part: Annotated[str | None, typer.Option(metavar="I/N", help="Pack only the Ith of N stretches.")] = None,
     max_unreadable: Annotated[float, typer.Option(help="The share of images that may be left out.")] = 0.01,
     workers: Annotated[int | None, typer.Option(help="Images in work at once. Default: one per core.")] = None,
-    roi_foreground: Annotated[bool, typer.Option("--roi-foreground", help="Cut out the largest shape.")] = False,
-    roi_pieces: Annotated[str | None, typer.Option(metavar="all|largest", help="Default: all for patches.")] = None,
+    roi_foreground: Annotated[bool, typer.Option("--roi-foreground", help="Cut out what stands out.")] = False,
+    roi_pieces: Annotated[
+        str | None, typer.Option(metavar="all|comparable|largest", help="Default: comparable, or all for patches.")
+    ] = None,
     roi_boxes: Annotated[str | None, typer.Option(metavar="A,B,C,D", help="Cut out these columns' box.")] = None,
     box_format: Annotated[str | None, typer.Option(metavar="xyxy|xywh", help="Default: xyxy.")] = None,
     roi_masks: Annotated[Path | None, typer.Option(help="Cut out what this folder's masks mark.")] = None,
@@ -39,11 +41,17 @@ def pack(
     patches: Annotated[int | None, typer.Option(help="Store this many tiles in place of one crop.")] = None,
     patch_size: Annotated[int | None, typer.Option(help="A tile's side. Default: 512.")] = None,
     mirror: Annotated[str | None, typer.Option(metavar="left|right", help="The foreground's side.")] = None,
-    channels: Annotated[str | None, typer.Option(metavar="all|1,2,5", help="Keep these channels as data.")] = None,
+    channels: Annotated[
+        str | None,
+        typer.Option(metavar="all|1,2,5|rgb", help="Keep these channels as data, or with rgb only a picture."),
+    ] = None,
     range: Annotated[str | None, typer.Option(metavar="LOW:HIGH|auto", help="The values to map to levels.")] = None,
     windows: Annotated[str | None, typer.Option(metavar="C:W,...", help="CT windows, each a channel.")] = None,
     neighbours: Annotated[int, typer.Option(help="So many slices on either side, as channels.")] = 0,
-    frames: Annotated[bool, typer.Option("--frames", help="Keep all of a file's frames, as one sample.")] = False,
+    frames: Annotated[
+        bool | None,
+        typer.Option("--frames/--no-frames", help="Keep all frames, or only the first. Default: by the files."),
+    ] = None,
     series: Annotated[bool, typer.Option("--series", help="Put DICOM slices in anatomical order.")] = False,
     mpp: Annotated[float | None, typer.Option(help="Cut slides into tiles of these micrometres a pixel.")] = None,
     tile_size: Annotated[int | None, typer.Option(help="Their side. Default: 256.")] = None,

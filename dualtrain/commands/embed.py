@@ -65,7 +65,9 @@ def embed(
     else:
         member = TrainedRun(str(model))
         lineage = lineage_of(str(model))
-    given = input if input is not None else own if is_recipe(model) else Dataset(member.recipe.data)
+    given = (
+        input if input is not None else own if is_recipe(model) else Dataset(member.recipe.data, packing=member.packing)
+    )
     launcher = choose_launcher(hardware)
     ensemble = Ensemble.on([member], given, RawOptions(images, image_column, roi_masks, roi_run, table), flips)
     source = ensemble.source

@@ -174,7 +174,12 @@ def _caller_steps(run: TrainedRun, bits: int, kind: str) -> Iterator[str]:
         yield "Divide images of 16 bits by 65535" + ("." if bands else ", and repeat their one channel three times.")
     if bands:
         return
-    if bits == 8 and packing.format != "png" and (roi or packing.size or packing.format or packing.makes_bags):
+    if (
+        bits == 8
+        and packing.format != "png"
+        and not packing.lossless
+        and (roi or packing.size or packing.format or packing.makes_bags)
+    ):
         which = "the images" if roi or packing.format or packing.makes_bags else "the images that it shrank"
         yield f"`pack` stored {which} as JPEG of quality {packing.quality}. Without that, their scores differ a little."
     twice = np.multiply(run.recipe.train.image_size, 2 / np.sqrt(run.recipe.augment.crop_scale[0]))

@@ -19,6 +19,7 @@ from dualtrain.images.dropped import dropped_notes
 from dualtrain.images.instruments import Bands, PairsLike, Tiling, parse_pairs
 from dualtrain.images.roi import Roi
 from dualtrain.images.settings import Packing
+from dualtrain.images.survey import Wishes, surveyed
 from dualtrain.packing import unreadable
 from dualtrain.packing.bucket import Bucket
 from dualtrain.packing.destination import check_free, claim
@@ -28,8 +29,8 @@ from dualtrain.packing.listing import list_samples
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
 from dualtrain.packing.samples import Samples
 from dualtrain.packing.series import in_series
-from dualtrain.packing.survey import surveyed
 from dualtrain.packing.templates import channel_templates
+from dualtrain.packing.wholes import leading_files
 from dualtrain.packing.writer import ShardSetWriter
 from dualtrain.recipe.values import listed
 from dualtrain.storage.addresses import check_paths, check_tables, checked, is_remote
@@ -77,7 +78,7 @@ def pack(
     range: PairsLike | None = None,
     windows: PairsLike | None = None,
     neighbours: int = 0,
-    frames: bool = False,
+    frames: bool | None = None,
     series: bool = False,
     mpp: float | None = None,
     tile_size: int | None = None,
@@ -89,12 +90,13 @@ def pack(
     `size` is the box that images are fitted into: N, "HxW" or (H, W). `shard_size` counts samples;
     without it a shard holds about 1 GB. `part` is "I/N" or (I, N). Unreadable images are left out, up to
     the share `max_unreadable`. `workers` defaults to all cores. The same call resumes an unfinished pack.
-    docs/instruments.md has the options from `channels` on.
+    Bands, frames and levels are kept without being asked for. docs/instruments.md has the options from `channels` on.
     """
     check_tables(source=source)
     check_paths(out=out, images=images)
+    wishes = Wishes(isinstance(channels, str) and channels == "rgb", frames is False, range == "auto")
     bands, tiling = (
-        _bands(channels, range, windows, neighbours, image_column),
+        _bands(None if wishes.pictures else channels, range, windows, neighbours, image_column),
         _tiling(mpp, tile_size, max_tiles, assumed_mpp),
     )
     series = bool(series or (neighbours and not frames))
@@ -117,11 +119,14 @@ def pack(
         image_column,
         packing.extensions,
     )
-    samples = in_series(samples, reorder=True) if series else samples
+    samples = in_series(samples, reorder=True, needs_order=bool(neighbours)) if series else samples
+    headers = samples.headers()
+    if not series and len(leading := leading_files(samples, headers)) < len(samples):
+        samples, headers = samples.in_order(leading), [headers[index] for index in leading]
     for note in samples.notes:
         warn(note)
     workers = workers or usable_cores()
-    cutter = Cutter(samples, surveyed(samples, packing, range == "auto", workers), _activation_maps, workers)
+    cutter = Cutter(samples, surveyed(samples, headers, packing, wishes, workers), _activation_maps, workers)
     # The workers share each slide.
     order = _Order(path, samples, cutter, part, shard_size, max_unreadable, 1 if tiling else workers)
     try:
@@ -227,6 +232,7 @@ def _write(order: _Order, folder: Path) -> tuple[Manifest, Filling]:
         filling.run(positions)
         unreadable.write_list(folder, samples, filling.unreadable)
         unreadable.refuse_too_many(folder, samples, filling.unreadable, len(positions), order.max_unreadable)
+        unreadable.refuse_lost_class(samples, filling.unreadable, positions, order.part)
         return writer.finish(packing, order.part), filling
 
 

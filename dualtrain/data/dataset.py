@@ -14,13 +14,14 @@ from dualtrain.data.choosing import chosen_rows
 from dualtrain.data.containers.foreign import ForeignSet
 from dualtrain.data.copies import copy_codes, may_be_blank
 from dualtrain.data.indexed import find_column
-from dualtrain.data.opening import open_source
+from dualtrain.data.opening import open_sources
 from dualtrain.data.roles import role_in, role_of
 from dualtrain.data.source import IndexedSource
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
 from dualtrain.data.views import ViewTable, group_patches, group_views, with_bag
 from dualtrain.errors import UserError
+from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import ImageShapes
 from dualtrain.recipe.schema import Data, Hardware, Recipe
 from dualtrain.storage.addresses import absolute, base_name, is_distant
@@ -35,10 +36,14 @@ class Dataset:
         hardware: Hardware | None = None,
         labelled: bool = False,
         sources: list[IndexedSource] | None = None,
+        packing: Packing | None = None,
     ) -> None:
-        """`labelled` says that its samples are to have labels. `sources` are those of `data.path`, if they are open."""
+        """`labelled` says that its samples are to have labels. `sources` are those of `data.path`, if they are open.
+
+        `packing` is a run's, by which the images of tars and TFRecords are then converted.
+        """
         self.name = " and ".join(source.path for source in data.sources)
-        self.sources = sources or [open_source(source, hardware or Hardware()) for source in data.sources]
+        self.sources = sources or open_sources(data.sources, hardware or Hardware(), packing)
         marks = [source.training_only for source in data.sources]
         if all(marks) and data.validation is not None:
             raise UserError("Every source in data.path is training_only: unmark one, or set data.validation=null.")

@@ -9,20 +9,30 @@ from dualtrain.data.containers.kinds import START_BYTES, kind_of
 from dualtrain.data.shards import ShardSet, is_shard_set
 from dualtrain.data.source import IndexedSource
 from dualtrain.errors import UserError
+from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Hardware, Source
 from dualtrain.storage.addresses import checked, is_remote
 from dualtrain.storage.retries import reason
 from dualtrain.storage.transfer import describe
 
 
-def open_source(source: Source, hardware: Hardware) -> IndexedSource:
+def open_source(source: Source, hardware: Hardware, packing: Packing | None = None) -> IndexedSource:
+    """`packing` says how the images of tars and TFRecords are converted. Without it, that follows from the images."""
     if files := _foreign_files(source.path):
-        return ForeignSet(source, files, hardware)
+        return ForeignSet(source, files, hardware, packing)
     if not is_remote(source.path) and os.path.isfile(checked(source.path)):
         raise UserError(
             f"{source.path} is not a tar or a TFRecord file. Pack it with `dualtrain pack`, and name the shards."
         )
     return ShardSet(source.path, hardware)  # Which says what is missing.
+
+
+def open_sources(sources: list[Source], hardware: Hardware, packing: Packing | None = None) -> list[IndexedSource]:
+    """`packing` is for the first that is validated on. If that one's channels are data, the others follow it."""
+    first = next((at for at, source in enumerate(sources) if not source.training_only), 0)
+    leading = open_source(sources[first], hardware, packing)
+    shared = leading.packing if leading.packing.bands else None
+    return [leading if at == first else open_source(source, hardware, shared) for at, source in enumerate(sources)]
 
 
 def is_container(address: str) -> bool:

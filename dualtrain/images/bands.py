@@ -31,6 +31,8 @@ def chosen_channels(stack: np.ndarray, bands: Bands) -> np.ndarray:
         return stack[..., np.subtract(bands.chosen, 1)]
     if (count, bands.count) == (1, 3):  # A grey photo among others.
         return stack.repeat(3, 3)
+    if (count, bands.count, bands.alpha) == (2, 4, "channel"):
+        return stack[..., [0, 0, 0, 1]]
     if bands.count not in (None, count):
         raise UnreadableImage(f"it has {count} channel(s), and the other images have {bands.count}")
     return stack
@@ -55,7 +57,7 @@ def as_levels(stack: np.ndarray, bands: Bands, dropped: set[Dropped]) -> np.ndar
     levels = np.empty(values.shape, np.uint16)
     for frame, out in zip(values, levels, strict=True):
         shares = (frame - lows) / (highs - lows)
-        if bands.range and not ((shares >= 0) & (shares <= 1)).all():
+        if bands.range and ((shares < 0) | (shares > 1 + 1e-9)).any():
             dropped.add("range")
         out[:] = (np.nan_to_num(shares).clip(0, 1) * _WHITE).round()
     return levels

@@ -4,9 +4,11 @@ import importlib
 import io
 import math
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import ModuleType
 from typing import IO, Literal
 
@@ -20,6 +22,7 @@ from dualtrain.images.dropped import Dropped
 from dualtrain.images.files import File
 from dualtrain.images.formats import MAX_PIXELS, PILLOW_FORMATS, check_pixel_limit, is_dicom, is_tiff
 from dualtrain.images.levels import Levels
+from dualtrain.images.metadata import without_metadata
 from dualtrain.images.orientation import SIDEWAYS, orientation_of, upright
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import NeedsBands, Shape, UnreadableImage
@@ -38,6 +41,10 @@ class PackedImage:
     """Of channels that are data."""
     place: tuple[int, ...] | None = None
     """Of a tile, in the slide's finest pixels: its top, left and side, and the slide's height and width."""
+
+    @cached_property
+    def crc32(self) -> int:
+        return zlib.crc32(self.data)
 
 
 def packed_shape(path: File, packing: Packing) -> Shape:
@@ -74,9 +81,14 @@ def pack_bytes(data: bytes, packing: Packing, dropped: set[Dropped] | None = Non
         kept = _kept_extension(image, data, shape, packing)
         if kept and _training_decodes(image, data):
             if kept == "jpg" or not _has_large_chunk(image):
-                return PackedImage(data, kept, shape)
+                return PackedImage(without_metadata(data), kept, shape)
             packing = replace(packing, format="png")
-        return encoded(_upright_pixels(image, data, shape), shape, packing)
+        return encoded(_upright_pixels(image, data, shape), shape, for_source(packing, io.BytesIO(data)))
+
+
+def for_source(packing: Packing, file: IO[bytes]) -> Packing:
+    """The packing with the format in which this file's pixels are to be encoded."""
+    return replace(packing, format="png") if packing.lossless and not formats.is_lossy(file) else packing
 
 
 def read_pixels(path: File, backdrop: str = "white", dropped: set[Dropped] | None = None) -> np.ndarray:
@@ -111,9 +123,9 @@ def _lost(image: Image.Image, data: bytes) -> Iterator[Dropped]:
         yield from lost(file)
     elif not _is_jpeg(image):
         if getattr(image, "is_animated", False):
-            yield "frames"
+            yield "animation"
         if not _is_deep(image) and has_deep_colour(image, data):
-            yield "colour"
+            yield "depth" if image.format == "PNG" else "colour"
         if image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema() != (255, 255):
             yield "alpha"
 
@@ -157,7 +169,7 @@ def dicom_reader() -> ModuleType:
 def _shape_without_pillow(file: IO[bytes]) -> Shape | None:
     """Of a DICOM or a TIFF. A DICOM's preamble may be a TIFF's header."""
     if is_dicom(file):
-        shape = Shape(*dicom_reader().read_header(file))
+        shape = Shape(*dicom_reader().read_shape(file))
         check_pixel_limit(shape.height, shape.width)
         return shape
     if is_tiff(file):
@@ -218,8 +230,7 @@ def fitted_shape(original: Shape, packing: Packing) -> Shape:
     if packing.size:
         scale = min(1, packing.size[0] / height, packing.size[1] / width)
         height, width = max(1, round(height * scale)), max(1, round(width * scale))
-    shallow = packing.format == "jpeg" or packing.bits == 8
-    return Shape(height, width, original.channels, 8 if shallow else original.bits)
+    return Shape(height, width, original.channels, 8 if packing.is_shallow else original.bits)
 
 
 def _is_deep(image: Image.Image) -> bool:
@@ -248,8 +259,8 @@ def _training_decodes(image: Image.Image, data: bytes) -> bool:
     if not _is_jpeg(image):
         image.load()
         return True
-    # An eighth of the size still reads every coefficient.
-    if _decode_jpeg(image, data, eighths=1) is not None:
+    # An eighth of the size, in grey, still reads every coefficient.
+    if _decode_jpeg(image, data, eighths=1, grey=True) is not None:
         return True
     # libjpeg reports only its first warning, which may hide a missing end.
     Image.open(io.BytesIO(data), formats=PILLOW_FORMATS).load()
@@ -260,9 +271,9 @@ def _training_decodes(image: Image.Image, data: bytes) -> bool:
     return True
 
 
-def _decode_jpeg(image: Image.Image, data: bytes, eighths: int) -> Image.Image | None:
+def _decode_jpeg(image: Image.Image, data: bytes, eighths: int, grey: bool = False) -> Image.Image | None:
     """The JPEG at `eighths`/8 of its size, or None if it has a quirk that Pillow may forgive."""
-    mode, colorspace = ("L", "GRAY") if image.mode == "L" else ("RGBX", "RGBX")
+    mode, colorspace = ("L", "GRAY") if grey or image.mode == "L" else ("RGBX", "RGBX")
     height, width = math.ceil(image.height * eighths / 8), math.ceil(image.width * eighths / 8)
     try:
         pixels = simplejpeg.decode_jpeg(data, colorspace, min_height=height, min_width=width, strict=True)

@@ -2,24 +2,77 @@
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from pydicom import Dataset, dcmread, uid
 
 from dualtrain.images.dicom_codecs import decode_frame_at
-from dualtrain.images.dicom_levels import has_own_transforms, measured, shown_colours, shown_greys
+from dualtrain.images.dicom_levels import has_own_transforms, measured, scale_of, shown_colours, shown_greys
 from dualtrain.images.dropped import Dropped
 from dualtrain.images.formats import DICOM_PREAMBLE_BYTES, check_pixel_limit
+from dualtrain.images.header import Header
 from dualtrain.images.shapes import UnreadableImage
+from dualtrain.images.slices import Slice, stacks_of
 
 _PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
+_PHASE_TAGS = (
+    "ImageType",
+    "EchoNumbers",
+    "EchoTime",
+    "DiffusionBValue",
+    "TemporalPositionIdentifier",
+    "ContrastBolusAgent",
+    "ConvolutionKernel",
+    "AcquisitionNumber",
+)
+_PHASE_TAGS_OF_A_FRAME = (
+    ("FrameContentSequence", "StackID"),
+    ("FrameContentSequence", "TemporalPositionIndex"),
+    ("MREchoSequence", "EffectiveEchoTime"),
+    ("MRDiffusionSequence", "DiffusionBValue"),
+    ("MRImageFrameTypeSequence", "FrameType"),
+)
 
 
-def read_header(file: IO[bytes]) -> tuple[int, int, int, int]:
+def read_shape(file: IO[bytes]) -> tuple[int, int, int, int]:
     """The height, width, channels and bits of what `read_frame` gives."""
     return _shape(_read(file, stop_before_pixels=True))
+
+
+def describe(file: IO[bytes]) -> Header:
+    dataset = _read(file, stop_before_pixels=True)
+    (height, width, channels, bits), modality = _shape(dataset), dataset.get("Modality")
+    total = int(dataset.get("TotalPixelMatrixRows") or 0) * int(dataset.get("TotalPixelMatrixColumns") or 0)
+    if total > height * width or dataset.get("SOPClassUID") == uid.VLWholeSlideMicroscopyImageStorage:
+        names = (str(dataset.get(keyword) or "") for keyword in ("SeriesInstanceUID", "ContainerIdentifier"))
+        is_level = not {"LABEL", "OVERVIEW"} & set(dataset.get("ImageType") or ())
+        lossy = (
+            dataset.get("LossyImageCompression") == "01" or dataset.file_meta.TransferSyntaxUID == uid.JPEGBaseline8Bit
+        )
+        whole = "|".join(names).strip("|")
+        return Header(is_lossy=lossy, is_slide=True, whole=whole, rank=total if is_level else -1)
+    if channels == 3:
+        return Header(3, _frame_count(dataset), dataset.BitsStored if dataset.get("SamplesPerPixel") == 3 else 8)
+    slope, intercept, window = scale_of(dataset)
+    is_ct = modality == "CT" or (not modality and dataset.get("SOPClassUID") in _CT_CLASSES)
+    is_ct = is_ct or dataset.get("RescaleType") == "HU"
+    # A radiograph is exposed for itself. A slice that has no window must not be stretched unlike the next.
+    is_slice = modality in ("MR", "NM") or "ImagePositionPatient" in dataset or intercept < 0
+    inverted = dataset.get("PhotometricInterpretation") == "MONOCHROME1"
+    return Header(
+        1,
+        _frame_count(dataset),
+        bits,
+        is_quantitative=bits > 8 and (is_ct or modality == "PT" or (is_slice and window is None and not inverted)),
+        has_whole_hounsfield_units=is_ct
+        and slope == 1
+        and intercept % 1 == 0
+        and dataset.BitsAllocated == 16
+        and (bool(dataset.get("PixelRepresentation")) or dataset.BitsStored < 16 or intercept < 0),
+        window=window,
+    )
 
 
 def read_frame(data: bytes) -> np.ndarray:
@@ -45,7 +98,7 @@ def read_frames(data: bytes, every: bool, as_measured: bool, deep_colour: bool, 
     (height, width, channels, bits), count = _shape(dataset), _frame_count(dataset)
     if count > 1 and not every:
         dropped.add("frames")
-    order = _frame_order(dataset) if every else [0]
+    order = [index for stack in _frame_stacks(dataset) for index in stack] if every else [0]
     check_pixel_limit(height * len(order), width)
     stored = [decode_frame_at(dataset, index) for index in order]
     if channels == 3:
@@ -60,21 +113,28 @@ def read_frames(data: bytes, every: bool, as_measured: bool, deep_colour: bool, 
     return np.stack(frames)[..., None]
 
 
-@dataclass(frozen=True)
-class Slice:
-    study: str
-    series: str
-    depth: float | None
-    """Along the normal of its plane, in millimetres."""
-    number: int | None
+def read_stack_numbers(file: IO[bytes]) -> np.ndarray:
+    """Of each frame that `read_frames` gives."""
+    stacks = _frame_stacks(_read(file, stop_before_pixels=True))
+    return np.repeat(np.arange(len(stacks)), list(map(len, stacks)))
 
 
 def read_slice(file: IO[bytes]) -> Slice:
     dataset = _read(file, stop_before_pixels=True)
-    number, series = dataset.get("InstanceNumber"), str(dataset.get("SeriesInstanceUID") or "")
-    depth = _depth(dataset.get("ImagePositionPatient"), dataset.get("ImageOrientationPatient"))
+    number, orientation = dataset.get("InstanceNumber"), dataset.get("ImageOrientationPatient")
+    depth, is_scout = (
+        _depth(dataset.get("ImagePositionPatient"), orientation),
+        "LOCALIZER" in (dataset.get("ImageType") or ()),
+    )
+    shared = (dataset.get(keyword) for keyword in ("Rows", "Columns", "SamplesPerPixel", "FrameOfReferenceUID"))
     return Slice(
-        str(dataset.get("StudyInstanceUID") or ""), series, depth, None if number in (None, "") else int(number)
+        str(dataset.get("StudyInstanceUID") or ""),
+        str(dataset.get("SeriesInstanceUID") or ""),
+        depth,
+        None if number in (None, "") else int(number),
+        tuple(map(float, orientation or ())),
+        tuple(map(str, (is_scout, *shared))),
+        tuple(str(dataset.get(keyword)) for keyword in _PHASE_TAGS),
     )
 
 
@@ -96,25 +156,20 @@ def _frame_count(dataset: Dataset) -> int:
     return int(dataset.get("NumberOfFrames") or 1)
 
 
-def _frame_order(dataset: Dataset) -> list[int]:
-    """As they are stored, unless each gives its position."""
+def _frame_stacks(dataset: Dataset) -> list[list[int]]:
+    """The frames as they are stored, unless each gives its position."""
+    shared, slices = list(dataset.get("SharedFunctionalGroupsSequence") or ()), []
 
-    def value(groups: list[Dataset], sequence: str, keyword: str) -> list[float] | None:
-        return next((group.get(sequence)[0].get(keyword) for group in groups if group.get(sequence)), None)
+    def value(own: Dataset, sequence: str, keyword: str) -> Any:
+        return next((group.get(sequence)[0].get(keyword) for group in (own, *shared) if group.get(sequence)), None)
 
-    shared, own = (
-        list(dataset.get("SharedFunctionalGroupsSequence") or ()),
-        dataset.get("PerFrameFunctionalGroupsSequence"),
-    )
-    depths = [
-        _depth(
-            value([each], "PlanePositionSequence", "ImagePositionPatient"),
-            value([each, *shared], "PlaneOrientationSequence", "ImageOrientationPatient"),
-        )
-        for each in own or ()
-    ]
-    placed = len(depths) == _frame_count(dataset) and None not in depths
-    return np.argsort(np.array(depths), kind="stable").tolist() if placed else list(range(_frame_count(dataset)))
+    for number, own in enumerate(dataset.get("PerFrameFunctionalGroupsSequence") or ()):
+        orientation = value(own, "PlaneOrientationSequence", "ImageOrientationPatient")
+        depth = _depth(value(own, "PlanePositionSequence", "ImagePositionPatient"), orientation)
+        phase = tuple(str(value(own, *tag)) for tag in _PHASE_TAGS_OF_A_FRAME)
+        slices.append(Slice(depth=depth, number=number, orientation=tuple(map(float, orientation or ())), phase=phase))
+    placed = len(slices) == _frame_count(dataset) and all(each.depth is not None for each in slices)
+    return stacks_of(slices) if placed else [list(range(_frame_count(dataset)))]
 
 
 def _with_pixels(data: bytes) -> Dataset:

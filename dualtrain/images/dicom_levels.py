@@ -1,5 +1,7 @@
 """From a DICOM's stored values to levels from black to white."""
 
+import zlib
+
 import numpy as np
 from pydicom import Dataset
 from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi, apply_windowing
@@ -16,6 +18,26 @@ def measured(stored: np.ndarray, dataset: Dataset, frame: int) -> np.ndarray:
     """In the modality's unit, such as Hounsfield's. It changes `dataset`."""
     _gather_transforms(dataset, frame)
     return apply_modality_lut(stored if stored.dtype.kind == "f" else stored.astype(np.int64), dataset)
+
+
+def scale_of(dataset: Dataset) -> tuple[float, float, str | None]:
+    """The first frame's slope and intercept, and its `Header.window`. It changes `dataset`."""
+    _gather_transforms(dataset, 0)
+    slope, intercept = float(dataset.get("RescaleSlope", 1)), float(dataset.get("RescaleIntercept", 0))
+    if tables := dataset.get("VOILUTSequence") or (not _has_window(dataset) and dataset.get("ModalityLUTSequence")):
+        return slope, intercept, f"{tables[0].LUTDescriptor} {zlib.crc32(repr(tables[0].get('LUTData')).encode())}"
+    if _has_window(dataset):
+        return (
+            slope,
+            intercept,
+            repr([float(np.ravel(dataset.get(name))[0]) for name in ("WindowCenter", "WindowWidth")]),
+        )
+    bits = dataset.BitsStored
+    return (
+        slope,
+        intercept,
+        repr((slope, intercept, bits, dataset.PixelRepresentation)) if bits < _CONTAINER_BITS else None,
+    )
 
 
 def has_own_transforms(dataset: Dataset) -> bool:

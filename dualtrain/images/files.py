@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,6 +13,27 @@ from dualtrain.images.formats import ARRAY_EXTENSIONS, EXTENSIONS, SLIDE_EXTENSI
 
 # Listed although nothing here reads them: they are then reported by name instead of going missing.
 _OTHER_IMAGES = (".heic", ".heif", ".jxl")
+_UNREAD_PIXELS = (
+    *(
+        ".npz",
+        ".h5",
+        ".hdf5",
+        ".mat",
+        ".nc",
+        ".pt",
+        ".nii",
+        ".nii.gz",
+        ".nrrd",
+        ".mha",
+        ".mhd",
+        ".mrc",
+        ".fits",
+        ".fit",
+    ),
+    *(".nd2", ".lif", ".lsm", ".oib", ".ims", ".img", ".exr", ".hdr", ".j2k", ".tga", ".psd", ".svg", ".pdf"),
+    *(".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".mp4", ".mov", ".avi", ".mkv", ".webm"),
+)
+"""Files that may be samples, although nothing here reads them."""
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir")
 
 
@@ -26,6 +48,13 @@ class File(Protocol):
     def open(self, mode: Any) -> IO[Any]: ...
 
     def stat(self) -> os.stat_result: ...
+
+
+def beside(file: File, name: str) -> File | None:
+    """The file of this name in the same folder of a disk or an archive, if there is one."""
+    if isinstance(file, Path):
+        return file.parent / name if os.path.isfile(file.parent / name) else None
+    return file.beside(name) if hasattr(file, "beside") else None
 
 
 def is_hidden(name: str) -> bool:
@@ -73,12 +102,40 @@ def split_images(source: Path, files: dict[str, File], wanted: tuple[str, ...] =
     if not images:
         found = f", only {by_extension(count_extensions(others))}" if others else ""
         raise UserError(f"{source} holds no images{found}. Give a folder with {', '.join(EXTENSIONS)} files.")
+    unread = [name for name in _unread_samples(images, others) if not name.lower().endswith(EXTENSIONS)]
+    originals = sum(name.lower().endswith(ARRAY_EXTENSIONS + SLIDE_EXTENSIONS) for name in unread)
+    if len(unread) > len(images) or originals == len(images):  # Then each has a preview.
+        raise UserError(
+            f"Most of {source} would be left out: beside {by_extension(count_extensions(images))}, it holds "
+            f"{by_extension(count_extensions(unread))}, such as {unread[0]}. Move away the files that are no samples, "
+            "or give a table that names those that are. Slides take --mpp."
+        )
     for name in images:
         try:
             name.encode()
         except UnicodeEncodeError:
             raise UserError(f"The name of {os.fsencode(source / name)!r} is not UTF-8. Rename it.") from None
     return list(images), others
+
+
+def holds_pixels(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS + ARRAY_EXTENSIONS + SLIDE_EXTENSIONS + _OTHER_IMAGES + _UNREAD_PIXELS)
+
+
+def _unread_samples(images: Iterable[str], others: list[str]) -> list[str]:
+    """Of the other files, those with pixels that are not named after an image, as its mask or its raw file would be."""
+    if not (found := list(filter(holds_pixels, others))):
+        return []
+    stems = set(map(_stem, images))
+
+    def is_named_after_one(name: str) -> bool:
+        return bool({_stem(name), re.sub(r"[-_][A-Za-z]+$", "", _stem(name))} & stems)
+
+    return [name for name in found if name.lower().endswith(SLIDE_EXTENSIONS) or not is_named_after_one(name)]
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(posixpath.basename(name).removesuffix(".gz"))[0]
 
 
 def count_extensions(names: Iterable[str]) -> Counter[str]:

@@ -9,7 +9,8 @@ from dualtrain.images.shapes import UnreadableImage
 
 MAX_PIXELS = 250_000_000
 _OF_DICOM = (".dcm", ".dicom", ".ima")
-USUAL_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", *_OF_DICOM)
+JPEG_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif")
+USUAL_EXTENSIONS = (*JPEG_EXTENSIONS, ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", *_OF_DICOM)
 EXTENSIONS = (*USUAL_EXTENSIONS, ".avif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm")
 """Where a name could mean several files, one of the usual extensions goes first."""
 ARRAY_EXTENSIONS = (".npy",)
@@ -51,6 +52,23 @@ def is_tiff(file: IO[bytes]) -> bool:
 
 def is_array(file: IO[bytes]) -> bool:
     return _start(file).startswith(ARRAY_START)
+
+
+def is_jpeg_2000(file: IO[bytes]) -> bool:
+    return _start(file).startswith((b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"))
+
+
+def is_lossy(file: IO[bytes]) -> bool:
+    """Whether it is a JPEG, an AVIF or a lossy WebP. It leaves the file at its start."""
+    start = _start(file)
+    if start[8:12] != b"WEBP":
+        return start.startswith(b"\xff\xd8") or start[4:8] == b"ftyp"
+    file.seek(12)
+    while len(chunk := file.read(8)) == 8 and chunk[:4] not in (b"VP8 ", b"VP8L"):
+        size = int.from_bytes(chunk[4:], "little")
+        file.seek(16 if chunk[:4] == b"ANMF" else size + size % 2, 1)  # A frame's own chunks follow its 16 bytes.
+    file.seek(0)
+    return chunk[:4] != b"VP8L"
 
 
 def looks_like_image(file: IO[bytes]) -> bool:

@@ -42,7 +42,7 @@ def as_file(image: object, name: str, any_array: bool = False) -> File:
     if isinstance(image, bytes):
         return HeldFile(name, image)
     if isinstance(image, Image.Image):
-        return _of_pillow(image, name)
+        return _of_pillow(image, name, any_array)
     if not isinstance(image, np.ndarray):
         raise UserError(f"{name} is a {type(image).__name__}: give a path, a PIL image or a NumPy array.")
     if any_array:
@@ -58,16 +58,22 @@ def as_file(image: object, name: str, any_array: bool = False) -> File:
     return HeldFile(name, bytes(plain))
 
 
-def _of_pillow(image: Image.Image, name: str) -> File:
+def _of_pillow(image: Image.Image, name: str, any_array: bool) -> File:
     """One that has only been opened is its file, which is decoded as `predict` decodes it."""
     path, untouched = getattr(image, "filename", ""), getattr(image, "tile", None) and not image.tell()
     if path and untouched and not getattr(image, "decoderconfig", ()) and os.path.isfile(path):
         return Path(os.fsdecode(path))
+    if untouched and image.format != "JPEG" and isinstance(source := getattr(image, "fp", None), io.BytesIO):
+        return HeldFile(name, source.getvalue())  # Pillow would give one frame, and 8 bits of each colour.
+    if image.mode == "F" and any_array:
+        return HeldFile(name, array_bytes(np.asarray(image)))
     if image.mode == "F":
         raise UserError(f"{name} has floating-point pixels, which have no fixed range: give it with 8 or 16 bits.")
     if image.mode.startswith("I") and image.mode not in _PNG_MODES:
         levels = np.asarray(image)
-        return as_file(levels.astype(np.uint16) if 0 <= levels.min() <= levels.max() < 2**16 else levels, name)
+        return as_file(
+            levels.astype(np.uint16) if 0 <= levels.min() <= levels.max() < 2**16 else levels, name, any_array
+        )
     plain = image if image.mode in _PNG_MODES else image.convert("RGBA" if image.has_transparency_data else "RGB")
     plain.save(file := io.BytesIO(), "PNG", compress_level=0, exif=image.getexif(), icc_profile=None)
     return HeldFile(name, file.getvalue())

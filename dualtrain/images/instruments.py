@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from dualtrain.errors import UserError, shortened
 
@@ -30,6 +30,11 @@ class Bands:
     """Slices on either side."""
     files: tuple[str, ...] = ()
     """Paths built from columns, where each channel has a file."""
+    alpha: Literal["channel", "mask"] | None = None
+    """With `channel`, a file without an alpha channel gets an opaque one. With `mask`, an alpha channel beyond the
+    `count` only marks the valid pixels. With None, it is a channel like any other."""
+    rescaled: bool = False
+    """A GeoTIFF's scale and offset are applied before the range."""
 
     def __post_init__(self) -> None:
         for name in ("chosen", "files", "range", "windows"):  # From JSON, they are lists.

@@ -13,7 +13,7 @@ class Roi:
     """Name at most one of `foreground`, `boxes`, `masks` and `run`."""
 
     foreground: bool = False
-    """The largest shape that stands out from the image's border."""
+    """The shapes that stand out from the image's border."""
     boxes: tuple[str, ...] | None = None
     """Four columns of the table, in pixels of the upright image."""
     box_format: Literal["xyxy", "xywh"] = "xyxy"
@@ -30,8 +30,8 @@ class Roi:
     patch_size: int = MAX_PATCH_SIZE
     mirror: Literal["left", "right"] | None = None
     """Mirror images so that the foreground lies on this side."""
-    pieces: Literal["all", "largest"] | None = None
-    """Of the foreground. By default, patches come from all, and a crop holds the largest."""
+    pieces: Literal["all", "comparable", "largest"] | None = None
+    """Of the foreground. By default, patches come from all, and a crop holds those comparable to the largest."""
 
     def __post_init__(self) -> None:
         for name in ("masks", "run"):
@@ -41,9 +41,13 @@ class Roi:
             names = self.boxes.split(",") if isinstance(self.boxes, str) else self.boxes
             object.__setattr__(self, "boxes", tuple(name.strip() for name in names))
         if self.pieces is None:
-            object.__setattr__(self, "pieces", "all" if self.foreground and self.patches else "largest")
+            usual = "all" if self.patches else "comparable"
+            object.__setattr__(self, "pieces", usual if self.foreground else "largest")
         for valid, fault in (
-            (self.pieces in ("all", "largest"), f"--roi-pieces {self.pieces} is not all or largest"),
+            (
+                self.pieces in ("all", "comparable", "largest"),
+                f"--roi-pieces {self.pieces} is not all, comparable or largest",
+            ),
             (self.pieces == "largest" or self.foreground, "--roi-pieces needs --roi-foreground"),
             (len(self._named) <= 1, f"{' and '.join(self._named)} each choose the region: give one"),
             (self.boxes is None or len(self.boxes) == 4, "--roi-boxes takes four columns, as in x0,y0,x1,y1"),

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from dualtrain.errors import UserError
+from dualtrain.images.dropped import Dropped
 from dualtrain.images.formats import SLIDE_EXTENSIONS
 from dualtrain.images.instruments import Bands, Tiling
 from dualtrain.images.roi import Roi
@@ -17,7 +18,7 @@ class Packing:
     size: tuple[int, int] | None = None
     """The box (height, width) that an image is fitted into. It keeps its aspect and never grows."""
     format: Literal["jpeg", "png"] | None = None
-    """None leaves JPEG and PNG files that need no change, and makes the rest JPEG, or PNG for 16 bits."""
+    """None leaves JPEG and PNG files that need no change, and makes the rest JPEG, or PNG for 16 bits or `lossless`."""
     quality: int = 90
     roi: Roi | None = None
     bits: Literal[8, 16] | None = None
@@ -28,6 +29,10 @@ class Packing:
     series: bool = False
     """DICOM files are put in their anatomical order."""
     tiling: Tiling | None = None
+    lossless: bool = False
+    """A file that must be encoded anew becomes a PNG, unless it was in a lossy format."""
+    refuses: tuple[Dropped, ...] = ()
+    """A file that would lose any of these is unreadable."""
 
     def __post_init__(self) -> None:
         if self.size is not None and not (
@@ -57,6 +62,11 @@ class Packing:
                 raise UserError(f"{fault}.")
 
     @property
+    def is_shallow(self) -> bool:
+        """Whether the options ask for 8 bits."""
+        return self.format == "jpeg" or self.bits == 8
+
+    @property
     def makes_bags(self) -> bool:
         """Whether a file gives any number of images."""
         return self.frames or self.tiling is not None
@@ -64,7 +74,7 @@ class Packing:
     @property
     def extensions(self) -> tuple[str, ...]:
         """Of the files that are meant, in a folder that also holds previews."""
-        return (*SLIDE_EXTENSIONS, ".tif", ".tiff") if self.tiling else ()
+        return (*SLIDE_EXTENSIONS, ".tif", ".tiff", ".dcm") if self.tiling else ()
 
     @property
     def levels_mean(self) -> str:
@@ -79,13 +89,20 @@ class Packing:
             name: value for name, value in asdict(self.roi).items() if (name, value) != ("pieces", "largest")
         }
         given: dict[str, Any] = {"roi": roi, "bits": self.bits, "frames": self.frames, "series": self.series}
-        given |= {"bands": self.bands and asdict(self.bands), "tiling": self.tiling and asdict(self.tiling)}
+        bands = self.bands and {
+            name: value for name, value in asdict(self.bands).items() if value or name not in ("alpha", "rescaled")
+        }
+        given |= {"bands": bands, "tiling": self.tiling and asdict(self.tiling)}
+        given |= {"lossless": self.lossless, "refuses": self.refuses}
         return plain | {name: value for name, value in json.loads(json.dumps(given)).items() if value}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Packing":
         size = None if saved["size"] is None else tuple(saved["size"])
         roi = Roi(**{"pieces": "largest"} | saved["roi"]) if "roi" in saved else None
-        later: dict[str, Any] = {name: saved[name] for name in ("bits", "frames", "series") if name in saved}
+        later: dict[str, Any] = {
+            name: saved[name] for name in ("bits", "frames", "series", "lossless") if name in saved
+        }
+        later["refuses"] = tuple(saved.get("refuses", ()))
         later |= {name: kind(**saved[name]) for name, kind in (("bands", Bands), ("tiling", Tiling)) if name in saved}
         return cls(size, saved["format"], saved["quality"], roi, **later)

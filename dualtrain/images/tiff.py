@@ -3,22 +3,32 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageColor
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT, TiffFile
 
+from dualtrain.images.axes import arranged, frames_and_channels, may_be_frames, settled_axes
 from dualtrain.images.dropped import Dropped
+from dualtrain.images.files import File
 from dualtrain.images.formats import check_pixel_limit
+from dualtrain.images.geotiff import Calibration, mask_page
+from dualtrain.images.header import Header
+from dualtrain.images.ome import FileSet
 from dualtrain.images.orientation import SIDEWAYS, TAG, upright
+from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import NeedsBands, Shape, UnreadableImage
 
 _GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MASK)
 _OTHER_SPACES = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _MOST_BYTES = 4 * 10**9
-_NO_DATA = "GDAL_NODATA"
+_LOSSY = (*_JPEG, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.JPEG2000, COMPRESSION.WEBP)
+_PREVIEW_SHARE = 0.25
+"""Of the image's pixels. A further image that is no larger, and has the same aspect or is tiny, is a preview."""
+_THUMBNAIL_SIDE = 256
 
 
 def read_shape(file: IO[bytes]) -> Shape:
@@ -30,14 +40,44 @@ def read_image(data: bytes, backdrop: str) -> Image.Image:
     """Upright, in 8 bits, or grey in 16. `backdrop` is the colour behind its transparent parts."""
     with _first_page(io.BytesIO(data)) as page:
         shape = _shape(page)
-        _check_whole(page, data)
-        planes, _, height, width, samples = page.shaped
-        stored = (
-            page.asarray(squeeze=False, maxworkers=1)[:, 0]
-            .transpose(1, 2, 0, 3)
-            .reshape(height, width, planes * samples)
+        _check_whole(page, len(data))
+        shown = _shown(page, _samples(page), shape, backdrop)
+        if (mask := mask_page(page)) is not None:
+            behind = ImageColor.getrgb(backdrop)[0] * (2**shape.bits - 1) // 255
+            shown = np.where(np.atleast_3d(mask.asarray(maxworkers=1))[..., :1] != 0, shown, behind)
+        image = Image.fromarray(np.ascontiguousarray(shown[..., 0] if shape.channels == 1 else shown))
+        return upright(image, page.tags.valueof(TAG, 1))
+
+
+def describe(opened: IO[bytes], file: File) -> Header:
+    with _first_page(opened) as page:
+        # Before the series are asked for, since tifffile would open every file of a set for those.
+        if (files := FileSet.of(page.parent, file)) is not None:
+            frames, channels = files.images * files.sizes["Z"] * files.sizes["T"], files.sizes["C"]
+            axes = "CYX" if channels > 1 else "YX"
+            channels = 3 if channels == 1 and _is_coded(page, axes) else channels
+            header = Header(channels, frames, whole="|".join(files.names) if len(files.names) > 1 else "")
+        else:
+            alike, others = _series_of(page)
+            shape, axes = _axes_of(page, alike)
+            frames, channels = frames_and_channels(shape, settled_axes(shape, axes, False))
+            header = Header(channels, frames, has_unnamed_planes=may_be_frames(shape, axes), has_other_pages=others)
+        bits, calibration = int(np.max(page.bitspersample)), Calibration.of(page, file)
+        alpha = _ends_in_alpha(page, header.channels)
+        cmyk = page.photometric == PHOTOMETRIC.SEPARATED and (header.channels, bits) == (4, 8)
+        channels = 3 if cmyk else header.channels - alpha
+        marked = any(calibration.no_data) or mask_page(page) is not None
+        return replace(
+            header,
+            channels=channels,
+            bits=8 if _is_coded(page, axes) else bits,
+            has_fixed_range=page.sampleformat in (SAMPLEFORMAT.UINT, SAMPLEFORMAT.VOID) and bits <= 16,
+            has_alpha=alpha,
+            has_further_channels=channels > (3 if _is_coded(page, axes) else _colour_bands(page)),
+            is_lossy=page.compression in _LOSSY,
+            has_no_data=(marked and (channels, bits) != (3, 8)) or calibration.mask_file is not None,
+            rescale=() if _is_coded(page, axes) else calibration.rescale,
         )
-        return upright(_shown(page, stored, shape, backdrop), page.tags.valueof(TAG, 1))
 
 
 def lost(file: IO[bytes]) -> Iterator[Dropped]:
@@ -52,43 +92,132 @@ def lost(file: IO[bytes]) -> Iterator[Dropped]:
         alike, others = _series_of(page)
         axes = "I" * (len(alike) > 1) + alike[0].axes
         several = len(alike) * alike[0].size > page.size
-        if several and set(axes) & set("CQI"):
+        if several and "C" in axes:
             yield "channels"
-        if others or (several and "C" not in axes):
+        if several and set(axes) - set("CYXS"):
             yield "frames"
+        if others:
+            yield "pages"
 
 
-def _series_of(page: Any) -> tuple[list[Any], bool]:
-    """The page's series and those like it, as when pages were appended one by one. With whether there are others."""
-    every = [each for each in page.parent.series if not each.keyframe.is_reduced]
-    own = next((each for each in every if each.keyframe.offset == page.offset), None)
-    alike = [each for each in every if own and (each.shape, each.dtype) == (own.shape, own.dtype)] or [page]
-    return alike, len(every) > len(alike)
+def read_planes(
+    data: bytes, file: File, packing: Packing, mapped: bool, alone: bool, dropped: set[Dropped]
+) -> tuple[np.ndarray, int, bool]:
+    """The values as [frames, height, width, channels], their orientation, and whether the last channel is alpha.
 
-
-def read_planes(data: bytes, dropped: set[Dropped]) -> tuple[np.ndarray, str, int]:
-    """The stored values, a letter of tifffile's for each axis, and the orientation. A GIS's "no data" is NaN or 0."""
-    with _first_page(io.BytesIO(data)) as page:
-        if page.photometric not in (*_GREY, PHOTOMETRIC.RGB, PHOTOMETRIC.SEPARATED):
-            return np.atleast_3d(np.asarray(read_image(data, "white"))), "YXS", 1
+    Invalid pixels are NaN, or 0 among levels that are not `mapped` by a range. With `alone`, the other files of an
+    OME-TIFF are not read.
+    """
+    with _whole_image(io.BytesIO(data), file, alone) as page:
         alike, others = _series_of(page)
         dropped.update(["pages"] if others else [])
         check_pixel_limit(page.imagelength, page.imagewidth)
         if len(alike) * alike[0].nbytes > _MOST_BYTES:
             raise UnreadableImage(f"its planes are above the limit of {_MOST_BYTES // 10**9} GB")
-        for series in alike:
-            for each in getattr(series, "pages", None) or [page]:
-                _check_whole(each, data)
-        planes = [series.asarray(maxworkers=1) for series in alike]
-        values = np.stack(planes) if len(planes) > 1 else planes[0]
-        if _NO_DATA in page.tags:
-            values = np.where(values == page.nodata, 0 if values.dtype.kind == "u" else np.float32(np.nan), values)
-        return values, "I" * (len(planes) > 1) + alike[0].axes, page.tags.valueof(TAG, 1)
+        pages = [each for series in alike for each in _pages_of(series)]
+        for each in pages:
+            if each is None:
+                raise ValueError("some of its planes are missing")
+            _check_whole(each, each.parent.filehandle.size)
+        shape, axes = _axes_of(page, alike)
+        if not _is_coded(page, alike[0].axes):
+            planes = [series.asarray(maxworkers=1) for series in alike]
+            values = np.stack(planes) if len(planes) > 1 else planes[0]
+        elif page.photometric == PHOTOMETRIC.PALETTE and len(pages) * page.size < len(alike) * alike[0].size:
+            values = _palette(page)[np.stack([series.asarray(maxworkers=1) for series in alike])]  # One IFD for all.
+        else:  # Each page may have a colour table of its own.
+            values = np.stack([_shown(own := _with_tags(each), _samples(own), _shape(page), "white") for each in pages])
+        stack = arranged(values.reshape(shape), settled_axes(shape, axes, packing.frames))
+        calibration = Calibration.of(page, file)
+        invalid = None if _is_coded(page, alike[0].axes) else calibration.missing(stack)
+        if (valid := calibration.valid(page)) is not None:
+            invalid = ~valid if invalid is None else invalid | ~valid
+        if packing.bands and packing.bands.rescaled and not _is_coded(page, alike[0].axes):
+            stack = calibration.rescaled(stack)
+        if invalid is not None:
+            stack = np.where(invalid, 0 if stack.dtype.kind in "ub" and not mapped else np.float32(np.nan), stack)
+        return stack, page.tags.valueof(TAG, 1), _ends_in_alpha(page, stack.shape[3])
 
 
-def _check_whole(page: Any, data: bytes) -> None:
-    if any(offset + count > len(data) for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True)):
+def read_axes(file: File) -> tuple[tuple[int, ...], str]:
+    """The shape and the axes of all its frames."""
+    with file.open("rb") as opened, _whole_image(opened, file, alone=False) as page:
+        shape, axes = _axes_of(page, _series_of(page)[0])
+        return shape, settled_axes(shape, axes, True)
+
+
+def _series_of(page: Any) -> tuple[list[Any], bool]:
+    """The page's series and those like it, as when pages were appended one by one. With whether there are others."""
+    every = [each for each in page.parent.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)]
+    own = next((each for each in every if each.keyframe.offset == page.offset), None)
+    own = own or (every[0] if every and page.parent.is_ome else None)  # Its first plane may lie in another file.
+    alike = [each for each in every if own and (each.shape, each.dtype) == (own.shape, own.dtype)] or [page]
+    others = [each.keyframe for each in every if not any(each is same for same in alike)]
+    return alike, not (page.is_svs or all(_is_preview(each, page) for each in others))
+
+
+def _is_preview(other: Any, page: Any) -> bool:
+    if other.dtype != np.uint8 and (other.dtype, other.samplesperpixel) != (page.dtype, page.samplesperpixel):
+        return False  # Such as the coarser bands of a satellite.
+    height, width = other.imagelength / page.imagelength, other.imagewidth / page.imagewidth
+    tiny = max(other.imagelength, other.imagewidth) <= _THUMBNAIL_SIDE and height * width < _PREVIEW_SHARE**2
+    return tiny or (height * width <= 1.1 * _PREVIEW_SHARE and abs(height / width - 1) < 0.1)
+
+
+def _pages_of(series: Any) -> list[Any]:
+    pages = getattr(series, "pages", None)
+    return [series] if pages is None else list(pages)
+
+
+def _with_tags(page: Any) -> Any:
+    """tifffile reads only the offsets of a series' later pages."""
+    return page.keyframe if page.index == page.keyframe.index else page.aspage()
+
+
+def _is_coded(page: Any, axes: str) -> bool:
+    """Whether its numbers stand for colours, and are not amounts. A microscope's channels are, whatever their LUT."""
+    if page.photometric == PHOTOMETRIC.PALETTE:
+        return "C" not in axes
+    return page.photometric not in (*_GREY, PHOTOMETRIC.RGB, PHOTOMETRIC.SEPARATED)
+
+
+def _axes_of(page: Any, alike: list[Any]) -> tuple[tuple[int, ...], str]:
+    """Of these series together, with coded colours as RGB."""
+    shape, axes = tuple(alike[0].shape), alike[0].axes
+    if _is_coded(page, axes):
+        kept = [at for at, axis in enumerate(axes) if axis != "S"]
+        shape, axes = (*(shape[at] for at in kept), 3), axes.replace("S", "") + "S"
+    return ((len(alike), *shape), "I" + axes) if len(alike) > 1 else (shape, axes)
+
+
+def _ends_in_alpha(page: Any, channels: int) -> bool:
+    """As in GDAL, only the second of two bands or the fourth of four can be a mask."""
+    alpha = _alpha(page)
+    return alpha is not None and channels in (2, 4) and channels == page.samplesperpixel == alpha[0] + 1
+
+
+def _samples(page: Any) -> np.ndarray:
+    """[height, width, samples]"""
+    planes, _, height, width, samples = page.shaped
+    stored = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+    return stored.transpose(1, 2, 0, 3).reshape(height, width, planes * samples)
+
+
+def _check_whole(page: Any, file_bytes: int) -> None:
+    if any(offset + count > file_bytes for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True)):
         raise ValueError("it ends before its pixels do")
+
+
+@contextmanager
+def _whole_image(opened: IO[bytes], file: File, alone: bool) -> Iterator[Any]:
+    """The first page, in a TiffFile whose series span all the files of its image."""
+    with _first_page(opened) as page:
+        if (files := FileSet.of(page.parent, file)) is None:
+            yield page
+            return
+    opened.seek(0)
+    with TiffFile(opened, is_ome=False) if alone else files.opened(file) as tiff:
+        yield tiff.pages.first
 
 
 @contextmanager
@@ -127,11 +256,16 @@ def _alpha(page: Any) -> tuple[int, bool] | None:
     return (3, False) if page.photometric == PHOTOMETRIC.RGB and first == 4 else None
 
 
-def _shown(page: Any, stored: np.ndarray, shape: Shape, backdrop: str) -> Image.Image:
+def _palette(page: Any) -> np.ndarray:
+    entries = page.colormap.T  # They should have 16 bits, and some programs write 8.
+    return (entries >> 8 * (entries.max() > 255)).astype(np.uint8)
+
+
+def _shown(page: Any, stored: np.ndarray, shape: Shape, backdrop: str) -> np.ndarray:
+    """[height, width, 1 or 3]"""
     colours, top = stored[..., : _colour_bands(page)], 2**shape.bits - 1
     if page.photometric == PHOTOMETRIC.PALETTE:
-        entries = page.colormap.T  # They should have 16 bits, and some programs write 8.
-        colours = (entries >> 8 * (entries.max() > 255)).astype(np.uint8)[colours[..., 0].astype(np.intp)]
+        colours = _palette(page)[colours[..., 0].astype(np.intp)]
     else:
         colours = _levels(colours, page.bitspersample, shape.bits)
     if page.photometric == PHOTOMETRIC.MINISWHITE:
@@ -142,11 +276,15 @@ def _shown(page: Any, stored: np.ndarray, shape: Shape, backdrop: str) -> Image.
     if space:
         colours = np.asarray(Image.frombytes(space, stored.shape[1::-1], colours.tobytes()).convert("RGB"))
     if alpha := _alpha(page):
-        opacity = _levels(stored[..., alpha[0], None], page.bitspersample, shape.bits) / np.float32(top)
+        band = stored[..., alpha[0], None]
+        if band.itemsize > 1 and band.max() == 255:  # GDAL takes an alpha band of 16 bits that ends there for a mask.
+            opacity = band / np.float32(255)
+        else:
+            opacity = _levels(band, page.bitspersample, shape.bits) / np.float32(top)
         behind = ImageColor.getrgb(backdrop)[0] / 255 * top
         mixed = colours * (1 if alpha[1] else opacity) + behind * (1 - opacity)
         colours = mixed.round().clip(0, top).astype(colours.dtype)
-    return Image.fromarray(np.ascontiguousarray(colours[..., 0] if shape.channels == 1 else colours))
+    return colours
 
 
 def _levels(values: np.ndarray, depth: int | tuple[int, ...], bits: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from dualtrain.inference.raw import RawSamples
 from dualtrain.inference.trained import Member
 from dualtrain.packing.listing import list_samples
 from dualtrain.packing.samples import Samples
+from dualtrain.packing.wholes import leading_files
 from dualtrain.recipe.frame_tables import saved_frame
 from dualtrain.recipe.schema import Data, Hardware, Source
 
@@ -46,6 +47,8 @@ def open_input(run: Member, address: str | Path | Frame, options: RawOptions) ->
         raise UserError("--table adds columns to shards. For raw images, give the table itself as --input.")
     else:
         samples = raw_files(address, options, run.packing)
+        if (run.packing.makes_bags or run.packing.bands) and not run.packing.series:
+            samples = samples.in_order(leading_files(samples, samples.headers()))
         source = RawSamples(
             samples, packing_for(run, options), run.recipe.data.views, notes, skips_views=options.skips_views
         )
@@ -61,14 +64,16 @@ def identities_of(source: Dataset | RawSamples) -> Identities:
 def _packed(run: Member, address: str, table: str | None) -> Dataset:
     first = run.recipe.data.sources[0]
     entry = Source(path=address, image_feature=first.image_feature, id_feature=first.id_feature)
-    dataset = Dataset(Data(path=[entry], table=table, views=run.recipe.data.views, validation=None))
+    dataset = Dataset(
+        Data(path=[entry], table=table, views=run.recipe.data.views, validation=None), packing=run.packing
+    )
     # Where the masks and the finding run lie does not matter.
     theirs, ours = (
         replace(roi, masks=roi.masks and "given", run=roi.run and "given") if roi else None
         for roi in (dataset.packing.roi, run.packing.roi)
     )
     if theirs != ours:
-        pieces = f" Its --roi-pieces is {ours.pieces}." if ours and ours.foreground and ours.patches else ""
+        pieces = f" Its --roi-pieces is {ours.pieces}." if ours and ours.foreground else ""
         raise UserError(
             f"{address} was packed with other regions or patches than {run.address} was trained on. Give the raw "
             f"images instead, or pack them with the same options.{pieces}"

@@ -53,7 +53,9 @@ class RawSamples:
         self._skips_views = skips_views
         keys = views.by if views else []
         if packing.series:
-            samples = in_series(samples, reorder=bool(keys), apart=SAMPLE)
+            samples = in_series(
+                samples, reorder=bool(keys), needs_order=bool(packing.bands and packing.bands.neighbours), apart=SAMPLE
+            )
         notes += samples.notes
         self._samples, self._packing = samples, packing
         self._cutter = Cutter(samples, packing, finder_of, usable_cores())

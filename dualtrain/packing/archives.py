@@ -11,6 +11,7 @@ import tempfile
 import weakref
 import zipfile
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,6 +54,11 @@ class ArchivedFile:
 
     def read_bytes(self) -> bytes:
         return self.archive.read(self.member)
+
+    def beside(self, name: str) -> "ArchivedFile | None":
+        member, names = posixpath.join(posixpath.dirname(self.member), name), self.archive.names
+        place = bisect_left(names, member)
+        return ArchivedFile(self.archive, member) if names[place : place + 1] == [member] else None
 
     def open(self, mode: str) -> IO[bytes]:
         return io.BytesIO(self.read_bytes())

@@ -17,8 +17,9 @@ from dualtrain.data.indexed import find_column
 from dualtrain.data.roles import role_in
 from dualtrain.data.tables.parquet import as_columns, holds_bytes
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import describe_bytes
+from dualtrain.images.held import HeldFile
 from dualtrain.images.shapes import UnreadableImage
+from dualtrain.images.survey import header_of
 from dualtrain.packing.samples import Samples
 
 _ONE_READER = threading.Lock()
@@ -69,12 +70,8 @@ def image_columns(file: Path) -> list[str]:
 
 def _holds_images(parquet: pq.ParquetFile, column: str) -> bool:
     """Bytes may also be text or a checksum."""
-    for cell in (
-        cell for batch in islice(parquet.iter_batches(8, columns=[column]), 1) for cell in batch[0].to_pylist()
-    ):
-        with suppress(UnreadableImage):
-            return bool(describe_bytes(cell or b""))
-    return False
+    cells = (cell for batch in islice(parquet.iter_batches(8, columns=[column]), 1) for cell in batch[0].to_pylist())
+    return any(header_of(HeldFile("", cell or b"")) for cell in cells)
 
 
 def count_rows(files: Iterable[Path]) -> int:

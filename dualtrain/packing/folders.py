@@ -6,14 +6,18 @@ from pathlib import Path
 
 from dualtrain.data.containers.sidecars import ENDINGS, named_sidecar_columns, sidecar_columns
 from dualtrain.data.folder_names import folder_columns
+from dualtrain.data.roles import role_in, words_of
 from dualtrain.data.tables.table import parse_table
 from dualtrain.errors import UserError, quoted
-from dualtrain.images.files import File, count_extensions, skipped_notes, split_images
+from dualtrain.images.files import File, count_extensions, holds_pixels, skipped_notes, split_images
 from dualtrain.packing.archives import Archive
 from dualtrain.packing.samples import Samples
 
 TABLES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl")
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_NO_CLASSES = {"mask", "label", "annotation", "segmentation", "embedding", "feature", "depth", "preview", "thumbnail"}
+_NO_CLASSES |= {"doc", "paper", "model", "weight", "checkpoint", "cache", "raw", "video", "meta", "metadata"}
+"""Words in the names of folders that lie beside the classes."""
 
 
 def tree_samples(
@@ -32,8 +36,24 @@ def tree_samples(
         columns = _merged(columns, [rows.get(name, {}) for name in images])
     elif len(set(columns.get("label", [])) - {""}) < 2:
         _mention_tables(source, unread, next((name.split("/")[0] for name in images if "/" in name), None), notes)
+    if not rows:
+        _refuse_skipped_classes(source, images, unread, archive is not None)
     notes += skipped_notes(source, count_extensions(unread))
     return Samples(source, images, ids=images, columns=columns, archive=archive, notes=notes)
+
+
+def _refuse_skipped_classes(source: Path, images: list[str], unread: list[str], archived: bool) -> None:
+    if not (skipped := list(filter(holds_pixels, unread))):
+        return
+    labels = folder_columns(images + skipped, [], archived).get("label", [])
+    if not (packed := set(labels[: len(images)]) - {""}):
+        return
+    for name, label in zip(skipped, labels[len(images) :], strict=True):
+        if label and label not in packed and not {word.removesuffix("s") for word in words_of(label)} & _NO_CLASSES:
+            raise UserError(
+                f"The whole class {label} of {source} would be left out: its files, such as {name}, are not of the "
+                "kind that is packed. Convert them, or move that folder away."
+            )
 
 
 def _merged(by_folders: dict[str, list[str]], rows: list[dict[str, str]]) -> dict[str, list[str]]:
@@ -81,6 +101,17 @@ def _metadata_rows(
     if faults:
         notes.append(f"{faults[0]} {len(faults):,} such rows are not used.")
     if rows and (missing := [name for name in images if name not in rows]):
+        # A test set has no labels, and class folders give theirs unless the metadata take their place.
+        splits = dict(zip(images, folder_columns(images, []).get("split", []), strict=False))
+        described = {splits.get(name) for name in rows}
+        unlabelled = [
+            name for name in missing if splits.get(name) in described and role_in(splits.get(name, "")) != "test"
+        ]
+        if unlabelled and (strict or any(column.casefold() == "label" for row in rows.values() for column in row)):
+            raise UserError(
+                f"{len(unlabelled):,} images of {source} have no row in a metadata file, unlike the others, and would "
+                f"have no label: {quoted(unlabelled, 3)}. Add their rows, or move them away."
+            )
         notes.append(
             f"{len(missing):,} images have no row in a metadata file, so their cells are empty: {quoted(missing, 3)}."
         )

@@ -90,7 +90,7 @@ class Journal:
             [
                 *place,
                 len(image.data),
-                zlib.crc32(image.data),
+                image.crc32,
                 image.extension,
                 astuple(image.shape),
                 image.levels and asdict(image.levels),

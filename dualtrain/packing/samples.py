@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from dualtrain.images.files import File
+from dualtrain.images.formats import JPEG_EXTENSIONS
+from dualtrain.images.header import Header
+from dualtrain.images.survey import read_headers
 from dualtrain.packing.archives import Archive, ArchivedFile
 
 
@@ -43,6 +46,15 @@ class Samples:
     def paths(self, index: int) -> list[File]:
         return [self.path(index), *(self.folder / files[index] for files in self.more_files)]
 
+    def headers(self) -> list[Header | None]:
+        """None for an unreadable file."""
+        # The images inside a Parquet file have their names as their ids.
+        names = [
+            name if name.lower().endswith(JPEG_EXTENSIONS) else file
+            for name, file in zip(self.ids, self.files, strict=True)
+        ]
+        return read_headers(names if self.archive else self.files, self.path)
+
     def around(self, index: int, count: int) -> list[int]:
         """It, between so many slices on either side."""
         found = [index]
@@ -51,6 +63,7 @@ class Samples:
         return found
 
     def in_order(self, order: list[int]) -> "Samples":
+        """The samples at these positions. Those of a series must all be among them."""
         places = {old: new for new, old in enumerate(order)}
 
         def taken(values: list[Any]) -> list[Any]:
@@ -62,9 +75,11 @@ class Samples:
             ids=taken(self.ids),
             columns={name: taken(cells) for name, cells in self.columns.items()},
             rows=self.rows and taken(self.rows),
-            held={places[index]: file for index, file in self.held.items()},
+            held={places[index]: file for index, file in self.held.items() if index in places},
             more_files=list(map(taken, self.more_files)),
-            neighbours=[(places[before], places[after]) for before, after in taken(self.neighbours)],
+            neighbours=[
+                (places[before], places[after]) for before, after in self.neighbours and taken(self.neighbours)
+            ],
         )
 
     def describe(self, index: int) -> str:

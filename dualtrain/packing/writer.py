@@ -5,7 +5,6 @@ import io
 import json
 import os
 import tarfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, astuple
 from pathlib import Path
@@ -77,7 +76,7 @@ class ShardSetWriter:
         # The key is a number because WebDataset ends a key at its first dot.
         places = [(len(self._entries), offset) for offset in self._tar.add(f"{index:09d}", images, record)]
         for image, place in zip(images, places, strict=True):
-            crc32 = zlib.crc32(image.data)
+            crc32 = image.crc32
             self._numbers[self._rows] = (*place, len(image.data), crc32, *astuple(image.shape))
             self._owners[self._rows] = index
             self._rows += 1

@@ -11,6 +11,7 @@ from dualtrain.data.lineage import Usage
 from dualtrain.data.parts import missing_parts
 from dualtrain.errors import UserError, shortened
 from dualtrain.host.heap import returnable_tables
+from dualtrain.images.settings import Packing
 from dualtrain.recipe.loading import as_yaml
 from dualtrain.recipe.schema import Recipe
 from dualtrain.resolving import split_defaults, task_defaults
@@ -59,7 +60,7 @@ def resolve(recipe: Recipe, *, resumes: bool = False, learns: bool = True) -> Re
     """
     draft = Draft(recipe)
     given = sorted(".".join(path) for path in draft.given if path[0] not in _NOT_INHERITED)
-    opened = _Opened(learns)
+    opened = _Opened(learns, _stored_packing(recipe) if resumes else None)
     begun = _inherit(draft, opened.images(recipe).fingerprint) if resumes else None
     if learns:
         task_defaults.choose_label(draft, opened.images(draft.recipe))
@@ -80,8 +81,8 @@ def resolve(recipe: Recipe, *, resumes: bool = False, learns: bool = True) -> Re
 class _Opened:
     """The draft's data. Its sources are opened once, and its samples are listed again only when a choice moves them."""
 
-    def __init__(self, labelled: bool) -> None:
-        self._labelled = labelled
+    def __init__(self, labelled: bool, packing: Packing | None) -> None:
+        self._labelled, self._packing = labelled, packing
         self._last: tuple[Any, Dataset] | None = None
 
     def images(self, recipe: Recipe) -> Dataset:
@@ -93,7 +94,7 @@ class _Opened:
         shaping = data.where, data.views, data.table_missing == "drop"
         if self._last is None or self._last[0] != shaping:
             sources = self._last[1].sources if self._last else None
-            self._last = shaping, Dataset(data, recipe.hardware, self._labelled, sources)
+            self._last = shaping, Dataset(data, recipe.hardware, self._labelled, sources, self._packing)
         return self._last[1]
 
 
@@ -104,6 +105,15 @@ def _refuse_missing_parts(images: Dataset) -> None:
             "List every part, each packed from the same source with the same options. For a quick trial on less "
             "data, set data.fraction."
         )
+
+
+def _stored_packing(recipe: Recipe) -> Packing | None:
+    """That of a run that has begun, so that its tars and TFRecords are converted as they were."""
+    for address in filter(None, (recipe.run.dir, recipe.run.resume_from)):
+        with suppress(UserError):
+            folder = readable(each_run(address, recipe.hardware.cache_dir)[0], lambda _: [], recipe.hardware.cache_dir)
+            return Packing.from_json(folder.card().packing)
+    return None
 
 
 def _inherit(draft: Draft, fingerprint: str) -> Resolution | None:

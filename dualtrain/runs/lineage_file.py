@@ -15,6 +15,7 @@ from dualtrain.data.indexed import find_column
 from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.lineage import THUMBNAIL_SIDE, Identities, Keys, Usage
 from dualtrain.errors import UserError
+from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Recipe
 from dualtrain.redaction import redacted
 from dualtrain.runs.folder import RunFolder
@@ -92,7 +93,7 @@ def lineage_of(address: str, nearby: Dataset | None = None, depth: int = 0) -> l
     recipe, card = folder.recipe(), folder.card()
     for sources in (None, *([nearby.sources] if nearby else ())):
         with suppress(UserError):
-            dataset = Dataset(recipe.data, recipe.hardware, True, sources)
+            dataset = Dataset(recipe.data, recipe.hardware, True, sources, Packing.from_json(card.packing))
             if dataset.fingerprint == card.fingerprint:
                 ancestors = _from_parents(recipe, dataset, depth + 1)
                 labels = read_labels(dataset, recipe.data, recipe.task, ancestors)

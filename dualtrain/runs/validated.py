@@ -11,6 +11,7 @@ from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
 from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.retrieval import Matches
+from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.predictions import check_columns, read_predictions
@@ -100,7 +101,8 @@ def stored_fold(address: str) -> Scored:
 def own_data(folder: RunFolder, purpose: str) -> Dataset:
     """What a run was trained on, if that is still as it was."""
     try:
-        dataset = Dataset.of(folder.recipe())
+        recipe, packing = folder.recipe(), Packing.from_json(folder.card().packing)
+        dataset = Dataset(recipe.data, recipe.hardware, labelled=True, packing=packing)
     except UserError as error:
         raise UserError(f"{purpose} needs the data of {folder.address}. {error}") from None
     if dataset.fingerprint != folder.card().fingerprint:

@@ -18,7 +18,6 @@ from PIL import Image
 from dualtrain.commands.pack import pack
 from dualtrain.data.shards import ShardSet, is_shard_set
 from dualtrain.errors import UserError
-from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UnreadableImage
 
 
@@ -44,7 +43,7 @@ def replace_index(out, index):
 
 def test_it_describes_the_images_and_the_table(out):
     shards = ShardSet(out)
-    assert (len(shards), shards.path, shards.packing) == (5, out, Packing((64, 64)))
+    assert (len(shards), shards.path, shards.packing.size) == (5, out, (64, 64))
     assert shards.shapes.sizes.tolist() == [[10 + i, 20] for i in range(5)]
     assert (shards.shapes.sizes.dtype, shards.shapes.channels, shards.shapes.bits) == (np.int32, 1, 8)
     assert shards.columns == ["image", "Label", "width"]

@@ -53,15 +53,13 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_channel_and_level_is_kept_or_the_loss_is_named(inside, name, capsys):
+def test_every_channel_and_level_is_kept_with_and_without_the_option(inside, name, capsys):
     write, expected = FILES[name]
     write(inside / name)
     ((found,),), manifest = packed(inside.parent, channels="all")
     assert found.dtype == expected.dtype and np.array_equal(found, expected)
     assert "levels" in manifest and "Warning" not in capsys.readouterr().err
-    plain = packed(inside.parent, "plain")[1]
-    if not name.endswith("npy"):
-        assert "--channels all keeps" in capsys.readouterr().err and "levels" not in plain
+    assert packed(inside.parent, "plain")[1]["fingerprint"] == manifest["fingerprint"]
 
 
 def test_an_opaque_png_loses_nothing_and_frames_and_levels_are_named(inside, capsys):
@@ -69,7 +67,7 @@ def test_an_opaque_png_loses_nothing_and_frames_and_levels_are_named(inside, cap
     packed(inside.parent)
     assert "Warning" not in capsys.readouterr().err
     tifffile.imwrite(inside / "b.tif", FIRST, imagej=True, metadata={"axes": "ZYX"})
-    packed(inside.parent, "again", bits=8)
+    packed(inside.parent, "again", bits=8, frames=False)
     said = " ".join(capsys.readouterr().err.split())
     assert (
         "'b.tif', have several frames or pages, and only the first is kept. --frames" in said and "lose levels" in said

@@ -5,6 +5,8 @@ import os
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,14 @@ import pyarrow.compute as pc
 from rich.console import Console
 from rich.progress import track
 
-from dualtrain.data.containers.indexes import BARE, PLAIN, index_path, load_index, remarks
+from dualtrain.data.containers.converting import SHAPE_COLUMNS, StoredFiles, conversion_of, converted
+from dualtrain.data.containers.indexes import BARE, HEADER, PLAIN, VERSION, index_path, load_index, remarks
 from dualtrain.data.indexed import COLUMN_PREFIX, IndexedImages
 from dualtrain.data.roles import role_in
 from dualtrain.errors import UserError
-from dualtrain.images.codecs import pack_bytes
+from dualtrain.images.codecs import PackedImage
 from dualtrain.images.files import skipped_notes
+from dualtrain.images.header import Header
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Hardware, Source
 from dualtrain.storage.addresses import absolute
@@ -27,13 +31,16 @@ from dualtrain.storage.retries import reason
 from dualtrain.storage.transfer import describe_all
 
 _FILES_AT_ONCE = 8
+_CONVERTED_FILES = 8
+"""So many stay in memory, since a sample's frames are read one by one."""
 
 
 class ForeignSet(IndexedImages):
     """An image that is not an upright grey or RGB JPEG or PNG is converted at each read, as `pack` would."""
 
-    def __init__(self, source: Source, files: list[str], hardware: Hardware) -> None:
-        self._source, self._hardware, self.packing = source, hardware, Packing()
+    def __init__(self, source: Source, files: list[str], hardware: Hardware, packing: Packing | None = None) -> None:
+        """`packing` is that of a run, whose steps are to be repeated. Without it, one is chosen from the images."""
+        self._source, self._hardware, self._given = source, hardware, packing
         files = [absolute(file) for file in files]
         try:
             indexes = _indexes(source, files, hardware)
@@ -53,15 +60,41 @@ class ForeignSet(IndexedImages):
                 f"{repeats:,} samples of {source.path} have the id of another, so rows can't be told apart by it. Set "
                 "id_feature."
             )
-        self._plain, self.bare = index[PLAIN].to_numpy(), index[BARE].to_numpy()
-        super().__init__(source.path, files, index, _fingerprint(index), hardware)
+        fingerprint = _fingerprint(index)
+        self._stored = IndexedImages(source.path, files, index, fingerprint, hardware)
+        stored = StoredFiles(source.path, self._stored.ids, self._stored.read)
+        folder = cache_folder(hardware.cache_dir, "indexes")
+        conversion = conversion_of(stored, _headers(index), packing, folder, f"{VERSION} {fingerprint}")
+        self.packing, self._plain = conversion.packing, index[PLAIN].to_numpy()
+        self._samples, self._frames = np.arange(len(index)), np.zeros(len(index), np.int32)
+        if (images := conversion.images) is not None:
+            self.faults = [*self.faults, *conversion.faults]
+            if not len(images):
+                raise UserError(conversion.faults[0])
+            self._samples, self._frames = images["sample"].to_numpy(), images["frame"].to_numpy()
+            index, self._plain = index.take(self._samples), np.zeros(len(index), bool)
+            for name in SHAPE_COLUMNS:
+                index = index.set_column(index.column_names.index(name), name, images[name])
+        self.bare = index[BARE].to_numpy()
+        self._converted = lru_cache(_CONVERTED_FILES if self.packing.frames else 0)(self._convert)
+        super().__init__(source.path, files, index, fingerprint, None)
+        self._shapes = replace(self._shapes, levels=conversion.levels)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ForeignSet, (self._source, self.files, self._hardware)
+        return ForeignSet, (self._source, self.files, self._hardware, self._given)
 
     def read(self, index: int) -> bytes:
-        data = super().read(index)
-        return data if self._plain[index] else pack_bytes(data, self.packing).data
+        sample = int(self._samples[index])
+        return self._stored.read(sample) if self._plain[sample] else self._converted(sample)[self._frames[index]].data
+
+    def _convert(self, sample: int) -> list[PackedImage]:
+        return converted(self._stored.read(sample), self.packing)
+
+
+def _headers(index: pa.Table) -> list[Header | None]:
+    texts = index[HEADER].unify_dictionaries().combine_chunks()
+    headers = [*map(Header.from_text, texts.dictionary.to_pylist()), None]
+    return [headers[number] for number in texts.indices.fill_null(-1).to_pylist()]
 
 
 def _indexes(source: Source, files: list[str], hardware: Hardware) -> list[pa.Table]:

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dualtrain.images.codecs import describe_bytes
+from dualtrain.images.header import Header
+from dualtrain.images.held import HeldFile
 from dualtrain.images.provenance import Provenance, provenance_of_bytes
 from dualtrain.images.shapes import UNREADABLE_SHAPE, Shape, UnreadableImage
+from dualtrain.images.survey import header_of
 
 
 class StoredImage(NamedTuple):
@@ -18,6 +21,7 @@ class StoredImage(NamedTuple):
     plain: bool
     """The loader can decode it as it is stored."""
     provenance: Provenance
+    header: Header | None
 
     @classmethod
     def of(cls, offset: int, data: bytes) -> "StoredImage":
@@ -25,7 +29,9 @@ class StoredImage(NamedTuple):
             shape, plain = describe_bytes(data)
         except UnreadableImage:
             shape, plain = UNREADABLE_SHAPE, False
-        return cls(offset, len(data), zlib.crc32(data), shape, plain, provenance_of_bytes(data))
+        return cls(
+            offset, len(data), zlib.crc32(data), shape, plain, provenance_of_bytes(data), header_of(HeldFile("", data))
+        )
 
 
 @dataclass

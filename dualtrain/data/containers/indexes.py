@@ -24,11 +24,13 @@ from dualtrain.storage.atomic import atomically
 from dualtrain.storage.cache import locked
 from dualtrain.storage.transfer import Entry, open_stream
 
-VERSION = 3
+VERSION = 4
 """Part of each index's name, so an index of another version is made again."""
 PLAIN = "plain"
 """The column that says whether the loader can decode an image as it is stored."""
 BARE = "bare"
+HEADER = "header"
+"""The column with each image's `Header` as text, or null if it is unreadable."""
 _PACK_IT = "Pack it with `dualtrain pack`, and name the shards."
 
 
@@ -90,6 +92,10 @@ def _table(scan: Scan) -> pa.Table:
         BARE: [each.bare for each in samples],
     }
     columns |= {name: pa.array(values, pa.bool_()) for name, values in marks.items()}
+    headers = {header: header.to_text() for header in {each.image.header for each in samples} if header}
+    columns[HEADER] = pa.array(
+        [each.image.header and headers[each.image.header] for each in samples], pa.string()
+    ).dictionary_encode()
     metadata = {"remarks": json.dumps([scan.faults, scan.skipped, scan.notes])}
     index = pa.table({name: records[name] for name in INDEX_NUMBERS} | columns, metadata=metadata)
     sources = [each.image.provenance for each in samples]

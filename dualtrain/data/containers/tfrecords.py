@@ -5,15 +5,15 @@ Protocol buffers are taken apart here because a library would not tell where in 
 
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from dualtrain.data.containers.found import Found, Malformed, Scan, StoredImage
 from dualtrain.errors import suggest
-from dualtrain.images.codecs import describe_bytes
-from dualtrain.images.shapes import UnreadableImage
+from dualtrain.images.formats import ARRAY_START
+from dualtrain.images.held import HeldFile
+from dualtrain.images.survey import header_of
 from dualtrain.recipe.schema import Source
 
 _HEADER = struct.Struct("<QI")
@@ -95,11 +95,10 @@ def _checksum(data: bytes) -> int:
 
 
 def _only_image(record: bytes, features: dict[str, _Feature]) -> str:
-    images = []
-    for key, (kind, spans) in features.items():
-        with suppress(UnreadableImage):
-            if kind == _BYTES and len(spans) == 1 and describe_bytes(record[spans[0]]):
-                images.append(key)
+    singles = {key: record[spans[0]] for key, (kind, spans) in features.items() if kind == _BYTES and len(spans) == 1}
+    images = [key for key, data in singles.items() if header_of(HeldFile("", data))]
+    if len(images) > 1:  # An array beside an image is a mask or an embedding.
+        images = [key for key in images if not singles[key].startswith(ARRAY_START)] or images
     if len(images) != 1:
         raise Malformed(
             f"has {len(images) or 'no'} encoded images among its features, {', '.join(features)}. Name the one that "

@@ -9,8 +9,8 @@ import numpy as np
 
 from dualtrain.errors import UserError
 from dualtrain.images.bands import pack_bands
-from dualtrain.images.codecs import PackedImage, pack_image, pack_pixels, read_pixels
-from dualtrain.images.dropped import Dropped
+from dualtrain.images.codecs import PackedImage, for_source, pack_image, pack_pixels, read_pixels
+from dualtrain.images.dropped import Dropped, check_dropped
 from dualtrain.images.held import HeldFile
 from dualtrain.images.provenance import Provenance, provenance_of
 from dualtrain.images.settings import Packing
@@ -56,8 +56,8 @@ class Cutter:
         """
         self._workers = workers
         self._samples, roi = samples, packing.roi
-        all_pieces = bool(roi and roi.pieces == "all")
-        self._find: Callable[[int, np.ndarray], Region | None] = lambda _, pixels: find_foreground(pixels, all_pieces)
+        pieces = (roi and roi.pieces) or "largest"
+        self._find: Callable[[int, np.ndarray], Region | None] = lambda _, pixels: find_foreground(pixels, pieces)
         if roi and roi.patches and packing.size:
             raise UserError("--patches keeps the original resolution, so it takes --patch-size and no --size.")
         if roi and roi.boxes:
@@ -88,10 +88,14 @@ class Cutter:
             places, whole = self.places(index, frames)
             if roi and roi.patches:
                 packing = replace(packing, size=(roi.patch_size, roi.patch_size))  # Which shrinks a whole image only.
+            if packing.lossless:
+                with path.open("rb") as file:
+                    packing = for_source(packing, file)
             encode = pack_bands if packing.bands else pack_pixels
             images = [encode(place.cut(frame), packing) for frame in frames for place in places]
             if images[0].shape.bits < 8 * frames.itemsize and not (packing.bands and packing.bands.windows):
                 dropped.add("levels")
+        check_dropped(dropped, packing.refuses)
         return PackedSample(images, provenance_of(files), whole, tuple(sorted(dropped)))
 
     def frames(self, index: int, dropped: set[Dropped]) -> np.ndarray:

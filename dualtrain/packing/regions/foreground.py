@@ -11,19 +11,19 @@ _BACKGROUND_SHARE_OF_BORDER = 0.3
 _NOISE_MULTIPLE = 6
 _FAINTEST = 0.08
 """Of the shape's usual contrast. It is low, since a breast fades out towards the skin."""
-_SMALLEST_PIECE = 0.02
-"""Of the largest one's area. Less is taken for dust."""
+_SMALLEST_PIECE = {"all": 0.02, "comparable": 0.2}
+"""Of the largest one's area, for each `Roi.pieces`. Less than the first is taken for dust."""
 
 
-def find_foreground(pixels: np.ndarray, all_pieces: bool = False) -> Region | None:
+def find_foreground(pixels: np.ndarray, pieces: str = "largest") -> Region | None:
     small = thumbnail(pixels, _SIDE)
     background, noise = _background(small)
     contrast = np.abs(small - background).max(axis=2)
-    clear = _shapes(contrast > max(_NOISE_MULTIPLE * noise, 0.01 * contrast.max()), contrast, all_pieces)
+    clear = _shapes(contrast > max(_NOISE_MULTIPLE * noise, 0.01 * contrast.max()), contrast, pieces)
     if clear is None:
         return None
     usual = np.average(contrast[clear], weights=contrast[clear])
-    shape = _shapes(clear & (contrast > _FAINTEST * usual), contrast, all_pieces)
+    shape = _shapes(clear & (contrast > _FAINTEST * usual), contrast, pieces)
     if shape is None:
         return None
     box = bounds(scipy.ndimage.binary_dilation(shape), pixels.shape)  # Its edge fills cells only in part.
@@ -38,16 +38,16 @@ def _background(small: np.ndarray) -> tuple[np.ndarray, float]:
     return candidates[spreads.argmin()], float(spreads.min())
 
 
-def _shapes(marked: np.ndarray, contrast: np.ndarray, all_pieces: bool) -> np.ndarray | None:
-    """The largest, or all that are neither dust nor a label. Opening cuts the thin lines that may touch several."""
+def _shapes(marked: np.ndarray, contrast: np.ndarray, kept: str) -> np.ndarray | None:
+    """The largest, or all that are large enough and no label. Opening cuts the thin lines that may join them."""
     labels, count = scipy.ndimage.label(scipy.ndimage.binary_opening(marked, np.ones((3, 3), bool)))
     if not count:
         return None
     areas = np.bincount(labels.ravel())[1:]
     largest = labels == areas.argmax() + 1
-    if not all_pieces:
+    if kept == "largest":
         return largest
-    pieces = np.flatnonzero(areas >= _SMALLEST_PIECE * areas.max()) + 1
+    pieces = np.flatnonzero(areas >= _SMALLEST_PIECE[kept] * areas.max()) + 1
     # A burnt-in label is small, and much of it has the image's strongest contrast, which the subject lacks.
     strongest = scipy.ndimage.mean(contrast >= 0.97 * contrast.max(), labels, pieces) > 0.2
     stands_out = np.quantile(contrast[largest], 0.9) < 0.75 * contrast.max()

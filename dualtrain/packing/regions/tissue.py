@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,13 +18,15 @@ from dualtrain.images.instruments import Tiling
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import Shape, UnreadableImage
 from dualtrain.images.slides import Slide, open_slide
+from dualtrain.images.survey import read_headers
+from dualtrain.packing.regions.glass import find_tissue
 from dualtrain.packing.regions.maps import averaged
 
 _CELLS_A_TILE, _LARGEST_MAP, _BLOCK = 4, 3072, 2048
 _SAME_SCALE = 1.03
 """A level this near the wanted scale is taken as it is. Scanners give 0.499 for 0.5."""
 _LEAST_TISSUE = 0.1
-_TILES_A_TASK = 8
+_TILES_A_TASK, _CLOSE_UP = 8, 16
 
 
 def slide_of(file: File) -> closing[Slide]:
@@ -37,6 +39,8 @@ def tiles(file: File, packing: Packing, workers: int, dropped: set[Dropped]) -> 
     """Row by row."""
     assert packing.tiling is not None
     size = packing.tiling.size
+    (header,) = read_headers([file.name], lambda _: file) if packing.lossless else [None]
+    encoding = replace(packing, format="png") if header and not header.is_lossy else packing
     with slide_of(file) as slide, ThreadPoolExecutor(workers) as pool:
         level, side = _level_for(slide, packing.tiling, dropped)
         scale, corners = _scale(slide, level), _corners(slide, level, side)
@@ -57,7 +61,7 @@ def tiles(file: File, packing: Packing, workers: int, dropped: set[Dropped]) -> 
                 if side != size:
                     pixels = np.asarray(Image.fromarray(pixels).resize((size, size), Image.Resampling.BICUBIC))
                 place = (*(round(each * scale) for each in (top, left, side)), *slide.sizes[0])
-                made.append(replace(encoded(pixels, Shape(size, size, 3, 8), packing), place=place))
+                made.append(replace(encoded(pixels, Shape(size, size, 3, 8), encoding), place=place))
             return made
 
         pending: deque[Future[list[PackedImage]]] = deque()
@@ -109,7 +113,17 @@ def _level_for(slide: Slide, tiling: Tiling, dropped: set[Dropped]) -> tuple[int
 
 def _corners(slide: Slide, level: int, side: int) -> np.ndarray:
     grid = [math.ceil(extent / side) for extent in slide.sizes[level]]
-    tissue = _tissue(overview(slide, min(_LARGEST_MAP, max(256, _CELLS_A_TILE * max(grid)))))
+
+    def close_up(down: float, across: float) -> np.ndarray | None:
+        (height, width), span = slide.sizes[level], min(_CLOSE_UP, *slide.sizes[level])
+        top, left = (
+            int(np.clip(at - span / 2, 0, end - span)) for at, end in ((down * height, height), (across * width, width))
+        )
+        with suppress(UnreadableImage):
+            return slide.read(level, top, left, span, span)
+        return None
+
+    tissue = find_tissue(overview(slide, min(_LARGEST_MAP, max(256, _CELLS_A_TILE * max(grid)))), close_up)
     # The last tiles reach beyond the slide.
     beyond = [
         round(cells * (count * side / extent - 1))
@@ -117,13 +131,3 @@ def _corners(slide: Slide, level: int, side: int) -> np.ndarray:
     ]
     shares = averaged(np.pad(tissue, [(0, each) for each in beyond]), *grid)
     return np.argwhere(shares >= min(_LEAST_TISSUE, shares.max() or 1)) * side
-
-
-def _tissue(picture: np.ndarray) -> np.ndarray:
-    """What is neither the bright, nearly grey glass nor the black of a part that was not scanned."""
-    darkest, brightest = (function.reduce(np.moveaxis(picture, 2, 0)) for function in (np.minimum, np.maximum))
-    grey = ((darkest > 150) & (brightest - darkest < 20))[::4, ::4]
-    glass = picture[::4, ::4][grey]
-    colour = np.median(glass, axis=0) if len(glass) else np.full(3, 255)
-    distances = np.abs(np.moveaxis(picture, 2, 0) - colour.astype(np.int16)[:, None, None])
-    return (np.maximum.reduce(distances) > 15) & (brightest > 25)

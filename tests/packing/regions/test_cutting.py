@@ -196,3 +196,12 @@ def test_patches_come_from_every_piece_of_tissue_unless_asked(tmp_path):
         out = dualtrain.pack(table, tmp_path / str(which), roi=roi, format="png").path
         assert set(np.unique(np.stack(stored(out))[..., 0])) - {245} == seen
         assert ShardSet(out).packing.roi == roi
+
+
+@pytest.mark.parametrize(("side", "pieces", "kept"), [(50, None, True), (20, None, False), (50, "largest", False)])
+def test_a_crop_holds_every_object_of_comparable_size(tmp_path, side, pieces, kept):
+    pixels = np.zeros((128, 256), np.uint8)
+    pixels[20:100, 20:100], pixels[30 : 30 + side, 170 : 170 + side] = 120, 220
+    table, roi = save_set(tmp_path, [pixels]), Roi(foreground=True, pieces=pieces)
+    (crop,) = stored(dualtrain.pack(table, tmp_path / "shards", roi=roi).path)
+    assert (crop == 120).sum() == 80**2 and (crop == 220).sum() == kept * side**2
