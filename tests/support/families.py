@@ -44,8 +44,11 @@ def savings_for(model, rung):
         return Savings({name: rung if separable_front(model.get_submodule(name)) else BLOCK for name in blocks})
     if rung != "nested":
         return Savings(dict.fromkeys(blocks, rung) if rung else {})
-    runs = [(name, 0, len(run)) for name, run in model.named_modules() if type(run) is torch.nn.Sequential]
-    outer = tuple(run for run in runs if not any(f"{run[0]}.".startswith(f"{block}.") for block in blocks))
+    outer = tuple(
+        (tuple(f"{name}.{child}" for child, _ in run.named_children()), BLOCK)
+        for name, run in model.named_modules()
+        if type(run) is torch.nn.Sequential and not any(f"{name}.".startswith(f"{block}.") for block in blocks)
+    )
     assert outer
     return Savings(dict.fromkeys(blocks, BLOCK), outer)
 
