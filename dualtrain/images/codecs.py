@@ -83,6 +83,8 @@ def pack_bytes(data: bytes, packing: Packing, dropped: set[Dropped] | None = Non
             if kept == "jpg" or not _has_large_chunk(image):
                 return PackedImage(without_metadata(data), kept, shape)
             packing = replace(packing, format="png")
+        if packing.format is None and formats.is_lossless_jpeg(data):
+            packing = replace(packing, format="png")
         return encoded(_upright_pixels(image, data, shape), shape, for_source(packing, io.BytesIO(data)))
 
 
@@ -247,7 +249,7 @@ def _kept_extension(image: Image.Image, data: bytes, shape: Shape, packing: Pack
     if image.size != (shape.width, shape.height) or orientation_of(image) != 1 or image.has_transparency_data:
         return None
     if _is_jpeg(image) and packing.format != "png" and image.mode in ("L", "RGB"):
-        return "jpg"
+        return None if formats.is_lossless_jpeg(data) else "jpg"
     if image.format == "PNG" and packing.format != "jpeg":
         plain = image.mode in ("L", "RGB") or _is_deep(image)
         return "png" if plain and data[_PNG_DEPTH_OFFSET] == shape.bits else None
@@ -297,7 +299,8 @@ def _upright_pixels(image: Image.Image, data: bytes, shape: Shape, backdrop: str
 
 
 def _fitted(image: Image.Image, data: bytes, size: tuple[int, int], backdrop: str) -> Image.Image:
-    if _is_jpeg(image) and image.mode in ("L", "RGB"):
+    # libjpeg can't reduce a lossless JPEG, and would write all of it into the smaller buffer.
+    if _is_jpeg(image) and image.mode in ("L", "RGB") and not formats.is_lossless_jpeg(data):
         eighths = math.ceil(8 * max(size[0] / image.width, size[1] / image.height))
         reduced = _decode_jpeg(image, data, eighths)
         if reduced is not None:

@@ -58,6 +58,17 @@ def is_jpeg_2000(file: IO[bytes]) -> bool:
     return _start(file).startswith((b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"))
 
 
+def is_lossless_jpeg(data: bytes) -> bool:
+    """Whether its frame is coded by prediction, as some medical exports are, and not by cosines."""
+    position = 2 if data.startswith(b"\xff\xd8") else len(data)
+    while 0 <= (position := data.find(b"\xff", position)) < len(data) - 1:
+        marker = data[position + 1]
+        if 0xC0 <= marker <= 0xCF and marker not in (0xC4, 0xC8, 0xCC):
+            return marker & 3 == 3
+        position += 1 if marker in (0x00, 0xFF) else 2 + int.from_bytes(data[position + 2 : position + 4], "big")
+    return False
+
+
 def is_lossy(file: IO[bytes]) -> bool:
     """Whether it is a JPEG, an AVIF or a lossy WebP. It leaves the file at its start."""
     start = _start(file)

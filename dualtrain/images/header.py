@@ -20,6 +20,8 @@ class Header:
     """Whether some of its channels are no part of the picture that a viewer shows."""
     has_unnamed_planes: bool = False
     """Whether what is counted as its channels may as well be frames."""
+    needs_display_levels: bool = False
+    """Whether it is a grey TIFF in which white is zero, or whose depth is not one of the usual."""
     has_other_pages: bool = False
     """Whether it holds further images of another size or type, which are no previews."""
     has_no_data: bool = False
@@ -53,7 +55,7 @@ class Header:
 
     @property
     def has_deep_colour(self) -> bool:
-        return self.channels > 1 and self.bits > 8
+        return self.channels + self.has_alpha > 1 and self.bits > 8
 
     @property
     def is_picture(self) -> bool:

@@ -31,6 +31,8 @@ class Packing:
     tiling: Tiling | None = None
     lossless: bool = False
     """A file that must be encoded anew becomes a PNG, unless it was in a lossy format."""
+    display_levels: bool = False
+    """Grey TIFF frames run from black to white over their type's range, as a single picture does."""
     refuses: tuple[Dropped, ...] = ()
     """A file that would lose any of these is unreadable."""
 
@@ -93,7 +95,7 @@ class Packing:
             name: value for name, value in asdict(self.bands).items() if value or name not in ("alpha", "rescaled")
         }
         given |= {"bands": bands, "tiling": self.tiling and asdict(self.tiling)}
-        given |= {"lossless": self.lossless, "refuses": self.refuses}
+        given |= {"lossless": self.lossless, "display_levels": self.display_levels, "refuses": self.refuses}
         return plain | {name: value for name, value in json.loads(json.dumps(given)).items() if value}
 
     @classmethod
@@ -101,7 +103,7 @@ class Packing:
         size = None if saved["size"] is None else tuple(saved["size"])
         roi = Roi(**{"pieces": "largest"} | saved["roi"]) if "roi" in saved else None
         later: dict[str, Any] = {
-            name: saved[name] for name in ("bits", "frames", "series", "lossless") if name in saved
+            name: saved[name] for name in ("bits", "frames", "series", "lossless", "display_levels") if name in saved
         }
         later["refuses"] = tuple(saved.get("refuses", ()))
         later |= {name: kind(**saved[name]) for name, kind in (("bands", Bands), ("tiling", Tiling)) if name in saved}

@@ -94,6 +94,8 @@ def surveyed(
         lambda each: each.is_slide, "is a slide", "Give the scale of its tiles to `dualtrain pack`, as in --mpp 0.5."
     )
     packing = survey.with_bands(survey.with_frames(packing))
+    if packing.frames and not packing.bands:
+        packing = replace(packing, display_levels=any(each and each.needs_display_levels for each in headers))
     refuses: list[Dropped] = [] if wishes.first_frame else ["frames", "pages"]
     if not (packing.bands or wishes.pictures):
         refuses += ["channels"] if packing.is_shallow else ["channels", "colour"]
@@ -269,11 +271,13 @@ class _Survey:
             self._lossy or not self._where(lambda each: each.has_alpha and not each.is_everyday)
         ):
             return False
+        if packing.format == "jpeg":  # The user has called them photographs.
+            found = [index for index in found if not self._headers[index].is_everyday]
         votes = []
         for index in _spread(found):
             with suppress(UnreadableImage, OSError):
                 image = read_values(self._source.paths(index), Packing(bands=Bands()), set())[0]
-                votes.append(_is_no_opacity(image, self._headers[index].is_everyday and packing.format != "jpeg"))
+                votes.append(_is_no_opacity(image, self._headers[index].is_everyday))
         return 2 * sum(votes) >= max(1, len(votes))
 
     def _exact_range(self, bands: Bands) -> Pairs | None:

@@ -73,7 +73,9 @@ def describe(opened: IO[bytes], file: File) -> Header:
             bits=8 if _is_coded(page, axes) else bits,
             has_fixed_range=page.sampleformat in (SAMPLEFORMAT.UINT, SAMPLEFORMAT.VOID) and bits <= 16,
             has_alpha=alpha,
-            has_further_channels=channels > (3 if _is_coded(page, axes) else _colour_bands(page)),
+            has_further_channels=channels > (3 if _is_coded(page, axes) else _colour_bands(page))
+            or (page.photometric == PHOTOMETRIC.PALETTE and bits > 8),
+            needs_display_levels=_needs_display_levels(page),
             is_lossy=page.compression in _LOSSY,
             has_no_data=(marked and (channels, bits) != (3, 8)) or calibration.mask_file is not None,
             rescale=() if _is_coded(page, axes) else calibration.rescale,
@@ -127,6 +129,9 @@ def read_planes(
             values = _palette(page)[np.stack([series.asarray(maxworkers=1) for series in alike])]  # One IFD for all.
         else:  # Each page may have a colour table of its own.
             values = np.stack([_shown(own := _with_tags(each), _samples(own), _shape(page), "white") for each in pages])
+        if packing.display_levels and _needs_display_levels(page):
+            values = _levels(values, page.bitspersample, _shape(page).bits)
+            values = ~values if page.photometric == PHOTOMETRIC.MINISWHITE else values
         stack = arranged(values.reshape(shape), settled_axes(shape, axes, packing.frames))
         calibration = Calibration.of(page, file)
         invalid = None if _is_coded(page, alike[0].axes) else calibration.missing(stack)
@@ -175,10 +180,15 @@ def _with_tags(page: Any) -> Any:
 
 
 def _is_coded(page: Any, axes: str) -> bool:
-    """Whether its numbers stand for colours, and are not amounts. A microscope's channels are, whatever their LUT."""
+    """Whether its numbers stand for colours, and are not amounts. A microscope's are, whatever their LUT."""
     if page.photometric == PHOTOMETRIC.PALETTE:
-        return "C" not in axes
+        return "C" not in axes and page.bitspersample <= 8
     return page.photometric not in (*_GREY, PHOTOMETRIC.RGB, PHOTOMETRIC.SEPARATED)
+
+
+def _needs_display_levels(page: Any) -> bool:
+    is_grey = page.photometric in _GREY and page.samplesperpixel == 1 and page.sampleformat == SAMPLEFORMAT.UINT
+    return is_grey and (page.photometric == PHOTOMETRIC.MINISWHITE or page.bitspersample not in (1, 8, 16))
 
 
 def _axes_of(page: Any, alike: list[Any]) -> tuple[tuple[int, ...], str]:

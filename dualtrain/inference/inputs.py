@@ -6,7 +6,7 @@ from pathlib import Path
 from dualtrain.console import warn
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.lineage import Identities
-from dualtrain.data.opening import is_container
+from dualtrain.data.opening import is_container, open_source
 from dualtrain.errors import UserError
 from dualtrain.frames import Frame, is_frame
 from dualtrain.images.files import File, count_extensions, is_lone_image, list_files, skipped_notes, split_images
@@ -64,9 +64,14 @@ def identities_of(source: Dataset | RawSamples) -> Identities:
 def _packed(run: Member, address: str, table: str | None) -> Dataset:
     first = run.recipe.data.sources[0]
     entry = Source(path=address, image_feature=first.image_feature, id_feature=first.id_feature)
-    dataset = Dataset(
-        Data(path=[entry], table=table, views=run.recipe.data.views, validation=None), packing=run.packing
-    )
+    views, source = run.recipe.data.views, open_source(entry, Hardware(), run.packing)
+    if source.packing.frames != run.packing.frames and not (views and views.by):
+        kept, option = ("all frames", "--frames") if run.packing.frames else ("one frame", "--no-frames")
+        raise UserError(
+            f"{run.address} was trained on {kept} of each file, unlike {address}. Give the raw images, or pack them "
+            f"with {option}."
+        )
+    dataset = Dataset(Data(path=[entry], table=table, views=views, validation=None), sources=[source])
     # Where the masks and the finding run lie does not matter.
     theirs, ours = (
         replace(roi, masks=roi.masks and "given", run=roi.run and "given") if roi else None

@@ -3,6 +3,7 @@ import json
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 import simplejpeg
@@ -187,6 +188,13 @@ def test_a_truncated_file_is_unreadable(tmp_path, extension, size, share):
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
     with pytest.raises(UnreadableImage):
         pack_image(path, Packing(size))
+
+
+def test_a_lossless_jpeg_is_neither_decoded_at_a_reduced_scale_nor_made_lossy(tmp_path):
+    pixels, path = noise()[..., 0].copy(), tmp_path / "a.jpg"
+    path.write_bytes(imagecodecs.jpeg8_encode(pixels, lossless=True))
+    assert pack_image(path, Packing()).extension == "png" and np.array_equal(packed_pixels(path, Packing()), pixels)
+    assert np.array_equal(packed_pixels(path, Packing((16, 24))), Image.fromarray(pixels).resize((24, 16)))
 
 
 def test_a_cut_jpeg_with_an_end_marker_is_unreadable(tmp_path):

@@ -113,6 +113,25 @@ def test_a_colour_table_changes_nothing_about_which_frames_are_kept(tmp_path, ta
     assert np.array_equal(samples_of(through("folder", files, tmp_path))[0], table.T[places])
 
 
+def test_a_colour_table_of_16_bits_costs_no_level(tmp_path):
+    values, table = BANDS[..., 0] + np.uint16(1000), np.tile(np.arange(2**16, dtype=np.uint16), (3, 1))
+    found = samples_of(through("folder", {"a.tif": tiff(values, colormap=table)}, tmp_path))
+    assert np.array_equal(found[0].squeeze(), values)
+
+
+def test_frames_in_which_white_is_zero_equal_their_twins(tmp_path):
+    frames, tags = np.moveaxis(BANDS, 2, 0), {"metadata": {"axes": "ZYX"}}
+    files = {"a.tif": tiff(frames, **tags), "b.tif": tiff(255 - frames, photometric="miniswhite", **tags)}
+    assert np.array_equal(samples_of(through("folder", files, tmp_path)), [frames[..., None]] * 2)
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+def test_an_opaque_alpha_channel_costs_a_png_none_of_its_16_bits(tmp_path, bands):
+    values = RGB[..., :bands] + np.uint16(1000)
+    files = {"a.png": imagecodecs.png_encode(np.dstack([values, values[..., 0] | 65535]))}
+    assert np.array_equal(samples_of(through("folder", files, tmp_path))[0][0], values)
+
+
 def test_a_cut_out_is_laid_over_white_unless_its_alpha_hides_a_picture(tmp_path):
     alpha = np.where(np.arange(32) < 20, 255, 0).astype(np.uint8) + 0 * RGB[..., 0]
     hiding, cut_out = np.dstack([RGB, alpha]), np.dstack([RGB * (alpha[..., None] > 0), alpha])
@@ -143,10 +162,12 @@ def test_a_stored_packing_that_took_the_first_three_bands_as_a_jpeg_still_does(t
     assert (image.extension, image.shape.channels) == ("jpg", 3)
 
 
-def test_a_run_on_photos_refuses_raw_input_that_would_lose_pixels(recipe, tmp_path):
+def test_a_run_on_photos_refuses_input_that_would_lose_pixels(recipe, tmp_path):
     (tmp_path / "a.tif").write_bytes(multispectral())
     (tmp_path / "b.tif").write_bytes(stack(5))
-    model = dualtrain.load(dualtrain.train(recipe, {"train.epochs": 1}).dir, device="cpu")
+    model = dualtrain.load(run := dualtrain.train(recipe, {"train.epochs": 1}).dir, device="cpu")
+    with pytest.raises(UserError, match="--no-frames"):
+        dualtrain.predict(run, through("folder", {"a.tif": stack(40)}, tmp_path).path, tmp_path / "out.csv")
     for name in ("a.tif", "b.tif"):
         with pytest.raises(UserError, match=name):
             model([tmp_path / name])
