@@ -4,7 +4,6 @@ import importlib
 import io
 import math
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from functools import cached_property
 from types import ModuleType
 from typing import IO, Literal
 
+import imagecodecs
 import numpy as np
 import simplejpeg
 from PIL import Image, UnidentifiedImageError
@@ -44,7 +44,7 @@ class PackedImage:
 
     @cached_property
     def crc32(self) -> int:
-        return zlib.crc32(self.data)
+        return imagecodecs.deflate_crc32(self.data)  # It equals zlib's, and is several times as fast.
 
 
 def packed_shape(path: File, packing: Packing) -> Shape:

@@ -3,10 +3,11 @@
 import hashlib
 import io
 import os
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
+
+import imagecodecs
 
 from dualtrain.images.codecs import as_unreadable, dicom_reader
 from dualtrain.images.files import File
@@ -79,7 +80,7 @@ def _checksum(file: IO[bytes]) -> int:
     file.seek(0)
     data = file.read()
     # JPEGs differ in length, which makes up for the few bits of a CRC. Files of other formats may all have one length.
-    return stored_key(size, zlib.crc32(data)) if data.startswith(b"\xff\xd8\xff") else hashed(data)
+    return stored_key(size, imagecodecs.deflate_crc32(data)) if data.startswith(b"\xff\xd8\xff") else hashed(data)
 
 
 def _dicom_identity(file: IO[bytes]) -> list[str]:

@@ -187,7 +187,7 @@ def test_a_failure_of_the_exporter_or_its_file_is_one_line_and_leaves_nothing(
 def test_the_command_says_what_packing_did_and_the_caller_must_repeat(tmp_path, capsys):
     pack_tiny(tmp_path, 16, 4, pixels=lambda index: np.pad(tiny_pixels(index), ((3, 9), (8, 2), (0, 0))))
     roi = dualtrain.Roi(foreground=True, mirror="left")
-    shards = dualtrain.pack(tmp_path / "labels.csv", tmp_path / "regions", roi=roi, size=64).path
+    shards = dualtrain.pack(tmp_path / "labels.csv", tmp_path / "regions", roi=roi, size=64, format="jpeg").path
     run = dualtrain.train(tiny_recipe(shards, tmp_path / "run", VIT | {"train.epochs": 1}))
     capsys.readouterr()
     app(["export", str(run.dir), str(tmp_path / "folder")], standalone_mode=False)
