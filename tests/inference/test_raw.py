@@ -142,7 +142,7 @@ def test_predict_says_what_the_runs_packing_needs(table, finder, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=pytest.mark.xla)])
 def test_pooled_patches_train_alike_on_replicas(table, tmp_path, layout):
-    settings = {"model.view_pool": "attention", "augment.flip": "both", "train.epochs": 1}
+    settings = {"task.kind": "binary", "model.view_pool": "attention", "augment.flip": "both", "train.epochs": 1}
     alone = trained(table, tmp_path, Roi(boxes="x0,y0,x1,y1", patches=3, patch_size=16), **settings)
     recipe = tiny_recipe(tmp_path / "shards", tmp_path / "shared", settings | {"train.batch_size": 8})
     layouts.run(layout, "train", write_recipe(tmp_path / "recipe.yaml", recipe), replicas=2)

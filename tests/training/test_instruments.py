@@ -103,7 +103,7 @@ def test_floats_reach_load_explain_and_the_exports_by_the_stored_range(tmp_path)
     exported = dualtrain.export(run, tmp_path / "model.pt2")
     assert exported.inputs == {"images": "uint16 [N, H, W, 5]"} and "--range=" in exported.steps[0]
     dualtrain.export(run, tmp_path / "folder")
-    assert timm.create_model(f"local-dir:{tmp_path}/folder", pretrained=True)(torch.zeros(2, 5, 16, 16)).shape == (2, 2)
+    assert timm.create_model(f"local-dir:{tmp_path}/folder", pretrained=True)(torch.zeros(2, 5, 16, 16)).shape == (2, 1)
     np.save(tmp_path / "images/0.npy", 9 * array)
     with pytest.raises(dualtrain.UserError, match=r"was packed with --channels=all --range=.*pack them so"):
         dualtrain.predict(run, dualtrain.pack(table, tmp_path / "other", size=40).path)
