@@ -15,6 +15,7 @@ from dualtrain.data.containers.foreign import ForeignSet
 from dualtrain.data.copies import copy_codes, may_be_blank
 from dualtrain.data.indexed import find_column
 from dualtrain.data.opening import open_sources
+from dualtrain.data.path_columns import path_columns
 from dualtrain.data.roles import role_in, role_of
 from dualtrain.data.source import IndexedSource
 from dualtrain.data.tables.joining import join_table
@@ -57,6 +58,7 @@ class Dataset:
         self._joined: dict[str, pa.Array] = {}
         self._kept: np.ndarray | None = None
         self._named_split = _split_by_names(self.sources)
+        self._of_paths = path_columns([source.ids for source in self.sources])
         self._in_table = np.ones(len(self.image_ids), bool)
         if data.table is not None:
             self._joined, self._in_table = join_table(
@@ -88,8 +90,8 @@ class Dataset:
     @property
     def columns(self) -> list[str]:
         packed = [name for source in self.sources for name in source.columns]
-        named = [] if self._named_split is None else ["split"]
-        return list(dict.fromkeys([*packed, *named, *self._joined]))
+        named = [] if self._named_split is None or "split" in map(str.casefold, packed) else ["split"]
+        return list(dict.fromkeys([*packed, *named, *self._of_paths, *self._joined]))
 
     @property
     def image_sizes(self) -> np.ndarray:
@@ -195,13 +197,14 @@ class Dataset:
         return {name: self._packed_column(name) for name in self.columns}
 
     def _packed_column(self, name: str) -> pa.Array:
-        """Empty for the images of a source that lacks it."""
-        if name == "split" and self._named_split is not None:
-            return self._named_split
+        """For the images of a source that lacks it, what their names state, or else blanks."""
+        implied = self._named_split if name.casefold() == "split" else self._of_paths.get(name)
         parts = []
-        for source in self.sources:
-            has = name.casefold() in map(str.casefold, source.columns)
-            parts.append(source.column(name) if has else pa.repeat("", len(source)))
+        for source, start in zip(self.sources, self._starts.tolist(), strict=False):
+            if name.casefold() in map(str.casefold, source.columns):
+                parts.append(source.column(name))
+            else:
+                parts.append(pa.repeat("", len(source)) if implied is None else implied.slice(start, len(source)))
         return _chained(parts)
 
     def _group(self, data: Data) -> ViewTable | None:
@@ -243,12 +246,13 @@ def _check_alike(sources: list[IndexedSource]) -> None:
 
 
 def _split_by_names(sources: list[IndexedSource]) -> pa.Array | None:
-    """A column `split` for files or folders named as train-003.tar and validation-000.tar are, if none is packed."""
-    if any("split" in map(str.casefold, source.columns) for source in sources):
+    """A column `split` for files or folders named as train-003.tar and validation-000.tar are, where none is packed."""
+    packed = ["split" in map(str.casefold, source.columns) for source in sources]
+    if all(packed):
         return None
     places = [
-        (file if isinstance(source, ForeignSet) else file.rpartition("/")[0])
-        for source in sources
+        "" if has else file if isinstance(source, ForeignSet) else file.rpartition("/")[0]
+        for source, has in zip(sources, packed, strict=True)
         for file in source.files
     ]
     roles = [role_in(base_name(place)) or role_of(base_name(place.rpartition("/")[0])) or "" for place in places]

@@ -1,5 +1,6 @@
 """Samples that belong together: those of one patient, and copies of one image."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,22 +8,32 @@ import numpy as np
 import pyarrow as pa
 
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.indexed import find_column
+from dualtrain.data.indexed import DICOM_COLUMNS, find_column
+from dualtrain.data.path_columns import PATH_PATIENT
 from dualtrain.data.roles import words_of
 from dualtrain.data.tables.cells import categories, groups
-from dualtrain.images.provenance import normalised
+from dualtrain.images.provenance import normalised, pseudonym
 from dualtrain.recipe.schema import Data
 from dualtrain.recipe.task import Task
 from dualtrain.recipe.values import listed
 
 PATIENT = "patient"
-_PATIENT_WORDS = "patient pat pt pid mrn subject subj person participant individual donor animal"
+_PATIENT_WORDS = (
+    "patient patients patienten paciente paziente pat pt pid mrn empi subject subjects subj usubj person participant "
+    "volunteer individual donor animal mouse rat"
+)
 _PART_WORDS = (
-    "case study exam examination accession series scan lesion specimen biopsy slide wsi video sender user group"
+    "case study exam examination encounter accession series scan lesion specimen biopsy slide wsi video sender user "
+    "group"
 )
 _ENTITIES = dict.fromkeys(_PATIENT_WORDS.split(), PATIENT) | {word: word for word in _PART_WORDS.split()}
-_ID_WORDS = "id ids uid uuid guid no nr num number idx index key code barcode hash name identifier"
-_FILLERS = "instance dicom anon anonymous anonymized anonymised deid pseudo unique orig original source submitter bcr"
+_ID_WORDS = (
+    "id ids uid uuid guid no nr nbr num number idx index key code barcode hash hashed name identifier ref pseudonym"
+)
+_FILLERS = (
+    "instance dicom anon anonymous anonymized anonymised deid de identified pseudo unique orig original source "
+    "submitter bcr path"
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,8 @@ class Link:
 def entity_of(column: str) -> str | None:
     """What a column's name says that it identifies: `patient` for `Subject ID`, and nothing for `patient_age`."""
     ids, fillers = _ID_WORDS.split(), _FILLERS.split()
+    # A merge of two frames turns patient_id into patient_id_x.
+    column = re.sub(r"(?i)medical[\W_]?record", "mrn", re.sub(r"(?i)(?<=id)_[xy]$", "", column))
     words = [word for word in words_of(column) if word not in ids and word not in fillers]
     for word in words[:1] if len(words) == 1 or (len(words) == 2 and _has_id(column)) else ():
         # The id may be joined on, as in patientid and studyinstanceuid.
@@ -48,15 +61,17 @@ def entity_of(column: str) -> str | None:
     return None
 
 
-def group_columns(dataset: Dataset, data: Data) -> list[str]:
+def group_columns(dataset: Dataset, data: Data, task: Task) -> list[str]:
     """The columns that name a patient or a part of one, such as a study, the coarsest first."""
     labels = [name.casefold() for name in listed(data.label)]
     counts = {}
     for name in (name for name in dataset.columns if entity_of(name) and name.casefold() not in labels):
         codes = group_codes(dataset.image_column(name))
         count = int(codes.max()) + 1
-        if count >= _fewest_values(name) and not _renames_the_label(dataset, data, codes):
+        if count >= _fewest_values(name) and not _follows_from_the_class(dataset, data, task, codes):
             counts[name] = count
+    if any(entity_of(name) == PATIENT and name != PATH_PATIENT for name in counts):
+        counts.pop(PATH_PATIENT, None)
     # Beside a patient, a `study` or a `series` with fewer values is a trial, or is counted anew for each patient.
     patients = min((count for name, count in counts.items() if entity_of(name) == PATIENT), default=0)
     kept = [name for name, count in counts.items() if count >= patients]
@@ -73,7 +88,27 @@ def group_codes(cells: pa.Array) -> np.ndarray:
 
 def column_links(dataset: Dataset, columns: Iterable[str]) -> list[Link]:
     names = dict.fromkeys(find_column(name, dataset.columns, dataset.name) for name in columns)
-    return [Link(name, group_codes(dataset.image_column(name))) for name in names]
+    return [Link(name, group_codes(_group_cells(dataset, name))) for name in names]
+
+
+def _group_cells(dataset: Dataset, name: str) -> pa.Array:
+    """A source that lacks this column may name the same patients in another, or in its DICOM headers."""
+    cells = dataset.image_column(name)
+    if len(dataset.sources) < 2 or entity_of(name) != PATIENT:
+        return cells
+    sources, merged = dataset.image_sources, None
+    lacking = ~np.isin(sources, sources[group_codes(cells) >= 0])
+    for other in (each for each in dataset.columns if entity_of(each) == PATIENT and lacking.any()):
+        codes = group_codes(dataset.image_column(other))
+        if codes.max() + 1 >= _fewest_values(other) and (taken := lacking & (codes >= 0)).any():
+            merged = _pseudonyms(dataset, name) if merged is None else merged
+            merged[taken], lacking = _pseudonyms(dataset, other)[taken], lacking & ~taken
+    return cells if merged is None else pa.array(merged, pa.string())
+
+
+def _pseudonyms(dataset: Dataset, name: str) -> np.ndarray:
+    values, codes = categories(dataset.image_column(name))
+    return np.array([*(values if name in DICOM_COLUMNS else map(pseudonym, values)), ""], object)[codes]
 
 
 def fixed_links(dataset: Dataset, task: Task) -> list[Link]:
@@ -121,10 +156,18 @@ def _fewest_values(column: str) -> int:
     return 3 if _has_id(column) else 5
 
 
-def _renames_the_label(dataset: Dataset, data: Data, codes: np.ndarray) -> bool:
-    """As `person_id` does where each class is a person. Keeping it together would hold out whole classes."""
+def _follows_from_the_class(dataset: Dataset, data: Data, task: Task, codes: np.ndarray) -> bool:
+    """As `person_id` does where each class is a person, and `animal` where each is a breed.
+
+    Keeping it together would hold out whole classes. An amount that is measured once for each patient is no class.
+    """
+    if task.kind not in ("multiclass", "retrieval"):
+        return False
     if not isinstance(data.label, str) or data.label.casefold() not in map(str.casefold, dataset.columns):
         return False
     classes, labels = categories(dataset.image_column(data.label))
     count = len(classes)
-    return count > 2 and count == codes.max() + 1 == len(np.unique(codes.astype(np.int64) * (count + 1) + labels))
+    known = (labels >= 0) & (codes >= 0)
+    pairs = len(np.unique(codes[known].astype(np.int64) * count + labels[known]))
+    is_nested = count > 2 and pairs == count == len(np.unique(labels[known]))
+    return is_nested and (task.kind == "multiclass" or count == codes.max() + 1)

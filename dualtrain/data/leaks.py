@@ -20,7 +20,7 @@ class Leak(UserError):
 
 def all_links(dataset: Dataset, data: Data, task: Task) -> list[Link]:
     named = data.validation.groups if data.validation else []
-    return column_links(dataset, [*named, *group_columns(dataset, data)]) + fixed_links(dataset, task)
+    return column_links(dataset, [*named, *group_columns(dataset, data, task)]) + fixed_links(dataset, task)
 
 
 def without_leaks(

@@ -15,6 +15,7 @@ from dualtrain.data.copies import decoded, is_blank
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.groups import entity_of
 from dualtrain.data.indexed import DICOM_COLUMNS
+from dualtrain.data.path_columns import PATH_PATIENT, patients_in
 from dualtrain.data.tables.cells import categories
 from dualtrain.images.formats import EXTENSIONS
 from dualtrain.images.provenance import hashed, pseudonym
@@ -97,6 +98,12 @@ class Identities:
     def id_keys(self) -> np.ndarray:
         return id_keys(self.ids.to_pylist())
 
+    @cached_property
+    def _cells(self) -> dict[str, pa.Array]:
+        """With the patients that the paths name, which raw input has no column for."""
+        patients = None if PATH_PATIENT in self.columns else patients_in(self.ids)
+        return self.columns if patients is None else self.columns | {PATH_PATIENT: patients}
+
     @property
     def regions(self) -> str:
         roi, tiling = self.packing.roi, self.packing.tiling
@@ -158,7 +165,7 @@ class Identities:
             by_content[image] = not blank[key]
         found = by_id | by_content
         entities = {entity_of(name) or name.casefold() for name in usage.group_columns}
-        for name in self.columns:
+        for name in self._cells:
             if (entity_of(name) or name.casefold()) in entities:
                 found |= np.isin(self._group_keys(name), keys.groups)
         return np.isin(np.arange(self.samples), self.owners[found])
@@ -176,7 +183,7 @@ class Identities:
 
     def _group_keys(self, name: str) -> np.ndarray:
         """0 where the group is not known. A patient has one key in any column, and in a DICOM's header."""
-        values, codes = categories(self.columns[name])
+        values, codes = categories(self._cells[name])
         texts = values if name in DICOM_COLUMNS else map(pseudonym, values)
         entity = entity_of(name) or name.casefold()
         return np.array([*(hashed(f"{entity} {text}".encode()) if text else 0 for text in texts), 0], np.int64)[codes]

@@ -22,7 +22,9 @@ IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpeg", "jpg", "png", "jpegim
 def role_in(name: str) -> Role | None:
     """Of a name that has such a word among others, as `birds-train-0003.tar` has."""
     roles = {_WORDS[word] for word in words_of(name) if word in _WORDS}
-    return "training" if roles == {"training", "validation"} else roles.pop() if len(roles) == 1 else None
+    if len(roles) == 2 and "validation" in roles:  # As in train_val and test-dev.
+        roles.remove("validation")
+    return roles.pop() if len(roles) == 1 else None
 
 
 def role_of_a_split(name: str) -> Role | None:
@@ -33,6 +35,12 @@ def role_of_a_split(name: str) -> Role | None:
 def role_of(name: str) -> Role | None:
     """Of a name that says nothing else: `val2017` and `test_images` have one, and `test tube` has none."""
     return role_in(name) if set(words_of(name)) <= _WORDS.keys() | _FILLERS else None
+
+
+def plain_split(name: str) -> str:
+    """One spelling for `Val`, `valid ` and `validation`."""
+    text = name.strip().casefold()
+    return "val" if text in ("valid", "validation", "validate") else text
 
 
 def words_of(name: str) -> list[str]:

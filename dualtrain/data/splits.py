@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.groups import column_links, fixed_links, joined
+from dualtrain.data.groups import Link, column_links, fixed_links, joined
 from dualtrain.data.leaks import Leak, without_leaks
 from dualtrain.data.lineage import Identities, Usage
 from dualtrain.data.randomness import Stream, random_bits
-from dualtrain.data.roles import role_of_a_split
+from dualtrain.data.roles import plain_split, role_of_a_split
 from dualtrain.data.tables.cells import categories, groups
 from dualtrain.errors import UserError, quoted
 from dualtrain.recipe.schema import Data, Validation
@@ -77,11 +77,11 @@ def fold_units(dataset: Dataset, validation: Validation, task: Task) -> np.ndarr
     units, eligible = np.arange(len(dataset)), ~dataset.training_only
     owners = np.where(np.append(eligible, False)[dataset.owners], dataset.owners, -1)
     links = column_links(dataset, validation.groups)
+    if validation.leaks == "allow":  # The cells count as they are written.
+        links = [Link(name, categories(dataset.image_column(name))[1]) for name in validation.groups]
     if links:
         # Groups are numbered in the order of their cells, so that the folds don't follow the order of the rows.
         codes = links[0].codes
-        if validation.leaks == "allow":  # The cells count as they are written.
-            codes = categories(dataset.image_column(validation.groups[0]))[1]
         known = np.flatnonzero((owners >= 0) & (codes >= 0))
         units += len(owners)
         units[owners[known]] = np.unique(codes[known], return_inverse=True)[1]
@@ -117,9 +117,9 @@ def _by_column(dataset: Dataset, validation: Validation, eligible: np.ndarray) -
             f"data.validation: no sample's {validation.column} is {validation.value!r}. It holds {quoted(values, 10)}."
         )
     chosen = values.index(validation.value)
-    if validation.leaks != "allow" and role_of_a_split(validation.value):  # `Val` and `val ` mean `val`.
-        meant = validation.value.strip().casefold()
-        alike = [code for code, value in enumerate(values) if value.strip().casefold() == meant]
+    if validation.leaks != "allow" and role_of_a_split(validation.value):  # `Val` and `valid` mean `val`.
+        meant = plain_split(validation.value)
+        alike = [code for code, value in enumerate(values) if plain_split(value) == meant]
         codes = np.where(np.isin(codes, alike), chosen, codes)
     return codes, chosen
 

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.path_columns import PATH_SPLIT
 from dualtrain.data.presence import read_presence
-from dualtrain.data.roles import Role, role_of, role_of_a_split
+from dualtrain.data.roles import Role, role_in, role_of, role_of_a_split
 from dualtrain.data.tables.cells import categories
 
 _SPLIT_COLUMN = re.compile(
@@ -35,15 +36,28 @@ def stated_splits(dataset: Dataset, labels: list[str]) -> list[StatedSplit]:
     for name in _short_columns(dataset, labels):
         values = categories(dataset.image_column(name))[0]
         named = _SPLIT_COLUMN.fullmatch(name) or _FOLD_COLUMN.fullmatch(name)
-        roles = _flagged_roles(dataset, name) or {
-            value: (role_of_a_split if named else role_of)(value) for value in values
-        }
-        if not named and None in roles.values():
-            continue
+        roles = _flagged_roles(dataset, name) or _spelled_roles(values, bool(named))
         whole = len(values) == 1 and not pc.any(pc.equal(dataset.image_column(name), "")).as_py()
         if {"validation", "test"} & set(roles.values()) and not whole:
             found.append(StatedSplit(name, roles))
+    # A table that has a split or folds of its own has drawn them anew, whatever folders the images came from.
+    if len(found) > 1 or fold_column(dataset, labels):
+        found = [split for split in found if split.column != PATH_SPLIT]
     return sorted(found, key=lambda split: not split.values("validation"))
+
+
+def _spelled_roles(values: list[str], named: bool) -> dict[str, Role | None]:
+    """Empty unless the column is `named` as a split, or its cells show that it is one."""
+    roles = {value: (role_of_a_split if named else role_in)(value) for value in values}
+    plain = list(map(role_of, values))
+    mostly = "training" in plain and 2 * list(roles.values()).count(None) < len(values)
+    if not (named or mostly or all(plain)):
+        return {}
+    # Beside `dev` or `val`, `eval` is the test set.
+    last = [value for value in values if value.strip().casefold() in ("eval", "evaluation")]
+    if any(role == "validation" and value not in last for value, role in roles.items()):
+        roles.update(dict.fromkeys(last, "test"))
+    return roles
 
 
 def _flagged_roles(dataset: Dataset, name: str) -> dict[str, Role | None] | None:

@@ -98,7 +98,7 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
     if labels:
         trained[labels.training], held_out[labels.validation] = True, True
     owners = dataset.owners
-    links = column_links(dataset, [*named, *group_columns(dataset, data)]) if data.validation else []
+    links = column_links(dataset, [*named, *group_columns(dataset, data, recipe.task)]) if data.validation else []
     if sheet is not None:
         tiles = (
             sheets.first_batch_tiles(dataset, labels, recipe, cells)

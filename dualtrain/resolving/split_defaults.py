@@ -136,7 +136,7 @@ def _choose_group(draft: Draft, dataset: Dataset) -> None:
     pooled = recipe.task.pool_by if len(recipe.task.pool_by) == 1 else []
     earlier = (parent := parent_run(recipe, dataset)) and parent[0].recipe().data.validation
     inherited = [name for name in earlier.groups if name in dataset.columns] if earlier else []
-    for link in column_links(dataset, [*inherited, *group_columns(dataset, recipe.data), *pooled]):
+    for link in column_links(dataset, [*inherited, *group_columns(dataset, recipe.data, recipe.task), *pooled]):
         if not np.array_equal(merged := joined(units, dataset.owners, [link]), units):
             names, units = [*names, link.column], merged
     if names:

@@ -22,13 +22,14 @@ from dualtrain.resolving.draft import Draft
 from dualtrain.runs.lineage_file import parent_run
 
 _LABELS = ("label", "target", "class", "category", "labels", "tags")
-_MOST_GRADES, _LARGEST_SIDE = 50, 1024
+_MOST_GRADES, _FEWEST_AMOUNTS, _LARGEST_SIDE = 50, 12, 1024
 _CLASS_WORDS = {"class", "cls", "category", "species", "breed", "identity", "id", "code", "type", "kind", "digit"}
 _QUANTITY_WORDS = {"age", "count", "score", "price", "year", "weight", "height", "size", "percent", "angle", "value"}
 _NEGATIVE = re.compile(
     r"benign|normal|healthy|control|background|clean|good|ok|none|real|(neg|no|non|not|without)([\W_].*|[A-Z].*)?",
     re.IGNORECASE,
 )
+_AMOUNT = re.compile(r"\s*[<>~\u2264\u2265]?=?\s*-?\d[\d.,]*\s*(%|[^\W\d]{1,3})?\s*")
 _CORRECTED_SHARE = 0.25
 """A table that has rows for more of the images was probably meant to have them for all."""
 
@@ -127,11 +128,10 @@ def choose_task(draft: Draft, dataset: Dataset) -> None:
 
 
 def choose_batch(draft: Draft, dataset: Dataset) -> None:
-    size, norm_batch = 32 if len(dataset) >= 128 else 8, draft.recipe.train.norm_batch
+    samples = round(len(dataset) * draft.recipe.data.fraction)
+    size, norm_batch = 32 if samples >= 128 else 8, draft.recipe.train.norm_batch
     if draft.leaves_out("train.batch_size") and (norm_batch == "auto" or size % norm_batch == 0):
-        draft.choose(
-            "train.batch_size", size, f"For {len(dataset):,} samples. It is accumulated where it does not fit."
-        )
+        draft.choose("train.batch_size", size, f"For {samples:,} samples. It is accumulated where it does not fit.")
 
 
 def _size_step(model: str) -> int:
@@ -174,7 +174,21 @@ def _kind(recipe: Recipe, dataset: Dataset, label: str, names: list[str], codes:
     listed = are_lists(names) and any(name.startswith("[") for name in names)
     if listed or joining_mark(names) or joining_mark(names, ("|",), evident=False):
         return "multilabel", f"Cells of column {label} list several labels."
+    _refuse_spoilt_amounts(label, names)
     return classes
+
+
+def _refuse_spoilt_amounts(label: str, names: list[str]) -> None:
+    """One cell such as `<5` or `pending` must not turn measurements into unrelated classes."""
+    amounts = list(filter(_AMOUNT.fullmatch, names))
+    are_measured = set(words_of(label)) & _QUANTITY_WORDS or any(re.search("[<>%]", name) for name in amounts)
+    fractions = sum(bool(re.search(r"\d[.,]\d", name)) for name in amounts)
+    if len(amounts) >= max(_FEWEST_AMOUNTS, 0.8 * len(names)) and (are_measured or fractions >= _FEWEST_AMOUNTS):
+        odd = [name for name in names if not re.fullmatch(r"\s*-?\d+(\.\d+)?\s*", name)] or names
+        raise UserError(
+            f"Column {label} seems to hold amounts, but cells such as {quoted(odd[:3])} are not plain numbers. Mend "
+            "them, or give them values in data.label_map. If the cells are classes, set task.kind=multiclass."
+        )
 
 
 def _are_classes(label: str, numbers: list[float], samples: int) -> bool:

@@ -186,7 +186,7 @@ class RunFolder:
 
         Those that people edit are not among them, and so are kept.
         """
-        if not (self.is_run() or self.folds_file.exists()) or (written := Written(self.path)):
+        if not self._has_our_mark() or (written := Written(self.path)):
             return
         for_people = self.plugins_file, self.predictions_file, self.report_file
         with writing(self.path):
@@ -195,6 +195,14 @@ class RunFolder:
                     written.note(path)
             for path in self.path.glob("tensorboard/events.out.tfevents.*"):
                 written.note(path, grows=True)
+
+    def _has_our_mark(self) -> bool:
+        """A user may have a run.json or a folds.json too."""
+        for path, mark in ((self.card_file, FORMAT), (self.folds_file, FOLDS_FORMAT)):
+            with suppress(UserError):
+                if self.read_json(path).get("format") == mark:
+                    return True
+        return False
 
     def begin(
         self,

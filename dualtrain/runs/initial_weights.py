@@ -76,7 +76,8 @@ def _read(address: str, averaged: bool) -> _Origin:
             tensors = validated_weights(read_checkpoint(path), averaged)
     except ValueError as error:
         raise UserError(f"model.init_from: {path} is damaged, or is not a safetensors file: {error}.") from None
-    return _Origin(path, tensors, _run_around(path.absolute(), metadata.get("run")))
+    run_id = metadata.get("run")
+    return _Origin(path, tensors, _run_around(path.absolute(), run_id) or _run_around(path.resolve(), run_id))
 
 
 def _run_around(path: Path, run_id: str | None) -> RunFolder | None:

@@ -49,7 +49,7 @@ def usage_of(recipe: Recipe, dataset: Dataset, labels: Labels) -> Usage:
         (validation.fold, validation.folds) if validation and validation.folds and validation.fold != "all" else None
     )
     image_bytes = sum(each.image_bytes for each in dataset.sources) / sum(map(len, dataset.sources))
-    groups = list(dict.fromkeys([*named, *group_columns(dataset, recipe.data)]))
+    groups = list(dict.fromkeys([*named, *group_columns(dataset, recipe.data, recipe.task)]))
     return Identities.of(dataset).usage(recipe.run.dir, labels.training, labels.validation, folds, groups, image_bytes)
 
 
@@ -134,7 +134,8 @@ def _parents(recipe: Recipe, dataset: Dataset) -> list[tuple[RunFolder, bool]]:
     found = []
     for address in dict.fromkeys(filter(None, (recipe.model.init_from, *finders))):
         if not is_remote(address) and (path := Path(address).expanduser()).is_file():
-            # A run's weights or one of its checkpoints, named by the file.
+            # A run's weights or one of its checkpoints, named by the file or by a link to it.
+            path = path.resolve() if path.is_symlink() and not RunFolder(path.parent).is_run() else path
             address = str(path.parents[1] if path.parent.name == "checkpoints" else path.parent)
         with suppress(UserError):  # Loading the weights says what is wrong with them.
             first = begun_runs(address)[0]

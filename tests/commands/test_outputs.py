@@ -111,6 +111,12 @@ def test_a_resume_keeps_all_that_the_user_edited_or_put_into_the_run(recipe, tmp
     assert not (run / "checkpoints/step-00000002.safetensors").exists()
 
 
+def test_a_users_own_folds_json_is_not_taken_for_a_runs(tiny_shards, tmp_path):
+    (tmp_path / "folds.json").write_text(mine := '{"0": ["a.png"]}')
+    dualtrain.train(tiny_recipe(tiny_shards, tmp_path, {"data.validation": {"folds": 2, "fold": "all"}}))
+    assert (tmp_path / "folds.kept.json").read_text() == mine
+
+
 def test_no_command_replaces_its_own_input_or_another_kind_of_output(given, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run, recipe, shards = given["run"], given["recipe"], given["shards"]

@@ -56,6 +56,11 @@ def sides(recipe):
         ({"fold": [0, 1, -1, "test"]}, {1, 2}, {0}),
         ({"split": ["tr", "tr", "va", "te"]}, {0, 1}, {2}),
         ({"fold": [0, 1, 2, 2], "test": ["positive", "negative"], "valid": [True, True, True, False]}, {1, 2, 3}, {0}),
+        ({"mode": ["train", "extra", "val", "test"]}, {0, 1}, {2}),
+        ({"cohort": ["training", "training", "internal_validation", "external_test"]}, {0, 1}, {2}),
+        ({"split": ["train", "valid", "val", "test-dev"]}, {0}, {1, 2}),
+        ({"split": ["train", "train", "dev", "eval"]}, {0, 1}, {2}),
+        ({"fold": [0, 1, 2, 2], "object": ["train", "test tube", "car", "bus"]}, {1, 2, 3}, {0}),
         ({"set": ["train", "train", "train", "test"]}, {0, 1, 2}, {0, 1, 2}),
     ],
 )
@@ -77,12 +82,36 @@ def test_a_test_set_is_trained_on_only_if_it_is_listed(bare, keys, trained):
     assert set(sides(bare(keys, split=["train", "val", "test"], label="ab"))[0] % 3) == trained
 
 
+def test_numbered_classes_may_have_a_named_one_beside_them(bare):
+    assert resolve(bare(label=[*range(30), "other"])).recipe.task.kind == "multiclass"
+
+
+def test_the_batch_suits_what_a_fraction_leaves(bare):
+    assert resolve(bare({"data.fraction": 0.1}, label="ab")).recipe.train.batch_size == 8
+
+
 def test_a_fold_alone_counts_among_the_stated_ones(bare):
     assert set(sides(bare({"data.validation.fold": 2}, kfold=[1, 2, 3, 4]))[1] % 4) == {2}
 
 
 @pytest.mark.parametrize(
-    "name", ["patient_id", "PatientID", "Patient ID", "subject", "anon_patient_no", "StudyInstanceUID", "lesion_id"]
+    "name",
+    [
+        "patient_id",
+        "PatientID",
+        "Patient ID",
+        "subject",
+        "anon_patient_no",
+        "StudyInstanceUID",
+        "lesion_id",
+        "USUBJID",
+        "patient_nbr",
+        "patient_id_x",
+        "Medical Record Number",
+        "mouse_id",
+        "id_paciente",
+        "video_path",
+    ],
 )
 def test_a_column_that_names_a_patient_stays_on_one_side(bare, name):
     trained, validated = sides(bare(**{name: range(40)}))
@@ -98,6 +127,8 @@ def test_a_column_that_names_a_patient_stays_on_one_side(bare, name):
         ({"patient_age": range(40), "study_date": range(40), "age_group": range(6), "group": "xy"}, None),
         ({"patient_id": ["unknown"]}, None),
         ({"person_id": range(8), "label": "abcdefgh"}, None),
+        ({"animal": "uvwxyz", "label": "abcdefghijkl"}, None),
+        ({"patient_id": range(40), "label": [20.5 + patient / 4 for patient in range(40)]}, "patient_id"),
     ],
 )
 def test_the_group_is_the_coarsest_column_that_names_a_patient(bare, columns, group):
@@ -126,6 +157,9 @@ def test_a_stated_split_that_leaks_loses_those_training_samples_unless_it_is_mea
         ({"data.validation.group": None}, {"patient_id": range(40)}, "data.validation.group=patient_id"),
         ({"data.validation.group": "exam"}, {"patient": range(41), "exam": range(82)}, "share their patient"),
         ({}, {"split": ["train"] * 4 + ["val"], "patient_id": range(7)}, "most of the training set"),
+        ({}, {"label": [*(each / 4 for each in range(30)), "pending"]}, "cells such as 'pending' are not plain"),
+        ({}, {"label": [f"{each}%" for each in range(30)]}, "seems to hold amounts"),
+        ({}, {"label": [f"{each * 137:,}" for each in range(30)]}, "seems to hold amounts"),
         ({}, {"partition": [0, 0, 1, 2]}, "Column partition looks like a split"),
         ({"data.where.split.without": "x"}, {"split": ["train", "test", "x"]}, "'test', which is a test set"),
         ({"data.where.site": "north"}, {"site": ["north", "North"]}, "does not match 'North'"),
