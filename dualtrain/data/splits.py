@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -125,10 +126,17 @@ def _by_column(dataset: Dataset, validation: Validation, eligible: np.ndarray) -
 
 
 def _by_folds(validation: Validation, strata: np.ndarray, units: np.ndarray, identities: bool) -> np.ndarray:
+    arrays = (each.astype(np.int64).tobytes() for each in (strata, units))
+    return _drawn_folds(validation.folds or 0, validation.group is not None, identities, *arrays)
+
+
+@lru_cache(maxsize=1)
+def _drawn_folds(count: int, grouped: bool, identities: bool, strata_bytes: bytes, unit_bytes: bytes) -> np.ndarray:
+    """All folds share one draw, which takes tens of seconds for 50,000 groups."""
     # Imported here because it takes a second, which a split by column need not pay.
     from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
-    count, grouped = validation.folds or 0, validation.group is not None
+    strata, units = np.frombuffer(strata_bytes, np.int64), np.frombuffer(unit_bytes, np.int64)
     if grouped and len(np.unique(units)) < count:
         return np.full(len(strata), -1)
     # Without groups, nearly every unit is one sample, and its first sample stands for it.

@@ -17,7 +17,7 @@ _SPLIT_COLUMN = re.compile(
 )
 _FOLD_COLUMN = re.compile(r"(k|cv|strat)?[\W_]?folds?([\W_]?(id|no|num|number|index))?", re.IGNORECASE)
 _FINDING = re.compile(r"pos|neg|present|absent|[+-]$", re.IGNORECASE)
-_MOST_VALUES = 100
+_MOST_VALUES, _MOST_PARTS = 100, 10
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def stated_splits(dataset: Dataset, labels: list[str]) -> list[StatedSplit]:
         if {"validation", "test"} & set(roles.values()) and not whole:
             found.append(StatedSplit(name, roles))
     # A table that has a split or folds of its own has drawn them anew, whatever folders the images came from.
-    if len(found) > 1 or fold_column(dataset, labels):
+    own = [split for split in found if split.column != PATH_SPLIT and len(split.roles) <= _MOST_PARTS]
+    if own or fold_column(dataset, labels):
         found = [split for split in found if split.column != PATH_SPLIT]
     return sorted(found, key=lambda split: not split.values("validation"))
 
@@ -53,6 +54,8 @@ def _spelled_roles(values: list[str], named: bool) -> dict[str, Role | None]:
     mostly = "training" in plain and 2 * list(roles.values()).count(None) < len(values)
     if not (named or mostly or all(plain)):
         return {}
+    if not named and len(values) > _MOST_PARTS:  # Of ids such as val_07, no one stands for the validation set.
+        return {value: None if role == "validation" else role for value, role in roles.items()}
     # Beside `dev` or `val`, `eval` is the test set.
     last = [value for value in values if value.strip().casefold() in ("eval", "evaluation")]
     if any(role == "validation" and value not in last for value, role in roles.items()):

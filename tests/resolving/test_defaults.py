@@ -90,6 +90,12 @@ def test_the_batch_suits_what_a_fraction_leaves(bare):
     assert resolve(bare({"data.fraction": 0.1}, label="ab")).recipe.train.batch_size == 8
 
 
+def test_ids_that_are_named_after_their_split_are_not_the_split(bare):
+    roles = ["train", "train", "val", "test"]
+    recipe = bare(subject=[f"{roles[row % 4]}_{row}" for row in range(40)], split=roles)
+    assert [set(rows) for rows in sides(recipe)] == [{*range(0, COUNT, 4), *range(1, COUNT, 4)}, {*range(2, COUNT, 4)}]
+
+
 def test_a_fold_alone_counts_among_the_stated_ones(bare):
     assert set(sides(bare({"data.validation.fold": 2}, kfold=[1, 2, 3, 4]))[1] % 4) == {2}
 
