@@ -27,7 +27,7 @@ check: lint
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n auto --dist loadfile -m 'not slow and not xla and not cuda'
 
 # Three parts run two at a time, and one that fails stops no other. The first starts while torch-xla installs.
-SECOND_PART = tests/benchmarks tests/commands tests/diagnosis tests/memory
+SECOND_PART = tests/benchmarks tests/commands tests/memory tests/planning
 test: .venv/.installed .venv-s3/bin/minio
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=target first-part test-xla second-part
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.race import contestants
-from benchmarks.race.heat import Heat, trial_verdicts, ways_taken
+from benchmarks.race.heat import Heat, speedups_taken, trial_verdicts
 from benchmarks.race.machine import CACHE, Machine
 from benchmarks.race.processes import Failed, OutOfTime, deadline_after, run
 from benchmarks.race.workloads import WORKLOADS, draw_images
@@ -90,7 +90,7 @@ def main() -> int:
                 failed = True
                 continue
             times = json.loads((run_folder / "profile.json").read_text())
-            print(f"\nThe {name} run ({ways_taken(run_folder)})\n", *trial_verdicts(run_folder), sep="\n")
+            print(f"\nThe {name} run ({speedups_taken(run_folder)})\n", *trial_verdicts(run_folder), sep="\n")
             print("\n".join(lines(times, workload.passes, options.top)), flush=True)
             if options.out:
                 options.out.mkdir(parents=True, exist_ok=True)

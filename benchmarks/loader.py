@@ -32,8 +32,8 @@ from dualtrain.backends.selection import choose_launcher
 from dualtrain.data.shards import ShardSet
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
-from dualtrain.loading.order import SampleOrder, Share
 from dualtrain.loading.requests import TrainingRequests
+from dualtrain.loading.sampler import SampleOrder, Share
 from dualtrain.recipe.schema import Augment, Hardware
 
 SIZE, QUALITY, BATCH, WORKERS = 1024, 90, 8, 2

@@ -22,10 +22,10 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.noise import with_noise
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.planner import choose_phase
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
+from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.planning.planner import choose_phase
 from dualtrain.training.fitting import FittedStep
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State

@@ -27,13 +27,13 @@ import torch
 import dualtrain
 from benchmarks.loader import BATCH, SIZE, write_squares
 from dualtrain.data.dataset import Dataset
-from dualtrain.host.budget import plan_loader
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
-from dualtrain.loading.order import SampleOrder, Share
 from dualtrain.loading.requests import TrainingRequests
+from dualtrain.loading.sampler import SampleOrder, Share
 from dualtrain.recipe.schema import Augment, Data, Hardware
+from dualtrain.system.host_budget import plan_loader
 from tests.support import servers
 
 LATENCY_SECONDS, GRAIN = 0.05, 8
@@ -96,7 +96,7 @@ def main() -> None:
             pin_to([own_core])
             datasets = {kind: Dataset(Data(path=path)) for kind, path in ({"local": str(shards)} | addresses).items()}
             datasets["S3, unsigned"] = Dataset(Data(path=addresses["S3"]))
-            with mock.patch("dualtrain.storage.transfer.SignedReader", return_value=None):
+            with mock.patch("dualtrain.system.transfer.SignedReader", return_value=None):
                 rates(datasets["S3, unsigned"])  # It keeps the readers that it makes now.
             turns = [{kind: rates(dataset) for kind, dataset in datasets.items()} for _ in range(arguments.turns)]
     missed = []

@@ -36,12 +36,12 @@ def trace(case: str, path: Path) -> Any:
     from dualtrain.backends.xla.backend import XlaBackend
     from dualtrain.loading.decoding import Canvas
     from dualtrain.loading.noise import with_noise
-    from dualtrain.memory.phase_model import PhaseModel
-    from dualtrain.memory.planner import choose_phase
-    from dualtrain.memory.savings import apply_savings
+    from dualtrain.memory.apply.policy import apply_policy
     from dualtrain.models.network import place_model
     from dualtrain.models.norm import Grouping
     from dualtrain.models.optimizers import build_optimizer
+    from dualtrain.planning.phase_model import PhaseModel
+    from dualtrain.planning.planner import choose_phase
     from dualtrain.training.state import State
     from dualtrain.training.traced_step import TracedStep
 
@@ -57,7 +57,7 @@ def trace(case: str, path: Path) -> Any:
     backend = XlaBackend(target.traits, None, bool)  # First: autograd counts devices at its first backward pass.
     stage = choose_phase(phase_model, target)
     model = place_model(phase_model.build(target.traits), backend)
-    apply_savings(model, stage.savings, backend)
+    apply_policy(model, stage.policy, backend)
     state = State(model, build_optimizer(model, recipe.train, target.traits))
     step = TracedStep(state, phase_model, backend, Grouping(), 1)
     loss = step.one_pass(*backend.place(with_noise(phase_model.blank_batch(stage.micro_batch, backend.staging))))

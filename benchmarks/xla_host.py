@@ -32,11 +32,11 @@ from dualtrain.backends.xla.replay import LONGEST_UNCHECKED
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.noise import with_noise
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.plan import PhasePlan
-from dualtrain.memory.planner import choose_phase
-from dualtrain.memory.savings import apply_savings
+from dualtrain.memory.apply.policy import apply_policy
 from dualtrain.models.network import place_model
+from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.planning.plan import PhasePlan
+from dualtrain.planning.planner import choose_phase
 from dualtrain.training.schedule import Pace
 from dualtrain.training.startup import new_state
 from dualtrain.training.traced_step import TracedStep
@@ -69,7 +69,7 @@ def examined(name: str, side: int | None = None) -> PhaseModel:
 
 def built(phase_model: PhaseModel, plan: PhasePlan, backend: XlaBackend) -> tuple[TracedStep, Batch]:
     state = new_state(place_model(phase_model.build(backend.traits), backend), [phase_model], backend)
-    apply_savings(state.model, plan.savings, backend)
+    apply_policy(state.model, plan.policy, backend)
     grouping = phase_model.layout(backend.replicas).grouping(plan.micro_batch, backend)
     batch = with_noise(phase_model.blank_batch(plan.micro_batch, backend.staging))
     return TracedStep(state, phase_model, backend, grouping, plan.accumulation), batch

@@ -3,13 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dualtrain.host.collector import collection_paused
+from dualtrain.system.collector import collection_paused
 
 if TYPE_CHECKING:
     from dualtrain.commands.batches import Batches as Batches
     from dualtrain.commands.batches import batches as batches
     from dualtrain.commands.demo import DemoResult as DemoResult
     from dualtrain.commands.demo import demo as demo
+    from dualtrain.commands.doctor.checkup import doctor as doctor
+    from dualtrain.commands.doctor.findings import Finding as Finding
     from dualtrain.commands.embed import embed as embed
     from dualtrain.commands.evaluate import evaluate as evaluate
     from dualtrain.commands.explain import ExplainResult as ExplainResult
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from dualtrain.commands.fit_memory import MemoryPlan as MemoryPlan
     from dualtrain.commands.fit_memory import fit_memory as fit_memory
     from dualtrain.commands.init import init as init
+    from dualtrain.commands.inspect.summary import InspectResult as InspectResult
+    from dualtrain.commands.inspect.summary import inspect as inspect
     from dualtrain.commands.load import Predictor as Predictor
     from dualtrain.commands.load import load as load
     from dualtrain.commands.pack import PackResult as PackResult
@@ -37,16 +41,12 @@ if TYPE_CHECKING:
     from dualtrain.commands.sweep import sweep as sweep
     from dualtrain.commands.train import RunResult as RunResult
     from dualtrain.commands.train import train as train
-    from dualtrain.diagnosis.checkup import doctor as doctor
-    from dualtrain.diagnosis.findings import Finding as Finding
     from dualtrain.errors import RunError as RunError
     from dualtrain.errors import UserError as UserError
+    from dualtrain.evaluation.bootstrap import Interval as Interval
     from dualtrain.evaluation.findings import Evaluation as Evaluation
-    from dualtrain.evaluation.resampling import Interval as Interval
     from dualtrain.images.roi import Roi as Roi
     from dualtrain.inference.features import Features as Features
-    from dualtrain.inspection.inspection import InspectResult as InspectResult
-    from dualtrain.inspection.inspection import inspect as inspect
     from dualtrain.plugins import register as register
     from dualtrain.recipe.loading import load_recipe as load_recipe
     from dualtrain.recipe.schema import Recipe as Recipe
@@ -57,7 +57,7 @@ _EXPORTS = {
     "images.roi": ("Roi",),
     "errors": ("RunError", "UserError"),
     "commands.predict": ("predict", "PredictResult"),
-    "inspection.inspection": ("inspect", "InspectResult"),
+    "commands.inspect.summary": ("inspect", "InspectResult"),
     "commands.demo": ("demo", "DemoResult"),
     "recipe.loading": ("load_recipe",),
     "recipe.schema": ("Recipe",),
@@ -68,13 +68,13 @@ _EXPORTS = {
     "plugins": ("register",),
     "commands.find_lr": ("find_lr", "RateResult"),
     "commands.report": ("report",),
-    "diagnosis.checkup": ("doctor",),
-    "diagnosis.findings": ("Finding",),
+    "commands.doctor.checkup": ("doctor",),
+    "commands.doctor.findings": ("Finding",),
     "commands.fit_memory": ("fit_memory", "MemoryPlan"),
     "commands.batches": ("batches", "Batches"),
     "commands.evaluate": ("evaluate",),
     "evaluation.findings": ("Evaluation",),
-    "evaluation.resampling": ("Interval",),
+    "evaluation.bootstrap": ("Interval",),
     "commands.sweep": ("sweep", "SweepResult"),
     "commands.explain": ("explain", "ExplainResult", "HeatMap"),
     "commands.load": ("load", "Predictor"),

@@ -45,5 +45,5 @@ def tell(warnings: Iterable[str], notes: Iterable[str] = ()) -> None:
 
 @cache
 def warn_of_change(library: str, cost: str) -> None:
-    """Once, where a private interface is not as it was. That may cost a saving or a nicety, and never the run."""
+    """Warn once that a library's private interface has changed. That may cost memory or speed, but never the run."""
     warn(f"This version of {library} differs from those that dualtrain knows, so {cost}.")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dualtrain.host.collector import collection_paused
+from dualtrain.system.collector import collection_paused
 
 # Left to itself, torch_xla looks for a TPU, and asks the cloud's metadata server about it.
 os.environ["PJRT_DEVICE"] = "CPU"
@@ -71,7 +71,7 @@ def _quick_collections(request):
     with pytest.MonkeyPatch.context() as patch:
         if not any(test.get_closest_marker("cuda") for test in request.session.items):
             young = SimpleNamespace(collect=partial(gc.collect, 1), freeze=lambda: None, unfreeze=lambda: None)
-            patch.setattr("dualtrain.host.heap.gc", young)
+            patch.setattr("dualtrain.system.heap.gc", young)
         yield
 
 

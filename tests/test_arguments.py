@@ -23,7 +23,7 @@ def _mine():
     dualtrain.register("optimizer", "flat")(
         lambda groups, lr: torch.optim.SGD([p for g in groups for p in g["params"]], lr)
     )
-    dualtrain.register("metric", "constant")(lambda perfect, scores, value=0: value)
+    dualtrain.register("metric", "constant")(lambda y_true, scores, value=0: value)
     dualtrain.register("augmentation", "dimmed")(lambda images, chances, *, by: images * by)
     dualtrain.register("schedule", "poly")(lambda share, power=1: (1 - share) ** power)
 

@@ -10,9 +10,9 @@ from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.backends.xla import launcher
 from dualtrain.console import warn_of_change
-from dualtrain.memory import quick_fakes
-from dualtrain.memory.planner import choose_phase
-from dualtrain.memory.savings import CHUNKS, NORMS
+from dualtrain.memory.apply.policy import CHANNEL_CHUNKS, NORMS
+from dualtrain.memory.trace import meter
+from dualtrain.planning.planner import choose_phase
 from tests.support.families import assert_same_pass, family_phase_model, one_pass
 
 BACKEND = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
@@ -27,10 +27,10 @@ def _nothing_said_yet():
 def test_without_timms_blocks_a_plan_has_no_chunks_and_an_older_plan_still_runs(monkeypatch, capsys):
     keys = "model.name=efficientnet_b0", "train.batch_size=2"
     phase_model = family_phase_model("efficientnet", *keys, "train.image_size=512", "hardware.memory=min")
-    before = choose_phase(phase_model, BACKEND.target()).savings
+    before = choose_phase(phase_model, BACKEND.target()).policy
     monkeypatch.setitem(sys.modules, "timm.models._efficientnet_blocks", None)
-    after = choose_phase(phase_model, BACKEND.target()).savings
-    assert CHUNKS.keys() & before.blocks.values() and not CHUNKS.keys() & after.blocks.values()
+    after = choose_phase(phase_model, BACKEND.target()).policy
+    assert CHANNEL_CHUNKS.keys() & before.blocks.values() and not CHANNEL_CHUNKS.keys() & after.blocks.values()
     phase_model = family_phase_model("efficientnet", *keys, "train.image_size=128")
     assert_same_pass(one_pass(phase_model, BACKEND, before), one_pass(phase_model, BACKEND, None), 1e-3)
     assert capsys.readouterr().err.count("This version of timm differs") == 1
@@ -47,7 +47,7 @@ def test_without_torchs_dispatch_guard_whole_blocks_are_recomputed(monkeypatch, 
 def test_without_the_shortcut_through_fake_tensors_the_plan_is_the_same(monkeypatch, capsys):
     phase_model = family_phase_model("convnext", "train.image_size=256", "hardware.memory=min")
     before = choose_phase(phase_model, BACKEND.target())
-    monkeypatch.setattr(quick_fakes, "fake_tensor", None)
+    monkeypatch.setattr(meter, "fake_tensor", None)
     assert choose_phase(phase_model, BACKEND.target()) == before
     assert "planning takes two or three times as long" in capsys.readouterr().err
 

@@ -16,18 +16,18 @@ import timm
 import torch
 
 import dualtrain
-from dualtrain.memory import chaining, chunking_check, forward_state, recompute_check, snapshot
+from dualtrain.memory.apply import chunking_check, patching, recompute, snapshot
 
 BATCH, SIDE, STEPS, LIMIT = 4, 256, 2, 0.03
 CASES = [("resnet18", 0.7), ("efficientnet_b0", 0.3), ("efficientnet_b0", 0.2), ("convnext_atto", 0.4)]
 """Each with its budget, as a share of the plain bytes."""
 _TIMED = {
-    forward_state.ForwardState: ("__init__", "end_forward", "require_same_weights"),
-    forward_state: ("_copies", "_assign"),
+    recompute.ForwardState: ("__init__", "end_forward", "require_same_weights"),
+    recompute: ("_copies", "_assign"),
     snapshot.Snapshot: ("__init__", "is_current", "fingerprint", "_copied", "_fill", "_rewind"),
-    recompute_check.Samples: ("keep", "compare"),
+    recompute.Samples: ("keep", "compare"),
     chunking_check: ("can_chunk", "can_cut", "layers_of"),
-    chaining: ("layers_of",),
+    patching: ("layers_of",),
 }
 
 

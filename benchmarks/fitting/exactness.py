@@ -1,4 +1,4 @@
-"""Real steps of a family on the CPU, at a small size: are its savings exact, and are its bytes as predicted?"""
+"""Real steps of a family on the CPU, at a small size: is its checkpointing exact, and are its bytes as predicted?"""
 
 from collections.abc import Callable
 
@@ -8,10 +8,10 @@ from torch import Tensor
 import dualtrain
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.planner import closest_phase
-from dualtrain.memory.savings import Savings, apply_savings
+from dualtrain.memory.apply.policy import CheckpointPolicy, apply_policy
 from dualtrain.models.norm import Grouping, RunningStatistics
+from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.planning.planner import closest_phase
 from tests.support.peak import allocated_peak
 from tests.support.steps import real_steps
 
@@ -19,7 +19,7 @@ BACKEND = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
 Examine = Callable[..., PhaseModel]
 
 
-def check(examined: Examine, large: Savings | None) -> tuple[float, float]:
+def check(examined: Examine, large: CheckpointPolicy | None) -> tuple[float, float]:
     """At a small size the weights outweigh all, so the `large` images' plan, which saves far more, is tried too."""
     phase_model = _smallest_size(examined, (128, 256), "train.batch_size=8")
     plan = closest_phase(phase_model, BACKEND.target(), 0)
@@ -28,8 +28,8 @@ def check(examined: Examine, large: Savings | None) -> tuple[float, float]:
         phase_model = _smallest_size(examined, (64, 128, 256), "model.drop_path=0.2", "model.dropout=0.2")
     except dualtrain.UserError:
         phase_model = _smallest_size(examined, (64, 128, 256))
-    plain = _one_pass(phase_model, Savings())
-    return max(_error(_one_pass(phase_model, savings), plain) for savings in (plan.savings, large) if savings), ratio
+    plain = _one_pass(phase_model, CheckpointPolicy())
+    return max(_error(_one_pass(phase_model, policy), plain) for policy in (plan.policy, large) if policy), ratio
 
 
 def _smallest_size(examined: Examine, sizes: tuple[int, ...], *overrides: str) -> PhaseModel:
@@ -41,13 +41,13 @@ def _smallest_size(examined: Examine, sizes: tuple[int, ...], *overrides: str) -
         return _smallest_size(examined, sizes[1:], *overrides)
 
 
-def _one_pass(phase_model: PhaseModel, savings: Savings) -> list[Tensor]:
+def _one_pass(phase_model: PhaseModel, policy: CheckpointPolicy) -> list[Tensor]:
     """Gradients and buffers in float64. Weights are shaken, since many blocks start with a scale of zero."""
     torch.manual_seed(0)
     model = phase_model.build(BACKEND.traits).double().train()
     for parameter in (parameter for parameter in model.parameters() if parameter.dim() == 1):
         parameter.data += 0.1 * torch.randn_like(parameter)
-    apply_savings(model, savings, BACKEND)
+    apply_policy(model, policy, BACKEND)
     statistics = RunningStatistics(model, Grouping())
     model(torch.randn(3, 3, *phase_model.recipe.train.image_size, dtype=torch.float64)).square().sum().backward()
     if moments := statistics.collect():

@@ -19,9 +19,9 @@ from benchmarks.fitting import exactness
 from benchmarks.fitting.families import MODELS
 from dualtrain.backends.targets import named_target
 from dualtrain.loading.decoding import Canvas
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.plan import PhasePlan
-from dualtrain.memory.planner import closest_phase
+from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.planning.plan import PhasePlan
+from dualtrain.planning.planner import closest_phase
 
 T4, IMPORT_SECONDS = named_target("t4", "auto"), time.process_time()
 MOST_SECONDS, MOST_BYTES, SHARE = 20, 2e9, 0.9
@@ -77,7 +77,7 @@ def main() -> int:
         row = f"| {name} | {cells(least, seconds)} | {cells(large, more)} |"
         if given.check:
             error, ratio = apart(
-                exactness.check, partial(examined, name), None if isinstance(least, str) else least.savings
+                exactness.check, partial(examined, name), None if isinstance(least, str) else least.policy
             )
             holds.append(error < 1e-8 and abs(ratio - 1) <= 0.05)
             row += f" {error:.0e} | {ratio:.3f} |"

@@ -50,7 +50,7 @@ class Result:
     host_gb: float | None = None
     accuracy: float | None = None
     ways: str | None = None
-    """The faster ways in dualtrain's plan."""
+    """The speed-ups in dualtrain's plan."""
     verdicts: tuple[str, ...] = ()
     """What its trial found of each."""
 
@@ -72,7 +72,7 @@ def measure(heat: Heat, commands: list[list[str]], deadline: float = math.inf) -
     # dualtrain restarts the allocator's count of its peak, so its own figure may be the higher one.
     device_gb = clock["device_bytes"] and max(clock["device_bytes"], summary.get("peak_device_bytes") or 0) / 1e9
     accuracy = _accuracy(out, summary) if workload.is_job else None
-    plan = ways_taken(out / "run"), trial_verdicts(out / "run")
+    plan = speedups_taken(out / "run"), trial_verdicts(out / "run")
     return Result(speed, stamps[0] - started, seconds, device_gb, host_bytes / 1e9, accuracy, *plan)
 
 
@@ -84,7 +84,7 @@ def read_clock(heat: Heat) -> dict[str, Any]:
     return json.loads(Path(heat.out, "clock.json").read_text())
 
 
-def ways_taken(run_folder: Path) -> str | None:
+def speedups_taken(run_folder: Path) -> str | None:
     if not (stages := _read(run_folder / "plan.json").get("stages")):
         return None
     return ", ".join(way for way in _WAYS if any(stage.get(way) for stage in stages)) or "plain"

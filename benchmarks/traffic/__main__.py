@@ -16,7 +16,7 @@ from benchmarks.traffic.roofline import CARDS
 from benchmarks.traffic.tuned import tuned_pass
 from dualtrain.backends.targets import named_target
 from dualtrain.errors import UserError
-from dualtrain.memory.planner import choose_phase
+from dualtrain.planning.planner import choose_phase
 
 SIZE, MICRO_BATCH = 1024, 8
 MODEL_TARGETS = {"efficientnet_b2": 6.4e9, "resnet50": 8.3e9, "convnext_tiny": 8.3e9}

@@ -9,9 +9,9 @@ from benchmarks.traffic.kernels import Counter, Kernel
 from dualtrain.backends.protocol import Target
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.loading.decoding import Canvas
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.phase_trace import make_fake
 from dualtrain.models.network import Network, memory_format
+from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.planning.phase_trace import make_fake
 from dualtrain.recipe.loading import Overrides
 
 CLASSES = 2

@@ -14,12 +14,12 @@ from benchmarks.traffic.lowering import Chip, Lowered, act_out, lower
 from dualtrain.backends.eager.compiling import Inductor, compile_block
 from dualtrain.backends.protocol import Target
 from dualtrain.backends.tracing import TracingBackend
-from dualtrain.memory.live import LiveBytes
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.phase_trace import fake_model
-from dualtrain.memory.plan import PhasePlan
-from dualtrain.memory.savings import apply_savings
+from dualtrain.memory.apply.policy import apply_policy
+from dualtrain.memory.tensors import LiveBytes
 from dualtrain.models.blocks import compilable_blocks
+from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.planning.phase_trace import fake_model
+from dualtrain.planning.plan import PhasePlan
 from dualtrain.training.startup import new_state
 from dualtrain.training.step import Step
 
@@ -84,7 +84,7 @@ def tuned_pass(phase_model: PhaseModel, target: Target, plan: PhasePlan, chip: C
     backend, mode = _DescribedBackend(target, chip), FakeTensorMode(allow_non_fake_inputs=True)
     model, counter = fake_model(phase_model, backend, mode), backend.counter
     with mode:
-        apply_savings(model, plan.savings, backend, compilable_blocks(model))
+        apply_policy(model, plan.policy, backend, compilable_blocks(model))
         grouping = phase_model.layout(target.replicas).grouping(plan.micro_batch, backend)
         step = Step(new_state(model, [phase_model], backend), phase_model, backend, grouping, 1, compiled=True)
         batch = phase_model.blank_batch(plan.micro_batch, backend.staging)

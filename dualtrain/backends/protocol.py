@@ -31,7 +31,7 @@ class Traits:
     """The native BatchNorm kernel records the biased variance."""
     frozen_norm_backward: bool = True
     """The native BatchNorm kernel has a backward pass in evaluation mode."""
-    joined_norm_kernels: bool = False
+    sync_batch_norm_kernels: bool = False
     """BatchNorm's kernels come in halves, between which replicas can exchange their sums."""
     wide_norms: bool = False
     """Autocast runs layer norm, group norm, softmax and sums in fp32."""

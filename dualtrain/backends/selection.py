@@ -9,8 +9,8 @@ from dualtrain.backends.presence import ONLY_TORCH_TPU, has_gpu, has_tpu
 from dualtrain.backends.processes.launcher import ProcessLauncher
 from dualtrain.backends.protocol import Launcher
 from dualtrain.errors import UserError
-from dualtrain.host.notebooks import in_notebook
 from dualtrain.recipe.schema import Hardware
+from dualtrain.system.notebooks import in_notebook
 
 
 def choose_launcher(hardware: Hardware) -> Launcher:

@@ -48,7 +48,7 @@ def cuda_traits(precision: Requested, capability: int) -> Traits:
         resample_dtype=torch.float16 if tensor_cores else torch.float32,
         sparse_resampling=True,
         optimizer_options={"fused": True},
-        joined_norm_kernels=True,
+        sync_batch_norm_kernels=True,
         wide_norms=precision != "fp32",
         compiles=capability >= 7,
         gpu=True,

@@ -1,1 +1,1 @@
-"""Argument parsing and printing; no logic."""
+"""The command line: it parses arguments, calls dualtrain/commands and prints the result. Start at main.py."""

@@ -23,8 +23,8 @@ from dualtrain.cli.inference import (
 )
 from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import PluginFiles, RecipeFile, is_first_rank
-from dualtrain.host.clock import command_start
 from dualtrain.redaction import redacted
+from dualtrain.system.clock import command_start
 
 Run = Annotated[str, typer.Argument(help="A finished run, or a run of all folds.")]
 
@@ -107,7 +107,7 @@ def explain(
     plugins: PluginFiles = None,
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda:N")] = "auto",
 ) -> None:
-    """Draw heat maps of where a run finds its evidence."""
+    """Draw heat maps (saliency, as with Grad-CAM) of what drives a prediction."""
     options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
     load_command("explain")
     result = dualtrain.explain(**options)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from dualtrain.units import format_figure
 
 if TYPE_CHECKING:
+    from dualtrain.evaluation.bootstrap import Interval
     from dualtrain.evaluation.findings import Evaluation
-    from dualtrain.evaluation.resampling import Interval
 
 
 def evaluate_text(result: "Evaluation", by: str | None) -> str:

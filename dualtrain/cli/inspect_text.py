@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from dualtrain.inspection.inspection import InspectResult
+from dualtrain.commands.inspect.summary import InspectResult
 from dualtrain.units import format_bytes
 
 _CLASSES_TO_SHOW, _EXAMPLES = 20, 5

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import dualtrain
 from dualtrain.cli.options import is_first_rank
 from dualtrain.console import say
-from dualtrain.host.collector import collection_paused
+from dualtrain.system.collector import collection_paused
 
 if TYPE_CHECKING:
     from dualtrain.recipe.schema import Recipe

@@ -16,11 +16,11 @@ from dualtrain.cli.inference import embed, predict, probe
 from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
 from dualtrain.cli.pack import pack
+from dualtrain.commands.doctor.findings import as_table
 from dualtrain.console import mark_as_the_command, say
-from dualtrain.diagnosis.findings import as_table
 from dualtrain.errors import RunError, UserError
-from dualtrain.host.clock import command_start
 from dualtrain.redaction import redacted
+from dualtrain.system.clock import command_start
 from dualtrain.units import format_bytes
 
 _FIRST_RANK_SPEAKS_SECONDS = 10
@@ -82,7 +82,7 @@ def inspect(
     plugins: PluginFiles = None,
 ) -> None:
     """Count, check and show packed data. Exits with 1 if any of it is damaged."""
-    from dualtrain.inspection.subject import inspected_recipe
+    from dualtrain.commands.inspect.subject import inspected_recipe
 
     inspected_recipe(source, overrides or ())
     load_command("inspect")
@@ -118,7 +118,7 @@ def plan(
 @app.command()
 def train(recipe: RecipeFile, overrides: Overrides = None, plugins: PluginFiles = None) -> None:
     """Train a recipe. The same command again resumes it."""
-    from dualtrain.diagnosis.checkup import warn_of_faults
+    from dualtrain.commands.doctor.checkup import warn_of_faults
 
     warn_of_faults()  # Before torch is imported, which is what a mismatch breaks.
     checked = load_with_recipe("train", recipe, overrides)
@@ -130,7 +130,7 @@ def find_lr(
     recipe: RecipeFile,
     overrides: Overrides = None,
     out: Annotated[str, typer.Option(help="The plot to write, as PNG.")] = "find-lr.png",
-    steps: Annotated[int, typer.Option(help="Steps from the lowest rate to the highest.")] = 100,
+    steps: Annotated[int, typer.Option(help="Steps from the lowest learning rate to the highest.")] = 100,
     low: float = 1e-6,
     high: float = 1.0,
     plugins: PluginFiles = None,

@@ -1,7 +1,7 @@
 """A plan as a few lines for people."""
 
 from dualtrain.commands.plan import PlanResult
-from dualtrain.memory.plan import PhasePlan
+from dualtrain.planning.plan import PhasePlan
 from dualtrain.units import format_bytes
 
 
@@ -21,7 +21,7 @@ def plan_text(result: PlanResult) -> str:
         and plan.hardware.trial
         and plan.hardware.compile == "auto"
     ):
-        lines.append("A long run first tries faster ways on its card. hardware.compile=true shows the compiled plan.")
+        lines.append("A long run first tries speed-ups on its card. hardware.compile=true shows the compiled plan.")
     lines.append(f"Host RAM: about {format_bytes(plan.host_bytes)}")
     if speed is not None:
         hours = " Give --samples for the hours."
@@ -43,8 +43,8 @@ def _stage_lines(stage: PhasePlan, budget_bytes: int) -> list[str]:
         "available": budget_bytes,
     }
     return [
-        f"Micro-batch {stage.micro_batch}, accumulation {stage.accumulation}" + stage.describe_ways(),
-        f"Recomputes {stage.savings.describe()}: about {stage.extra_compute:.0%} extra compute",
+        f"Micro-batch {stage.micro_batch}, accumulation {stage.accumulation}" + stage.describe_speedups(),
+        f"Recomputes {stage.policy.describe()}: about {stage.extra_compute:.0%} extra compute",
         "Memory per device:",
         *(f"  {name:<16}{format_bytes(size):>10}" for name, size in sizes.items()),
     ]

@@ -13,26 +13,26 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dualtrain.backends.protocol import Traits
+from dualtrain.commands.inspect.subject import NO_MODEL, inspected_recipe
 from dualtrain.console import tell, warn
 from dualtrain.errors import RunError, UserError
-from dualtrain.host.budget import plan_loader
-from dualtrain.inspection.subject import NO_MODEL, inspected_recipe
-from dualtrain.loading.augmenting import blended, check_augment_plugins
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader, Request
-from dualtrain.loading.order import Share
 from dualtrain.loading.requests import scoring_requests
-from dualtrain.loading.scaling import scaling_of
+from dualtrain.loading.sampler import Share
 from dualtrain.models.build import check_model, own_scales
 from dualtrain.models.losses import dense
 from dualtrain.models.network import model_input
 from dualtrain.models.origins import as_architecture
 from dualtrain.plugins import Plugins, load_plugins, registered
 from dualtrain.recipe.loading import Overrides, RecipeLike
+from dualtrain.system.host_budget import plan_loader
 from dualtrain.training.job import Job
 from dualtrain.training.phases import training_requests
+from dualtrain.transforms.augment import blended, check_augment_plugins
+from dualtrain.transforms.normalize import scaling_of
 
 Split = Literal["train", "validation"]
 _IGNORE_INDEX = -100

@@ -15,9 +15,9 @@ from dualtrain.commands.train import RunResult, train
 from dualtrain.data.shards import MANIFEST
 from dualtrain.errors import RunError, UserError
 from dualtrain.inference.destination import PREDICTIONS
-from dualtrain.memory.planner import closest_phase
+from dualtrain.planning.planner import closest_phase
 from dualtrain.recipe.loading import load_recipe
-from dualtrain.storage.outputs import Written, check_output, write_text
+from dualtrain.system.outputs import Written, check_output, write_text
 from dualtrain.training.job import Job
 from dualtrain.training.machines import agreed_target
 
@@ -33,7 +33,7 @@ class DemoResult:
     run: RunResult
     predictions: PredictResult
     plain_bytes: int = 0
-    """What a step would need of a device without savings."""
+    """What a step would need of a device without activation checkpointing."""
     budget_bytes: int = 0
 
 

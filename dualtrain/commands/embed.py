@@ -10,11 +10,11 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
+from dualtrain.dataframes import Frame
 from dualtrain.errors import UserError
-from dualtrain.frames import Frame
-from dualtrain.inference.ensemble import Ensemble, scoring_hardware
 from dualtrain.inference.features import KIND, Features, read_features, write_features
 from dualtrain.inference.inputs import RawOptions, identities_of
+from dualtrain.inference.job import InferenceJob, scoring_hardware
 from dualtrain.inference.trained import Backbone, Member, TrainedRun
 from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
 from dualtrain.plugins import Plugins, load_plugins
@@ -22,8 +22,8 @@ from dualtrain.recipe.loading import Overrides, RecipeLike, is_recipe, load_reci
 from dualtrain.recipe.schema import Hardware
 from dualtrain.resolving.resolver import resolve
 from dualtrain.runs.lineage_file import lineage_of
-from dualtrain.storage.addresses import check_paths, check_tables
-from dualtrain.storage.outputs import check_output
+from dualtrain.system.addresses import check_paths, check_tables
+from dualtrain.system.outputs import check_output
 
 
 @naming_plugin_lines()
@@ -69,14 +69,16 @@ def embed(
         input if input is not None else own if is_recipe(model) else Dataset(member.recipe.data, packing=member.packing)
     )
     launcher = choose_launcher(hardware)
-    ensemble = Ensemble.on([member], given, RawOptions(images, image_column, roi_masks, roi_run, table), flips)
-    source = ensemble.source
+    inference_job = InferenceJob.on([member], given, RawOptions(images, image_column, roi_masks, roi_run, table), flips)
+    source = inference_job.source
     trained_on = identities_of(source).trained_by_any(lineage) if lineage else np.zeros(len(source.ids), bool)
-    launcher.launch(partial(with_plugins, files, partial(_embed_on, ensemble, trained_on, hardware, path)))
+    launcher.launch(partial(with_plugins, files, partial(_embed_on, inference_job, trained_on, hardware, path)))
     return read_features(path)
 
 
-def _embed_on(ensemble: Ensemble, trained_on: np.ndarray, hardware: Hardware, path: Path, backend: Backend) -> None:
-    outputs = ensemble.outputs(hardware, backend, features=True)
+def _embed_on(
+    inference_job: InferenceJob, trained_on: np.ndarray, hardware: Hardware, path: Path, backend: Backend
+) -> None:
+    outputs = inference_job.outputs(hardware, backend, features=True)
     values = np.where(outputs.readable[:, None], outputs.values[0], np.nan)
-    on_writer(backend, partial(write_features, path, ensemble.source.ids, values, outputs.readable, trained_on))
+    on_writer(backend, partial(write_features, path, inference_job.source.ids, values, outputs.readable, trained_on))

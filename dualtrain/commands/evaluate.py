@@ -13,14 +13,14 @@ from dualtrain.data.label_checks import check_order
 from dualtrain.data.tables.cells import categories
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
+from dualtrain.dataframes import Frame
 from dualtrain.errors import UserError
-from dualtrain.evaluation.assessing import Assessor
 from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.comparing import Entry, compare
+from dualtrain.evaluation.error_analysis import worst_first
+from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.evaluation.findings import Evaluation
 from dualtrain.evaluation.metrics import check_metrics
-from dualtrain.evaluation.worst import worst_first
-from dualtrain.frames import Frame
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.values import ImageSizeLike, comma_listed, listed, parse_image_size
@@ -30,8 +30,8 @@ from dualtrain.runs.blend_file import SavedBlend, is_blend, write_blend
 from dualtrain.runs.predictions import write_table
 from dualtrain.runs.reading import begun_runs, readable
 from dualtrain.runs.validated import Scored, own_data, stored_validation
-from dualtrain.storage.addresses import absolute, check_paths, check_tables
-from dualtrain.storage.outputs import check_output
+from dualtrain.system.addresses import absolute, check_paths, check_tables
+from dualtrain.system.outputs import check_output
 
 MAX_SLICES = 200
 _SAMPLES = "evaluated samples"
@@ -83,30 +83,30 @@ def evaluate(
     cells, anew = _stored_cells(addresses[0], table), input is not None or flips not in (None, "none") or size
     if anew:
         from dualtrain.inference import rescoring
-        from dualtrain.inference.committee import Committee
-        from dualtrain.inference.ensemble import scoring_hardware
+        from dualtrain.inference.ensemble import Ensemble
         from dualtrain.inference.inputs import RawOptions
+        from dualtrain.inference.job import scoring_hardware
 
         hardware = scoring_hardware(backend, precision, micro_batch, "evaluate")
         if input is None:
             scorings = [rescoring.on_validation(address, flips, size) for address in addresses]
         else:
             options, columns = RawOptions(images, image_column, roi_masks, roi_run, table, True), comma_listed(label)
-            committees = {address: Committee.open(address, flips, size) for address in addresses}
-            wanted = [rescoring.on_input(each, name, input, options, columns) for name, each in committees.items()]
+            ensembles = {address: Ensemble.open(address, flips, size) for address in addresses}
+            wanted = [rescoring.on_input(each, name, input, options, columns) for name, each in ensembles.items()]
             scorings = [[each] for each in (wanted if include_trained else rescoring.held_out_only(wanted))]
-            cells = lambda name, cases: scorings[0][0].ensemble.source.column(name).take(cases.samples)  # noqa: E731
+            cells = lambda name, cases: scorings[0][0].inference_job.source.column(name).take(cases.samples)  # noqa: E731
         _question(scorings[0][0].blank, metrics, by, group, cells, bool(save))  # Before the work, which may be long.
         scored = list(map(Scored.joined, addresses, rescoring.score_all(scorings, hardware, files)))
     else:
         scored = list(map(stored_validation, addresses))
     unreadable = list(dict.fromkeys(name for run in scored for name in run.cases.ids[~run.readable]))
     scored = aligned(scored)
-    assessor, slices = _question(scored[0], metrics, by, group, cells, bool(save))
-    entries = [Entry(run.name, run.scores, _thresholds(assessor, run), run.final) for run in scored]
-    result, blend = compare(assessor, entries, slices)
+    evaluator, slices = _question(scored[0], metrics, by, group, cells, bool(save))
+    entries = [Entry(run.name, run.scores, _thresholds(evaluator, run), run.final) for run in scored]
+    result, blend = compare(evaluator, entries, slices)
     split = scored[0].recipe.data.validation if input is None else None  # Of all folds, it is the first one's.
-    rows = worst_first(assessor, entries, result.runs[0].name, split.fold if split and split.fold != "all" else 0)
+    rows = worst_first(evaluator, entries, result.runs[0].name, split.fold if split and split.fold != "all" else 0)
     if path and speaks_for_all():
         write_table(path, rows, _SAMPLES)
     if blend_path and speaks_for_all():
@@ -132,7 +132,7 @@ def _addresses(runs: str | Path | Sequence[str | Path], stored: bool, saves: boo
 
 def _question(
     run: Scored, metrics: str | Sequence[str], by: str | None, group: str | None, cells: _Cells, saves: bool
-) -> tuple[Assessor, dict[str, np.ndarray]]:
+) -> tuple[Evaluator, dict[str, np.ndarray]]:
     task, cases = run.recipe.task, run.cases
     names = comma_listed(metrics) or [*task.metric_names, *["loss"] * (task.kind != "retrieval")]
     own = {str(name): name for name in task.metric_names}  # With the arguments that the recipe gives them.
@@ -154,7 +154,7 @@ def _question(
     if len(values) > MAX_SLICES:
         raise UserError(f"--by {by} has {len(values):,} values, and the limit is {MAX_SLICES}. Did you mean --group?")
     slices = {value: np.flatnonzero(codes == code) for code, value in enumerate(["", *values], -1)}
-    return Assessor(task, run.target, cases), {value: rows for value, rows in slices.items() if len(rows)}
+    return Evaluator(task, run.target, cases), {value: rows for value, rows in slices.items() if len(rows)}
 
 
 def _stored_cells(address: str, table: str | Path | Frame | None) -> _Cells:
@@ -172,7 +172,7 @@ def _stored_cells(address: str, table: str | Path | Frame | None) -> _Cells:
     return cells
 
 
-def _thresholds(assessor: Assessor, run: Scored) -> np.ndarray:
+def _thresholds(evaluator: Evaluator, run: Scored) -> np.ndarray:
     return (
-        assessor.held_out_thresholds(run.scores) if run.threshold is None else np.full(len(run.scores), run.threshold)
+        evaluator.held_out_thresholds(run.scores) if run.threshold is None else np.full(len(run.scores), run.threshold)
     )

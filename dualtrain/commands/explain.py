@@ -13,22 +13,22 @@ from PIL import Image
 from dualtrain.backends.eager.apart import backend_apart, exact_as
 from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
+from dualtrain.dataframes import Frame, Tabular
 from dualtrain.errors import RunError, UserError, quoted, suggest
-from dualtrain.evaluation.assessing import Assessor
-from dualtrain.frames import Frame, Tabular
-from dualtrain.inference.committee import Committee
+from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.inference.ensemble import Ensemble
-from dualtrain.inference.explaining import drawings
+from dualtrain.inference.heat_maps import drawings
 from dualtrain.inference.inputs import RawOptions
+from dualtrain.inference.job import InferenceJob
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.reporting.heat import coloured
 from dualtrain.runs.blend_file import is_blend
-from dualtrain.runs.mistakes import MISTAKES
 from dualtrain.runs.predictions import write_table
+from dualtrain.runs.review import MISTAKES
 from dualtrain.runs.validated import own_data, stored_validation
-from dualtrain.storage.addresses import check_paths, check_tables
-from dualtrain.storage.outputs import Written, check_output
+from dualtrain.system.addresses import check_paths, check_tables
+from dualtrain.system.outputs import Written, check_output
 
 _INDEX, _COLUMNS = "heat-maps.csv", ("id", "image", "label", "score", "peak_x", "peak_y", "strength", "file")
 _TABLE, _PICTURE = "a table of heat maps", "a heat map"
@@ -79,7 +79,7 @@ def explain(
     plugins: Plugins = (),
     device: str = "auto",
 ) -> ExplainResult:
-    """Draw where a run finds its evidence, on the images of `input`, or on its worst validation samples."""
+    """Draw saliency maps, as Grad-CAM does, on the images of `input` or on a run's worst validation samples."""
     check_paths(run=run, out=out, images=images, roi_masks=roi_masks, roi_run=roi_run)
     check_tables(input=input, table=table)
     if limit is not None and (type(limit) is not int or limit < 1):
@@ -88,24 +88,27 @@ def explain(
         raise UserError(f"{run} is a file. explain takes one run's folder, also for a blend: name one of its runs.")
     folder = _folder(out, input, images, table)
     load_plugins(plugins)
-    committee, backend = Committee.open(run), backend_apart(device, "fp32")
-    names = committee.target.names
+    ensemble, backend = Ensemble.open(run), backend_apart(device, "fp32")
+    names = ensemble.target.names
     if label is not None and str(label) not in names:
         raise UserError(f"--label: {run} predicts {quoted(names)}, not {label!r}.{suggest(str(label), names)}")
     if input is not None:
-        ensemble = committee.on(input, RawOptions(images, image_column, roi_masks, roi_run, table))
-        ensembles, ranks = [replace(ensemble, samples=ensemble.samples[:limit])], {}
+        inference_job = ensemble.on(input, RawOptions(images, image_column, roi_masks, roi_run, table))
+        ensembles, ranks = [replace(inference_job, samples=inference_job.samples[:limit])], {}
     elif images or image_column or roi_masks or roi_run or table is not None:
         raise UserError("--images, --image-column, --table and the --roi options go with --input.")
     else:
         ranks = {sample: (rank, fold) for rank, (sample, fold) in enumerate(_worst(str(run), limit or MISTAKES))}
-        ensembles = list(_by_fold(committee, ranks))
+        ensembles = list(_by_fold(ensemble, ranks))
     written, maps, drawn = Written(folder), list[tuple[int, HeatMap]](), list[int]()
     try:
         with exact_as("fp32"):
-            for ensemble in ensembles:
-                for each in drawings(ensemble, None if label is None else names.index(str(label)), backend):
-                    rank, sample = ranks.get(each.sample, (each.sample,))[0], ensemble.source.ids[each.sample].as_py()
+            for inference_job in ensembles:
+                for each in drawings(inference_job, None if label is None else names.index(str(label)), backend):
+                    rank, sample = (
+                        ranks.get(each.sample, (each.sample,))[0],
+                        inference_job.source.ids[each.sample].as_py(),
+                    )
                     for earlier in () if maps else written.files(_PICTURE):
                         written.remove(earlier, _PICTURE)
                     path = _free_name(folder, rank + 1, each.image)
@@ -122,10 +125,12 @@ def explain(
         ) from error
     if not maps:
         raise UserError("None of the images is readable, so nothing was drawn.")
-    unreadable = [name for ensemble in ensembles for name in ensemble.unreadable(np.isin(ensemble.samples, drawn))]
+    unreadable = [
+        name for inference_job in ensembles for name in inference_job.unreadable(np.isin(inference_job.samples, drawn))
+    ]
     result = ExplainResult(folder, [each for _, each in sorted(maps, key=lambda pair: pair[0])], unreadable)
     write_table(folder / _INDEX, result.to_arrow(), _TABLE)
-    if committee.runs[0].packing.roi and isinstance(ensembles[0].source, Dataset):
+    if ensemble.runs[0].packing.roi and isinstance(ensembles[0].source, Dataset):
         tell([], ["Shards hold only the regions, so the maps are drawn on those. Raw images get them on the whole."])
     return result
 
@@ -134,19 +139,19 @@ def _worst(address: str, count: int) -> list[tuple[int, int]]:
     """Each one's place in the data, and its fold."""
     scored = stored_validation(address)
     scored = scored.take(np.flatnonzero(scored.readable))
-    assessor, scores = Assessor(scored.recipe.task, scored.target, scored.cases), scored.final_scores
-    losses = assessor.losses(scores, np.full(len(scores), assessor.threshold(scores) or 0))
+    evaluator, scores = Evaluator(scored.recipe.task, scored.target, scored.cases), scored.final_scores
+    losses = evaluator.losses(scores, np.full(len(scores), evaluator.threshold(scores) or 0))
     rows = np.argsort(-losses, kind="stable")[:count]
     return list(zip(scored.cases.samples[rows].tolist(), scored.cases.folds[rows].tolist(), strict=True))
 
 
-def _by_fold(committee: Committee, ranks: dict[int, tuple[int, int]]) -> Iterator[Ensemble]:
+def _by_fold(ensemble: Ensemble, ranks: dict[int, tuple[int, int]]) -> Iterator[InferenceJob]:
     """A sample is explained by the model that did not train on it."""
-    dataset = own_data(committee.runs[0].folder, "explain without --input")
-    for number, run in enumerate(committee.runs):
+    dataset = own_data(ensemble.runs[0].folder, "explain without --input")
+    for number, run in enumerate(ensemble.runs):
         if samples := [sample for sample, (_, fold) in ranks.items() if fold == number]:
-            ensemble = Ensemble.on([run], dataset, RawOptions(), "none")
-            yield replace(ensemble, samples=np.array(samples))
+            inference_job = InferenceJob.on([run], dataset, RawOptions(), "none")
+            yield replace(inference_job, samples=np.array(samples))
 
 
 def _folder(out: str | Path, input: str | Path | Frame | None, images: str | Path | None, table: object) -> Path:

@@ -14,7 +14,7 @@ from dualtrain.commands.load import Predictor
 from dualtrain.errors import RunError, UserError, one_line
 from dualtrain.images.instruments import Bands
 from dualtrain.images.settings import Packing
-from dualtrain.inference.committee import Committee
+from dualtrain.inference.ensemble import Ensemble
 from dualtrain.inference.exporting import graphs, timm_folder
 from dualtrain.inference.exporting.portable import Portable
 from dualtrain.inference.exporting.trials import Trial, trials
@@ -28,9 +28,9 @@ from dualtrain.recipe.schema import Hardware, Views
 from dualtrain.recipe.values import ImageSizeLike
 from dualtrain.runs.blend_file import is_blend
 from dualtrain.runs.validated import own_data
-from dualtrain.storage.addresses import check_paths
-from dualtrain.storage.atomic import writing
-from dualtrain.storage.outputs import check_output, replacing
+from dualtrain.system.addresses import check_paths
+from dualtrain.system.atomic import writing
+from dualtrain.system.outputs import check_output, replacing
 
 FORMAT, VERSION = "dualtrain-export", 1
 TOLERANCE = 1e-4
@@ -73,14 +73,14 @@ def export(
         raise UserError(f"{run} is a file. export takes one run's folder, also for a blend: export each of its runs.")
     path = _checked_destination(out, kind)
     load_plugins(plugins)
-    given = Committee.open(run, flips, image_size)
+    given = Ensemble.open(run, flips, image_size)
     if kind == "timm" and (len(given.runs) > 1 or flips != "none"):
         raise UserError(
             f"--format timm holds one bare model: name one, such as {given.runs[0].address}, without --flips."
         )
-    committee, bits = replace(given, runs=list(map(_after_cutting, given.runs))), _bits(given.runs[0])
-    steps, module = list(_caller_steps(given.runs[0], bits, kind)), Portable(committee, bits)
-    first = committee.runs[0]
+    ensemble, bits = replace(given, runs=list(map(_after_cutting, given.runs))), _bits(given.runs[0])
+    steps, module = list(_caller_steps(given.runs[0], bits, kind)), Portable(ensemble, bits)
+    first = ensemble.runs[0]
     numbers = [each for each in first.encoding.inputs if each.categories is None]
     tried = list(
         trials(
@@ -93,29 +93,29 @@ def export(
         )
     )
     inputs = {name: _described(name, values, "sizes" in tried[0].inputs) for name, values in tried[0].inputs.items()}
-    predictor = Predictor(committee, Hardware(precision="fp32", micro_batch=1), "cpu", RawOptions())
+    predictor = Predictor(ensemble, Hardware(precision="fp32", micro_batch=1), "cpu", RawOptions())
     if kind == "timm":
         with (
             writing(path),
             tempfile.TemporaryDirectory(dir=path if path.is_dir() else path.parent, prefix=".") as scratch,
         ):
             module.models[0] = timm_folder.write_timm(Path(scratch), given.runs[0], steps)
-            difference = _checked(predictor, committee, tried, lambda each: graphs.run_module(module, each))
+            difference = _checked(predictor, ensemble, tried, lambda each: graphs.run_module(module, each))
             path.mkdir(exist_ok=True)
             for name in timm_folder.FILES:
                 with replacing(path / name, _KIND) as partial:
                     (Path(scratch) / name).replace(partial)
         inputs = {}
     else:
-        about = {"format": FORMAT, "version": VERSION, "task": committee.task.kind, "inputs": inputs, "steps": steps}
+        about = {"format": FORMAT, "version": VERSION, "task": ensemble.task.kind, "inputs": inputs, "steps": steps}
         about |= {"numbers": module.number_columns, "categories": module.category_columns, "flips": flips}
         about |= {
             "threshold": (first.folder.finished_summary() or {}).get("metrics", {}).get("threshold")
-            and committee.threshold("saved")
+            and ensemble.threshold("saved")
         }
         with replacing(path, _KIND) as partial:
             runner = _written(kind, partial, module, tried[0], {"classes": predictor.classes, "dualtrain": about})
-            difference = _checked(predictor, committee, tried, runner)
+            difference = _checked(predictor, ensemble, tried, runner)
     return ExportResult(path, kind, predictor.classes, inputs, steps, difference)
 
 
@@ -206,7 +206,7 @@ def _written(kind: str, path: Path, module: Portable, trial: Trial, metadata: di
         raise RunError(f"torch {torch.__version__} can't export this model ({one_line(cause)}).{other}") from error
 
 
-def _checked(predictor: Predictor, committee: Committee, tried: list[Trial], runner: graphs.Runner) -> float:
+def _checked(predictor: Predictor, ensemble: Ensemble, tried: list[Trial], runner: graphs.Runner) -> float:
     """A regression's values are compared in units of their spread, where that is above 1."""
     differences = []
     for trial in tried:
@@ -217,7 +217,7 @@ def _checked(predictor: Predictor, committee: Committee, tried: list[Trial], run
                 f"The export fails on images of {trial.inputs['images'].shape}, so it was not kept ({one_line(error)})."
             ) from error
         gaps = np.abs(scores - predictor(trial.images, trial.table))
-        differences.append((gaps / np.maximum(1, committee.target.spreads or 1)).max())
+        differences.append((gaps / np.maximum(1, ensemble.target.spreads or 1)).max())
     if not (difference := float(np.max(differences))) <= TOLERANCE:
         raise RunError(f"The export's scores differ from predict's by {difference:.2g}, so it was not kept.")
     return difference

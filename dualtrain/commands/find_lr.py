@@ -1,4 +1,4 @@
-"""`dualtrain.find_lr`: train briefly while the rate grows, and see where the loss stops falling."""
+"""`dualtrain.find_lr`: train briefly while the learning rate grows, and see where the loss stops falling."""
 
 import math
 from contextlib import closing
@@ -19,8 +19,8 @@ from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.reporting.charts import COLOURS, Line, line_chart
 from dualtrain.reporting.display import Display
 from dualtrain.runs.reading import begun_runs
-from dualtrain.storage.addresses import check_paths
-from dualtrain.storage.outputs import check_output, replacing
+from dualtrain.system.addresses import check_paths
+from dualtrain.system.outputs import check_output, replacing
 from dualtrain.training.job import Job
 from dualtrain.training.machines import meet
 from dualtrain.training.phases import Phases
@@ -53,7 +53,7 @@ def find_lr(
     high: float = 1.0,
     plugins: Plugins = (),
 ) -> RateResult:
-    """Try rates from `low` to `high` on the recipe's first stage. Nothing is written but the plot."""
+    """Try learning rates from `low` to `high` on the recipe's first stage. Nothing is written but the plot."""
     check_paths(out=out)
     if not 10 <= steps <= _MOST_STEPS or not 0 < low < high < math.inf:
         raise UserError(f"--steps must be from 10 to {_MOST_STEPS:,}, and --low above 0 and below --high.")
@@ -82,7 +82,7 @@ def _sweep(job: Job, rates: list[float], path: Path, backend: Backend) -> RateRe
         phases.enter(0)
         for step, rate in enumerate(rates):
             outcome = phases.step(
-                partial(phases.feed.step, step), Pace(rate), lambda: [float(backend.interrupted())]
+                partial(phases.prefetcher.step, step), Pace(rate), lambda: [float(backend.interrupted())]
             ).read()
             if any(outcome.flags):
                 raise RunError(f"Interrupted: {path} was not written.")
@@ -93,7 +93,9 @@ def _sweep(job: Job, rates: list[float], path: Path, backend: Backend) -> RateRe
             if step >= 10 and np.mean(losses[-3:]) > _DIVERGED * np.mean(losses[:10]):
                 break
     if len(losses) < 2:
-        raise RunError(f"The loss is not finite at a rate of {rates[len(losses)]:g}. Try hardware.precision=fp32.")
+        raise RunError(
+            f"The loss is not finite at a learning rate of {rates[len(losses)]:g}. Try hardware.precision=fp32."
+        )
     rates, smooth = rates[: len(losses)], smoothed(losses, len(rates) / 30)
     result = RateResult(suggestion(rates, losses, smooth), rates, losses, path)
     on_writer(backend, partial(_plot, result, smooth))
@@ -107,7 +109,7 @@ def smoothed(losses: list[float], width: float) -> np.ndarray:
 
 
 def suggestion(rates: list[float], losses: list[float], smooth: np.ndarray) -> float | None:
-    """A rate somewhat below that of the lowest loss, where learning is quick and still stable."""
+    """A learning rate somewhat below that of the lowest loss, where learning is quick and still stable."""
     lowest, start = int(smooth.argmin()), losses[: max(3, len(losses) // 10)]
     fell = smooth[lowest] < np.mean(start) - np.std(start)
     return float(f"{rates[lowest] / _BELOW_MINIMUM:.2g}") if fell else None

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from dualtrain.errors import UserError
-from dualtrain.memory.live import tensors_in
 from dualtrain.memory.own_model import Inputs, plan_own_model
+from dualtrain.memory.tensors import tensors_in
 from dualtrain.units import format_bytes, parse_bytes
 
 
@@ -19,7 +19,7 @@ class MemoryPlan:
     tensor_bytes: int
     """The peak of a forward and backward pass: inputs, weights, gradients and activations."""
     plain_bytes: int
-    """The same without savings."""
+    """The same without activation checkpointing."""
     extra_compute: float
     """What recomputation adds to a pass's time, as an estimated share."""
     _recomputed: str = field(repr=False)

@@ -10,8 +10,8 @@ from dualtrain.errors import UserError
 from dualtrain.recipe.json_schema import schema_text
 from dualtrain.recipe.loading import as_yaml, load_recipe
 from dualtrain.resolving.resolver import Resolved, resolve
-from dualtrain.storage.addresses import base_name, check_paths
-from dualtrain.storage.outputs import Written, check_output, write_text
+from dualtrain.system.addresses import base_name, check_paths
+from dualtrain.system.outputs import Written, check_output, write_text
 
 SCHEMA = "recipe.schema.json"
 _KIND = "a recipe"

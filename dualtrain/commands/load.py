@@ -12,22 +12,22 @@ from torch import nn
 
 from dualtrain.backends.eager.apart import backend_apart, exact_as
 from dualtrain.console import tell
+from dualtrain.dataframes import Frame
 from dualtrain.errors import UserError, quoted
 from dualtrain.evaluation.retrieval import Gallery, Matches
 from dualtrain.evaluation.scores import decide
-from dualtrain.frames import Frame
 from dualtrain.inference.activation import ActivationMaps
-from dualtrain.inference.committee import Committee, Runs, matches_of
-from dualtrain.inference.ensemble import Ensemble, Outputs, scoring_hardware
+from dualtrain.inference.ensemble import Ensemble, Runs, matches_of
 from dualtrain.inference.given import SAMPLE, given_samples
 from dualtrain.inference.inputs import RawOptions, packing_for
+from dualtrain.inference.job import InferenceJob, Outputs, scoring_hardware
 from dualtrain.inference.raw import RawSamples
 from dualtrain.inference.trained import Member
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.schema import Hardware
 from dualtrain.recipe.values import ImageSizeLike
-from dualtrain.storage.addresses import check_paths
+from dualtrain.system.addresses import check_paths
 
 Columns = Frame | Mapping[str, Sequence[Any]] | None
 
@@ -38,13 +38,11 @@ class Predictor:
     `table` has a row for each item, with the columns of `data.inputs` and of `--roi-boxes`.
     """
 
-    def __init__(
-        self, committee: Committee, hardware: Hardware, device: str | torch.device, options: RawOptions
-    ) -> None:
-        self._committee, self._hardware, self._options = committee, hardware, options
+    def __init__(self, ensemble: Ensemble, hardware: Hardware, device: str | torch.device, options: RawOptions) -> None:
+        self._ensemble, self._hardware, self._options = ensemble, hardware, options
         self._backend, self._finder_of = backend_apart(device, hardware.precision), cache(ActivationMaps)
-        self._networks = [run.network(self._backend) for run in committee.runs]
-        self.classes: list[str] = list(committee.target.names)
+        self._networks = [run.network(self._backend) for run in ensemble.runs]
+        self.classes: list[str] = list(ensemble.target.names)
         """The scores' columns. For retrieval, the identities."""
         models = [network.model for network in self._networks]
         self.module: nn.Module = models[0] if len(models) == 1 else nn.ModuleList(models).eval()
@@ -52,16 +50,16 @@ class Predictor:
 
     def __call__(self, images: Iterable[Any], table: Columns = None) -> np.ndarray:
         """[images, classes]: the scores that `predict` writes."""
-        if self._committee.task.kind == "retrieval":
+        if self._ensemble.task.kind == "retrieval":
             return self._matches(images, table, None).similarities
-        return self._committee.scores(self._outputs(images, table, features=False))
+        return self._ensemble.scores(self._outputs(images, table, features=False))
 
     def predict(self, images: Iterable[Any], table: Columns = None, threshold: float | str | None = None) -> list[str]:
         """The column `prediction`."""
-        target, task = self._committee.target, self._committee.task
+        target, task = self._ensemble.target, self._ensemble.task
         if task.kind == "retrieval":
             return self._matches(images, table, threshold).texts(target.names, task.new_label)
-        return decide(target, self(images, table), self._committee.threshold(threshold))
+        return decide(target, self(images, table), self._ensemble.threshold(threshold))
 
     def features(self, images: Iterable[Any], table: Columns = None) -> np.ndarray:
         """As `embed` gives them. Those of several models stand side by side."""
@@ -69,19 +67,19 @@ class Predictor:
 
     @cached_property
     def _known(self) -> tuple[list[Gallery], float]:
-        return self._committee.galleries(), self._committee.threshold(None)
+        return self._ensemble.galleries(), self._ensemble.threshold(None)
 
     def _matches(self, images: Iterable[Any], table: Columns, threshold: float | str | None) -> Matches:
         if threshold is None:
             galleries, cut = self._known
         else:
-            galleries, cut = self._committee.galleries(), self._committee.threshold(threshold)
+            galleries, cut = self._ensemble.galleries(), self._ensemble.threshold(threshold)
         return matches_of(self._outputs(images, table, features=True), galleries).with_new(cut)
 
     @naming_plugin_lines()
     def _outputs(self, images: Iterable[Any], table: Columns, features: bool) -> Outputs:
-        committee = self._committee
-        views, packing = committee.runs[0].recipe.data.views, committee.runs[0].packing
+        ensemble = self._ensemble
+        views, packing = ensemble.runs[0].recipe.data.views, ensemble.runs[0].packing
         samples = given_samples(images, table, bool(views and views.by), bool(packing.bands or packing.frames))
 
         def source_for(run: Member) -> RawSamples:
@@ -91,11 +89,11 @@ class Predictor:
             tell(notes)
             return source
 
-        ensemble = replace(Ensemble.of(committee.runs, source_for, committee.flips), teams=committee.teams)
+        inference_job = replace(InferenceJob.of(ensemble.runs, source_for, ensemble.flips), teams=ensemble.teams)
         with exact_as(self._backend.traits.precision):
-            outputs = ensemble.outputs(self._hardware, self._backend, features, self._networks)
+            outputs = inference_job.outputs(self._hardware, self._backend, features, self._networks)
         if not outputs.readable.all():
-            raise UserError(f"Can't read {quoted(ensemble.source.ids.filter(~outputs.readable).to_pylist())}.")
+            raise UserError(f"Can't read {quoted(inference_job.source.ids.filter(~outputs.readable).to_pylist())}.")
         return outputs
 
 
@@ -115,5 +113,5 @@ def load(
     """A finished run, all folds of one, several runs, or a saved blend, on the CPU or one GPU."""
     check_paths(roi_masks=roi_masks, roi_run=roi_run)
     hardware, _ = scoring_hardware("auto", precision, micro_batch, "load"), load_plugins(plugins)
-    committee = Committee.open(run, flips, image_size)
-    return Predictor(committee, hardware, device, RawOptions(roi_masks=roi_masks, roi_run=roi_run))
+    ensemble = Ensemble.open(run, flips, image_size)
+    return Predictor(ensemble, hardware, device, RawOptions(roi_masks=roi_masks, roi_run=roi_run))

@@ -12,9 +12,8 @@ from dualtrain.console import warn
 from dualtrain.data.parts import Part, parse_part, part_positions
 from dualtrain.data.shards import Manifest
 from dualtrain.data.tables.table import FRAME
+from dualtrain.dataframes import Frame, is_frame
 from dualtrain.errors import RunError, UserError
-from dualtrain.frames import Frame, is_frame
-from dualtrain.host.cgroups import usable_cores
 from dualtrain.images.dropped import dropped_notes
 from dualtrain.images.instruments import Bands, PairsLike, Tiling, parse_pairs
 from dualtrain.images.roi import Roi
@@ -33,7 +32,8 @@ from dualtrain.packing.templates import channel_templates
 from dualtrain.packing.wholes import leading_files
 from dualtrain.packing.writer import ShardSetWriter
 from dualtrain.recipe.values import listed
-from dualtrain.storage.addresses import check_paths, check_tables, checked, is_remote
+from dualtrain.system.addresses import check_paths, check_tables, checked, is_remote
+from dualtrain.system.cgroups import usable_cores
 
 
 @dataclass(frozen=True)

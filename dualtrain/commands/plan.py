@@ -16,11 +16,11 @@ from dualtrain.errors import UserError
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.noise import with_noise
-from dualtrain.memory.phase_model import PhaseModel, examine_phases
-from dualtrain.memory.plan import PhasePlan, Plan
-from dualtrain.memory.planner import choose_phases, whole_plan
-from dualtrain.memory.ways import unmet_demands
 from dualtrain.models.network import place_model
+from dualtrain.planning.phase_model import PhaseModel, examine_phases
+from dualtrain.planning.plan import PhasePlan, Plan
+from dualtrain.planning.planner import choose_phases, whole_plan
+from dualtrain.planning.speedups import unmet_demands
 from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe

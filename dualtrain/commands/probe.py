@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from dualtrain.console import tell
-from dualtrain.data.label_doubts import label_doubts
+from dualtrain.data.label_warnings import label_warnings
 from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.splits import each_fold
 from dualtrain.data.targets import LabelSpace
+from dualtrain.dataframes import Tabular
 from dualtrain.errors import UserError
-from dualtrain.evaluation.assessing import Assessor
 from dualtrain.evaluation.cases import Cases
+from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.evaluation.metrics import check_metrics
 from dualtrain.evaluation.scores import in_units
-from dualtrain.frames import Tabular
 from dualtrain.inference.destination import PREDICTIONS, predictions_file
 from dualtrain.inference.features import Features, read_features
 from dualtrain.plugin_guard import naming_plugin_lines
@@ -26,7 +26,7 @@ from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.resolving.resolver import resolve
 from dualtrain.runs.predictions import NO_PREDICTIONS, Predictions, write_predictions
 from dualtrain.runs.truth import validated_cases
-from dualtrain.storage.addresses import check_paths
+from dualtrain.system.addresses import check_paths
 
 MAX_SVM_SAMPLES = 30_000
 
@@ -85,7 +85,7 @@ def probe(
         raise UserError(f"{new.path} and {known.path} hold the features of different models.")
     splits = [split] if split.value is not None else each_fold(dataset, split)
     folds = [read_labels(dataset, data.model_copy(update={"validation": each}), task) for each in splits]
-    tell([*dataset.notes, *folds[0].notes, *label_doubts(dataset, data, task, folds[0])])
+    tell([*dataset.notes, *folds[0].notes, *label_warnings(dataset, data, task, folds[0])])
     folds = _without_trained(folds, known)
     if model == "svm" and len(folds[0].training) > MAX_SVM_SAMPLES:
         raise UserError(f"An SVM takes up to {MAX_SVM_SAMPLES:,} samples: use --model linear, or data.fraction.")
@@ -108,8 +108,8 @@ def probe(
     if new and test_path:
         _write(test_path, new.ids, np.mean(tested, 0), target)
     counted = known.readable[cases.samples]
-    assessor = Assessor(task, target, cases.take(counted))
-    metrics = assessor.measure(scores[counted]) | assessor.tuned(scores[counted])
+    evaluator = Evaluator(task, target, cases.take(counted))
+    metrics = evaluator.measure(scores[counted]) | evaluator.tuned(scores[counted])
     return ProbeResult(metrics, path, test_path, [*cases.ids[~counted], *(new.unreadable if new else ())], table)
 
 
@@ -177,7 +177,7 @@ def _chances(
         raise UserError("An SVM's probabilities need 3 training samples of each class: use --model linear.")
     classifier: Any = LogisticRegression(C=c * 10 / given.shape[1], max_iter=1000)
     if model == "svm":
-        classifier = CalibratedClassifierCV(SVC(C=c), cv=3, ensemble=False)
+        classifier = CalibratedClassifierCV(SVC(C=c), cv=3, inference_job=False)
     chances[:, present] = classifier.fit(given, classes, weights).predict_proba(queries) if len(present) > 1 else 1
     return chances
 

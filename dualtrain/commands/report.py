@@ -9,8 +9,8 @@ from dualtrain.recipe.values import listed
 from dualtrain.reporting.page import AllFolds
 from dualtrain.runs.reading import check_one_split, each_run, readable
 from dualtrain.runs.report import KIND, read_if_there, write_report
-from dualtrain.storage.addresses import base_name, check_paths
-from dualtrain.storage.outputs import check_output
+from dualtrain.system.addresses import base_name, check_paths
+from dualtrain.system.outputs import check_output
 
 
 def report(runs: str | Path | Iterable[str | Path], out: str | Path = "report.html") -> Path:

@@ -14,11 +14,10 @@ import pyarrow as pa
 from dualtrain.backends.eager.restarting import first_start
 from dualtrain.commands.train import RunResult, train
 from dualtrain.console import speaks_for_all, tell
+from dualtrain.dataframes import Tabular
 from dualtrain.errors import Diverged, UserError
 from dualtrain.evaluation.metrics import lower_is_better
 from dualtrain.evaluation.seeds import gaps, seed_noise
-from dualtrain.frames import Tabular
-from dualtrain.host.clock import call_start
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.grid import Setting, Values, settings
@@ -33,8 +32,9 @@ from dualtrain.runs.reading import each_run, readable
 from dualtrain.runs.report import KIND as REPORT
 from dualtrain.runs.report import read_if_there, write_report
 from dualtrain.runs.selection import cross_fitted_best
-from dualtrain.storage.addresses import is_remote, join
-from dualtrain.storage.outputs import check_output
+from dualtrain.system.addresses import is_remote, join
+from dualtrain.system.clock import call_start
+from dualtrain.system.outputs import check_output
 from dualtrain.training.job import Job
 
 _TABLE, _KIND = "sweep.csv", "the table of a sweep"

@@ -7,10 +7,8 @@ from typing import Any
 
 from dualtrain.backends.eager.restarting import first_start
 from dualtrain.backends.selection import choose_launcher
+from dualtrain.commands.doctor.checkup import warn_of_faults
 from dualtrain.console import tell
-from dualtrain.diagnosis.checkup import warn_of_faults
-from dualtrain.host.clock import call_start
-from dualtrain.host.heap import release_memory
 from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
@@ -18,7 +16,9 @@ from dualtrain.reporting.trackers import check_trackers
 from dualtrain.resolving.resolver import resolve
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.mirror import WRITTEN, Mirror
-from dualtrain.storage.addresses import is_remote
+from dualtrain.system.addresses import is_remote
+from dualtrain.system.clock import call_start
+from dualtrain.system.heap import release_memory
 from dualtrain.training.folds import Folds
 from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica

@@ -1,1 +1,6 @@
-"""From files to batches: packing, shards, sample order, loading and augmentation."""
+"""A data set as training sees it: samples, labels and splits.
+
+Start at dataset.py. shards.py reads what `pack` wrote, containers/ other people's tars and TFRecords, and tables/ CSV
+and Parquet. labels.py and targets.py turn columns into targets. splits.py, groups.py and leaks.py hold samples out,
+and lineage.py records what a run was trained on.
+"""

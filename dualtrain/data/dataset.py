@@ -25,7 +25,7 @@ from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import ImageShapes
 from dualtrain.recipe.schema import Data, Hardware, Recipe
-from dualtrain.storage.addresses import absolute, base_name, is_distant
+from dualtrain.system.addresses import absolute, base_name, is_distant
 
 
 class Dataset:

@@ -14,10 +14,10 @@ from dualtrain.errors import UserError, suggest
 from dualtrain.images.provenance import stored_key
 from dualtrain.images.shapes import ImageShapes, UnreadableImage, joint_shapes
 from dualtrain.recipe.schema import Hardware
-from dualtrain.storage.addresses import is_remote
-from dualtrain.storage.cache import DiskCache, cache_folder
-from dualtrain.storage.retries import retrying
-from dualtrain.storage.transfer import range_reader
+from dualtrain.system.addresses import is_remote
+from dualtrain.system.cache import DiskCache, cache_folder
+from dualtrain.system.retries import retrying
+from dualtrain.system.transfer import range_reader
 from dualtrain.units import parse_bytes
 
 INDEX_NUMBERS = {

@@ -177,8 +177,8 @@ class Identities:
         votes = []
         for image, place in zip(firsts[own][:16].tolist(), theirs, strict=False):
             if usage.regions == self.regions and (thumbnail := self._thumbnail(image)) is not None:
-                likeness = usage.thumbnails @ thumbnail
-                votes.append(likeness[place] >= likeness.max() - 1e-3)
+                module_signature = usage.thumbnails @ thumbnail
+                votes.append(module_signature[place] >= module_signature.max() - 1e-3)
         return 2 * sum(votes) >= len(votes)
 
     def _group_keys(self, name: str) -> np.ndarray:

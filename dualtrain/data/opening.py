@@ -11,9 +11,9 @@ from dualtrain.data.source import IndexedSource
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Hardware, Source
-from dualtrain.storage.addresses import checked, is_remote
-from dualtrain.storage.retries import reason
-from dualtrain.storage.transfer import describe
+from dualtrain.system.addresses import checked, is_remote
+from dualtrain.system.retries import reason
+from dualtrain.system.transfer import describe
 
 
 def open_source(source: Source, hardware: Hardware, packing: Packing | None = None) -> IndexedSource:

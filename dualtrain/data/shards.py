@@ -17,9 +17,9 @@ from dualtrain.images.levels import Levels
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Hardware
 from dualtrain.redaction import redacted_values
-from dualtrain.storage.addresses import absolute, checked, join
-from dualtrain.storage.retries import reason
-from dualtrain.storage.transfer import Entry, describe, describe_all, read_file
+from dualtrain.system.addresses import absolute, checked, join
+from dualtrain.system.retries import reason
+from dualtrain.system.transfer import Entry, describe, describe_all, read_file
 
 FORMAT = "dualtrain-shards"
 VERSION = 4

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dualtrain.data.targets import LabelSpace
-from dualtrain.evaluation.assessing import Assessor
 from dualtrain.evaluation.definitions import YES_OR_NO
+from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.evaluation.metrics import lower_is_better
 from dualtrain.evaluation.scores import as_scores
 from dualtrain.evaluation.temperature import tempered
@@ -44,29 +44,29 @@ class Blend:
         return as_scores(target, np.stack(chances, 1))
 
 
-def best_blends(assessor: Assessor, tables: list[np.ndarray]) -> Iterator[tuple[Blend, np.ndarray]]:
+def best_blends(evaluator: Evaluator, tables: list[np.ndarray]) -> Iterator[tuple[Blend, np.ndarray]]:
     """The best on all samples, and then without each part in turn. Each comes with its scores of all samples.
 
     Weights are fitted by least squares, which is smooth and so overfits less than a search for the metric would.
     The first metric then chooses between those, equal weights, and each run alone.
     """
-    target, count, parts = assessor.target, len(tables), assessor.cases.parts
-    sign = -1 if lower_is_better(assessor.task.metric_names[0]) else 1
+    target, count, parts = evaluator.target, len(tables), evaluator.cases.parts
+    sign = -1 if lower_is_better(evaluator.task.metric_names[0]) else 1
     scores, quantiles = np.stack(tables), _quantiles(target, tables)
     ranks = scores if quantiles is None else _ranks(tables, quantiles)
-    errors = np.nan_to_num((scores - assessor.perfect) / (target.spreads or 1))
+    errors = np.nan_to_num((scores - evaluator.y_true) / (target.spreads or 1))
 
     def scored(blend: Blend) -> np.ndarray:
         return blend.of_terms(target, scores if blend.quantiles is None else ranks)
 
     def judged(blend: Blend) -> tuple[Blend, np.ndarray]:
-        return blend, np.nan_to_num(sign * assessor.without_each_part(scored(blend)), nan=-np.inf)
+        return blend, np.nan_to_num(sign * evaluator.without_each_part(scored(blend)), nan=-np.inf)
 
     equal, *alone = (judged(Blend(weights)) for weights in (np.full(count, 1 / count), *np.eye(count)))
     for turn, rows in enumerate(parts != part for part in range(-1, parts.max() + 1)):
         fitted = [Blend(_least_error(errors[:, rows].reshape(count, -1)))]
         if quantiles is not None:
-            fitted.append(Blend(_best_fit(ranks[:, rows], assessor.perfect[rows, -ranks.shape[2] :]), quantiles))
+            fitted.append(Blend(_best_fit(ranks[:, rows], evaluator.y_true[rows, -ranks.shape[2] :]), quantiles))
         blends = (judged(each) for each in fitted if np.count_nonzero(each.weights) > 1)
         best = max([equal, *blends, *alone], key=lambda pair: pair[1][turn])[0]
         yield best, scored(best)

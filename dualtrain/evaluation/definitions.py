@@ -28,17 +28,17 @@ def best_f1(truth: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
     return float(f1[best]), float(ranked[best] + max(0, ranked[best + 1])) / 2
 
 
-def yes_or_no(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def yes_or_no(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if target.kind == "multiclass":
-        return perfect.argmax(1)[:, None] == np.arange(perfect.shape[1]), scores
+        return y_true.argmax(1)[:, None] == np.arange(y_true.shape[1]), scores
     first = int(target.kind == "binary")
-    return perfect[:, first:] >= 0.5, scores[:, first:]
+    return y_true[:, first:] >= 0.5, scores[:, first:]
 
 
-def _accuracy(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+def _accuracy(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
     if target.kind == "multiclass":
-        return np.mean(perfect.argmax(1) == scores.argmax(1))
-    truth, scores = yes_or_no(target, perfect, scores)
+        return np.mean(y_true.argmax(1) == scores.argmax(1))
+    truth, scores = yes_or_no(target, y_true, scores)
     return np.mean(truth == (scores >= 0.5))
 
 
@@ -74,33 +74,33 @@ def _mean_by_column(
 
 
 def _by_column(function: str) -> Metric:
-    return lambda target, perfect, scores: _mean_by_column(function, *yes_or_no(target, perfect, scores))
+    return lambda target, y_true, scores: _mean_by_column(function, *yes_or_no(target, y_true, scores))
 
 
-def _partial_auc(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, max_fpr: Cut = 0.2) -> float:
-    return _mean_by_column("roc_auc_score", *yes_or_no(target, perfect, scores), max_fpr=max_fpr)
+def _partial_auc(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray, max_fpr: Cut = 0.2) -> float:
+    return _mean_by_column("roc_auc_score", *yes_or_no(target, y_true, scores), max_fpr=max_fpr)
 
 
 def decided(
-    target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, threshold: float
+    target: LabelSpace, y_true: np.ndarray, scores: np.ndarray, threshold: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Yes or no for each class or label: the truth, and the prediction."""
-    truth, scores = yes_or_no(target, perfect, scores)
+    truth, scores = yes_or_no(target, y_true, scores)
     return truth, yes_or_no(target, scores, scores)[0] if target.kind == "multiclass" else scores >= threshold
 
 
 def _of_decisions(function: str, defined: Defined = has_both, of_classes: str | None = None, **args: bool) -> Metric:
     """`of_classes` is scikit-learn's function for several classes at once, where that is not their mean."""
 
-    def metric(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, threshold: Cut = 0.5) -> float:
+    def metric(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray, threshold: Cut = 0.5) -> float:
         if target.kind != "multiclass" or of_classes is None:
-            truth, said = decided(target, perfect, scores, threshold)
-            counts = truth.sum(0), said.sum(0), len(truth)
+            truth, y_pred = decided(target, y_true, scores, threshold)
+            counts = truth.sum(0), y_pred.sum(0), len(truth)
             usable = defined(*counts) & (occurs(*counts) | (target.kind != "multiclass"))
-            return _mean_by_column(function, truth, said, usable, **args)
+            return _mean_by_column(function, truth, y_pred, usable, **args)
         from sklearn import metrics
 
-        truth = perfect.argmax(1)
+        truth = y_true.argmax(1)
         return getattr(metrics, of_classes)(truth, scores.argmax(1)) if np.ptp(truth) else math.nan
 
     return metric
@@ -109,81 +109,81 @@ def _of_decisions(function: str, defined: Defined = has_both, of_classes: str | 
 _recall = _of_decisions("recall_score", has_positives)
 
 
-def _balanced_accuracy(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, threshold: Cut = 0.5) -> float:
+def _balanced_accuracy(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray, threshold: Cut = 0.5) -> float:
     metric = _recall if target.kind == "multiclass" else _of_decisions("balanced_accuracy_score")
-    return metric(target, perfect, scores, threshold)
+    return metric(target, y_true, scores, threshold)
 
 
-def within_top(perfect: np.ndarray, scores: np.ndarray, k: int) -> np.ndarray:
+def within_top(y_true: np.ndarray, scores: np.ndarray, k: int) -> np.ndarray:
     """Ties go to the earlier class, as in the prediction."""
-    return (np.argsort(-scores, 1, kind="stable")[:, :k] == perfect.argmax(1)[:, None]).any(1)
+    return (np.argsort(-scores, 1, kind="stable")[:, :k] == y_true.argmax(1)[:, None]).any(1)
 
 
-def _top_k(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray, k: PositiveInt = 5) -> float:
-    return float(np.mean(within_top(perfect, scores, k)))
+def _top_k(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray, k: PositiveInt = 5) -> float:
+    return float(np.mean(within_top(y_true, scores, k)))
 
 
-def _mae(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+def _mae(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
     from sklearn.metrics import mean_absolute_error
 
-    return mean_absolute_error(perfect, scores)
+    return mean_absolute_error(y_true, scores)
 
 
 def _correlation(function: str) -> Metric:
-    def metric(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+    def metric(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
         from scipy import stats
 
-        usable = np.flatnonzero((np.ptp(perfect, 0) > 0) & (np.ptp(scores, 0) > 0))
-        values = [getattr(stats, function)(perfect[:, column], scores[:, column]).statistic for column in usable]
+        usable = np.flatnonzero((np.ptp(y_true, 0) > 0) & (np.ptp(scores, 0) > 0))
+        values = [getattr(stats, function)(y_true[:, column], scores[:, column]).statistic for column in usable]
         return float(np.mean(values)) if values else math.nan
 
     return metric
 
 
-def _f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
-    """For yes or no it is the best at any threshold. `Assessor` reports a cross-fitted one."""
+def _f1(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
+    """For yes or no it is the best at any threshold. `Evaluator` reports a cross-fitted one."""
     if target.kind != "multiclass":
-        return best_f1(*map(np.ravel, yes_or_no(target, perfect, scores)))[0]
+        return best_f1(*map(np.ravel, yes_or_no(target, y_true, scores)))[0]
     from sklearn.metrics import f1_score
 
-    return f1_score(perfect.argmax(1), scores.argmax(1), average="macro", zero_division=0)
+    return f1_score(y_true.argmax(1), scores.argmax(1), average="macro", zero_division=0)
 
 
-def _probabilistic_f1(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
-    truth, scores = yes_or_no(target, perfect, scores)
+def _probabilistic_f1(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
+    truth, scores = yes_or_no(target, y_true, scores)
     total = scores.sum() + truth.sum()
     return 2 * scores[truth].sum() / total if total else math.nan
 
 
-def grades(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def grades(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The true and the predicted ones. Classes count by their order, and regression values are rounded.
 
     Those are clipped to the grades of the run's data. The grades of the rows at hand would tell the model their truth.
     """
     if target.kind != "regression":
-        return perfect.argmax(1), scores.argmax(1)
+        return y_true.argmax(1), scores.argmax(1)
     lowest, highest = target.ranges[0] if target.ranges else (-np.inf, np.inf)
-    return perfect[:, 0].round(), scores[:, 0].clip(lowest, highest).round()
+    return y_true[:, 0].round(), scores[:, 0].clip(lowest, highest).round()
 
 
-def _kappa(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+def _kappa(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
     """With quadratic weights."""
-    truth, predicted = grades(target, perfect, scores)
+    truth, predicted = grades(target, y_true, scores)
     by_chance = truth.var() + predicted.var() + (truth.mean() - predicted.mean()) ** 2
     return 1 - np.mean((truth - predicted) ** 2) / by_chance if by_chance else math.nan
 
 
-def _rmse(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
-    return np.sqrt(np.mean((perfect - scores) ** 2, 0)).mean()
+def _rmse(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
+    return np.sqrt(np.mean((y_true - scores) ** 2, 0)).mean()
 
 
-def precisions_at_5(perfect: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    hits = np.argsort(-scores, 1, kind="stable")[:, :5] == perfect.argmax(1)[:, None]
+def precisions_at_5(y_true: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    hits = np.argsort(-scores, 1, kind="stable")[:, :5] == y_true.argmax(1)[:, None]
     return hits @ (1 / np.arange(1, hits.shape[1] + 1))
 
 
-def _map5(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
-    return np.mean(precisions_at_5(perfect, scores))
+def _map5(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
+    return np.mean(precisions_at_5(y_true, scores))
 
 
 YES_OR_NO = ("binary", "multilabel")

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from dualtrain.evaluation.resampling import Interval
-from dualtrain.frames import Tabular
+from dualtrain.dataframes import Tabular
+from dualtrain.evaluation.bootstrap import Interval
 
 
 @dataclass(frozen=True)

@@ -42,10 +42,10 @@ def is_share(name: str) -> bool:
     return name_of(name) in METRICS.keys() - {"kappa", "rmse", "mae", "mcc", "correlation", "spearman"}
 
 
-def one_metric(name: str, target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+def one_metric(name: str, target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
     values = [
         METRICS[name_of(name)][0](*piece[:3], **args_of(name)) if is_built_in(name) else _by_plugin(name, *piece[1:3])
-        for piece in pieces(name_of(name), target, perfect, scores)
+        for piece in pieces(name_of(name), target, y_true, scores)
     ]
     defined = [float(value) for value in values if not math.isnan(value)]
     return sum(defined) / len(defined) if defined else math.nan
@@ -61,40 +61,40 @@ def for_each_target(names: list[str], target: LabelSpace) -> dict[str, tuple[str
     }
 
 
-def tuned_threshold(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
-    known = ~np.isnan(perfect[:, -target.outputs :])
-    return best_f1(*(part[known] for part in yes_or_no(target, perfect, scores)))[1]
+def tuned_threshold(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
+    known = ~np.isnan(y_true[:, -target.outputs :])
+    return best_f1(*(part[known] for part in yes_or_no(target, y_true, scores)))[1]
 
 
 def compared(
     task: Task, target: LabelSpace, truth: np.ndarray, scores: np.ndarray, pools: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """A perfect model's scores and this one's, pooled. A group of a yes-or-no task is positive if any sample is."""
-    perfect = as_scores(target, truth)
+    y_true = as_scores(target, truth)
     if pools is None:
-        return perfect, scores
+        return y_true, scores
     if target.kind in YES_OR_NO:
-        perfect = as_scores(target, pooled_truth(truth, pools, "max"))
+        y_true = as_scores(target, pooled_truth(truth, pools, "max"))
     else:
-        perfect = pooled_truth(perfect, pools, "mean")
-    return perfect, pooled_scores(target, scores, pools, task.pool)
+        y_true = pooled_truth(y_true, pools, "mean")
+    return y_true, pooled_scores(target, scores, pools, task.pool)
 
 
 def try_own_metrics(task: Task, target: LabelSpace, truth: np.ndarray) -> None:
     """On made-up scores, so that a mistake shows before step 1 and not after the first epoch."""
-    perfect = as_scores(target, truth)
+    y_true = as_scores(target, truth)
     for name in task.metric_names if len(truth) else ():
         if not is_built_in(name):
-            filled = np.nan_to_num(perfect)
-            one_metric(name, target, perfect, (0.8 * filled + 0.2 * filled.mean(0)).astype(perfect.dtype))
+            filled = np.nan_to_num(y_true)
+            one_metric(name, target, y_true, (0.8 * filled + 0.2 * filled.mean(0)).astype(y_true.dtype))
 
 
 def is_built_in(name: str) -> bool:
     return name_of(name) in METRICS or name == "loss"
 
 
-def _by_plugin(name: str, perfect: np.ndarray, scores: np.ndarray) -> float:
-    value = bound("metric", name)(perfect.copy(), scores.copy())
+def _by_plugin(name: str, y_true: np.ndarray, scores: np.ndarray) -> float:
+    value = bound("metric", name)(y_true.copy(), scores.copy())
     if value is not None:  # NumPy would take it for NaN.
         with suppress(TypeError, ValueError):
             return float(np.asarray(value, float).item())

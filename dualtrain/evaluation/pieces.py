@@ -14,25 +14,25 @@ ALL = slice(None)
 
 class Piece(NamedTuple):
     target: LabelSpace
-    perfect: np.ndarray
+    y_true: np.ndarray
     scores: np.ndarray
     rows: np.ndarray | slice
     """From which its own were taken."""
 
 
-def pieces(metric: str, target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> Iterator[Piece]:
-    known = ~np.isnan(perfect)
+def pieces(metric: str, target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> Iterator[Piece]:
+    known = ~np.isnan(y_true)
     if target.kind == "multitarget":
         for place, part in target.parts:
-            yield from pieces(metric, part, perfect[:, place], scores[:, place])
+            yield from pieces(metric, part, y_true[:, place], scores[:, place])
     elif known.all() and not (metric == "kappa" and target.kind == "regression"):
-        yield from [Piece(target, perfect, scores, ALL)] * bool(len(perfect))
+        yield from [Piece(target, y_true, scores, ALL)] * bool(len(y_true))
     elif target.kind == "multilabel" and metric in _OVER_ALL_CELLS:
-        yield from [Piece(target, perfect[known, None], scores[known, None], known.nonzero()[0])] * bool(known.any())
+        yield from [Piece(target, y_true[known, None], scores[known, None], known.nonzero()[0])] * bool(known.any())
     else:
-        columns = [slice(at, at + 1) for at in range(perfect.shape[1])]
+        columns = [slice(at, at + 1) for at in range(y_true.shape[1])]
         for place in columns if target.kind in ("multilabel", "regression") else [ALL]:
             if len(rows := np.flatnonzero(known[:, place].all(1))):
                 yield Piece(
-                    replace(target, ranges=target.ranges[place]), perfect[rows, place], scores[rows, place], rows
+                    replace(target, ranges=target.ranges[place]), y_true[rows, place], scores[rows, place], rows
                 )

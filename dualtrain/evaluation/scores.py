@@ -46,16 +46,16 @@ def as_scores(target: LabelSpace, truth: np.ndarray) -> np.ndarray:
     return np.hstack([1 - truth, truth]) if target.kind == "binary" else truth
 
 
-def sample_losses(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> np.ndarray:
+def sample_losses(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """As validation's loss, with no smoothing, weight or margin. NaN for a sample without a label."""
     if target.kind == "regression":
-        losses = ((scores - perfect) / target.spreads) ** 2
+        losses = ((scores - y_true) / target.spreads) ** 2
     else:
-        losses = -perfect * np.log(np.maximum(scores, 1e-38))
+        losses = -y_true * np.log(np.maximum(scores, 1e-38))
     if target.kind == "multilabel":
-        losses = losses - (1 - perfect) * np.log(np.maximum(1 - scores, LEAST_CHANCE))
+        losses = losses - (1 - y_true) * np.log(np.maximum(1 - scores, LEAST_CHANCE))
     terms = target.outputs if target.kind in ("regression", "multilabel") else len(target.sizes) or 1
-    blank = np.isnan(perfect)
+    blank = np.isnan(y_true)
     return np.where(blank.all(1), np.nan, np.where(blank, 0, losses).sum(1) / terms)
 
 

@@ -13,8 +13,8 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.data.targets import LabelSpace
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.loader import Loader, Request
-from dualtrain.loading.order import Share
 from dualtrain.loading.requests import scoring_requests
+from dualtrain.loading.sampler import Share
 
 _Passes = Iterator[tuple[bool, Tensor, Tensor]]
 """Whether each ends its samples, their weights, and their outputs."""

@@ -13,13 +13,13 @@ def tempered(target: LabelSpace, scores: np.ndarray, temperature: float) -> np.n
     return scores if temperature == 1 else _chances(target, _logits(target, scores) / temperature)
 
 
-def fit_temperature(target: LabelSpace, perfect: np.ndarray, scores: np.ndarray) -> float:
+def fit_temperature(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> float:
     """The one with the least loss. The truth is smoothed by one sample's worth, or flawless scores would ask for 0."""
     from scipy.optimize import brentq
 
     logits, share = _logits(target, scores).astype(np.float32), 1 / (len(scores) + 1)
-    logits[np.isnan(perfect)] = 0  # So a blank label adds nothing to either sum.
-    truth = np.nan_to_num(perfect) * (1 - share) + share * target.even_chances
+    logits[np.isnan(y_true)] = 0  # So a blank label adds nothing to either sum.
+    truth = np.nan_to_num(y_true) * (1 - share) + share * target.even_chances
     wanted, limit = (truth * logits).sum(dtype=np.float64), float(np.log(_FURTHEST))
 
     def slope(log_temperature: float) -> float:

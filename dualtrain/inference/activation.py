@@ -19,7 +19,7 @@ from dualtrain.loading.loader import empty_batch
 from dualtrain.models.heads import needs_task_head
 from dualtrain.packing.regions.maps import Region, bounds, thumbnail
 from dualtrain.reporting.heat import laid_over
-from dualtrain.storage.addresses import absolute
+from dualtrain.system.addresses import absolute
 
 _MAP_SIDE = 256
 _SHARE_OF_PEAK = 0.5
@@ -59,9 +59,9 @@ class ActivationMaps:
         logits = logits[..., : self._run.encoding.main.outputs]
         if self._run.encoding.main.indexed:
             logits = logits - logits.mean(2, keepdim=True)
-        evidence = (logits - logits.flatten(0, 1).median(0).values).amax(2).clamp(min=0).numpy()
+        saliency = (logits - logits.flatten(0, 1).median(0).values).amax(2).clamp(min=0).numpy()
         window = batch.windows[0, 0].numpy() / np.tile(batch.sizes[0, 0].numpy(), 2)
-        interest = laid_over(evidence, window, (_MAP_SIDE, _MAP_SIDE))
+        interest = laid_over(saliency, window, (_MAP_SIDE, _MAP_SIDE))
         if not interest.max() > 0:
             return None
         shapes, _ = ndimage.label(interest >= _SHARE_OF_PEAK * interest.max())

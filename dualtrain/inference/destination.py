@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dualtrain.errors import UserError
 from dualtrain.runs.folder import RunFolder
-from dualtrain.storage.outputs import check_output
+from dualtrain.system.outputs import check_output
 
 PREDICTIONS = "predictions"
 

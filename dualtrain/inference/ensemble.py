@@ -1,212 +1,94 @@
-"""Several models, and several mirrorings, on each image while it is on the device."""
+"""`Ensemble`: what a RUN argument stands for. That is a run, all folds of one, several runs, or a saved blend."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from dualtrain.backends.protocol import Backend
-from dualtrain.console import say, warn
+from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.inputs import encode_inputs
-from dualtrain.errors import RunError, UserError
-from dualtrain.evaluation.scoring import score, to_scores
-from dualtrain.frames import Frame
-from dualtrain.host.budget import concurrent_reads
-from dualtrain.host.cgroups import usable_cores
-from dualtrain.inference.inputs import RawOptions, open_input
-from dualtrain.inference.raw import RawLoader, RawSamples
-from dualtrain.inference.trained import Member
-from dualtrain.loading.batch import Batch, batch_and_rest
-from dualtrain.loading.framing import Framing
-from dualtrain.loading.loader import Loader
-from dualtrain.loading.resample import centred
-from dualtrain.models.heads import carried_width
-from dualtrain.models.network import Network
-from dualtrain.recipe.loading import check
-from dualtrain.recipe.schema import Hardware
+from dualtrain.data.targets import LabelSpace
+from dualtrain.dataframes import Frame
+from dualtrain.errors import UserError
+from dualtrain.evaluation.retrieval import Gallery, Matches, match
+from dualtrain.evaluation.scores import in_units
+from dualtrain.inference.inputs import RawOptions
+from dualtrain.inference.job import InferenceJob, Outputs
+from dualtrain.inference.thresholds import choose_threshold
+from dualtrain.inference.trained import TrainedRun
+from dualtrain.recipe.task import Task
+from dualtrain.recipe.values import ImageSizeLike, listed
+from dualtrain.runs.blend_file import SavedBlend, is_blend, read_blend
+from dualtrain.runs.gallery import read_gallery
+from dualtrain.runs.reading import begun_runs
+from dualtrain.system.addresses import check_paths
 
-FLIPS: dict[str, list[tuple[int, ...]]] = {
-    "none": [()],
-    "horizontal": [(), (3,)],
-    "vertical": [(), (2,)],
-    "both": [(), (3,), (2,), (2, 3)],
-}
-
-
-def scoring_hardware(backend: str, precision: str, micro_batch: int | None, command: str) -> Hardware:
-    options = {
-        "backend": backend,
-        "precision": precision,
-        "micro_batch": "auto" if micro_batch is None else micro_batch,
-    }
-    return check(Hardware, options, command)
-
-
-@dataclass(frozen=True)
-class Outputs:
-    values: list[np.ndarray]
-    """Each member's features, or each team's mean scores, as `to_scores` gives them for the first member."""
-    readable: np.ndarray
-
-
-@dataclass(frozen=True)
-class _FinestFraming(Framing):
-    """Decodes finely enough for all members."""
-
-    others: tuple[Framing, ...] = ()
-
-    def reductions(self, sizes: np.ndarray) -> np.ndarray:
-        return np.minimum.reduce([framing.reductions(sizes) for framing in self.others])
-
-
-@dataclass(frozen=True)
-class _Group:
-    """Members that were trained on images packed alike. Each file is decoded once for all of them."""
-
-    places: list[int]
-    source: Dataset | RawSamples
-    inputs: np.ndarray | None
+Runs = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
 class Ensemble:
-    members: Sequence[Member]
-    groups: list[_Group]
-    flips: str
+    runs: list[TrainedRun]
     teams: list[int]
-    """For each member, from 0. A team's scores are averaged."""
-    samples: np.ndarray
+    """Each run's place in the blend."""
+    saved: SavedBlend | None
+    flips: str
 
     @classmethod
-    def on(cls, members: Sequence[Member], input: str | Frame | Dataset, options: RawOptions, flips: str) -> "Ensemble":
-        return cls.of(
-            members, lambda each: input if isinstance(input, Dataset) else open_input(each, input, options), flips
-        )
-
-    @classmethod
-    def of(
-        cls, members: Sequence[Member], source_for: Callable[[Member], Dataset | RawSamples], flips: str
-    ) -> "Ensemble":
-        if flips not in FLIPS:
-            raise UserError(f"--flips is {flips!r}: expected one of {', '.join(FLIPS)}.")
-        kinds, groups = [(member.packing, member.recipe.data.views) for member in members], []
-        for first in sorted({kinds.index(kind) for kind in kinds}):
-            places = [place for place, kind in enumerate(kinds) if kind == kinds[first]]
-            source = source_for(members[first])
-            inputs = encode_inputs(source, [each for place in places for each in members[place].encoding.inputs])
-            groups.append(_Group(places, source, inputs))
-            if not source.ids.equals(groups[0].source.ids):
-                raise UserError(f"{members[first].address} and {members[0].address} group images into other samples.")
-        return cls(members, groups, flips, [0] * len(members), np.arange(len(groups[0].source.ids)))
+    def open(cls, given: Runs, flips: str | None = None, image_size: ImageSizeLike | None = None) -> "Ensemble":
+        """A blend brings the flips and the size that it was fitted with."""
+        for each in listed(given):
+            check_paths(run=each)
+        addresses, saved = list(map(str, listed(given))), None
+        if not addresses:
+            raise UserError("Name at least one run.")
+        if blends := list(filter(is_blend, addresses)):
+            saved = read_blend(blends[0])
+            if len(addresses) > 1:
+                raise UserError(f"{blends[0]} is a blend, which names its own runs: give it alone.")
+            addresses, flips, image_size = saved.runs, flips or saved.flips, image_size or saved.image_size
+        pairs = [(place, run) for place, address in enumerate(addresses) for run in begun_runs(address)]
+        runs = [TrainedRun(address, image_size) for _, address in pairs]
+        for run in runs:
+            if (run.encoding.main.kind, run.card.classes) != (runs[0].encoding.main.kind, runs[0].card.classes):
+                raise UserError(
+                    f"{run.address} has another task or other classes than {runs[0].address}: leave one out."
+                )
+            if image_size and (box := run.packing.size) and max(run.recipe.train.image_size) > max(box):
+                tell([f"The run's images are first shrunk to {box[0]}x{box[1]} px, so --image-size adds no detail."])
+        return cls(runs, [place if saved else 0 for place, _ in pairs], saved, flips or "none")
 
     @property
-    def source(self) -> Dataset | RawSamples:
-        return self.groups[0].source
+    def task(self) -> Task:
+        return self.runs[0].recipe.task
 
-    def unreadable(self, readable: np.ndarray) -> list[str]:
-        """The ids of these samples that were not `readable`, and then what is wrong with any that a container lost."""
-        sources = self.source.sources if isinstance(self.source, Dataset) else []
-        lost = [fault for source in sources for fault in source.faults]
-        return [*self.source.ids.take(self.samples[~readable]).to_pylist(), *lost]
+    @property
+    def target(self) -> LabelSpace:
+        return self.runs[0].encoding.main
 
-    def outputs(
-        self, hardware: Hardware, backend: Backend, features: bool, loaded: Sequence[Network] | None = None
-    ) -> Outputs:
-        """`loaded` are the members' networks, for a caller that keeps them."""
-        count, teams = len(self.samples), list(range(len(self.members))) if features else self.teams
-        if backend.rank == 0 and loaded is None:
-            where = f"{backend.replicas} x {backend.description} in {backend.traits.precision}"
-            say(f"{'Embedding' if features else 'Predicting'} {count} images on {where}.")
-        sums: dict[int, np.ndarray] = {}
-        readable = np.ones(count, bool)
-        for group in self.groups:
-            networks = [loaded[place] if loaded else self.members[place].network(backend) for place in group.places]
-            own = [teams[place] for place in group.places]
-            part = self._of_group(group, networks, own, hardware, backend, features)
-            del networks
-            readable &= part.readable
-            for team, each in zip(dict.fromkeys(own), part.values, strict=True):
-                sums[team] = sums[team] + each if team in sums else each
-        values = [sums[team] / teams.count(team) for team in sorted(sums)]
-        if not readable.any() and loaded is None:
-            raise UserError(f"None of the {count} images is readable, so nothing was written.")
-        if len(broken := np.flatnonzero(readable & ~np.all([np.isfinite(each).all(1) for each in values], 0))):
-            example = self.source.ids[self.samples[broken[0]]]
-            raise RunError(
-                f"The scores of {len(broken)} images, such as {example}, are not finite in "
-                f"{backend.traits.precision}, so nothing was written. Try --precision fp32."
-            )
-        return Outputs(values, readable)
+    def on(self, input: str | Path | Frame | Dataset, options: RawOptions) -> InferenceJob:
+        return replace(InferenceJob.on(self.runs, input, options, self.flips), teams=self.teams)
 
-    def _of_group(
-        self,
-        group: _Group,
-        networks: list[Network],
-        teams: list[int],
-        hardware: Hardware,
-        backend: Backend,
-        features: bool,
-    ) -> Outputs:
-        """Each team's sum, in the order of their first members."""
-        members = [self.members[place] for place in group.places]
-        widths: list[int] = []
-        scale = self.members[0].encoding.main
-        backend.end_step()
+    def threshold(self, given: float | str | None) -> float:
+        return choose_threshold(self.runs, given, self.saved.threshold if self.saved else None)
 
-        carried_widths = [carried_width(network.model) for network in networks for _ in FLIPS[self.flips]]
+    def galleries(self) -> list[Gallery]:
+        return [read_gallery(run.folder) for run in self.runs]
 
-        def forward(batch: Batch, carried: Tensor | None = None) -> Tensor:
-            results: dict[int, list[Tensor]] = {}
-            start, earlier, left = 0, iter(() if carried is None else carried.split(carried_widths, 1)), []
-            for member, network, team in zip(members, networks, teams, strict=True):
-                stop = start + member.encoding.input_width
-                windows = centred(batch.sizes, member.recipe.train.image_size, member.recipe.data.fit)
-                own, start = batch._replace(windows=windows, inputs=batch.inputs[:, start:stop]), stop
-                outputs = [
-                    network(own, next(earlier, None), features=features, flip=axes) for axes in FLIPS[self.flips]
-                ]
-                if carried is not None:
-                    left += [each[:, : carried_width(network.model)] for each in outputs]
-                    outputs = [each[:, carried_width(network.model) :] for each in outputs]
-                scored = outputs if features else [to_scores(member.encoding.main, logits, scale) for logits in outputs]
-                results.setdefault(team, []).append(torch.stack(scored).mean(0))
-            widths[:] = [each[0].shape[1] for each in results.values()]
-            return torch.cat([*left, *(torch.stack(each).sum(0) for each in results.values())], 1)
+    def scores(self, outputs: Outputs) -> np.ndarray:
+        """An unreadable sample's are NaN."""
+        values = outputs.values
+        scores = self.saved.blend(self.target, values).astype(np.float32) if self.saved else values[0]
+        scores = in_units(self.target, scores)
+        scores[~outputs.readable] = np.nan
+        return scores
 
-        samples, micro_batch = self.samples, hardware.micro_batch
-        if micro_batch == "auto":
-            micro_batch = min(-(-len(samples) // backend.replicas), *(each.recipe.train.norm_group for each in members))
-            if group.source.shapes.bag:  # Bags of unlike lengths would wait for the longest.
-                micro_batch = max(1, micro_batch // group.source.shapes.views)
-        with closing(loader_for(group.source, members, hardware, backend, micro_batch)) as loader:
-            replayed = backend.replayed(lambda *parts: forward(*batch_and_rest(parts)), [], "a pass")
-            scores = score(
-                lambda batch, *carried: replayed(*batch, *carried),
-                backend,
-                loader,
-                samples,
-                group.inputs,
-                micro_batch,
-                carried_width=sum(carried_widths),
-            )
-        if scores is None:
-            raise RunError("Interrupted: nothing was written.")
-        return Outputs(np.split(scores.values, np.cumsum(widths[:-1]).tolist(), 1), scores.readable)
+    @property
+    def prior(self) -> np.ndarray:
+        """The scores of a sample of which nothing is known: the training set's means."""
+        return np.mean([run.encoding.main.means for run in self.runs], 0)
 
 
-def loader_for(
-    source: Dataset | RawSamples, members: list[Member], hardware: Hardware, backend: Backend, micro_batch: int
-) -> Loader:
-    framings = tuple(Framing.of(member.recipe) for member in members)
-    workers = min(16, max(1, usable_cores() // backend.replicas))
-    reads = concurrent_reads(hardware, isinstance(source, Dataset) and source.is_distant)
-    loading = {"workers": workers, "reads": reads, "prefetch": max(2, max(2 * workers, reads) // micro_batch)}
-    kind: Any = RawLoader if isinstance(source, RawSamples) else Loader
-    return kind(
-        source, _FinestFraming(**vars(framings[0]), others=framings), allocate=backend.staging, warn=warn, **loading
-    )
+def matches_of(outputs: Outputs, galleries: list[Gallery]) -> Matches:
+    return match([values * outputs.readable[:, None] for values in outputs.values], galleries)

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dualtrain.dataframes import Tabular
 from dualtrain.errors import UserError
-from dualtrain.frames import Tabular
 from dualtrain.migrations import migrate_features
-from dualtrain.storage.outputs import replacing
+from dualtrain.system.outputs import replacing
 
 FORMAT, VERSION = b"dualtrain-features", 2
 KIND = "features"

@@ -10,8 +10,8 @@ import pyarrow as pa
 from PIL import Image
 
 from dualtrain.data.tables.parquet import as_columns
+from dualtrain.dataframes import Frame, as_arrow, is_frame
 from dualtrain.errors import UserError
-from dualtrain.frames import Frame, as_arrow, is_frame
 from dualtrain.images.held import as_file
 from dualtrain.packing.samples import Samples
 

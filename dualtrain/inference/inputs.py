@@ -7,8 +7,8 @@ from dualtrain.console import warn
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.lineage import Identities
 from dualtrain.data.opening import is_container, open_source
+from dualtrain.dataframes import Frame, is_frame
 from dualtrain.errors import UserError
-from dualtrain.frames import Frame, is_frame
 from dualtrain.images.files import File, count_extensions, is_lone_image, list_files, skipped_notes, split_images
 from dualtrain.images.roi import Roi
 from dualtrain.images.settings import Packing
@@ -17,7 +17,7 @@ from dualtrain.inference.trained import Member
 from dualtrain.packing.listing import list_samples
 from dualtrain.packing.samples import Samples
 from dualtrain.packing.wholes import leading_files
-from dualtrain.recipe.frame_tables import saved_frame
+from dualtrain.recipe.dataframe_tables import saved_frame
 from dualtrain.recipe.schema import Data, Hardware, Source
 
 

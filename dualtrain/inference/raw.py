@@ -16,7 +16,6 @@ from dualtrain.data.indexed import DICOM_COLUMNS, find_column
 from dualtrain.data.lineage import Identities
 from dualtrain.data.views import ViewTable, group_views, with_bag
 from dualtrain.errors import UserError
-from dualtrain.host.cgroups import usable_cores
 from dualtrain.images.codecs import PackedImage, fitted_shape, packed_shape
 from dualtrain.images.provenance import Provenance, provenance_of
 from dualtrain.images.settings import Packing
@@ -33,6 +32,7 @@ from dualtrain.packing.regions.tissue import overview, slide_of
 from dualtrain.packing.samples import Samples
 from dualtrain.packing.series import in_series
 from dualtrain.recipe.schema import Views
+from dualtrain.system.cgroups import usable_cores
 
 _HEADER_THREADS = 8  # Headers cost latency rather than CPU, above all on mounted drives.
 

@@ -14,12 +14,12 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.data.known_labels import read_known
 from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.tables.cells import Columns
+from dualtrain.dataframes import Frame
 from dualtrain.errors import UserError
 from dualtrain.evaluation.retrieval import NEW
-from dualtrain.frames import Frame
-from dualtrain.inference.committee import Committee, matches_of
-from dualtrain.inference.ensemble import Ensemble
+from dualtrain.inference.ensemble import Ensemble, matches_of
 from dualtrain.inference.inputs import RawOptions, identities_of
+from dualtrain.inference.job import InferenceJob
 from dualtrain.plugin_guard import with_plugins
 from dualtrain.recipe.label_map import LabelMap
 from dualtrain.recipe.schema import Hardware
@@ -34,17 +34,17 @@ from dualtrain.runs.validated import Scored, own_data, stored_fold
 class Scoring:
     """One table of scores to make."""
 
-    committee: Committee
     ensemble: Ensemble
+    inference_job: InferenceJob
     blank: Scored
     """All but the scores."""
     trained_on: frozenset[str] = frozenset()
     """The ids of the samples that its weights have seen."""
 
     def run(self, hardware: Hardware, backend: Backend) -> Scored:
-        retrieves = self.committee.task.kind == "retrieval"
-        outputs = self.ensemble.outputs(hardware, backend, features=retrieves)
-        scores = matches_of(outputs, self.committee.galleries()).table if retrieves else self.committee.scores(outputs)
+        retrieves = self.ensemble.task.kind == "retrieval"
+        outputs = self.inference_job.outputs(hardware, backend, features=retrieves)
+        scores = matches_of(outputs, self.ensemble.galleries()).table if retrieves else self.ensemble.scores(outputs)
         return replace(self.blank, scores=scores, readable=outputs.readable)
 
 
@@ -52,25 +52,25 @@ def on_validation(address: str, flips: str | None, image_size: ImageSizeLike | N
     """Each fold on the samples that it held out."""
     scorings, dataset = [], None
     for fold in begun_runs(address):
-        stored, committee = stored_fold(fold), Committee.open(fold, flips, image_size)
+        stored, ensemble = stored_fold(fold), Ensemble.open(fold, flips, image_size)
         if stored.final is not None:
             raise UserError(
                 f"The validation samples of {fold} chose its weights, by train.final_weights=best, so scoring them "
                 "anew would flatter it. Give other data with --input, or leave out --flips and --image-size."
             )
-        dataset = dataset or own_data(committee.runs[0].folder, "--flips or --image-size without --input")
+        dataset = dataset or own_data(ensemble.runs[0].folder, "--flips or --image-size without --input")
         scorings.append(
-            Scoring(committee, replace(committee.on(dataset, RawOptions()), samples=stored.cases.samples), stored)
+            Scoring(ensemble, replace(ensemble.on(dataset, RawOptions()), samples=stored.cases.samples), stored)
         )
     return scorings
 
 
 def on_input(
-    committee: Committee, name: str, input: str | Path | Frame, options: RawOptions, label: list[str]
+    ensemble: Ensemble, name: str, input: str | Path | Frame, options: RawOptions, label: list[str]
 ) -> Scoring:
     """`label` names other columns than those of training."""
-    ensemble, recipe, target = committee.on(input, options), committee.runs[0].recipe, committee.target
-    source, trained = ensemble.source, listed(recipe.data.label)
+    inference_job, recipe, target = ensemble.on(input, options), ensemble.runs[0].recipe, ensemble.target
+    source, trained = inference_job.source, listed(recipe.data.label)
     if label and len(label) != len(trained):
         raise UserError(f"--label names {len(label)} column(s), and {name} was trained on {', '.join(trained)}.")
     if not label and len(trained) == 1 and not _has(source, trained[0]) and _has(source, "label"):
@@ -88,11 +88,9 @@ def on_input(
     if blank := len(truth) - len(samples):
         tell([f"{blank:,} of the {len(truth):,} samples have no label, and are left out."])
     if target.kind == "retrieval":
-        truth = np.where(
-            np.isin(truth, np.concatenate([each.identities for each in committee.galleries()])), truth, NEW
-        )
+        truth = np.where(np.isin(truth, np.concatenate([each.identities for each in ensemble.galleries()])), truth, NEW)
     identities = identities_of(source)
-    lineages = [lineage_of(run.address, source if isinstance(source, Dataset) else None) for run in committee.runs]
+    lineages = [lineage_of(run.address, source if isinstance(source, Dataset) else None) for run in ensemble.runs]
     seen = identities.trained_by_any(usage for lineage in lineages for usage in lineage)
     group = next(iter(recipe.data.validation.groups), None) if recipe.data.validation else None
     if group and not _has(source, group):
@@ -102,12 +100,12 @@ def on_input(
     threshold = None
     validated = np.any([identities.validated_by(lineage[0]) for lineage in lineages], 0)
     if len(reused := samples[validated[samples]]):
-        _refuse_if_chosen_by(committee, name, source.ids.take(reused).to_pylist())
+        _refuse_if_chosen_by(ensemble, name, source.ids.take(reused).to_pylist())
     else:
         with suppress(UserError):  # Without one that other samples chose, it is cross-fitted on the input.
-            threshold = committee.threshold("saved")
+            threshold = ensemble.threshold("saved")
     scored = Scored(name, recipe, target, cases, np.empty(0), np.empty(0), threshold)
-    return Scoring(committee, replace(ensemble, samples=samples), scored, frozenset(cases.ids[seen[samples]]))
+    return Scoring(ensemble, replace(inference_job, samples=samples), scored, frozenset(cases.ids[seen[samples]]))
 
 
 def held_out_only(scorings: list[Scoring]) -> list[Scoring]:
@@ -126,8 +124,8 @@ def held_out_only(scorings: list[Scoring]) -> list[Scoring]:
     kept = []
     for each in scorings:
         cases = each.blank.cases.take(np.flatnonzero([name not in seen for name in each.blank.cases.ids]))
-        ensemble = replace(each.ensemble, samples=cases.samples)
-        kept.append(replace(each, ensemble=ensemble, blank=replace(each.blank, cases=cases)))
+        inference_job = replace(each.inference_job, samples=cases.samples)
+        kept.append(replace(each, inference_job=inference_job, blank=replace(each.blank, cases=cases)))
     return kept
 
 
@@ -140,12 +138,12 @@ def _run_all(scorings: list[list[Scoring]], hardware: Hardware, backend: Backend
     return [[scoring.run(hardware, backend) for scoring in each] for each in scorings]
 
 
-def _refuse_if_chosen_by(committee: Committee, name: str, ids: list[str]) -> None:
+def _refuse_if_chosen_by(ensemble: Ensemble, name: str, ids: list[str]) -> None:
     """A threshold can be cross-fitted on any samples. An epoch or a blend that they have chosen can't."""
-    if committee.saved or any(run.recipe.train.final_weights == "best" for run in committee.runs):
+    if ensemble.saved or any(run.recipe.train.final_weights == "best" for run in ensemble.runs):
         raise UserError(
             f"{len(ids):,} samples of --input, such as {ids[0]}, are validation samples of {name}. They chose its "
-            f"{'blend' if committee.saved else 'best epoch'}, and would flatter it. Leave them out, or evaluate the "
+            f"{'blend' if ensemble.saved else 'best epoch'}, and would flatter it. Leave them out, or evaluate the "
             "run's folder without --input, which cross-fits that choice."
         )
 

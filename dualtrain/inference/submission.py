@@ -10,8 +10,8 @@ import pyarrow as pa
 from dualtrain.console import tell
 from dualtrain.data.tables.table import FRAME, read_table
 from dualtrain.data.targets import LabelSpace
+from dualtrain.dataframes import Frame, is_frame
 from dualtrain.errors import UserError
-from dualtrain.frames import Frame, is_frame
 from dualtrain.runs.predictions import Predictions
 
 

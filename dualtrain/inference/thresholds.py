@@ -11,7 +11,7 @@ from dualtrain.errors import UserError
 from dualtrain.inference.trained import TrainedRun
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.reading import each_run, readable
-from dualtrain.storage.addresses import absolute, base_name
+from dualtrain.system.addresses import absolute, base_name
 
 
 def choose_threshold(runs: list[TrainedRun], given: float | str | None, tuned: float | None = None) -> float:

@@ -24,7 +24,7 @@ from dualtrain.loading import bags, draws
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas, decode_into
 from dualtrain.loading.framing import Framing
-from dualtrain.loading.transforming import Transformers
+from dualtrain.loading.transform_workers import TransformWorkers
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 _SAMPLES_A_TASK = 8
@@ -86,7 +86,7 @@ class Loader:
         self._decoding = threading.Semaphore(workers)
         self._reported: set[int] = set()
         self._workers, self._most_views = workers, source.shapes.all_sizes[:1].size // 2
-        self._transformers: Transformers | None = None
+        self._transform_workers: TransformWorkers | None = None
 
     def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
         with closing(self.parts(requests, whole=False)) as parts:
@@ -112,9 +112,9 @@ class Loader:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        if self._transformers:
-            self._transformers.close()
-            self._transformers = None
+        if self._transform_workers:
+            self._transform_workers.close()
+            self._transform_workers = None
 
     def _of_bag(self, request: Request, whole: bool) -> Iterator[Request]:
         bag, count = self.source.shapes.bag, self.canvas.views
@@ -151,8 +151,8 @@ class Loader:
         filled[slots], weights[slots] = sizes[slots] / reductions[slots, :, None], 1
 
         transforms = request.place is not None and self.framing.augment.transforms
-        if transforms and not self._transformers:
-            self._transformers = Transformers(transforms, self.canvas, self._workers)
+        if transforms and not self._transform_workers:
+            self._transform_workers = TransformWorkers(transforms, self.canvas, self._workers)
 
         factors, present = reductions.tolist(), (sizes[..., 0] > 0).tolist()
 
@@ -160,15 +160,15 @@ class Loader:
             size, reduction = sizes[slot, view], factors[slot][view]
             if not transforms:
                 return decode_into(pixels[slot, view], encoded, size, reduction)
-            assert request.place and self._transformers
+            assert request.place and self._transform_workers
             (seed, step, positions), before = request.place, tuple((-(-size // reduction)).tolist())
             position = int(positions[slot]) * sizes.shape[1] + view
-            with self._transformers.one() as transformer:
-                decode_into(transformer.pixels, encoded, size, reduction)
-                (height, width), unsteady = transformer(before, (seed, step, position))
-                pixels[slot, view, :height, :width] = transformer.pixels[:height, :width]
+            with self._transform_workers.one() as transform_worker:
+                decode_into(transform_worker.pixels, encoded, size, reduction)
+                (height, width), unsteady = transform_worker(before, (seed, step, position))
+                pixels[slot, view, :height, :width] = transform_worker.pixels[:height, :width]
             if unsteady:
-                self._transformers.doubt(unsteady)
+                self._transform_workers.doubt(unsteady)
             if (height, width) != before:
                 filled[slot, view] = height, width
                 window = self.framing.augmented(np.array([[height, width]]), seed, step, np.array([position]))

@@ -8,7 +8,7 @@ import numpy as np
 from dualtrain.loading.draws import draw
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Request
-from dualtrain.loading.order import SampleOrder, Share
+from dualtrain.loading.sampler import SampleOrder, Share
 
 
 @dataclass(frozen=True)

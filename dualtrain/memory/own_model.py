@@ -15,17 +15,16 @@ from torch.utils._pytree import tree_map_only
 from dualtrain.backends.eager.recompute import recompute
 from dualtrain.backends.protocol import Target, Traits
 from dualtrain.errors import UserError, one_line
-from dualtrain.memory.fused import FusingBackend
-from dualtrain.memory.ladder import climb
-from dualtrain.memory.live import tensors_in
-from dualtrain.memory.meter import total_bytes
-from dualtrain.memory.rerun import OwnCheckpoints, casts_uncached
-from dualtrain.memory.savings import Savings, apply_savings
-from dualtrain.memory.shadows import lift_all, shadow
-from dualtrain.memory.shapes import Shape
-from dualtrain.memory.snapshot import Snapshot, swap_tensors
-from dualtrain.memory.trace import Subject, Tracer
-from dualtrain.memory.upsampled_loss import forwards_with_lean_loss
+from dualtrain.memory.apply.patching import patch_methods, unpatch_all
+from dualtrain.memory.apply.policy import CheckpointPolicy, apply_policy
+from dualtrain.memory.apply.recompute import OwnCheckpoints, casts_uncached
+from dualtrain.memory.apply.snapshot import Snapshot, swap_tensors
+from dualtrain.memory.apply.upsampled_loss import forwards_with_lean_loss
+from dualtrain.memory.solver.solve import solve
+from dualtrain.memory.tensors import Shape, tensors_in
+from dualtrain.memory.trace.fusion import FusingBackend
+from dualtrain.memory.trace.meter import total_bytes
+from dualtrain.memory.trace.tracer import Subject, Tracer
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 """A call's positional and keyword arguments."""
@@ -33,7 +32,7 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 _AS_IT_IS = Target("this device", 1, 0, Traits("fp32"), shares_host_memory=True)
 
 
-class EagerSaver:
+class EagerRecomputer:
     """It holds nothing, so a model can be copied with it."""
 
     recompute = staticmethod(recompute)
@@ -44,7 +43,7 @@ class EagerSaver:
 
 @dataclass(frozen=True)
 class OwnPlan:
-    savings: Savings
+    policy: CheckpointPolicy
     lean_losses: list[str]
     """The modules whose cross-entropy on upsampled logits is taken in strips."""
     tensor_bytes: int
@@ -53,14 +52,14 @@ class OwnPlan:
 
     def apply(self, model: nn.Module) -> Callable[[], None]:
         """Returns what undoes it."""
-        lift_all(model)
-        undo_losses = shadow(forwards_with_lean_loss(model, self.lean_losses))
-        undo_savings = apply_savings(model, self.savings, EagerSaver(), checked=True)
-        return partial(_in_turn, undo_savings, undo_losses)
+        unpatch_all(model)
+        undo_losses = patch_methods(forwards_with_lean_loss(model, self.lean_losses))
+        undo_policy = apply_policy(model, self.policy, EagerRecomputer(), checked=True)
+        return partial(_in_turn, undo_policy, undo_losses)
 
     def describe(self) -> str:
         """What is recomputed. Empty if nothing is."""
-        parts = [self.savings.describe()] if self.savings != Savings() else []
+        parts = [self.policy.describe()] if self.policy != CheckpointPolicy() else []
         return ", ".join([*parts, "the upsampled logits of its loss"] if self.lean_losses else parts)
 
 
@@ -92,12 +91,12 @@ def plan_own_model(model: nn.Module, inputs: Inputs, budget: int) -> OwnPlan:
                 )
             plain = tracer.plain
             if losses := tracer.upsampled_losses if plain.peak_bytes + beside > budget else []:
-                shadow(forwards_with_lean_loss(model, losses))
-                tracer = Tracer(subject, tracer.pieces)
-            rung = climb(tracer, budget - beside, beside)
+                patch_methods(forwards_with_lean_loss(model, losses))
+                tracer = Tracer(subject, tracer.segments)
+            strategy = solve(tracer, budget - beside, beside)
             break
-    extra = round(rung.cost.work / max(plain.work, 1) - 1, 3)
-    return OwnPlan(rung.savings, losses, rung.cost.peak_bytes + beside, plain.peak_bytes + beside, extra)
+    extra = round(strategy.cost.work / max(plain.work, 1) - 1, 3)
+    return OwnPlan(strategy.policy, losses, strategy.cost.peak_bytes + beside, plain.peak_bytes + beside, extra)
 
 
 @contextmanager
@@ -114,7 +113,7 @@ def _subject(model: nn.Module, inputs: Inputs, fake: bool) -> Iterator[Subject]:
         return twin(tensor).requires_grad_(tensor.requires_grad)
 
     try:
-        lift_all(model)
+        unpatch_all(model)
         model.train()  # A backbone comes from a hub in eval mode.
         for layer in (layer for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm)):
             vars(layer)["forward"] = partial(_BatchNorm.forward, layer)  # It would wait for the other ranks.

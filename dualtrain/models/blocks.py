@@ -57,7 +57,7 @@ def layers_fused_with(model: nn.Module, name: str) -> list[nn.Module]:
 
 
 class Chain(nn.ModuleList):
-    """Runs its layers as their classes define them, whatever shadows their `forward`."""
+    """Runs its layers as their classes define them, whatever has patched their `forward`."""
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self:

@@ -12,11 +12,11 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.data.labels import Encoding
 from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError, suggest
-from dualtrain.loading.augmenting import partner_shares, partners
 from dualtrain.loading.batch import Batch
 from dualtrain.plugins import bound, check_plugin
 from dualtrain.recipe.schema import ArcFace, Recipe
 from dualtrain.recipe.task import Task
+from dualtrain.transforms.augment import partner_shares, partners
 
 _FOR_CLASSES, _FOR_NUMBERS = ("auto", "cross_entropy", "focal"), ("auto", "mse", "l1", "huber")
 BUILT_IN_LOSSES = _FOR_CLASSES + _FOR_NUMBERS

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from dualtrain.backends.protocol import DTYPES, Backend, Traits
 from dualtrain.errors import UserError
-from dualtrain.loading.augmenting import augmented, blended
 from dualtrain.loading.batch import Batch
-from dualtrain.loading.resample import resample
-from dualtrain.loading.scaling import normalised, scaling_of, stretched
 from dualtrain.models.heads import feature_cells, task_head
 from dualtrain.models.int8 import int8_activations
 from dualtrain.recipe.schema import Recipe
+from dualtrain.transforms.augment import augmented, blended
+from dualtrain.transforms.normalize import normalised, scaling_of, stretched
+from dualtrain.transforms.resample import resample
 
 
 def memory_format(traits: Traits) -> torch.memory_format:

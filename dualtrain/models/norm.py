@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dualtrain.backends.eager.norm_kernels import normalise
 from dualtrain.backends.protocol import ReplicaGroup, Traits
 from dualtrain.errors import UserError
-from dualtrain.models.joined_norm import joined_norm
+from dualtrain.models.sync_batchnorm import sync_batch_norm
 
 _KEEP_THEIR_INPUT = (nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid, nn.Hardtanh)
 """In place, each of these activations first clones its input for the backward pass."""
@@ -76,7 +76,7 @@ class GroupedNorm(nn.Module):
         self.frozen, self.grouping, self.moments = False, Grouping(), Moments()
         self._biased_kernel = traits.biased_norm_variance
         self._frozen_kernel = traits.frozen_norm_backward
-        self._joining_kernels = traits.joined_norm_kernels
+        self._joining_kernels = traits.sync_batch_norm_kernels
 
     def forward(self, x: Tensor, channels: slice | None = None) -> Tensor:
         """`x` holds only `channels` of the layer's input, if they are given."""
@@ -99,7 +99,9 @@ class GroupedNorm(nn.Module):
     def _with_batch_statistics(self, x: Tensor, weight: Any, bias: Any, channels: slice | None) -> tuple[Tensor, ...]:
         compiling = torch.compiler.is_compiling()
         if (group := self.grouping.across) is not None:
-            return joined_norm(x, weight=weight, bias=bias, eps=self.eps, group=group, kernels=self._joining_kernels)
+            return sync_batch_norm(
+                x, weight=weight, bias=bias, eps=self.eps, group=group, kernels=self._joining_kernels
+            )
         if self.grouping.groups == 1:
             return self._native(x, weight, bias, None if compiling or channels else self.moments.zeros)
         outputs, means, variances = zip(

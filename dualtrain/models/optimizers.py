@@ -103,7 +103,7 @@ def _scales(groups: list[dict[str, Any]]) -> dict[int, float]:
 
 def _groups(model: nn.Module, timms: torch.optim.Optimizer, train: Train) -> list[dict[str, Any]]:
     """timm's, each split by `train.lr_scale`."""
-    factors = rate_factors(model, train.lr_scale)
+    factors = lr_factors(model, train.lr_scale)
     by_id = {id(parameter): factors.get(name, 1) for name, parameter in model.named_parameters()}
     groups = []
     for group in timms.param_groups:
@@ -115,7 +115,7 @@ def _groups(model: nn.Module, timms: torch.optim.Optimizer, train: Train) -> lis
     return groups
 
 
-def rate_factors(model: nn.Module, scales: dict[str, float]) -> dict[str, float]:
+def lr_factors(model: nn.Module, scales: dict[str, float]) -> dict[str, float]:
     """By parameter. Where patterns overlap, the one that matches the fewest tensors counts."""
     if not scales:
         return {}

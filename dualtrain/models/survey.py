@@ -8,7 +8,7 @@ from torch import nn
 
 from dualtrain.models.heads import head_names
 from dualtrain.models.int8 import finds_activations
-from dualtrain.models.optimizers import rate_factors
+from dualtrain.models.optimizers import lr_factors
 from dualtrain.plugins import registered
 from dualtrain.recipe.schema import Recipe
 
@@ -54,7 +54,7 @@ def survey(
         drops_paths=own or any(name == "drop_prob" or "drop_path" in name for name in rates),
         drops_features=own or any(name == "p" or "drop" in name for name in rates - {"drop_prob"}),
         decays_layers=any(group["lr_scale"] != 1 for group in groups),
-        scales_rates=any(name in trained and each != 1 for name, each in rate_factors(model, train.lr_scale).items()),
+        scales_rates=any(name in trained and each != 1 for name, each in lr_factors(model, train.lr_scale).items()),
         packs_activations=train.int8_activations and finds_activations(forward),
         in_eval_mode=tuple(name for name in in_eval_mode if f"{name}.weight" not in frozen),
     )

@@ -11,9 +11,9 @@ from dualtrain.data.shards import MANIFEST, UNFINISHED_MANIFEST
 from dualtrain.errors import RunError, UserError
 from dualtrain.packing.destination import check_names, is_written_by_pack
 from dualtrain.recipe.schema import Hardware
-from dualtrain.storage.addresses import checked
-from dualtrain.storage.clients import client
-from dualtrain.storage.transfer import upload
+from dualtrain.system.addresses import checked
+from dualtrain.system.clients import client
+from dualtrain.system.transfer import upload
 
 
 class Bucket:

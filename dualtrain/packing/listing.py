@@ -7,15 +7,15 @@ from dualtrain.data.containers.finding import container_files
 from dualtrain.data.containers.kinds import START_BYTES, Kind, kind_of
 from dualtrain.data.shards import is_shard_set
 from dualtrain.data.tables.table import read_table
+from dualtrain.dataframes import Frame, is_frame
 from dualtrain.errors import UserError
-from dualtrain.frames import Frame, is_frame
 from dualtrain.images.files import File, is_image, is_lone_image, list_files
 from dualtrain.packing.archives import ArchivedFile, Tar, Zip
 from dualtrain.packing.embedded import count_rows, embedded_samples, image_columns
 from dualtrain.packing.folders import tree_samples
 from dualtrain.packing.matching import table_samples
 from dualtrain.packing.samples import Samples
-from dualtrain.storage.addresses import checked, is_remote
+from dualtrain.system.addresses import checked, is_remote
 
 _EXPECTED = "Give a CSV, TSV, JSON Lines or Parquet table, or a folder, zip or tar of images."
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")

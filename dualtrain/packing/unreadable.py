@@ -10,7 +10,7 @@ from dualtrain.data.roles import words_of
 from dualtrain.errors import UserError
 from dualtrain.packing.destination import UNREADABLE
 from dualtrain.packing.samples import Samples
-from dualtrain.storage.atomic import atomically
+from dualtrain.system.atomic import atomically
 
 _FAULTS_TO_SHOW = 20
 _CLASS_WORDS = {"label", "labels", "target", "class", "cls", "category", "diagnosis", "species", "grade", "split"}

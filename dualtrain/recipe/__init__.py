@@ -1,1 +1,1 @@
-"""The typed schema, YAML loading and overrides."""
+"""The recipe: its typed schema in schema.py, and YAML loading with overrides in loading.py."""

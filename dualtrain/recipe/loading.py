@@ -11,10 +11,10 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from dualtrain.dataframes import is_frame
 from dualtrain.errors import UserError, shortened
-from dualtrain.frames import is_frame
 from dualtrain.migrations import migrate_recipe_file
-from dualtrain.recipe.frame_tables import saved_frame
+from dualtrain.recipe.dataframe_tables import saved_frame
 from dualtrain.recipe.other_names import meant_key
 from dualtrain.recipe.schema import Hardware, Recipe
 

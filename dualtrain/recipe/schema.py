@@ -249,20 +249,21 @@ class Train(Section):
     optimizer_args: Arguments = Field({}, description="Passed to the optimizer, such as `{eps: 1e-6}`.")
     lr: float = Field(1e-3, gt=0, description="The learning rate after warm-up.")
     weight_decay: float = Field(0.01, ge=0, description="Not applied to biases and normalisation layers.")
-    layer_decay: Share | None = Field(None, description="Each layer's rate is this share of the next one's.")
+    layer_decay: Share | None = Field(None, description="Each layer's learning rate is this share of the next one's.")
     lr_scale: dict[Name, PositiveFloat] = Field(
-        {}, description="[Factors of the rate](training.md#a-rate-for-each-part), as in `{backbone: 0.1}`."
+        {},
+        description="[Learning rate factors](training.md#a-learning-rate-for-each-layer), as in `{backbone: 0.1}`.",
     )
     schedule: Named = Field(
         "cosine",
-        description="The [rate](training.md#schedules) after warm-up: `cosine`, `constant`, `step`, `one_cycle`, or a "
-        "plugin's.",
+        description="The [learning rate](training.md#schedules) after warm-up: `cosine`, `constant`, `step`, "
+        "`one_cycle`, or a plugin's.",
     )
     schedule_per_stage: bool = Field(False, description="Start warm-up and schedule afresh in each stage.")
     step_at: list[Share] = Field([0.6, 0.85], description="The shares of the epochs after which `step` falls.")
-    step_factor: Share = Field(0.1, description="What it multiplies the rate by.")
+    step_factor: Share = Field(0.1, description="What it multiplies the learning rate by.")
     cycle_momentum: ShareRange = Field((0.85, 0.95), description="`one_cycle`'s momentum at its peak, and at its ends.")
-    warmup_epochs: float = Field(0, ge=0, description="The rate rises linearly over these epochs.")
+    warmup_epochs: float = Field(0, ge=0, description="The learning rate rises linearly over these epochs.")
     clip_grad: float | None = Field(None, gt=0, description="The largest norm of the whole gradient.")
     label_smoothing: float = Field(0, ge=0, lt=1, description="The share of the target spread over classes.")
     freeze: Freeze = Field(
@@ -325,7 +326,7 @@ class Stage(Section):
     batch_size: int | None = Field(None, ge=1, le=MAX_COUNT, description="As in `train`.")
     norm_batch: CountOrAuto | None = Field(None, description="As in `train`.")
     freeze: Freeze | None = Field(None, description="As in `train`.")
-    lr: float | None = Field(None, gt=0, description="The rate that the schedule scales during this stage.")
+    lr: float | None = Field(None, gt=0, description="The learning rate that the schedule scales during this stage.")
     augment: Arguments = Field({}, description="The keys of `augment` that differ.")
 
 

@@ -1,1 +1,1 @@
-"""Progress and logs."""
+"""What a run shows: the progress display (display.py), trackers (trackers.py) and the report's page (page.py)."""

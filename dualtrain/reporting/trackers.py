@@ -11,8 +11,8 @@ from dualtrain.backends.trackers import start_tracker, tracker_class
 from dualtrain.console import warn
 from dualtrain.recipe.comparison import learning_settings
 from dualtrain.recipe.schema import Recipe
-from dualtrain.storage.atomic import writing
-from dualtrain.storage.outputs import Written
+from dualtrain.system.atomic import writing
+from dualtrain.system.outputs import Written
 
 Row = dict[str, Any]
 TENSORBOARD = "tensorboard"

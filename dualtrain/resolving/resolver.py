@@ -10,7 +10,6 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.data.lineage import Usage
 from dualtrain.data.parts import missing_parts
 from dualtrain.errors import UserError, shortened
-from dualtrain.host.heap import returnable_tables
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.loading import as_yaml
 from dualtrain.recipe.schema import Recipe
@@ -19,6 +18,7 @@ from dualtrain.resolving.draft import Draft, leaves
 from dualtrain.runs.folder import Resolution, RunFolder
 from dualtrain.runs.lineage_file import ancestors_of
 from dualtrain.runs.reading import each_run, readable
+from dualtrain.system.heap import returnable_tables
 
 _NOT_INHERITED = ("hardware", "run", "stages")
 

@@ -11,8 +11,8 @@ from dualtrain.errors import UserError
 from dualtrain.evaluation.blending import Blend
 from dualtrain.redaction import redacted
 from dualtrain.runs.reading import begun_runs, readable
-from dualtrain.storage.addresses import absolute, is_remote
-from dualtrain.storage.outputs import write_text
+from dualtrain.system.addresses import absolute, is_remote
+from dualtrain.system.outputs import write_text
 
 FORMAT, VERSION = "dualtrain-blend", 1
 KIND = "a blend"

@@ -21,7 +21,7 @@ from dualtrain.console import warn
 from dualtrain.errors import UserError
 from dualtrain.migrations import migrate_checkpoint
 from dualtrain.runs.folder import list_checkpoints
-from dualtrain.storage.outputs import Written
+from dualtrain.system.outputs import Written
 from dualtrain.units import format_bytes
 
 FORMAT, VERSION = "dualtrain-checkpoint", 3

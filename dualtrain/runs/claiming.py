@@ -12,8 +12,8 @@ from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.mirror import WRITTEN, Mirror
 from dualtrain.runs.repairing import damaged_results, marked_run_ids
 from dualtrain.runs.report import KIND as REPORT
-from dualtrain.storage.addresses import absolute, is_remote
-from dualtrain.storage.outputs import RUN, Written
+from dualtrain.system.addresses import absolute, is_remote
+from dualtrain.system.outputs import RUN, Written
 
 
 class Claim:

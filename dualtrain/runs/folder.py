@@ -18,9 +18,9 @@ from dualtrain.recipe.loading import check, dump_recipe, load_recipe
 from dualtrain.recipe.schema import Model, Recipe
 from dualtrain.redaction import redacted_values
 from dualtrain.runs.card import DataCard
-from dualtrain.storage.addresses import checked
-from dualtrain.storage.atomic import remove_unfinished, writing
-from dualtrain.storage.outputs import RECORD, RUN, Written, write_json, write_text
+from dualtrain.system.addresses import checked
+from dualtrain.system.atomic import remove_unfinished, writing
+from dualtrain.system.outputs import RECORD, RUN, Written, write_json, write_text
 
 FORMAT, VERSION = "dualtrain-run", 4
 FOLDS_FORMAT, FOLDS_VERSION = "dualtrain-folds", 1

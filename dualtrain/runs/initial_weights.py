@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from dualtrain.console import say
 from dualtrain.errors import UserError, quoted
-from dualtrain.loading.scaling import scaling_of
 from dualtrain.models.adapting import Fit, fit_tensors, other_settings, plain_state
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.heads import TASK_HEAD, head_names
@@ -21,6 +20,7 @@ from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.foreign_weights import Section, read_torch_file, sections
 from dualtrain.runs.trained_weights import trained_run, validated_weights
 from dualtrain.runs.weights import read_weights_file
+from dualtrain.transforms.normalize import scaling_of
 
 
 @dataclass(frozen=True)

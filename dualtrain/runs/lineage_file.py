@@ -21,8 +21,8 @@ from dualtrain.redaction import redacted
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.predictions import read_predictions
 from dualtrain.runs.reading import begun_runs, readable
-from dualtrain.storage.addresses import is_remote
-from dualtrain.storage.outputs import replacing
+from dualtrain.system.addresses import is_remote
+from dualtrain.system.outputs import replacing
 
 FORMAT, VERSION = b"dualtrain-lineage", 1
 _HASHES = pa.list_(pa.int64())

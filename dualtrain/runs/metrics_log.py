@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dualtrain.storage.atomic import atomically, writing
-from dualtrain.storage.outputs import move_aside
+from dualtrain.system.atomic import atomically, writing
+from dualtrain.system.outputs import move_aside
 
 
 def nulled(row: dict[str, Any]) -> dict[str, Any]:

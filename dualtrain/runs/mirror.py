@@ -11,11 +11,11 @@ from pathlib import Path
 
 from dualtrain.errors import RunError, UserError
 from dualtrain.runs.folder import RunFolder, list_checkpoints
-from dualtrain.storage import transfer
-from dualtrain.storage.addresses import checked, is_remote, join
-from dualtrain.storage.cache import cache_folder
-from dualtrain.storage.outputs import KEPT, RECORD
-from dualtrain.storage.retries import reason
+from dualtrain.system import transfer
+from dualtrain.system.addresses import checked, is_remote, join
+from dualtrain.system.cache import cache_folder
+from dualtrain.system.outputs import KEPT, RECORD
+from dualtrain.system.retries import reason
 
 WRITTEN, READ = "runs", "models"
 """Below `hardware.cache_dir`: the copies that runs work in, and those that `predict` reads."""

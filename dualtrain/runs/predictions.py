@@ -13,7 +13,7 @@ from dualtrain.data.tables.formulas import escaped, escaped_key, unescaped
 from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.retrieval import RANKS, Matches
 from dualtrain.evaluation.scores import decide, decide_each
-from dualtrain.storage.outputs import RUN, replacing
+from dualtrain.system.outputs import RUN, replacing
 from dualtrain.units import format_number
 
 LEADING_COLUMNS = ("id", "prediction")

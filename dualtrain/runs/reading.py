@@ -7,7 +7,7 @@ from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Hardware
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.mirror import READ, Mirror
-from dualtrain.storage.addresses import base_name, is_remote, join
+from dualtrain.system.addresses import base_name, is_remote, join
 
 _CACHE_DIR = Hardware().cache_dir
 

@@ -11,7 +11,7 @@ from dualtrain.reporting.page import AllFolds, RunRecord, render
 from dualtrain.reporting.standings import Standings
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.metrics_log import MetricsLog
-from dualtrain.storage.outputs import write_text
+from dualtrain.system.outputs import write_text
 
 KIND = "a report"
 

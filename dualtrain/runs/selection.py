@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dualtrain.evaluation.assessing import Assessor
+from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.evaluation.metrics import lower_is_better
 from dualtrain.runs.validated import stored_validation
 
@@ -16,26 +16,26 @@ def cross_fitted_best(settings: list[list[str]]) -> float:
     """
     first = stored_validation(settings[0][0])
     task, rows = first.recipe.task, first.cases.by_id[first.readable[first.cases.by_id]]
-    assessor, name = Assessor(task, first.target, first.cases.take(rows)), task.metric_names[0]
-    parts, sign = assessor.cases.parts, -1 if lower_is_better(name) else 1
+    evaluator, name = Evaluator(task, first.target, first.cases.take(rows)), task.metric_names[0]
+    parts, sign = evaluator.cases.parts, -1 if lower_is_better(name) else 1
 
     def scores(address: str) -> np.ndarray | None:
         run = stored_validation(address)
         run = run.take(run.cases.by_id[run.readable[run.cases.by_id]])
-        is_alike = run.target.names == first.target.names and np.array_equal(run.cases.ids, assessor.cases.ids)
-        return run.scores if is_alike and np.array_equal(run.cases.truth, assessor.cases.truth, True) else None
+        is_alike = run.target.names == first.target.names and np.array_equal(run.cases.ids, evaluator.cases.ids)
+        return run.scores if is_alike and np.array_equal(run.cases.truth, evaluator.cases.truth, True) else None
 
     on_others = np.zeros((len(settings), parts.max() + 1))
     for total, runs in zip(on_others, settings, strict=True):
         for table in map(scores, runs):
             if table is None:
                 return math.nan
-            total += sign * assessor.without_each_part(table)[1:] / len(runs)
+            total += sign * evaluator.without_each_part(table)[1:] / len(runs)
     picks, values = np.nan_to_num(on_others, nan=-np.inf).argmax(0)[parts], []
     for seed in range(min(len(settings[pick]) for pick in set(picks))):
         held_out = np.empty_like(first.scores[rows])
         for pick in set(picks):
             if (table := scores(settings[pick][seed])) is not None:
                 held_out[picks == pick] = table[picks == pick]
-        values.append(assessor.value(name, held_out, assessor.held_out_thresholds(held_out)))
+        values.append(evaluator.value(name, held_out, evaluator.held_out_thresholds(held_out)))
     return float(np.mean(values))

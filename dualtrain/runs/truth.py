@@ -14,7 +14,7 @@ from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.retrieval import NEW
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.folder import RunFolder
-from dualtrain.storage.outputs import replacing
+from dualtrain.system.outputs import replacing
 
 FORMAT, VERSION = b"dualtrain-truth", 2
 

@@ -59,9 +59,9 @@ class EarlyStopping:
             state.progress.best_by_part = [None] * (parts.max() + 1)
         on_others = np.full(parts.max() + 1, np.nan)
         if len(present := np.unique(parts[readable])) > 1:
-            assessor = self.validator.assessor(readable)
-            assessor = replace(assessor, cases=replace(assessor.cases, folds=parts[readable]))
-            on_others[present] = sign * assessor.without_each_part(validation.scores[readable])[1:]
+            evaluator = self.validator.evaluator(readable)
+            evaluator = replace(evaluator, cases=replace(evaluator.cases, folds=parts[readable]))
+            on_others[present] = sign * evaluator.without_each_part(validation.scores[readable])[1:]
         for part, (best, score) in enumerate(zip(state.progress.best_by_part, on_others.tolist(), strict=True)):
             if best is None or score > best:
                 state.held_out_scores[parts == part] = validation.scores[parts == part]

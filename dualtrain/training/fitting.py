@@ -15,15 +15,15 @@ from dualtrain.backends.protocol import Backend, Target
 from dualtrain.console import warn
 from dualtrain.errors import RunError, one_line
 from dualtrain.loading.batch import Batch
-from dualtrain.memory.forward_state import ForwardState
-from dualtrain.memory.live import LiveBytes
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.plan import PhasePlan
-from dualtrain.memory.planner import budget_bytes, choose_phase, closest_phase
-from dualtrain.memory.savings import apply_savings
-from dualtrain.memory.ways import WAYS, with_hardware
+from dualtrain.memory.apply.policy import apply_policy
+from dualtrain.memory.apply.recompute import ForwardState
+from dualtrain.memory.tensors import LiveBytes
 from dualtrain.models.blocks import compilable_blocks, is_users_code
 from dualtrain.models.freezing import set_frozen
+from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.planning.plan import PhasePlan
+from dualtrain.planning.planner import budget_bytes, choose_phase, closest_phase
+from dualtrain.planning.speedups import SPEEDUPS, with_hardware
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
 from dualtrain.training.step import Flags, Step, StepResult
@@ -68,8 +68,10 @@ class FittedStep:
         self._counted_peak: int | None = None
         set_frozen(state.model, phase_model.frozen)
         self._undo: Callable[[], None] = lambda: None
-        if plan.trial and any(getattr(plan, way.field) and way.setting(phase_model) == "auto" for way in WAYS):
-            self._start_or_drop_ways(plan)
+        if plan.trial and any(
+            getattr(plan, speedup.field) and speedup.setting(phase_model) == "auto" for speedup in SPEEDUPS
+        ):
+            self._start_or_drop_speedups(plan)
         else:
             self._start(plan)
 
@@ -105,7 +107,7 @@ class FittedStep:
         return self._backend.peak_bytes() or self._counted_peak
 
     def close(self) -> None:
-        """Take the savings off the model."""
+        """Take the checkpoint policy off the model."""
         self._undo()
         self._undo = lambda: None
         if step := vars(self).pop("_step", None):
@@ -118,7 +120,7 @@ class FittedStep:
         if not self._backend.traits.lazy:
             self._persisting(self._rehearse_unseen)
 
-    def _start_or_drop_ways(self, plan: PhasePlan) -> None:
+    def _start_or_drop_speedups(self, plan: PhasePlan) -> None:
         """A verdict may come from another machine with the same card, and this one may lack a C compiler."""
         fault = None
         try:
@@ -128,7 +130,7 @@ class FittedStep:
             fault = one_line(error)
         if fault := next(filter(None, gather_json(self._backend, fault)), None):
             if self._backend.rank == 0:
-                warn(f"Dropped the faster ways, which worked in their trial and fail here: {fault}.")
+                warn(f"Dropped the speed-ups, which worked in their trial and fail here: {fault}.")
             self.close()
             self._reclaim()
             self._start(choose_phase(with_hardware(self._phase_model, micro_batch=plan.micro_batch), self._target))
@@ -138,13 +140,13 @@ class FittedStep:
         backend, model = self._backend, self._state.model
         self.plan = plan
         compiled = compilable_blocks(model) if plan.compiled else ()
-        self._undo = apply_savings(model, plan.savings, backend, compiled, checked=is_users_code(model))
+        self._undo = apply_policy(model, plan.policy, backend, compiled, checked=is_users_code(model))
         grouping = self._phase_model.layout(self._target.replicas).grouping(plan.micro_batch, backend)
         parts = self._state, self._phase_model, backend, grouping, plan.accumulation
         if backend.traits.lazy:
             self._step = TracedStep(*parts)
         else:
-            size = plan.savings.images_at_once
+            size = plan.policy.images_at_once
             self._step = Step(*parts, compiled=plan.compiled, graphed=plan.graphed, images_at_once=size)
         backend.search_kernels(plan.autotuned)
         backend.limit_memory(self._budget)

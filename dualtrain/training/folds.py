@@ -16,8 +16,7 @@ from dualtrain.console import say
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.splits import each_fold
 from dualtrain.errors import UserError
-from dualtrain.evaluation.assessing import Assessor
-from dualtrain.host.heap import release_memory
+from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.page import AllFolds
@@ -29,8 +28,9 @@ from dualtrain.runs.predictions import Predictions, read_predictions, write_pred
 from dualtrain.runs.reading import begun_runs, each_run, readable
 from dualtrain.runs.report import write_report
 from dualtrain.runs.validated import Scored, stored_fold
-from dualtrain.storage.addresses import is_remote, join
-from dualtrain.storage.outputs import write_json
+from dualtrain.system.addresses import is_remote, join
+from dualtrain.system.heap import release_memory
+from dualtrain.system.outputs import write_json
 from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica
 from dualtrain.units import format_bytes, format_metrics
@@ -116,8 +116,8 @@ class Folds:
         """The final weights' predictions, and the metrics as `evaluate` gives them. `loss` is the folds' mean."""
         scored = Scored.joined(self.recipe.run.dir, [stored_fold(job.recipe.run.dir) for job in self.jobs])
         counted = scored.take(np.flatnonzero(scored.readable))
-        assessor = Assessor(self.recipe.task, scored.target, counted.cases)
-        metrics = assessor.measure(counted.scores) | assessor.tuned(counted.final_scores)
+        evaluator = Evaluator(self.recipe.task, scored.target, counted.cases)
+        metrics = evaluator.measure(counted.scores) | evaluator.tuned(counted.final_scores)
         if "loss" in summaries[0]["metrics"]:
             losses, sizes = [each["metrics"]["loss"] for each in summaries], np.bincount(counted.cases.folds)
             metrics["loss"] = math.nan if None in losses else float(np.average(losses, weights=sizes))

@@ -8,24 +8,24 @@ from pathlib import Path
 import timm
 
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.label_doubts import label_doubts
+from dualtrain.data.label_warnings import label_warnings
 from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.lineage import Usage
 from dualtrain.errors import UserError
 from dualtrain.evaluation.metrics import check_metrics, is_built_in, try_own_metrics
-from dualtrain.host.heap import returnable_tables
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
-from dualtrain.memory.phase_model import PhaseModel, examine_phases
 from dualtrain.models.losses import BUILT_IN_LOSSES
+from dualtrain.planning.phase_model import PhaseModel, examine_phases
 from dualtrain.plugins import KEYS, code_of, registered, unused_entries
-from dualtrain.recipe.effects import idle_keys
+from dualtrain.recipe.ineffective_keys import ineffective_keys
 from dualtrain.recipe.schema import MAX_VIEWS, SCHEDULES, Recipe
 from dualtrain.resolving.resolver import Resolved, resolve
 from dualtrain.runs.card import DataCard
 from dualtrain.runs.continuing import Intent
 from dualtrain.runs.lineage_file import usage_of
-from dualtrain.training.idle_keys import idle_for_data, idle_for_model, idle_for_schedule
+from dualtrain.system.heap import returnable_tables
+from dualtrain.training.ineffective_keys import ineffective_for_data, ineffective_for_model, ineffective_for_schedule
 from dualtrain.training.schedule import Schedule
 
 
@@ -60,7 +60,7 @@ class Job:
                 f"{recipe.model.name} leaves {names[0]} in eval mode, and training would turn that off. Freeze its "
                 "weights, or override its train()."
             )
-        doubts = [*job.doubts, *_plugin_doubts(recipe, plugins)]
+        doubts = [*job.doubts, *_plugin_warnings(recipe, plugins)]
         return replace(job, phase_models=phase_models, code=code_of(recipe.plugin_names, plugins), doubts=doubts)
 
     @classmethod
@@ -86,7 +86,7 @@ class Job:
                 f"train.batch_size {largest} exceeds the {samples} training samples that data.validation "
                 f"{'and data.fraction leave' if recipe.data.fraction < 1 else 'leaves'} of {len(data)}: lower it."
             )
-        doubts = [*data.notes, *labels.notes, *label_doubts(data, recipe.data, recipe.task, labels)]
+        doubts = [*data.notes, *labels.notes, *label_warnings(data, recipe.data, recipe.task, labels)]
         return cls(resolved, ancestors, labels, [], {}, doubts)
 
     @property
@@ -100,8 +100,8 @@ class Job:
     def notes(self) -> Iterator[str]:
         """The keys that will have no effect."""
         recipe = self.recipe
-        idle = [*idle_keys(recipe), *idle_for_data(recipe, self.dataset, self.labels)]
-        idle += [*idle_for_model(recipe, self.phase_models), *idle_for_schedule(recipe, self.schedule)]
+        idle = [*ineffective_keys(recipe), *ineffective_for_data(recipe, self.dataset, self.labels)]
+        idle += [*ineffective_for_model(recipe, self.phase_models), *ineffective_for_schedule(recipe, self.schedule)]
         yield from (f"Note: {note}" for note in idle)
 
     @cached_property
@@ -136,7 +136,7 @@ def _refuse_shadowing(recipe: Recipe) -> None:
             raise UserError(f"{KEYS[kind]}: the {kind} {name} is built in. Register your own under another name.")
 
 
-def _plugin_doubts(recipe: Recipe, files: tuple[Path, ...]) -> Iterator[str]:
+def _plugin_warnings(recipe: Recipe, files: tuple[Path, ...]) -> Iterator[str]:
     for path in unused_entries(recipe.plugin_names, files):
         *keys, last = KEYS.values()
         yield f"The recipe names nothing that {path.name} registers. Name it in {', '.join(keys)} or {last}."

@@ -12,9 +12,9 @@ from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import warn
 from dualtrain.evaluation.scoring import Scores, score
-from dualtrain.host.heap import release_memory
 from dualtrain.models.heads import carried_width
 from dualtrain.runs.checkpoints import CheckpointWriter
+from dualtrain.system.heap import release_memory
 from dualtrain.training.divergence import Divergence
 from dualtrain.training.early_stopping import EarlyStopping
 from dualtrain.training.monitor import Monitor
@@ -53,7 +53,7 @@ class Loop:
         while not (self._is_finished() or self._stop_reason()):
             step = progress.step
             self._enter_phase(self.schedule.phase_at(step))
-            result = phases.step(partial(phases.feed.step, step), self.schedule.pace(step), self.flags.own)
+            result = phases.step(partial(phases.prefetcher.step, step), self.schedule.pace(step), self.flags.own)
             if not self._log(result):
                 continue  # A lazy device is read only now and then, and nothing is decided in between.
             is_best = self._validate_if_due()
@@ -85,7 +85,7 @@ class Loop:
     def _log(self, result: StepResult) -> bool:
         """Whether the step's numbers were read from the device."""
         sums = self.monitor.log_step(
-            result, self.phases.feed.take_waited(), reads_are_free=not self.backend.traits.lazy
+            result, self.phases.prefetcher.take_waited(), reads_are_free=not self.backend.traits.lazy
         )
         self.after_step()
         if sums is not None:

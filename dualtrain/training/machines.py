@@ -16,7 +16,7 @@ from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.card import DataCard
 from dualtrain.runs.continuing import Intent, check_continues
 from dualtrain.runs.folder import RunFolder
-from dualtrain.storage.addresses import is_remote
+from dualtrain.system.addresses import is_remote
 
 
 @dataclass(frozen=True)

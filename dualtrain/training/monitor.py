@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from dualtrain.errors import RunError
-from dualtrain.memory.plan import PhasePlan
+from dualtrain.planning.plan import PhasePlan
 from dualtrain.recipe.schema import Recipe, Train
 from dualtrain.reporting.display import Display
 from dualtrain.runs.metrics_log import MetricsLog, nulled

@@ -11,24 +11,24 @@ from dualtrain.backends.exchange import gather_json, on_writer, on_writer_at_len
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import warn
 from dualtrain.errors import RunError, Shortage, UserError, one_line
-from dualtrain.host.budget import LoaderPlan, plan_loader
-from dualtrain.host.heap import release_memory, release_settled, return_pages
-from dualtrain.host.watch import resident_bytes
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
-from dualtrain.loading.order import SampleOrder, Share, balanced_frequencies
 from dualtrain.loading.requests import TrainingRequests
-from dualtrain.memory.plan import PhasePlan, saved_phases
-from dualtrain.memory.plan_cache import versions
-from dualtrain.memory.planner import budget_bytes, choose_phases, whole_plan
-from dualtrain.memory.ways import unmet_demands
+from dualtrain.loading.sampler import SampleOrder, Share, balanced_frequencies
+from dualtrain.planning.plan import PhasePlan, saved_phases
+from dualtrain.planning.plan_cache import versions
+from dualtrain.planning.planner import budget_bytes, choose_phases, whole_plan
+from dualtrain.planning.speedups import unmet_demands
 from dualtrain.runs.folder import RunFolder
-from dualtrain.storage.outputs import write_json
-from dualtrain.training.feed import Feed
+from dualtrain.system.heap import release_memory, release_settled, return_pages
+from dualtrain.system.host_budget import LoaderPlan, plan_loader
+from dualtrain.system.host_watch import resident_bytes
+from dualtrain.system.outputs import write_json
 from dualtrain.training.fitting import FittedStep, smaller_plan
 from dualtrain.training.job import Job
 from dualtrain.training.machines import Machine, agreed_target
+from dualtrain.training.prefetcher import Prefetcher
 from dualtrain.training.state import State
 from dualtrain.training.trial.deciding import Trial
 
@@ -39,7 +39,7 @@ _TRIAL_PASSES = 2
 class Phases:
     step: FittedStep
     loader: Loader
-    feed: Feed
+    prefetcher: Prefetcher
 
     def __init__(self, job: Job, state: State, backend: Backend, machine: Machine, folder: RunFolder | None) -> None:
         self._job, self._state, self._backend, self._machine, self._folder = job, state, backend, machine, folder
@@ -54,14 +54,14 @@ class Phases:
     def state_bytes(self) -> int:
         return max(plan.state_bytes for plan in self.plans)
 
-    def try_faster_ways(self, deadline: float | None, runs: int) -> None:
+    def try_speedups(self, deadline: float | None, runs: int) -> None:
         """Before the first phase is entered. So many `runs` like this one, itself included, share the cost."""
         backend, job = self._backend, self._job
         if backend.traits.lazy:
             return
         if len(set(gather_json(backend, self._target.name))) > 1:
             if backend.rank == 0 and job.recipe.hardware.trial:
-                warn("The replicas have different cards, so no faster way is tried. hardware.compile=true still works.")
+                warn("The replicas have different cards, so no speed-up is tried. hardware.compile=true still works.")
             return
 
         def decide(should_stop: Callable[[], bool]) -> list[dict[str, Any]]:
@@ -115,7 +115,7 @@ class Phases:
             self._earlier_peak = self.peak_bytes() or 0
             self.close()
             self.step.close()
-            del self.step, self.loader, self.feed
+            del self.step, self.loader, self.prefetcher
             release_settled()
         self.step = FittedStep(
             phase_model, self._state, self._backend, self._target, self.plans[index], self._replanned(index)
@@ -134,7 +134,10 @@ class Phases:
         )
         requests.order.batch(max(self._state.progress.step, job.schedule.starts[index]))
         return_pages()  # Shuffling takes several times the order's own size.
-        self.feed, self.index = Feed(self._backend, self.loader, requests, job.schedule.starts[index + 1]), index
+        self.prefetcher, self.index = (
+            Prefetcher(self._backend, self.loader, requests, job.schedule.starts[index + 1]),
+            index,
+        )
         return True
 
     def shed_prefetch(self) -> None:
@@ -150,7 +153,7 @@ class Phases:
 
     def close(self) -> None:
         if self.index is not None:
-            self.feed.close()
+            self.prefetcher.close()
             self.loader.close()
         self.index = None
 

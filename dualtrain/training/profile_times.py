@@ -8,7 +8,7 @@ from typing import Any
 from torch.autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
-from dualtrain.training.feed import WAITING
+from dualtrain.training.prefetcher import WAITING
 
 _STEP, _COMPILED_CALL = "ProfilerStep", "## Call CompiledFxGraph"
 _COMPILED, _OTHER = "compiled kernels", "other operators"

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import profiler
 
 from dualtrain.console import warn
-from dualtrain.storage.outputs import replacing, write_json
+from dualtrain.system.outputs import replacing, write_json
 from dualtrain.training.profile_times import step_times
 
 _SKIPPED_STEPS, _TRACED_STEPS = 2, 3

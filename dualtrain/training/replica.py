@@ -7,10 +7,7 @@ from typing import Any
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import say, warn
-from dualtrain.data.label_doubts import describe_labels
-from dualtrain.host.budget import host_budget_bytes
-from dualtrain.host.heap import settled_heap
-from dualtrain.host.watch import HostWatch
+from dualtrain.data.label_warnings import describe_labels
 from dualtrain.reporting.advice import remedy_for_overflow
 from dualtrain.reporting.display import Display
 from dualtrain.reporting.trackers import open_trackers
@@ -20,6 +17,9 @@ from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.metrics_log import MetricsLog
 from dualtrain.runs.repairing import state_to_go_on_from
 from dualtrain.runs.truth import validated_cases
+from dualtrain.system.heap import settled_heap
+from dualtrain.system.host_budget import host_budget_bytes
+from dualtrain.system.host_watch import HostWatch
 from dualtrain.training.divergence import Divergence
 from dualtrain.training.early_stopping import EarlyStopping
 from dualtrain.training.job import Job
@@ -74,7 +74,7 @@ def _set_up(
     progress = state.progress
     phases = resources.enter_context(closing(Phases(job, state, backend, machine, folder)))
     resources.enter_context(phases.naming_shortages())
-    phases.try_faster_ways(deadline, runs)
+    phases.try_speedups(deadline, runs)
     phases.stay_below(job.shortages)
     validates = len(job.labels.validation) and progress.validated_step < progress.step
     phases.enter(schedule.phase_at(progress.step - bool(validates and schedule.ends_epoch(progress.step))))

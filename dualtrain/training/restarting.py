@@ -8,7 +8,7 @@ from dualtrain.backends.eager.restarting import Restarts, can_restart, earlier_s
 from dualtrain.backends.protocol import Backend, Launcher
 from dualtrain.console import warn
 from dualtrain.errors import RunError, Shortage
-from dualtrain.host.heap import release_memory
+from dualtrain.system.heap import release_memory
 from dualtrain.training.job import Job
 
 _AGAIN = "Starting again from the last checkpoint, with a smaller plan."

@@ -6,9 +6,7 @@ from typing import Any
 
 from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.console import say, tell, warn
-from dualtrain.evaluation.judging import judge
-from dualtrain.host.budget import host_budget_bytes
-from dualtrain.host.watch import HostWatch
+from dualtrain.evaluation.error_analysis import judge
 from dualtrain.loading.framing import Framing
 from dualtrain.models.lora import merged
 from dualtrain.runs.checkpoints import Snapshot, checksum, read_checkpoint
@@ -16,14 +14,16 @@ from dualtrain.runs.claiming import drop_checkpoints
 from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.gallery import save_gallery
 from dualtrain.runs.metrics_log import nulled
-from dualtrain.runs.mistakes import Explained, review
 from dualtrain.runs.predictions import write_predictions
 from dualtrain.runs.report import write_report
+from dualtrain.runs.review import Explained, review
 from dualtrain.runs.truth import write_truth
 from dualtrain.runs.weights import save_weights
-from dualtrain.storage.outputs import write_json
-from dualtrain.training.explaining import Explainer
-from dualtrain.training.idle_keys import idle_in_the_end
+from dualtrain.system.host_budget import host_budget_bytes
+from dualtrain.system.host_watch import HostWatch
+from dualtrain.system.outputs import write_json
+from dualtrain.training.heat_maps import Explainer
+from dualtrain.training.ineffective_keys import ineffective_in_the_end
 from dualtrain.training.job import Job
 from dualtrain.training.loop import Loop
 from dualtrain.training.startup import share
@@ -115,7 +115,10 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
             drop_checkpoints(folder)
         tell(
             _doubts(loop),
-            (f"Note: {note}" for note in idle_in_the_end(job.recipe, loop.state.progress, summary["total_steps"])),
+            (
+                f"Note: {note}"
+                for note in ineffective_in_the_end(job.recipe, loop.state.progress, summary["total_steps"])
+            ),
         )
         if loop.validation and loop.validation.held_out is not None:
             say(
@@ -136,9 +139,9 @@ def _write_validation(folder: RunFolder, job: Job, loop: Loop, explained: Explai
         validator, readable = loop.validator, validation.readable
         write_predictions(folder.predictions_file, validator.predictions(validation))
         write_truth(folder, validator.cases, readable, validation.held_out)
-        assessor, scores = validator.assessor(readable), validation.scores[readable]
-        judged = judge(assessor, scores, scores if validation.held_out is None else validation.held_out[readable])
-        cases, framing = assessor.cases, Framing.of(job.recipe.stage_recipes()[-1])
+        evaluator, scores = validator.evaluator(readable), validation.scores[readable]
+        judged = judge(evaluator, scores, scores if validation.held_out is None else validation.held_out[readable])
+        cases, framing = evaluator.cases, Framing.of(job.recipe.stage_recipes()[-1])
         write_json(
             folder.review_file, review(judged, cases.ids.tolist(), job.dataset, cases.samples, framing, explained)
         )

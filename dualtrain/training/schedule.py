@@ -53,7 +53,7 @@ class Schedule:
         return step > 0 and self.epochs(step).denominator == 1
 
     def pace(self, step: int) -> Pace:
-        """For the step that follows `step` completed ones. The rate is never 0, so no step is wasted."""
+        """The learning rate after `step` completed steps. It is never 0, so no step is wasted."""
         train, index = self._train, self.phase_at(step)
         phase, steps, epoch = self.phases[index], self._steps_per_epoch[index], math.floor(self.epochs(step))
         span = phase.stage_epochs if train.schedule_per_stage else range(train.epochs)

@@ -8,15 +8,15 @@ from torch import nn
 from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.errors import UserError, quoted
-from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.models.freezing import set_frozen
 from dualtrain.models.lora import keep_updates
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
+from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.plugins import registered
 from dualtrain.runs.checkpoints import Snapshot
 from dualtrain.runs.initial_weights import load_initial_weights
-from dualtrain.training.average import Average
+from dualtrain.training.ema import ModelEma
 from dualtrain.training.state import State
 
 
@@ -58,7 +58,7 @@ def new_state(model: nn.Module, phase_models: list[PhaseModel], backend: Backend
     train = phase_models[0].recipe.train
     set_frozen(model, phase_models[-1].stateless)
     state = State(model, build_optimizer(model, train, backend.traits))
-    state.average = Average(model, train.ema) if train.ema else None
+    state.average = ModelEma(model, train.ema) if train.ema else None
     return state
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dualtrain.models.lora import is_update
 from dualtrain.models.optimizers import DEVICE_OPTIONS
 from dualtrain.runs.checkpoints import Snapshot
-from dualtrain.training.average import Average
+from dualtrain.training.ema import ModelEma
 from dualtrain.training.flat_optimizer import FlatOptimizer
 
 
@@ -63,7 +63,7 @@ class State:
     """Unwrapped, under timm's names."""
     optimizer: torch.optim.Optimizer
     progress: Progress = field(default_factory=Progress)
-    average: Average | None = None
+    average: ModelEma | None = None
     flat: FlatOptimizer | None = None
     """It holds a part of the optimizer's state meanwhile."""
     held_out_scores: np.ndarray | None = None

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from enum import Enum
 
-from dualtrain.host.budget import SHED_AT, STOP_AT
-from dualtrain.host.watch import HostWatch
+from dualtrain.system.host_budget import SHED_AT, STOP_AT
+from dualtrain.system.host_watch import HostWatch
 
 _EXIT_SECONDS = 5.0
 ADVICE = {

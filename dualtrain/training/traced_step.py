@@ -10,13 +10,13 @@ from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.loading.batch import Batch, batch_and_rest
-from dualtrain.memory.phase_model import PhaseModel
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network
 from dualtrain.models.norm import Grouping, RunningStatistics
 from dualtrain.models.optimizers import set_learning_rate, set_momentum
 from dualtrain.models.random_freezing import RandomFreezing, holding
-from dualtrain.training.average import share_at
+from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.training.ema import share_at
 from dualtrain.training.flat_optimizer import FlatOptimizer, can_be_flat, joined, parted
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State
@@ -153,7 +153,7 @@ class TracedStep:
         before = [tensor.clone() for tensor in changing]
         for parameter, part in zip(self._parameters, parted(gradient, self._parameters), strict=True):
             parameter.grad = part.clone()
-        # As data, the rate can't be mistaken for one of the graph's constants and force a compilation.
+        # As data, the learning rate can't be mistaken for one of the graph's constants and force a compilation.
         self._set_pace(pace, numbers if optimizer.defaults.get("capturable") else None)
         with holding(masks):
             optimizer.step()

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from dualtrain.data.labels import Labels
-from dualtrain.evaluation.assessing import Assessor
 from dualtrain.evaluation.cases import Cases
+from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.evaluation.retrieval import Gallery, Matches, match
 from dualtrain.evaluation.scores import in_units
 from dualtrain.evaluation.scoring import Scores, to_scores
@@ -50,22 +50,22 @@ class Validator:
         labels, target, readable = self.labels, self.labels.encoding.main, outputs.readable
         scores = in_units(target, to_scores(target, torch.from_numpy(outputs.values)).numpy())
         scores[~readable] = np.nan
-        assessor, counted = self.assessor(readable), scores[readable]
-        metrics = assessor.measure(counted) | assessor.tuned(counted)
+        evaluator, counted = self.evaluator(readable), scores[readable]
+        metrics = evaluator.measure(counted) | evaluator.tuned(counted)
         logits, learned = outputs.values[readable, : target.outputs], labels.targets[samples[readable], : target.width]
         metrics["loss"] = plain_loss(target, torch.from_numpy(logits), torch.from_numpy(learned))
         return ValidationResult(metrics, scores, readable, bool(np.isfinite(logits).all()))
 
-    def assessor(self, rows: np.ndarray) -> Assessor:
-        return Assessor(self.task, self.labels.encoding.main, self.cases.take(rows))
+    def evaluator(self, rows: np.ndarray) -> Evaluator:
+        return Evaluator(self.task, self.labels.encoding.main, self.cases.take(rows))
 
     def cross_fitted(self, final: ValidationResult, held_out: np.ndarray) -> ValidationResult:
         """The final weights' result with the metrics of `held_out`. The threshold for new data stays their own."""
         readable = final.readable & ~np.isnan(held_out).any(1)
-        assessor, counted = self.assessor(readable), held_out[readable]
-        metrics = final.metrics | assessor.measure(counted)
+        evaluator, counted = self.evaluator(readable), held_out[readable]
+        metrics = final.metrics | evaluator.measure(counted)
         if "loss" in metrics and not np.array_equal(counted, final.scores[readable]):
-            metrics["loss"] = assessor.value("loss", counted, np.empty(0))
+            metrics["loss"] = evaluator.value("loss", counted, np.empty(0))
         return replace(final, metrics=metrics, readable=readable, held_out=held_out)
 
     def predictions(self, result: ValidationResult) -> Predictions:
@@ -88,14 +88,14 @@ class Validator:
         if (queries := self._checked(score, labels.validation)) is None:
             return None
         finite, readable = finite and bool(np.isfinite(queries.values).all()), queries.readable
-        matches, assessor = (
+        matches, evaluator = (
             match([np.nan_to_num(queries.values) * readable[:, None]], [gallery]),
-            self.assessor(readable),
+            self.evaluator(readable),
         )
-        threshold = assessor.tuned(matches.table[readable]).get("threshold", math.nan)
+        threshold = evaluator.tuned(matches.table[readable]).get("threshold", math.nan)
         # As predictions.csv holds them, so that `evaluate` gives the same figure.
         scores = np.where(readable[:, None], matches.as_stored(threshold).table, np.nan)
-        metrics = assessor.measure(scores[readable]) if finite else {"map5": math.nan}
+        metrics = evaluator.measure(scores[readable]) if finite else {"map5": math.nan}
         return ValidationResult(metrics | {"threshold": threshold}, scores, readable, finite, gallery)
 
     def _checked(self, score: Score, samples: np.ndarray) -> Scores | None:

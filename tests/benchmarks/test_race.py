@@ -11,7 +11,7 @@ import pytest
 import dualtrain
 from benchmarks.race import contestants, turns
 from benchmarks.race.contestants import Contestant
-from benchmarks.race.heat import Heat, Result, measure, trial_verdicts, ways_taken
+from benchmarks.race.heat import Heat, Result, measure, speedups_taken, trial_verdicts
 from benchmarks.race.processes import Failed, OutOfTime, run
 from benchmarks.race.table import table
 from benchmarks.race.targets import verdicts
@@ -95,7 +95,9 @@ def test_the_time_goes_to_the_first_contestants_and_the_rest_are_named(monkeypat
 
 def test_the_table_names_the_ways_in_the_plan(tmp_path):
     (tmp_path / "plan.json").write_text('{"stages": [{"compiled": true, "graphed": false, "autotuned": true}]}')
-    standings = turns.Standings({"dualtrain": [Result(speed, 1, 2, ways=ways_taken(tmp_path)) for speed in (3, 9, 4)]})
+    standings = turns.Standings(
+        {"dualtrain": [Result(speed, 1, 2, ways=speedups_taken(tmp_path)) for speed in (3, 9, 4)]}
+    )
     _, limit, row, _ = table(standings, 10, 3)
     assert limit.startswith("| limit | | 10.0 |")
     assert row.startswith("| dualtrain (compiled, autotuned) | 3 | 4.0 (3.0 to 9.0) |")

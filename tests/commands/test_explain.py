@@ -86,7 +86,7 @@ def test_without_input_each_of_the_worst_is_explained_by_the_fold_that_held_it_o
 def test_the_report_has_curves_and_the_heat_maps_that_there_was_time_for(recipe, monkeypatch, seconds):
     from sklearn.metrics import roc_auc_score
 
-    monkeypatch.setattr("dualtrain.training.explaining._SECONDS", seconds)
+    monkeypatch.setattr("dualtrain.training.heat_maps._SECONDS", seconds)
     run = dualtrain.train(recipe, {"train.lr": 1e-4, "run.report": True})
     review, page = json.loads((run.dir / "review.json").read_text()), (run.dir / "report.html").read_text()
     assert page.count('alt="Heat map"') == len(review["mistakes"]) * bool(seconds) and review["mistakes"]

@@ -16,10 +16,10 @@ from dualtrain.inference.exporting import graphs
 from dualtrain.inference.exporting.framer import Framer
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
-from dualtrain.loading.order import Share
 from dualtrain.loading.requests import scoring_requests
-from dualtrain.loading.resample import resample
+from dualtrain.loading.sampler import Share
 from dualtrain.recipe.schema import Augment
+from dualtrain.transforms.resample import resample
 from tests.commands.test_load import scores_of
 from tests.support.tables import table_row, write_table
 from tests.support.tasks import TASKS

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dualtrain
-from dualtrain.diagnosis.proof import rows
+from dualtrain.commands.doctor.selftest import verdicts
 from tests.support.tiny import pack_tiny, tiny_pixels, tiny_recipe
 
 pytestmark = pytest.mark.cuda
@@ -48,7 +48,7 @@ def test_the_prediction_is_within_a_tenth_of_the_peak_and_not_under_it(
     figures = plan["tensor_bytes"], plan["predicted_bytes"], peak, torch.cuda.max_memory_reserved()
     record_property("tensor, predicted, peak and reserved bytes", figures)
     assert "Out of memory" not in capfd.readouterr().err
-    row = rows.predicted_memory(plan["predicted_bytes"], peak)
+    row = verdicts.predicted_memory(plan["predicted_bytes"], peak)
     assert row.level == "ok", row
 
 

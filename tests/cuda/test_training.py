@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import dualtrain
-from dualtrain.diagnosis.findings import as_table
-from dualtrain.diagnosis.proof.proving import prove
-from dualtrain.diagnosis.proof.rows import ROUNDING
+from dualtrain.commands.doctor.findings import as_table
+from dualtrain.commands.doctor.selftest.runs import run_selftest
+from dualtrain.commands.doctor.selftest.verdicts import ROUNDING
 from dualtrain.recipe.schema import Hardware
 from tests.support import layouts
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
@@ -87,7 +87,7 @@ def test_each_further_step_waits_for_the_gpu_once(trained):
 
 
 def test_every_row_of_the_full_checkup_holds():
-    findings = prove(Hardware(backend="cuda"), timeout=90)
+    findings = run_selftest(Hardware(backend="cuda"), timeout=90)
     print(as_table(findings))
     levels = {finding.check: finding.level for finding in findings if finding.level != "skipped"}
     assert levels == dict.fromkeys(["machine", "agreement", "resume", "memory", "speed", "precision"], "ok")

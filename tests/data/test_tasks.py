@@ -7,7 +7,7 @@ import dualtrain
 from dualtrain.data.class_names import look_alikes
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.labels import read_labels
-from dualtrain.loading.order import SampleOrder, balanced_frequencies
+from dualtrain.loading.sampler import SampleOrder, balanced_frequencies
 from tests.support.tables import table_row, write_table
 from tests.support.tiny import tiny_recipe
 

@@ -4,13 +4,13 @@ from scipy.special import expit, ndtr, softmax
 
 import dualtrain
 from dualtrain.data.targets import LabelSpace
-from dualtrain.evaluation.assessing import Assessor
+from dualtrain.evaluation.bootstrap import Draws
+from dualtrain.evaluation.bootstrap_metrics import resampled
 from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.comparing import Entry, compare
 from dualtrain.evaluation.definitions import METRICS
+from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.evaluation.metrics import one_metric
-from dualtrain.evaluation.resampled_metrics import resampled
-from dualtrain.evaluation.resampling import Draws
 from dualtrain.evaluation.scores import as_scores
 from dualtrain.evaluation.seeds import gaps
 from dualtrain.recipe.task import Task
@@ -33,8 +33,8 @@ def cases(truth, groups=None, pools=None, folds=None):
     )
 
 
-def assessor(truth, metrics, groups=None):
-    return Assessor(Task(kind="binary", metrics=metrics), BINARY, cases(truth, groups))
+def evaluator(truth, metrics, groups=None):
+    return Evaluator(Task(kind="binary", metrics=metrics), BINARY, cases(truth, groups))
 
 
 def chances(logits):
@@ -61,15 +61,15 @@ def test_a_draw_gives_the_metric_of_its_rows_repeated(name, kind, blank, classes
     truth = (
         random.integers(min(classes, 7 if kind in ("multiclass", "regression") else 2), size=(90, target.width)) * 1.0
     )
-    perfect = as_scores(target, truth)
-    scores = perfect + random.normal(size=perfect.shape)
+    y_true = as_scores(target, truth)
+    scores = y_true + random.normal(size=y_true.shape)
     if kind != "regression":  # Rounded, for ties.
         scores = (softmax(scores, 1) if kind == "multiclass" else expit(scores)).round(2)
-    perfect = as_scores(target, np.where(random.random(truth.shape) < blank, np.nan, truth))
+    y_true = as_scores(target, np.where(random.random(truth.shape) < blank, np.nan, truth))
     draws = Draws(np.arange(90) // 3, random.poisson(1, (6, 30)).astype(np.float32))
     rows = [np.arange(90).repeat(weights.astype(int).repeat(3)) for weights in draws.weights]
-    expected = [one_metric(name, target, perfect[each], scores[each]) for each in rows]
-    assert resampled(name, target, perfect, scores, draws) == pytest.approx(expected, abs=1e-6, nan_ok=True)
+    expected = [one_metric(name, target, y_true[each], scores[each]) for each in rows]
+    assert resampled(name, target, y_true, scores, draws) == pytest.approx(expected, abs=1e-6, nan_ok=True)
 
 
 @pytest.mark.slow
@@ -81,11 +81,11 @@ def test_intervals_hold_the_truth_92_to_98_times_in_100_with_correlated_groups(c
     held, held_as_if_unrelated = dict.fromkeys(true, 0), 0
     for _ in range(turns):
         truth, groups, logits = patients(random, count)
-        judge = assessor(truth, list(true), groups)
+        judge = evaluator(truth, list(true), groups)
         for name, interval in judge.intervals(judge.estimates(chances(logits), None)).items():
             held[name] += interval.low <= true[name] <= interval.high
         if count == 30:
-            naive = assessor(truth, ["accuracy"]).estimate("accuracy", chances(logits), None).interval()
+            naive = evaluator(truth, ["accuracy"]).estimate("accuracy", chances(logits), None).interval()
             held_as_if_unrelated += naive.low <= true["accuracy"] <= naive.high
     assert all(0.92 <= each / turns <= 0.98 for each in held.values()), held
     assert held_as_if_unrelated / turns < 0.85
@@ -98,14 +98,14 @@ def test_many_groups_and_many_positives_get_the_width_of_a_plain_bootstrap():
     truth, groups, logits = patients(random, 1500, 2)
     picks = (np.add.outer(2 * random.integers(1500, size=1500), [0, 1]).ravel() for _ in range(300))
     spread = np.std([roc_auc_score(truth[rows], logits[rows]) for rows in picks])
-    interval = assessor(truth, ["roc_auc"], groups).estimate("roc_auc", chances(logits), None).interval()
+    interval = evaluator(truth, ["roc_auc"], groups).estimate("roc_auc", chances(logits), None).interval()
     assert interval.value == pytest.approx(roc_auc_score(truth, logits))
     assert interval.high - interval.low == pytest.approx(3.92 * spread, rel=0.12)
 
 
 def test_a_flawless_score_on_few_samples_is_not_certain():
     truth = np.arange(40) < 4
-    judge = assessor(truth, ["accuracy", "roc_auc"])
+    judge = evaluator(truth, ["accuracy", "roc_auc"])
     intervals = judge.intervals(judge.estimates(chances(8 * truth - 4.0), None))
     assert intervals["accuracy"] == dualtrain.Interval(1, pytest.approx(0.025 ** (1 / 40)), 1)
     assert intervals["roc_auc"].low == pytest.approx(0.025 ** (1 / 4))
@@ -115,7 +115,7 @@ def test_a_flawless_score_on_few_samples_is_not_certain():
 def test_a_difference_on_few_samples_is_not_clear(wrong, clear):
     truth = np.arange(60) % 2
     worse = np.where(np.arange(60) < wrong, 1 - truth, truth)
-    result = compared(assessor(truth, ["accuracy"]), chances(4 * truth - 2.0), chances(4 * worse - 2.0))[0]
+    result = compared(evaluator(truth, ["accuracy"]), chances(4 * truth - 2.0), chances(4 * worse - 2.0))[0]
     assert (result.runs[1].difference["accuracy"].high < 0) == clear
 
 
@@ -131,7 +131,7 @@ def test_a_blend_of_useless_runs_is_no_gain(metric):
     for _ in range(20):
         truth, groups, _ = patients(random, 40)
         tables = [chances(patients(random, 40)[2]) for _ in range(5)]
-        gains += compared(assessor(truth, [metric], groups), *tables)[0].blend.gain
+        gains += compared(evaluator(truth, [metric], groups), *tables)[0].blend.gain
     assert gains == 0
 
 
@@ -139,7 +139,7 @@ def test_runs_that_err_apart_blend_to_a_gain_and_a_useless_one_gets_no_weight():
     random = np.random.default_rng(0)
     truth = random.random(1500) < 0.3
     tables = [chances(strength * (truth - 0.5) + random.normal(size=1500)) for strength in (1.2, 1.2, 0)]
-    result, _ = compared(assessor(truth, ["roc_auc"]), *tables)
+    result, _ = compared(evaluator(truth, ["roc_auc"]), *tables)
     assert result.blend.gain and result.blend.weights["2"] < 0.15
     assert result.blend.metrics["roc_auc"].value == pytest.approx(ndtr(1.2), abs=0.02)
     worst, second = (result.runs[place].difference["roc_auc"] for place in (2, 1))
@@ -150,14 +150,14 @@ def test_ranks_win_where_one_run_has_another_scale_and_do_not_depend_on_the_batc
     random = np.random.default_rng(0)
     truth = random.random(1500) < 0.3
     tables = [chances(1.2 * truth + random.normal(size=1500) + shift) for shift in (0, -9)]
-    result, blend = compared(assessor(truth, ["roc_auc"]), *tables)
+    result, blend = compared(evaluator(truth, ["roc_auc"]), *tables)
     assert result.blend.method == "ranks" and result.blend.gain
     assert blend(BINARY, [table[:1] for table in tables]) == pytest.approx(blend(BINARY, tables)[:1])
 
 
 def test_a_paired_difference_is_sharper_than_the_runs_own_intervals():
     truth, groups, logits = patients(np.random.default_rng(0), 60)
-    result, _ = compared(assessor(truth, ["roc_auc"], groups), chances(logits), chances(logits + 0.1 * truth))
+    result, _ = compared(evaluator(truth, ["roc_auc"], groups), chances(logits), chances(logits + 0.1 * truth))
     assert (
         result.runs[1].difference["roc_auc"].high < 0
         and result.runs[1].metrics["roc_auc"].high > result.metrics["roc_auc"].value
@@ -172,7 +172,7 @@ def test_the_temperature_undoes_overconfidence(kind):
         truth, scores = (logits + random.gumbel(size=logits.shape)).argmax(1), softmax(3 * logits, 1)
     else:
         truth, scores = random.random(logits.shape) < expit(logits), as_scores(target, expit(3 * logits))
-    result, blend = compared(Assessor(Task(kind=kind, metrics=["loss"]), target, cases(truth)), scores)
+    result, blend = compared(Evaluator(Task(kind=kind, metrics=["loss"]), target, cases(truth)), scores)
     assert blend.temperature == result.temperature.value == pytest.approx(3, rel=0.1)
     assert result.temperature.difference.high < 0
 
@@ -181,9 +181,9 @@ def test_f1_is_not_flattered_by_its_threshold():
     random, honest, tuned = np.random.default_rng(0), [], []
     for _ in range(15):
         truth = np.arange(60) < 12
-        judge, scores = assessor(truth, ["f1"]), chances(truth + random.normal(size=60))
+        judge, scores = evaluator(truth, ["f1"]), chances(truth + random.normal(size=60))
         honest.append(judge.estimate("f1", scores, judge.held_out_thresholds(scores)).value)
-        tuned.append(one_metric("f1", BINARY, judge.perfect, scores))
+        tuned.append(one_metric("f1", BINARY, judge.y_true, scores))
     assert np.mean(honest) < np.mean(tuned) - 0.05
 
 

@@ -3,8 +3,8 @@ import pytest
 from sklearn import metrics as sk
 
 from dualtrain.data.targets import LabelSpace
-from dualtrain.evaluation.assessing import Assessor
 from dualtrain.evaluation.cases import Cases
+from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.evaluation.retrieval import NEW, Gallery, best_threshold, match
 from dualtrain.recipe.task import Task
 
@@ -13,8 +13,8 @@ def measure(task, target, truth, scores, pools):
     """Rows 0, 4, 8 and so on form one of four folds."""
     rows, blank = np.arange(len(truth)), np.full(len(truth), "", object)
     pools = blank if pools is None else pools.astype(str).astype(object)
-    assessor = Assessor(task, target, Cases(rows.astype(str), rows, truth.astype(float), blank, pools, rows % 4))
-    return assessor.measure(scores) | assessor.tuned(scores)
+    evaluator = Evaluator(task, target, Cases(rows.astype(str), rows, truth.astype(float), blank, pools, rows % 4))
+    return evaluator.measure(scores) | evaluator.tuned(scores)
 
 
 def cross_fitted_f1(truth, scores):

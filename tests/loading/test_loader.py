@@ -14,10 +14,10 @@ import dualtrain
 from dualtrain.data.shards import ShardSet
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
-from dualtrain.loading.order import Share
 from dualtrain.loading.requests import scoring_requests
-from dualtrain.loading.resample import resample
+from dualtrain.loading.sampler import Share
 from dualtrain.recipe.schema import Augment
+from dualtrain.transforms.resample import resample
 from tests.support.tiny import pack_tiny, tiny_pixels
 
 FRAMING = Framing((16, 16), "stretch", Augment())

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import dualtrain
-from dualtrain.memory.own_model import EagerSaver
-from dualtrain.memory.savings import BLOCK, NORMS, Savings, apply_savings
+from dualtrain.memory.apply.policy import BLOCK, NORMS, CheckpointPolicy, apply_policy
+from dualtrain.memory.own_model import EagerRecomputer
 from tests.support.habits import BLOCK_HABITS, EXACT_LOOPS, PARENT_HABITS, REFUSABLE_LOOPS, Net, after_loop
 from tests.support.own_models import Applying, after_passes, assert_same
 
@@ -18,15 +18,15 @@ IMAGES = torch.randn(6, 3, 8, 8, dtype=torch.float64, generator=torch.Generator(
 READERS = ["reads an attribute", "reads a nested setting", "reads a buffer", "drops values"]
 
 
-def net_and_copy(habits, savings, parent="only calls"):
+def net_and_copy(habits, policy, parent="only calls"):
     torch.manual_seed(0)
     plain = Net(habits, parent).double()
-    apply_savings(saving := copy.deepcopy(plain), savings, EagerSaver(), checked=True)
+    apply_policy(saving := copy.deepcopy(plain), policy, EagerRecomputer(), checked=True)
     return plain, saving
 
 
-def each_block(habits, rung):
-    return Savings({f"blocks.{index}": rung for index in range(len(habits))})
+def each_block(habits, strategy):
+    return CheckpointPolicy({f"blocks.{index}": strategy for index in range(len(habits))})
 
 
 @pytest.mark.slow
@@ -46,10 +46,10 @@ def test_a_drawn_model_under_a_drawn_loop_is_exact_or_refused(seed):
             assert_same(found, expected, 1e-7)
 
 
-@pytest.mark.parametrize("rung", [BLOCK, NORMS, "parts-3"])
+@pytest.mark.parametrize("strategy", [BLOCK, NORMS, "parts-3"])
 @pytest.mark.parametrize("loop", EXACT_LOOPS)
-def test_a_recomputation_sees_what_its_forward_pass_saw(loop, rung):
-    plain, saving = net_and_copy(READERS, each_block(READERS, rung))
+def test_a_recomputation_sees_what_its_forward_pass_saw(loop, strategy):
+    plain, saving = net_and_copy(READERS, each_block(READERS, strategy))
     assert_same(after_loop(saving, loop, IMAGES), after_loop(plain, loop, IMAGES), 1e-7)
 
 
@@ -63,11 +63,11 @@ def test_a_block_is_chunked_only_where_that_is_exact(habit):
 
 @pytest.mark.parametrize("parent", ["sets attributes for one call", "sets the mode for one call"])
 def test_each_block_of_a_run_has_the_attributes_of_its_own_call(parent):
-    plain, saving = net_and_copy(READERS[:2], Savings(runs=((("blocks.0", "blocks.1"), BLOCK),)), parent)
+    plain, saving = net_and_copy(READERS[:2], CheckpointPolicy(runs=((("blocks.0", "blocks.1"), BLOCK),)), parent)
     assert_same(after_loop(saving, "is plain", IMAGES), after_loop(plain, "is plain", IMAGES))
 
 
-@pytest.mark.parametrize("rung", [BLOCK, "parts-2"])
+@pytest.mark.parametrize("strategy", [BLOCK, "parts-2"])
 @pytest.mark.parametrize(
     ("loop", "words"),
     [
@@ -76,9 +76,9 @@ def test_each_block_of_a_run_has_the_attributes_of_its_own_call(parent):
         ("sets a global", "Recomputing Block gives other values"),
     ],
 )
-def test_what_cannot_be_restored_is_refused(loop, words, rung):
+def test_what_cannot_be_restored_is_refused(loop, words, strategy):
     with pytest.raises(dualtrain.UserError, match=words):
-        after_loop(net_and_copy(["reads a global"], each_block([0], rung))[1], loop, IMAGES)
+        after_loop(net_and_copy(["reads a global"], each_block([0], strategy))[1], loop, IMAGES)
 
 
 def test_a_chunked_block_that_starts_to_mix_for_a_hidden_reason_is_refused():
@@ -98,7 +98,7 @@ def test_an_input_that_a_chunked_block_ignores_gets_no_gradient():
         def forward(self, _, x):
             return super().forward(x)
 
-    apply_savings(block := Second(nn.Identity()).double(), Savings({"": "parts-2"}), EagerSaver())
+    apply_policy(block := Second(nn.Identity()).double(), CheckpointPolicy({"": "parts-2"}), EagerRecomputer())
     ignored, used = (IMAGES.clone().requires_grad_() for _ in range(2))
     block(ignored, used).sum().backward()
     assert ignored.grad is None and used.grad is not None

@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from dualtrain.memory.search import LEVELS, Option, Search
+from dualtrain.memory.solver.search import LEVELS, Option, Search
 
 
 @pytest.mark.parametrize("seed", range(20))

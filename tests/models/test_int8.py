@@ -4,8 +4,8 @@ import torch
 import dualtrain
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
-from dualtrain.memory.planner import choose_phase
-from dualtrain.memory.savings import Savings
+from dualtrain.memory.apply.policy import CheckpointPolicy
+from dualtrain.planning.planner import choose_phase
 from tests.support.families import family_phase_model, one_pass
 from tests.support.peak import allocated_peak
 from tests.support.results import largest_difference, read_weights
@@ -31,7 +31,7 @@ def test_it_saves_memory_and_recomputes_nothing():
     overrides = "train.image_size=224", "train.int8_activations=true", "hardware.memory=min"
     phase_model = family_phase_model("efficientnet", *overrides)
     stage = choose_phase(phase_model, BACKEND.target())
-    assert stage.savings == Savings() and stage.activation_bytes < 0.7 * plain.activation_bytes
+    assert stage.policy == CheckpointPolicy() and stage.activation_bytes < 0.7 * plain.activation_bytes
     # Quantising happens inside operators, whose scratch space the independent count leaves out.
     assert allocated_peak(lambda: real_steps(phase_model, stage, BACKEND)) <= stage.tensor_bytes
 

@@ -6,13 +6,13 @@ from torch import nn
 from benchmarks.traffic.kernels import Counter
 from dualtrain.backends.eager.groups import RankGroup
 from dualtrain.backends.targets import cuda_traits
-from dualtrain.models.joined_norm import JoinedByFormula, JoinedByKernels
 from dualtrain.models.norm import GroupedNorm, Grouping, RunningStatistics
+from dualtrain.models.sync_batchnorm import SyncBatchNormByFormula, SyncBatchNormByKernels
 from tests.support.joining import CASES, assert_joined_equals_whole
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("joined", [JoinedByFormula, JoinedByKernels])
+@pytest.mark.parametrize("joined", [SyncBatchNormByFormula, SyncBatchNormByKernels])
 def test_a_joined_norm_equals_batch_norm_on_the_whole_batch(joined, case):
     assert_joined_equals_whole(joined, *case)
 

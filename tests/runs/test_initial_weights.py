@@ -34,8 +34,8 @@ def logits_from(path, **options):
 def test_a_checkpoint_of_timms_saver_gives_its_average_or_its_model(tmp_path, capsys):
     model, average = resnet(0), timm.utils.ModelEmaV3(resnet(1))
     optimizer, args = torch.optim.SGD(model.parameters()), argparse.Namespace(model="test_resnet")
-    saver = timm.utils.CheckpointSaver(model, optimizer, args, average, checkpoint_dir=str(tmp_path))
-    saver.save_checkpoint(0, 1.0)
+    recomputer = timm.utils.CheckpointSaver(model, optimizer, args, average, checkpoint_dir=str(tmp_path))
+    recomputer.save_checkpoint(0, 1.0)
     assert torch.equal(logits_from(tmp_path / "last.pth.tar"), average.module(IMAGES))
     count = len(model.state_dict())
     assert capsys.readouterr().err.endswith(

@@ -5,13 +5,13 @@ import torch
 import dualtrain
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.noise import with_noise
-from dualtrain.memory.chunks import separable_front
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.savings import BLOCK, CHUNKS, Savings, apply_savings
+from dualtrain.memory.apply.channel_chunking import separable_front
+from dualtrain.memory.apply.policy import BLOCK, CHANNEL_CHUNKS, CheckpointPolicy, apply_policy
 from dualtrain.models.blocks import compilable_blocks, find_blocks
 from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network, place_model
 from dualtrain.models.norm import RunningStatistics
+from dualtrain.planning.phase_model import PhaseModel
 
 _RANDOM = {"drop_rate": 0.2, "drop_path_rate": 0.3}
 FAMILIES = {
@@ -35,29 +35,31 @@ def family_phase_model(family, *overrides):
     return PhaseModel.examine(recipe, 3, Canvas(3, *recipe.train.image_size))
 
 
-def savings_for(model, rung):
+def policy_for(model, strategy):
     """The rung on every block that can take it."""
-    if isinstance(rung, Savings):
-        return rung
+    if isinstance(strategy, CheckpointPolicy):
+        return strategy
     blocks = [name for name in find_blocks(model) if list(model.get_submodule(name).parameters())]
-    if rung in CHUNKS:
-        return Savings({name: rung if separable_front(model.get_submodule(name)) else BLOCK for name in blocks})
-    if rung != "nested":
-        return Savings(dict.fromkeys(blocks, rung) if rung else {})
+    if strategy in CHANNEL_CHUNKS:
+        return CheckpointPolicy(
+            {name: strategy if separable_front(model.get_submodule(name)) else BLOCK for name in blocks}
+        )
+    if strategy != "nested":
+        return CheckpointPolicy(dict.fromkeys(blocks, strategy) if strategy else {})
     outer = tuple(
         (tuple(f"{name}.{child}" for child, _ in run.named_children()), BLOCK)
         for name, run in model.named_modules()
         if type(run) is torch.nn.Sequential and not any(f"{name}.".startswith(f"{block}.") for block in blocks)
     )
     assert outer
-    return Savings(dict.fromkeys(blocks, BLOCK), outer)
+    return CheckpointPolicy(dict.fromkeys(blocks, BLOCK), outer)
 
 
-def one_pass(phase_model, backend, rung, seed=0, compiled=False):
+def one_pass(phase_model, backend, strategy, seed=0, compiled=False):
     """Every trainable parameter's gradient and every buffer, after a pass and the statistics' update."""
     train = phase_model.recipe.train
     model = place_model(phase_model.build(backend.traits), backend)
-    apply_savings(model, savings_for(model, rung), backend, compilable_blocks(model) if compiled else ())
+    apply_policy(model, policy_for(model, strategy), backend, compilable_blocks(model) if compiled else ())
     grouping = phase_model.layout(1).grouping(train.batch_size, backend)
     statistics = RunningStatistics(model, grouping)
     batch = backend.place(with_noise(phase_model.blank_batch(train.batch_size, backend.staging)))
@@ -80,13 +82,13 @@ def assert_same_pass(found, expected, tolerance=1e-4):
         assert (found[name] - tensor).abs().max() <= tolerance * max(tensor.abs().max().item(), floor), name
 
 
-def compare_rungs(family, rungs, backend):
+def compare_strategies(family, strategies, backend):
     """For a launcher: each rung against the plain pass, with a frozen stem and without. Returns how many it did."""
     compared = 0
     for freeze in (0, 3):
         phase_model = family_phase_model(family, f"train.freeze={freeze}")
         plain = one_pass(phase_model, backend, None)
-        for rung in rungs:
-            assert_same_pass(one_pass(phase_model, backend, rung), plain)
+        for strategy in strategies:
+            assert_same_pass(one_pass(phase_model, backend, strategy), plain)
             compared += 1
     return compared

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from dualtrain.training import step
-from dualtrain.training.feed import Feed
+from dualtrain.training.prefetcher import Prefetcher
 from dualtrain.training.state import State
 
 
@@ -30,7 +30,7 @@ FAULTS = {
     "replicas": lambda: _after(step.Step, "_update", _nudge_rank_1),
     "resume": lambda: _after(State, "restore", lambda self: self.optimizer.state.clear()),
     "memory": lambda: _after(step.Step, "_pass", lambda _: torch.ones(40_000_000)),
-    "speed": lambda: _after(Feed, "_advance", lambda _: time.sleep(1.5)),
+    "speed": lambda: _after(Prefetcher, "_advance", lambda _: time.sleep(1.5)),
 }
 
 

@@ -53,7 +53,7 @@ def pretend_gpu(monkeypatch):
         return replay
 
     monkeypatch.setattr(
-        launcher, "cpu_traits", lambda precision: replace(cpu_traits(precision), gpu=True, joined_norm_kernels=True)
+        launcher, "cpu_traits", lambda precision: replace(cpu_traits(precision), gpu=True, sync_batch_norm_kernels=True)
     )
     monkeypatch.setattr(EagerBackend, "capture", capture)
     return replays

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from dualtrain.loading.order import SampleOrder
+from dualtrain.loading.sampler import SampleOrder
 from tests.support.results import read_table
 from tests.support.tiny import CLASSES
 

@@ -8,9 +8,9 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed._tools.mod_tracker import ModTracker
 
 from dualtrain.backends.tracing import TracingBackend
-from dualtrain.memory.phase_trace import fake_model
-from dualtrain.memory.savings import apply_savings
+from dualtrain.memory.apply.policy import apply_policy
 from dualtrain.models.network import place_model
+from dualtrain.planning.phase_trace import fake_model
 from dualtrain.training.schedule import Pace
 from dualtrain.training.startup import new_state
 from dualtrain.training.step import Step
@@ -29,10 +29,10 @@ class _Tracker(MemTracker):
 
 
 def _step(phase_model, stage, backend, model):
-    apply_savings(model, stage.savings, backend)
+    apply_policy(model, stage.policy, backend)
     grouping = phase_model.layout(backend.replicas).grouping(stage.micro_batch, backend)
     parts = new_state(model, [phase_model], backend), phase_model, backend, grouping, stage.accumulation
-    return Step(*parts, images_at_once=stage.savings.images_at_once)
+    return Step(*parts, images_at_once=stage.policy.images_at_once)
 
 
 def real_steps(phase_model, stage, backend):

@@ -28,9 +28,11 @@ def test_with_inductor_recomputation_and_two_ranks_a_run_equals_the_eager_one(re
     run("ranks", *common, f"run.dir={eager}", "hardware.memory=auto")
     run("ranks", *common, f"run.dir={compiled}", "hardware.compile=true", timeout=1200)
     for stage in json.loads((compiled / "plan.json").read_text())["stages"]:
-        savings = stage["savings"]
-        pieces = [*(([name], rung) for name, rung in savings["blocks"].items()), *savings["runs"]]
-        assert stage["compiled"] and any(rung == "block" and {"1.0", "1.1"} & set(names) for names, rung in pieces)
+        policy = stage["savings"]
+        pieces = [*(([name], strategy) for name, strategy in policy["blocks"].items()), *policy["runs"]]
+        assert stage["compiled"] and any(
+            strategy == "block" and {"1.0", "1.1"} & set(names) for names, strategy in pieces
+        )
     assert list((tmp_path / "cache/inductor").rglob("*.so"))
     assert 0 < largest_difference(read_weights(compiled), read_weights(eager)) < 1e-4
     assert (

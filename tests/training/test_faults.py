@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dualtrain
-from dualtrain.loading.order import SampleOrder
+from dualtrain.loading.sampler import SampleOrder
 from tests.support.forks import REPLICA_MARK
 from tests.support.reference import train_plainly
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
@@ -118,7 +118,7 @@ def test_a_read_that_fails_twice_is_tried_again_and_changes_nothing(recipe, tmp_
             raise failures.pop()
         return open(path, mode)
 
-    monkeypatch.setattr("dualtrain.storage.transfer.open", flaky, raising=False)
+    monkeypatch.setattr("dualtrain.system.transfer.open", flaky, raising=False)
     assert_identical(dualtrain.train(recipe).dir, unbroken)
     assert not failures
 

@@ -41,7 +41,7 @@ def test_shedding_ends_the_loading_ahead_and_changes_no_result(recipe, tmp_path,
     roomy = dualtrain.train(recipe, {"run.dir": tmp_path / "roomy"}).dir
     assert max(ahead) >= 2
     ahead.clear()
-    monkeypatch.setattr("dualtrain.host.watch.machine_pressure", lambda: 0.9)
+    monkeypatch.setattr("dualtrain.system.host_watch.machine_pressure", lambda: 0.9)
     assert_identical(dualtrain.train(recipe).dir, roomy)
     assert set(ahead) == {0}
 

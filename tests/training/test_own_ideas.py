@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dualtrain
-from dualtrain.loading.order import SampleOrder
+from dualtrain.loading.sampler import SampleOrder
 from dualtrain.models.lora import add_lora, merged
 from dualtrain.recipe.schema import Lora
 from tests.support.reference import read_image

@@ -137,7 +137,9 @@ def test_in_a_notebook_the_time_limit_counts_from_the_kernels_start(recipe, monk
 
 @pytest.mark.parametrize(("parent", "counts_from_parent"), [("ipykernel_launcher", True), ("scheduler", False)])
 def test_a_command_in_a_notebooks_cell_counts_from_the_kernels_start(tmp_path, parent, counts_from_parent):
-    child = "import psutil; from dualtrain.host.clock import *; print(psutil.Process().create_time() - command_start())"
+    child = (
+        "import psutil; from dualtrain.system.clock import *; print(psutil.Process().create_time() - command_start())"
+    )
     (tmp_path / f"{parent}.py").write_text(
         f"import subprocess, sys, time\ntime.sleep(0.5)\nsubprocess.run([sys.executable, '-c', {child!r}], check=True)"
     )

@@ -18,7 +18,7 @@ from dualtrain.backends.eager.replicating import Alone, DataParallel, SummedAfte
 from dualtrain.backends.protocol import DTYPES, Launcher, Target, Traits
 from dualtrain.backends.targets import cpu_target
 from dualtrain.loading.batch import Batch
-from dualtrain.storage.cache import cache_folder
+from dualtrain.system.cache import cache_folder
 
 _OUT_OF_MEMORY = ("can't allocate memory", "unable to find an engine", "_STATUS_ALLOC_FAILED", ": out of memory")
 """As the libraries say it. cuDNN finds no engine when none has room for its workspace."""

@@ -23,8 +23,8 @@ from dualtrain.backends.processes.signals import STOP_SIGNALS, SUPERVISED, exit_
 from dualtrain.backends.processes.supervising import supervise
 from dualtrain.backends.protocol import Backend, Launcher, Result
 from dualtrain.errors import RunError
-from dualtrain.host.cgroups import usable_cores
-from dualtrain.host.notebooks import in_notebook
+from dualtrain.system.cgroups import usable_cores
+from dualtrain.system.notebooks import in_notebook
 
 _CHILD = "import sys; from dualtrain.backends.processes.launcher import serve; serve(*sys.argv[1:])"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dualtrain.errors import RunError, UserError
-from dualtrain.storage.atomic import writing
+from dualtrain.system.atomic import writing
 
 
 def post(mailbox: Path, name: str, content: Any) -> None:

@@ -32,8 +32,8 @@ from dualtrain.backends.targets import xla_traits
 from dualtrain.backends.xla.rehearsal import Lockstep, is_rehearsal, rehearsal_environment
 from dualtrain.console import warn_of_change
 from dualtrain.errors import RunError, UserError
-from dualtrain.host.cgroups import usable_cores
 from dualtrain.recipe.schema import Precision
+from dualtrain.system.cgroups import usable_cores
 
 _STRAGGLER_SECONDS = 20
 _SET_UP_LOCK = threading.Lock()

@@ -16,7 +16,6 @@ from rich.console import Console
 from rich.progress import track
 
 from dualtrain.errors import UserError
-from dualtrain.host.cgroups import usable_cores
 from dualtrain.images.bands import pack_bands
 from dualtrain.images.codecs import PackedImage, for_source, pack_bytes, pack_pixels
 from dualtrain.images.dropped import Dropped, check_dropped
@@ -28,8 +27,9 @@ from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.images.stacks import read_levels
 from dualtrain.images.survey import Wishes, surveyed
-from dualtrain.storage.atomic import atomically
-from dualtrain.storage.cache import locked
+from dualtrain.system.atomic import atomically
+from dualtrain.system.cache import locked
+from dualtrain.system.cgroups import usable_cores
 
 SHAPE_COLUMNS = ("height", "width", "channels", "bits")
 

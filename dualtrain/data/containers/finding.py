@@ -10,8 +10,8 @@ from braceexpand import braceexpand
 from dualtrain.data.containers.kinds import START_BYTES, kind_of
 from dualtrain.data.roles import role_of
 from dualtrain.errors import UserError
-from dualtrain.storage.addresses import base_name, checked, is_http, join
-from dualtrain.storage.transfer import describe, list_folder, read_range
+from dualtrain.system.addresses import base_name, checked, is_http, join
+from dualtrain.system.transfer import describe, list_folder, read_range
 
 MAX_FILES = 100_000
 _CONTAINER = re.compile(r"\.(tar|tgz|tfrec|tfrecords?)(-\d+-of-\d+)?(\.gz|\.bz2|\.xz|\.zst)?$", re.IGNORECASE)

@@ -25,10 +25,10 @@ from dualtrain.images.files import skipped_notes
 from dualtrain.images.header import Header
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Hardware, Source
-from dualtrain.storage.addresses import absolute
-from dualtrain.storage.cache import cache_folder
-from dualtrain.storage.retries import reason
-from dualtrain.storage.transfer import describe_all
+from dualtrain.system.addresses import absolute
+from dualtrain.system.cache import cache_folder
+from dualtrain.system.retries import reason
+from dualtrain.system.transfer import describe_all
 
 _FILES_AT_ONCE = 8
 _CONVERTED_FILES = 8

@@ -19,10 +19,10 @@ from dualtrain.data.containers.tfrecords import scan_tfrecords
 from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, with_provenance
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Source
-from dualtrain.storage.addresses import base_name
-from dualtrain.storage.atomic import atomically
-from dualtrain.storage.cache import locked
-from dualtrain.storage.transfer import Entry, open_stream
+from dualtrain.system.addresses import base_name
+from dualtrain.system.atomic import atomically
+from dualtrain.system.cache import locked
+from dualtrain.system.transfer import Entry, open_stream
 
 VERSION = 4
 """Part of each index's name, so an index of another version is made again."""

@@ -11,11 +11,11 @@ from pathlib import Path
 from dualtrain.data.tables.formulas import unescaped
 from dualtrain.data.tables.json_lines import is_json, read_json_lines
 from dualtrain.data.tables.parquet import as_columns, read_parquet
+from dualtrain.dataframes import Frame, as_arrow, is_frame
 from dualtrain.errors import UserError
-from dualtrain.frames import Frame, as_arrow, is_frame
-from dualtrain.storage.addresses import checked
-from dualtrain.storage.retries import reason
-from dualtrain.storage.transfer import read_file
+from dualtrain.system.addresses import checked
+from dualtrain.system.retries import reason
+from dualtrain.system.transfer import read_file
 
 FRAME = Path("the frame")
 """What messages call one. Its images are looked for from the working directory."""

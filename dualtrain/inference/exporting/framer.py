@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from dualtrain.loading.framing import Framing
-from dualtrain.loading.resample import centred, interpolation
+from dualtrain.transforms.resample import centred, interpolation
 
 
 @dataclass(frozen=True)

@@ -9,31 +9,31 @@ from torch import Tensor, nn
 from dualtrain.data.inputs import FURTHEST_DEVIATIONS, Input
 from dualtrain.evaluation.retrieval import NEW, NONE, TOP, Gallery, unit
 from dualtrain.evaluation.scoring import to_scores
-from dualtrain.inference.committee import Committee
-from dualtrain.inference.ensemble import FLIPS
+from dualtrain.inference.ensemble import Ensemble
 from dualtrain.inference.exporting.framer import Framer
+from dualtrain.inference.job import FLIPS
 from dualtrain.loading.framing import Framing
-from dualtrain.loading.scaling import normalised, stretched
 from dualtrain.models import heads
 from dualtrain.models.network import normalisation_of, run_model
+from dualtrain.transforms.normalize import normalised, stretched
 
 
 class Portable(nn.Module):
     """A run, or the mean of its folds."""
 
-    def __init__(self, committee: Committee, bits: int) -> None:
+    def __init__(self, ensemble: Ensemble, bits: int) -> None:
         super().__init__()
-        first, self._committee = committee.runs[0], committee
+        first, self._ensemble = ensemble.runs[0], ensemble
         self._framer = Framer(Framing.of(first.recipe), first.packing.size, bits)
-        self.models = nn.ModuleList(run.model() for run in committee.runs)
+        self.models = nn.ModuleList(run.model() for run in ensemble.runs)
         self.normalisation = nn.Buffer(torch.tensor(normalisation_of(self.models[0])))
         self.number_columns = [each.column for each in first.encoding.inputs if each.categories is None]
         self.category_columns: dict[str, list[str]] = {}
-        for each in (each for run in committee.runs for each in run.encoding.inputs if each.categories is not None):
+        for each in (each for run in ensemble.runs for each in run.encoding.inputs if each.categories is not None):
             known = self.category_columns.setdefault(each.column, [])
             known += [name for name in each.categories or () if name not in known]
-        retrieves = committee.task.kind == "retrieval"
-        self.matcher = _Matcher(committee.galleries(), committee.threshold(None)) if retrieves else None
+        retrieves = ensemble.task.kind == "retrieval"
+        self.matcher = _Matcher(ensemble.galleries(), ensemble.threshold(None)) if retrieves else None
 
     def forward(
         self,
@@ -49,11 +49,11 @@ class Portable(nn.Module):
             )
         framed = self._framer(images.flatten(0, 1), sizes.flatten(0, 1).clamp(min=1).double())
         framed = normalised(stretched(framed, self.normalisation), self.normalisation)
-        target, results = self._committee.target, []
-        for run, model in zip(self._committee.runs, self.models, strict=True):
+        target, results = self._ensemble.target, []
+        for run, model in zip(self._ensemble.runs, self.models, strict=True):
             columns = [self._encoded(each, numbers, categories) for each in run.encoding.inputs]
             inputs, retrieves = torch.cat(columns, 1) if columns else framed, self.matcher is not None
-            flipped = [framed.flip(axes) if axes else framed for axes in FLIPS[self._committee.flips]]
+            flipped = [framed.flip(axes) if axes else framed for axes in FLIPS[self._ensemble.flips]]
             outputs = [run_model(model, each, sizes[..., 0] > 0, inputs, retrieves) for each in flipped]
             results.append(
                 _mean([each if retrieves else to_scores(run.encoding.main, each, target) for each in outputs])

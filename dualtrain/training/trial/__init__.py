@@ -1,1 +1,1 @@
-"""Trying faster ways on the device before step 1."""
+"""Trying the speed-ups on the device before step 1. Start at deciding.py."""

@@ -1,4 +1,4 @@
-"""One way's turn in the trial, as its own process runs it: plan, pass, and time."""
+"""One speed-up's turn in the trial, as its own process runs it: plan, pass, and time."""
 
 import statistics
 import time
@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from dualtrain.backends.protocol import Backend, Target
 from dualtrain.errors import RunError, one_line
 from dualtrain.loading.batch import Batch
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.plan import PhasePlan
-from dualtrain.memory.planner import choose_phase
 from dualtrain.models.network import place_model
+from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.planning.plan import PhasePlan
+from dualtrain.planning.planner import choose_phase
 from dualtrain.training.fitting import FittedStep, NothingFits
 from dualtrain.training.startup import new_state
 from dualtrain.training.step import Step
@@ -38,7 +38,7 @@ class Measurement:
 @dataclass(frozen=True)
 class Attempt:
     phase_model: PhaseModel
-    """Its `hardware` keys say which ways are on."""
+    """Its `hardware` keys say which speed-ups are on."""
     target: Target
     weights: dict[str, Tensor]
     batches: list[Batch]
@@ -61,7 +61,7 @@ class Attempt:
         plans = [plan]
 
         def replanned(smaller: PhasePlan) -> None:
-            """Once, since a way may need a little more than the plan allows for. Its time then decides."""
+            """Once, since a speed-up may need a little more than the plan allows for. Its time then decides."""
             if len(plans) > 1:
                 raise NothingFits
             plans.append(smaller)

@@ -1,4 +1,4 @@
-"""The device's own verdict on each faster way, which must agree with the plain pass, fit, and be faster."""
+"""The device's own verdict on each speed-up, which must agree with the plain pass, fit, and be faster."""
 
 import math
 import time
@@ -13,15 +13,15 @@ from dualtrain.backends.processes.isolated import run_isolated
 from dualtrain.backends.protocol import Backend, Target
 from dualtrain.console import say, warn
 from dualtrain.errors import RunError, UserError, one_line
-from dualtrain.host.heap import release_memory
 from dualtrain.loading.batch import Batch
-from dualtrain.memory.phase_model import PhaseModel
-from dualtrain.memory.plan import PhasePlan
-from dualtrain.memory.plan_cache import PlanCache, own_functions, versions
-from dualtrain.memory.planner import budget_bytes
-from dualtrain.memory.ways import COMPILE, GRAPH, WAYS, Way, obstacle, with_hardware
+from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.planning.plan import PhasePlan
+from dualtrain.planning.plan_cache import PlanCache, own_functions, versions
+from dualtrain.planning.planner import budget_bytes
+from dualtrain.planning.speedups import COMPILE, GRAPH, SPEEDUPS, Speedup, obstacle, with_hardware
 from dualtrain.plugin_guard import with_plugins
 from dualtrain.plugins import loaded_plugins
+from dualtrain.system.heap import release_memory
 from dualtrain.training.trial.attempt import Attempt, Measurement
 
 REPAYS_A_TRIAL_SECONDS = 20 * 60
@@ -53,9 +53,9 @@ class Trial:
     ) -> PhasePlan:
         """The plan for a phase that has so many `passes` ahead of it. `batches` gives its first ones."""
         setting = phase_model.recipe.hardware.trial
-        ways = self._ways(phase_model, plan.micro_batch)
-        undecided = any(way.setting(phase_model) == "auto" for way in ways) and self.target.traits.gpu
-        if plan.trial or not passes or not (bool(ways) if setting is True else setting == "auto" and undecided):
+        speedups = self._speedups(phase_model, plan.micro_batch)
+        undecided = any(speedup.setting(phase_model) == "auto" for speedup in speedups) and self.target.traits.gpu
+        if plan.trial or not passes or not (bool(speedups) if setting is True else setting == "auto" and undecided):
             return plan
 
         def repays(pass_seconds: float, cost: float) -> bool:
@@ -67,7 +67,7 @@ class Trial:
             if known.trial["ways"] and not repays(known.trial["plain_seconds"], REPAYS_A_VERDICT_SECONDS):
                 return plan
             if known.trial["ways"]:
-                dropped = [way.title for way in ways if not getattr(known, way.field)]
+                dropped = [speedup.title for speedup in speedups if not getattr(known, speedup.field)]
                 without = f", which dropped {' and '.join(dropped)}" if dropped else ""
                 say(f"Reusing an earlier trial's verdict{without}. Delete {cache.folder()} to try again.")
                 return known
@@ -77,10 +77,10 @@ class Trial:
         if not repays(slowest, REPAYS_A_TRIAL_SECONDS):
             return plan
         height, width = phase_model.recipe.train.image_size
-        say(f"Trying faster ways at {height}x{width} px. That takes minutes, and later runs reuse the verdict.")
+        say(f"Trying speed-ups at {height}x{width} px. That takes minutes, and later runs reuse the verdict.")
         release_memory()
         self.backend.limit_memory(self.target.capacity_bytes)  # Hands back what an earlier run has left cached.
-        off = dict.fromkeys([way.key for way in WAYS], False)
+        off = dict.fromkeys([speedup.key for speedup in SPEEDUPS], False)
         attempt = Attempt(
             with_hardware(phase_model, micro_batch=plan.micro_batch, **off),
             self.target,
@@ -90,70 +90,72 @@ class Trial:
         )
         try:
             plain = self._run(attempt, OTHER_SECONDS)
-            ways = ways if repays(plain.seconds, REPAYS_A_TRIAL_SECONDS) else []
-            decided = self._compare(phase_model, plan, ways, replace(attempt, is_plain=False), plain)
+            speedups = speedups if repays(plain.seconds, REPAYS_A_TRIAL_SECONDS) else []
+            decided = self._compare(phase_model, plan, speedups, replace(attempt, is_plain=False), plain)
         except _Stopped:
             return plan
         except (UserError, RunError) as error:
             warn(f"Going on without a trial, since its plain pass failed: {one_line(error)}")
             return plan
         cache.write(decided)
-        if not ways:
+        if not speedups:
             say("The run is too short to repay them.")
-        return decided if ways else plan
+        return decided if speedups else plan
 
-    def _ways(self, phase_model: PhaseModel, micro_batch: int) -> list[Way]:
+    def _speedups(self, phase_model: PhaseModel, micro_batch: int) -> list[Speedup]:
         """Those that the recipe demands come first, since the others must work beside them."""
-        ways = [
-            way for way in WAYS if way.setting(phase_model) and not obstacle(way, phase_model, self.target, micro_batch)
+        speedups = [
+            speedup
+            for speedup in SPEEDUPS
+            if speedup.setting(phase_model) and not obstacle(speedup, phase_model, self.target, micro_batch)
         ]
-        if GRAPH in ways and GRAPH.setting(phase_model) == "auto" and own_functions(phase_model.recipe):
-            ways.remove(GRAPH)  # A plugin may read a Python value that changes only after the trial.
-        return sorted(ways, key=lambda way: way.setting(phase_model) == "auto")
+        if GRAPH in speedups and GRAPH.setting(phase_model) == "auto" and own_functions(phase_model.recipe):
+            speedups.remove(GRAPH)  # A plugin may read a Python value that changes only after the trial.
+        return sorted(speedups, key=lambda speedup: speedup.setting(phase_model) == "auto")
 
     def _compare(
-        self, phase_model: PhaseModel, plan: PhasePlan, ways: list[Way], best: Attempt, plain: Measurement
+        self, phase_model: PhaseModel, plan: PhasePlan, speedups: list[Speedup], best: Attempt, plain: Measurement
     ) -> PhasePlan:
-        """Each way is tried on top of those taken before it."""
+        """Each speed-up is tried on top of those taken before it."""
         verdicts: dict[str, Any] = {}
-        best_seconds, waiting = plain.seconds, list(ways)
+        best_seconds, waiting = plain.seconds, list(speedups)
         while waiting:
-            way = waiting.pop(0)
-            attempt = replace(best, phase_model=with_hardware(best.phase_model, **{way.key: True}))
-            demanded, measured = way.setting(phase_model) is True, None
+            speedup = waiting.pop(0)
+            attempt = replace(best, phase_model=with_hardware(best.phase_model, **{speedup.key: True}))
+            demanded, measured = speedup.setting(phase_model) is True, None
             try:
-                measured = self._run(attempt, COMPILING_SECONDS if way is COMPILE else OTHER_SECONDS)
-                fault = self._fault(way, attempt.phase_model, measured, plain, best_seconds)
+                measured = self._run(attempt, COMPILING_SECONDS if speedup is COMPILE else OTHER_SECONDS)
+                fault = self._fault(speedup, attempt.phase_model, measured, plain, best_seconds)
             except (UserError, RunError) as error:
                 fault = one_line(error)
-            verdicts[way.key] = {
+            verdicts[speedup.key] = {
                 "taken": demanded or not fault,
                 "seconds": measured and measured.seconds,
                 "fault": fault,
             }
             if fault and demanded and fault.startswith(_DIFFERS):
-                raise RunError(f"hardware.{way.key} demands {way.title}, but {fault}. Set it to auto or false.")
+                raise RunError(f"hardware.{speedup.key} demands {speedup.title}, but {fault}. Set it to auto or false.")
             if fault and demanded:
-                warn(f"Keeping {way.title}, as hardware.{way.key} demands, though {fault}.")
+                warn(f"Keeping {speedup.title}, as hardware.{speedup.key} demands, though {fault}.")
             elif fault:
-                say(f"Dropped {way.title}: {fault}.")
+                say(f"Dropped {speedup.title}: {fault}.")
                 continue
             best = attempt
             compiling = verdicts.get(COMPILE.key)
-            if way is GRAPH and compiling and not compiling["taken"] and compiling["fault"].startswith(_NO_FASTER):
+            if speedup is GRAPH and compiling and not compiling["taken"] and compiling["fault"].startswith(_NO_FASTER):
                 waiting.insert(0, COMPILE)  # Launches may have hidden its gain.
             if measured:
                 if not fault:
-                    say(f"Took {way.title}: a pass takes {_milliseconds(measured.seconds, best_seconds)}.")
+                    say(f"Took {speedup.title}: a pass takes {_milliseconds(measured.seconds, best_seconds)}.")
                 best_seconds, plan = measured.seconds, plan if demanded else measured.plan
         return replace(plan, trial={"versions": versions(), "plain_seconds": plain.seconds, "ways": verdicts})
 
     def _fault(
-        self, way: Way, phase_model: PhaseModel, measured: Measurement, plain: Measurement, best_seconds: float
+        self, speedup: Speedup, phase_model: PhaseModel, measured: Measurement, plain: Measurement, best_seconds: float
     ) -> str | None:
         assert plain.reference is not None
-        if not getattr(measured.plan, way.field):
-            return obstacle(way, phase_model, self.target, measured.plan.micro_batch, recomputes=True)
+        if not getattr(measured.plan, speedup.field):
+            return obstacle(speedup, phase_model, self.target, measured.plan.micro_batch, recomputes=True)
         if difference := plain.reference.disagreement(measured.results):
             return f"{_DIFFERS}: {difference}"
         if phase_model.recipe.hardware.memory == "min" and measured.plan.predicted_bytes > plain.plan.predicted_bytes:

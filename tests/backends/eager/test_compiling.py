@@ -12,7 +12,7 @@ import dualtrain
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.eager.compiling import Inductor
 from dualtrain.backends.targets import cpu_traits
-from dualtrain.memory.savings import BLOCK, NORMS
+from dualtrain.memory.apply.policy import BLOCK, NORMS
 from tests.support.families import assert_same_pass, family_phase_model, one_pass
 from tests.support.results import largest_difference, read_weights
 from tests.support.tasks import TASKS
@@ -38,8 +38,8 @@ def test_compiled_blocks_give_the_same_pass_and_recomputing_them_compiles_nothin
     plain = one_pass(phase_model, BACKEND, None)
     assert_same_pass(one_pass(phase_model, BACKEND, None, compiled=True), plain)
     first = len(graphs)
-    for rung in (BLOCK, "nested"):
-        assert_same_pass(one_pass(phase_model, BACKEND, rung, compiled=True), plain)
+    for strategy in (BLOCK, "nested"):
+        assert_same_pass(one_pass(phase_model, BACKEND, strategy, compiled=True), plain)
     assert len(graphs) == first > 3
     assert not counters["graph_break"]
 

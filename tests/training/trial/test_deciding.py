@@ -34,7 +34,7 @@ def stage_of(run, index=0):
     return json.loads((run / "plan.json").read_text())["stages"][index]
 
 
-def ways_of(run, index=0):
+def speedups_of(run, index=0):
     return [field for field in FIELDS if stage_of(run, index)[field]]
 
 
@@ -56,7 +56,7 @@ def train_with_faults(recipe, monkeypatch):
     def train(**faults):
         monkeypatch.setattr(isolated, "start_child", fork_child)
         monkeypatch.setenv("FAULTS", json.dumps(faults))
-        return dualtrain.train(recipe, FORCED, plugins=ROOT / "tests/support/faulty_ways.py").dir
+        return dualtrain.train(recipe, FORCED, plugins=ROOT / "tests/support/faulty_speedups.py").dir
 
     return train
 
@@ -75,7 +75,7 @@ def test_ways_that_hang_crash_or_give_wrong_gradients_are_dropped(
     assert dropped[0] == "Dropped compiling: it gave no result within 8 s."
     assert dropped[1].startswith("Dropped a CUDA graph: it crashed with SIGABRT")
     assert dropped[2].startswith("Dropped cuDNN's search: it differs from the plain pass: the gradient of blocks.0.0.")
-    assert len(dropped) == 3 and ways_of(run) == []
+    assert len(dropped) == 3 and speedups_of(run) == []
     assert largest_difference(read_weights(run), plain_weights) == 0
     assert grandchildren() <= earlier, "an attempt outlives its trial"
 
@@ -89,14 +89,14 @@ def test_ways_that_are_slower_too_large_or_broken_are_dropped(train_with_faults,
         "cuda_graph": "it is no faster",
         "autotune": "ValueError: no such kernel",
     }
-    assert ways_of(run) == [] and largest_difference(read_weights(run), plain_weights) == 0
+    assert speedups_of(run) == [] and largest_difference(read_weights(run), plain_weights) == 0
 
 
 @pytest.mark.slow
 def test_a_faster_way_is_taken(train_with_faults, plain_weights, capsys):
     run = train_with_faults(compile="error", cuda_graph="faster", autotune="error")
     assert "Took a CUDA graph" in capsys.readouterr().err
-    assert ways_of(run) == ["graphed"]
+    assert speedups_of(run) == ["graphed"]
     assert largest_difference(read_weights(run), plain_weights) < 1e-5
 
 
@@ -143,7 +143,7 @@ def test_the_verdict_is_kept_on_resume_and_serves_other_folds_and_rates(recipe, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("keys", "seconds", "tried", "ways"),
+    ("keys", "seconds", "tried", "speedups"),
     [
         ({}, 1, 4, FIELDS),
         ({}, 0.05, 1, ()),
@@ -157,7 +157,7 @@ def test_the_verdict_is_kept_on_resume_and_serves_other_folds_and_rates(recipe, 
     ids=["long", "found-short", "stops-early", "time-limit", "off", "explicit", "all-explicit", "own-code"],
 )
 def test_auto_tries_what_is_left_to_it_when_the_run_repays_that(
-    recipe, attempts, monkeypatch, keys, seconds, tried, ways
+    recipe, attempts, monkeypatch, keys, seconds, tried, speedups
 ):
     attempts.seconds = seconds
     monkeypatch.setattr(
@@ -166,7 +166,7 @@ def test_auto_tries_what_is_left_to_it_when_the_run_repays_that(
     if "run.time_limit" in keys:
         monkeypatch.setattr(deciding, "_SLOWEST_LAUNCHES_SECONDS", 1000)
     run = dualtrain.train(recipe, keys).dir
-    assert (len(attempts), tuple(ways_of(run))) == (tried, ways)
+    assert (len(attempts), tuple(speedups_of(run))) == (tried, speedups)
 
 
 @pytest.mark.slow
@@ -175,7 +175,7 @@ def test_a_demanded_way_is_kept_with_a_warning_though_it_loses(recipe, attempts,
     monkeypatch.setattr(Trial, "_run", lambda *arguments: replace(measure(*arguments), seconds=1.0))
     run = dualtrain.train(recipe, FORCED | {"hardware.compile": True}).dir
     assert "Keeping compiling, as hardware.compile demands, though it is no faster" in capsys.readouterr().err
-    assert ways_of(run) == ["compiled"]
+    assert speedups_of(run) == ["compiled"]
 
 
 @pytest.mark.slow
@@ -189,7 +189,7 @@ def test_compiling_is_tried_again_where_launches_hid_its_gain(recipe, attempts, 
     monkeypatch.setattr(Trial, "_run", launch_bound)
     run = dualtrain.train(recipe, FORCED).dir
     assert attempts == [[], ["compiled"], ["graphed"], ["compiled", "graphed"], list(FIELDS)]
-    assert ways_of(run) == list(FIELDS)
+    assert speedups_of(run) == list(FIELDS)
 
 
 def test_a_later_run_says_what_the_verdict_dropped(recipe, attempts, monkeypatch, tmp_path, capsys):
@@ -214,7 +214,7 @@ def test_ranks_with_joined_norms_go_on_together_when_a_verdict_fails_on_one(tiny
     recipe = tiny_recipe(tiny_shards, tmp_path / "run", {"train.norm_batch": 16})
     path = write_recipe(tmp_path / "recipe.yaml", recipe)
     result = layouts.run("ranks", "train", path, entry="tests.support.one_compiler", timeout=180)
-    assert result.stderr.count("Dropped the faster ways") == 1
+    assert result.stderr.count("Dropped the speed-ups") == 1
     assert largest_difference(read_weights(tmp_path / "run"), train_plainly(recipe).weights) < 1e-4
 
 
@@ -222,7 +222,7 @@ def test_ranks_with_joined_norms_go_on_together_when_a_verdict_fails_on_one(tiny
 def test_each_stage_has_its_own_verdict(recipe, attempts):
     staged = {"stages": [{"epochs": 1, "freeze": "backbone"}, {"epochs": 1, "image_size": 48}]}
     run = dualtrain.train(recipe, FORCED | staged).dir
-    assert len(attempts) == 8 and ways_of(run, 0) == ways_of(run, 1) == list(FIELDS)
+    assert len(attempts) == 8 and speedups_of(run, 0) == speedups_of(run, 1) == list(FIELDS)
 
 
 @pytest.mark.slow
@@ -233,7 +233,7 @@ def test_a_verdict_that_fails_on_this_machine_is_dropped(recipe, attempts, plain
     monkeypatch.setattr(EagerBackend, "compile", lambda *_, **__: without_compiler)
     run = dualtrain.train(recipe, FORCED).dir
     assert "fail here: RuntimeError: Failed to find C compiler." in capsys.readouterr().err
-    assert ways_of(run) == [] and largest_difference(read_weights(run), plain_weights) == 0
+    assert speedups_of(run) == [] and largest_difference(read_weights(run), plain_weights) == 0
 
 
 def test_a_request_to_stop_ends_the_trial_and_leaves_no_verdict(recipe, tmp_path, monkeypatch):

@@ -1,0 +1,74 @@
+"""A contact sheet: samples as they are stored, or a batch as the model will see it."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.labels import Labels
+from dualtrain.errors import UserError
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.loader import Request
+from dualtrain.loading.requests import TrainingRequests, scoring_requests
+from dualtrain.loading.sampler import SampleOrder, Share, balanced_frequencies
+from dualtrain.recipe.schema import Augment, Recipe
+from dualtrain.system.outputs import check_output, replacing
+from dualtrain.transforms.augment import check_augment_plugins
+from dualtrain.transforms.previews import previews
+
+MAX_TILES = 64
+_SIDE, _CAPTION, _GAP = 256, 16, 4
+_KIND = "a contact sheet"
+
+Tile = tuple[Image.Image, str]
+
+
+def stored_tiles(dataset: Dataset, captions: list[str] | None) -> list[Tile]:
+    """Whole images, from all over the data set."""
+    samples = np.unique(np.linspace(0, len(dataset) - 1, max(1, MAX_TILES // dataset.shapes.views)).astype(int))
+    framing = Framing((_SIDE, _SIDE), "pad", Augment())
+    return _tiles(
+        dataset, framing, list(scoring_requests(samples, framing, dataset.shapes.sizes, Share(0, 1, 1))), captions
+    )
+
+
+def first_batch_tiles(dataset: Dataset, labels: Labels, recipe: Recipe, captions: list[str] | None) -> list[Tile]:
+    stage, seed = recipe.stage_recipes()[0], recipe.run.seed
+    check_augment_plugins(stage.augment)
+    framing, pair = Framing.of(stage), 1 + stage.augment.mixes
+    frequencies = balanced_frequencies(labels.strata[labels.training], recipe.train.balance, labels.labelled)
+    batch_size = min(stage.train.batch_size, len(labels.training) // pair * pair)
+    order = SampleOrder(labels.training, batch_size, seed, frequencies=frequencies)
+    requests = TrainingRequests(order, framing, dataset.shapes.sizes, labels.targets, seed)
+    shown = list(requests.between(0, 1, Share(0, 1, pair)))[: max(1, MAX_TILES // dataset.shapes.views // pair)]
+    return _tiles(dataset, framing, shown, captions)
+
+
+def _tiles(dataset: Dataset, framing: Framing, requests: list[Request], captions: list[str] | None) -> list[Tile]:
+    tiles = []
+    for sample, views in previews(dataset, framing, requests, _SIDE):
+        name = dataset.ids[sample].as_py()[-30:]
+        tiles += [(view, f"{captions[sample]}: {name}" if captions else name) for view in views]
+    return tiles
+
+
+def checked_destination(sheet: str | Path) -> Path:
+    if Path(sheet).suffix.lower() not in (".jpg", ".jpeg", ".png"):
+        raise UserError(f"--sheet {sheet} must end in .jpg or .png.")
+    return check_output(sheet, _KIND, "--sheet")
+
+
+def write_sheet(path: Path, tiles: list[Tile]) -> None:
+    columns = math.ceil(math.sqrt(len(tiles)))
+    width, height = (max(image.size[axis] for image, _ in tiles) + _GAP for axis in (0, 1))
+    width, height = max(width, _SIDE // 2), height + _CAPTION
+    sheet = Image.new("RGB", (columns * width, math.ceil(len(tiles) / columns) * height), "white")
+    for position, (image, caption) in enumerate(tiles):
+        cell = Image.new("RGB", (width - _GAP, height), "white")
+        cell.paste(image, (0, _CAPTION))
+        ImageDraw.Draw(cell).text((0, 2), " ".join(caption.split()), "black")
+        sheet.paste(cell, (position % columns * width, position // columns * height))
+    with replacing(path, _KIND) as partial:
+        sheet.save(partial, "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=90)

@@ -1,1 +1,0 @@
-"""`doctor`. Nothing here imports torch, since that may be what is broken."""

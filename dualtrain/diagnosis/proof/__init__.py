@@ -1,1 +1,0 @@
-"""`doctor --full`: short real runs that put the promises to the test on this machine."""

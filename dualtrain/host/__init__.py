@@ -1,1 +1,0 @@
-"""The machine beside the device: its RAM, cores and clock."""

@@ -1,1 +1,0 @@
-"""Looking at packed data before hours are spent on it."""

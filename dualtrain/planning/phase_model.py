@@ -1,0 +1,165 @@
+"""One phase's model as shapes alone: checked, and ready to be built for real or for a trace."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from dualtrain.backends.protocol import Traits
+from dualtrain.data.labels import Encoding
+from dualtrain.errors import UserError
+from dualtrain.loading import draws
+from dualtrain.loading.batch import Batch
+from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.loader import Allocate, empty_batch
+from dualtrain.models.blocks import is_users_code, reached_leaves
+from dualtrain.models.build import build_model, check_model
+from dualtrain.models.freezing import frozen_names, set_frozen
+from dualtrain.models.lora import add_lora
+from dualtrain.models.network import run_backbone, run_model
+from dualtrain.models.norm import live_norms, regroup_norms
+from dualtrain.models.optimizers import check_optimizer
+from dualtrain.models.survey import Survey, modules_in_eval_mode, survey
+from dualtrain.planning.batch_dependence import depends_on_batch, refuse_custom_norms
+from dualtrain.planning.layout import Layout
+from dualtrain.plugins import bound, check_plugin
+from dualtrain.recipe.phases import phases
+from dualtrain.recipe.schema import SCHEDULES, Recipe
+from dualtrain.transforms.augment import check_augment_plugins
+
+
+@dataclass(frozen=True)
+class PhaseModel:
+    recipe: Recipe
+    """Without stages."""
+    encoding: Encoding
+    canvas: Canvas
+    sizes: tuple[tuple[int, int], ...]
+    """The image sizes of all phases. The model is built for the last."""
+    frozen: tuple[str, ...] = ()
+    """What `train.freeze` names, what the model's maker froze, and the parameters that the loss never reaches."""
+    stateless: tuple[str, ...] = ()
+    """Those of them that no earlier phase has trained, so that the optimizer holds nothing for them."""
+    uses_batch_statistics: bool = False
+    stage: int | None = None
+    title: str = ""
+    """These two are its phase's."""
+    survey: Survey = field(default_factory=Survey)
+    mixes_samples: bool = False
+    """A user's model whose own code looks across the batch. Each pass then takes exactly `train.norm_batch` samples."""
+
+    @classmethod
+    def examine(cls, recipe: Recipe, encoding: Encoding | int, canvas: Canvas) -> "PhaseModel":
+        """Of a recipe with one phase. A number of classes may stand for the encoding."""
+        encoding = Encoding.assumed(recipe, encoding) if isinstance(encoding, int) else encoding
+        return examine_phases(recipe, encoding, lambda _: canvas)[0]
+
+    def build(self, traits: Traits, pretrained: bool = False) -> nn.Module:
+        model = build_model(
+            self.recipe.model,
+            self.encoding,
+            self.sizes,
+            seed=self.recipe.run.seed,
+            pretrained=pretrained,
+            views=self.canvas.views,
+        )
+        if lora := self.recipe.model.lora:
+            add_lora(model, lora, self.recipe.run.seed)
+        refuse_custom_norms(model)
+        regroup_norms(model, traits)
+        fixed = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+        set_frozen(model, [*self.frozen, *fixed])
+        return model
+
+    def layout(self, replicas: int) -> Layout:
+        train = self.recipe.train
+        norm_batch = train.norm_group if self.uses_batch_statistics else None
+        return Layout(
+            train.batch_size, replicas, norm_batch, paired=self.recipe.augment.mixes, whole=self.mixes_samples
+        )
+
+    def blank_batch(self, count: int, allocate: Allocate) -> Batch:
+        return empty_batch(self.canvas, count, allocate, self.encoding.target_width, self.encoding.input_width)
+
+
+def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Recipe], Canvas]) -> list[PhaseModel]:
+    """Run the model on shapes, so that whatever it refuses is refused before any work."""
+    check_model(recipe.model)
+    check_optimizer(recipe.train)
+    if recipe.train.schedule not in SCHEDULES:
+        check_plugin("schedule", recipe.train.schedule, SCHEDULES)
+    sizes = tuple(stage.train.image_size for stage in recipe.stage_recipes())
+    drafts = [
+        PhaseModel(phase.recipe, encoding, canvas_of(phase.recipe), sizes, stage=phase.stage, title=phase.title)
+        for phase in phases(recipe)
+    ]
+    with torch.device("meta"):
+        model = drafts[0].build(Traits("fp32"))
+    in_eval_mode = modules_in_eval_mode(model)
+    reached = reached_leaves([_logits(model.eval(), drafts[0], 2)])
+    unused = [name for name, parameter in model.named_parameters() if id(parameter) not in reached]
+    mixes = is_users_code(model) and _mixes_samples(drafts[0])
+    phase_models: list[PhaseModel] = []
+    for draft, phase in zip(drafts, phases(recipe), strict=True):
+        named = frozen_names(model, draft.recipe.train.freeze)
+        frozen = tuple(dict.fromkeys(named[: round(phase.frozen_share * len(named))] + unused))
+        if len(frozen) == len(list(model.parameters())):
+            raise UserError(
+                f"{recipe.model.name} has nothing left to train: its own code and train.freeze freeze all that the "
+                "loss reaches."
+            )
+        set_frozen(model, frozen)
+        if draft.recipe.train.norm_group == 1:
+            _logits(model.train(), draft, 1)
+        elif draft.recipe.train.image_size != sizes[0]:
+            _logits(model.eval(), draft, 2)
+        _check_augmentations(draft)
+        stateless = tuple(set(frozen).intersection(phase_models[-1].stateless if phase_models else frozen))
+        live = mixes or bool(live_norms(model))
+        found = survey(model, draft.recipe, partial(_logits, model, draft, 2), len(frozen) > len(unused), in_eval_mode)
+        phase_models.append(
+            replace(
+                draft, frozen=frozen, stateless=stateless, uses_batch_statistics=live, survey=found, mixes_samples=mixes
+            )
+        )
+    return phase_models
+
+
+def _mixes_samples(phase_model: PhaseModel) -> bool:
+    build, size = partial(phase_model.build, Traits("fp32")), phase_model.recipe.train.image_size
+    return depends_on_batch(build, run_backbone, phase_model.encoding.channels, size)
+
+
+def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:
+    recipe, views, outputs = phase_model.recipe, phase_model.canvas.views, phase_model.encoding.outputs
+    try:
+        with torch.enable_grad():
+            images = torch.empty(count * views, phase_model.encoding.channels, *recipe.train.image_size, device="meta")
+            present = torch.empty(count, views, dtype=torch.bool, device="meta")
+            logits = run_model(
+                model, images, present, torch.empty(count, phase_model.encoding.input_width, device="meta")
+            )
+    except UserError:
+        raise
+    except Exception as error:
+        staged = " Some models take only one size, in all stages." if len(set(phase_model.sizes)) > 1 else ""
+        raise UserError(
+            f"{recipe.model.name} can't take train.image_size {list(recipe.train.image_size)} with "
+            f"train.norm_batch {recipe.train.norm_group}: {type(error).__name__}: {error}. Change one of them.{staged}"
+        ) from error
+    if logits.shape != (count, outputs):
+        raise UserError(
+            f"{recipe.model.name} must give {outputs} outputs an image, and gives {list(logits.shape[1:])}."
+        )
+    return logits
+
+
+def _check_augmentations(phase_model: PhaseModel) -> None:
+    images = torch.empty(2, phase_model.canvas.channels, *phase_model.recipe.train.image_size, device="meta")
+    chances = torch.empty(2, draws.WIDTH, device="meta")[:, draws.CUSTOM]
+    check_augment_plugins(phase_model.recipe.augment)
+    for name in phase_model.recipe.augment.custom:
+        if getattr(bound("augmentation", name)(images, chances), "shape", None) != images.shape:
+            raise UserError(f"augment.custom: {name} must return a tensor of the images' shape, {list(images.shape)}.")

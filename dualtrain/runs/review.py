@@ -1,0 +1,63 @@
+"""review.json: what the report shows of a finished run's validation. With it, a report needs no data."""
+
+import base64
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dualtrain.data.source import ImageSource
+from dualtrain.errors import RunError
+from dualtrain.evaluation.error_analysis import Judged
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.requests import scoring_requests
+from dualtrain.loading.sampler import Share
+from dualtrain.recipe.schema import Augment
+from dualtrain.reporting.heat import coloured, laid_over
+from dualtrain.transforms.previews import previews
+
+FORMAT, VERSION = "dualtrain-review", 4
+MISTAKES, _SIDE = 12, 224
+_SQUARE = Framing((_SIDE, _SIDE), "pad", Augment())
+Explained = Callable[[np.ndarray], Iterator[tuple[str, list[np.ndarray]]]]
+"""For each of these samples, until it gives up: the class that it explains, and each view's saliency."""
+
+
+def review(
+    judged: Judged, ids: Sequence[str], source: ImageSource, samples: np.ndarray, framing: Framing, explained: Explained
+) -> dict[str, Any]:
+    """`ids` are those of the `samples`."""
+    worst = [int(row) for row in np.argsort(-judged.errors, kind="stable")[:MISTAKES] if judged.errors[row] > 0]
+    mistakes, saliency = [], list(explained(samples[worst])) if worst else []
+    for place, (row, views) in enumerate(zip(worst, _pictures(source, samples[worst]), strict=False)):
+        mistakes.append({"id": ids[row], "truth": judged.truth[row], "prediction": judged.decisions[row]})
+        view = 0
+        if place < len(saliency):
+            name, maps = saliency[place]
+            view = int(np.argmax([each.max() for each in maps]))
+            heat = _on_the_square(maps[view], framing, source.shapes.sizes[samples[row]].reshape(-1, 2)[view])
+            mistakes[-1] |= {"explained": name, "heat": _jpeg(coloured(views[view], heat / (heat.max() or 1)))}
+        mistakes[-1]["jpeg"] = _jpeg(views[view])
+    content = {"mistakes": mistakes, "confusion": judged.confusion, "curves": judged.curves}
+    return {"format": FORMAT, "version": VERSION, **content}
+
+
+def _on_the_square(heat: np.ndarray, framing: Framing, size: np.ndarray) -> np.ndarray:
+    frame, square = framing.centred(size), _SQUARE.centred(size)
+    return laid_over(heat, (frame - [*square[:2], 0, 0]) / square[2], _SQUARE.frame)
+
+
+def _pictures(source: ImageSource, samples: np.ndarray) -> list[list[Image.Image]]:
+    requests, pictures = list(scoring_requests(samples, _SQUARE, source.shapes.sizes, Share(0, 1, 1))), []
+    with suppress(RunError):  # A run that has trained is not failed for its pictures.
+        for _, views in previews(source, _SQUARE, requests, _SIDE):
+            pictures.append(views)
+    return pictures
+
+
+def _jpeg(picture: Image.Image) -> str:
+    picture.save(file := io.BytesIO(), "JPEG", quality=80)
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,1 +1,0 @@
-"""Files at any address: clients, retries, the cache, and atomic writes."""

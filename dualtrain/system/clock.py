@@ -1,0 +1,32 @@
+"""Where `run.time_limit` counts from. A notebook's quota has run since its kernel started."""
+
+import os
+import time
+from contextlib import suppress
+
+import psutil
+
+from dualtrain.system.notebooks import in_notebook
+
+
+def call_start() -> float:
+    """For `dualtrain.train`: now, unless this is a notebook."""
+    return _kernel_start() or time.time()
+
+
+def command_start() -> float:
+    """For the command line: when it or its launcher was started, unless a notebook's cell started that."""
+    process = psutil.Process()
+    launcher = process.parent() if "TORCHELASTIC_RUN_ID" in os.environ else None
+    return _kernel_start() or (launcher or process).create_time()
+
+
+def _kernel_start() -> float | None:
+    process = psutil.Process()
+    if in_notebook():
+        return process.create_time()
+    for ancestor in process.parents():
+        with suppress(psutil.Error):
+            if {"ipykernel", "ipykernel_launcher", "colab_kernel_launcher"} & set(ancestor.cmdline()[1:4]):
+                return ancestor.create_time()
+    return None

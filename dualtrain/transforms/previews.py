@@ -1,0 +1,41 @@
+"""Samples as small pictures, by the steps that the model's input goes through."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import torch
+from PIL import Image
+
+from dualtrain.data.source import ImageSource
+from dualtrain.images.false_colour import in_colour
+from dualtrain.loading.framing import Framing
+from dualtrain.loading.loader import Loader, Request
+from dualtrain.transforms.augment import augmented
+from dualtrain.transforms.normalize import scaling_of, stretched
+from dualtrain.transforms.resample import resample
+
+
+def previews(
+    source: ImageSource, framing: Framing, requests: list[Request], side: int
+) -> Iterator[tuple[int, list[Image.Image]]]:
+    """Each sample with its views."""
+
+    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype)
+
+    scaling, white = None, torch.ones(1)
+    if scales := source.shapes.scales:
+        scaling = torch.tensor(scaling_of(scales))
+        mean, std = scaling.view(4, -1)[:2]
+        white = (mean + 4 * std).clamp(max=1)  # Or one hot pixel would leave all pictures dark.
+    with closing(Loader(source, framing, workers=2, prefetch=0, allocate=allocate, warn=lambda _: None)) as loader:
+        for request, batch in zip(requests, loader.batches(requests), strict=True):
+            images = resample(batch, framing.frame, torch.float32)
+            images = augmented(images if scaling is None else stretched(images, scaling), batch, framing.augment)
+            images = images.permute(0, 2, 3, 1) / white
+            counts = (batch.sizes[..., 0] > 0).sum(1).clamp(min=1).tolist()
+            for sample, views, count in zip(request.samples.tolist(), images.chunk(len(counts)), counts, strict=True):
+                pictures = [Image.fromarray(in_colour(view.numpy())) for view in views[:count]]
+                for picture in pictures:
+                    picture.thumbnail((side, side))
+                yield sample, pictures
