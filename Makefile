@@ -15,7 +15,7 @@ CONDA_CREATE = micromamba create -q -y --override-channels -c conda-forge -p
 # Tests start Python hundreds of times, and each start would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test first-part second-part test-eager test-xla lint docs bench peers bench-tpu-memory
+.PHONY: demo check test first-part second-part test-eager test-xla lint docs manual bench peers bench-tpu-memory
 .PHONY: gpu-present gpu-check gpu-race gpu-profile
 .PHONY: dist wheels docker-pins check-installs check-images check-versions
 
@@ -44,7 +44,7 @@ test-eager: .venv/.installed
 test-xla: .venv-xla/.installed
 	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU .venv-xla/bin/python -m pytest -m xla -p no:cacheprovider $(ARGS)
 
-lint: .venv/.installed .venv-lint/.installed
+lint: .venv/.installed .venv-lint/.installed manual
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
@@ -52,6 +52,10 @@ lint: .venv/.installed .venv-lint/.installed
 	.venv-lint/bin/shellcheck .ci/run launch/*.sh tests/support/*.sh
 	.venv-lint/bin/actionlint -shellcheck .venv-lint/bin/shellcheck .github/workflows/*.yml
 	.venv/bin/hadolint docker/*.Dockerfile
+
+# Into site/. A broken link or a page that mkdocs.yml lacks fails it.
+manual: .venv-docs/.installed
+	.venv-docs/bin/mkdocs build
 
 docs: .venv/.installed
 	.venv/bin/python -m dualtrain.recipe.reference docs/recipe.md
@@ -121,7 +125,7 @@ check-versions: .venv-oldest/.installed .venv-newest/.installed
 .venv-s3/bin/minio:
 	if command -v micromamba; then $(CONDA_CREATE) "$(CURDIR)/.venv-s3" minio-server=2025.01.20.14.49.07; fi
 
-.venv-build/.installed .venv-tpu-compiler/.installed: .venv-%/.installed: requirements/%.txt
+.venv-build/.installed .venv-docs/.installed .venv-tpu-compiler/.installed: .venv-%/.installed: requirements/%.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --disable-pip-version-check -r $<
 	touch $@

@@ -20,7 +20,7 @@ from tests.support.dicoms import write as write_dicom
 from tests.support.layouts import ROOT
 from tests.support.scans import mammogram, save_table
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 SET_UP = ("make demo", "make test", "source .venv/bin/activate")
 SMALL = {
@@ -106,6 +106,11 @@ def test_the_tutorial_works_from_start_to_end_with_a_small_model(tmp_path, monke
 def test_the_python_page_names_all_that_is_public():
     text = (ROOT / "docs/python.md").read_text()
     assert [name for name in dualtrain.__all__ if f"`{name}" not in text and f"dualtrain.{name}" not in text] == []
+
+
+def test_the_python_reference_has_all_that_is_public():
+    listed = re.findall(r"^::: dualtrain\.(\w+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == dualtrain.__all__
 
 
 def test_no_command_hides_in_an_indented_block():

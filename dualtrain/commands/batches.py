@@ -137,7 +137,7 @@ def batches(
     replicas: int | None = None,
     plugins: Plugins = (),
 ) -> Batches:
-    """The images and targets that `train` would see, for your own loop. `source` is a recipe, or shards.
+    """Give your own loop the images and targets that `train` would see. `source` is a recipe, or shards.
 
     It starts after `step` steps. Under torch.distributed each rank gets its share of each batch.
     """

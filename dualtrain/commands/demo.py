@@ -29,6 +29,8 @@ _MARKER, _KIND = ".dualtrain-demo", "a file of the demo"
 
 @dataclass(frozen=True)
 class DemoResult:
+    """What `demo` made: its recipe, its run and its predictions."""
+
     recipe: Path
     run: RunResult
     predictions: PredictResult

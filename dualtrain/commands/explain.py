@@ -37,6 +37,8 @@ _KEPT_SIDE = 256
 
 @dataclass(frozen=True)
 class HeatMap:
+    """The saliency map of one image."""
+
     id: str
     """The sample's."""
     image: str
@@ -53,6 +55,8 @@ class HeatMap:
 
 @dataclass(frozen=True)
 class ExplainResult(Tabular):
+    """The heat maps that `explain` drew."""
+
     path: Path
     maps: list[HeatMap]
     unreadable: list[str] = field(default_factory=list)

@@ -40,6 +40,8 @@ _BY_EXTENSION = {".onnx": "onnx", ".pt2": "torch", ".pt": "torch", "": "timm"}
 
 @dataclass(frozen=True)
 class ExportResult:
+    """What `export` wrote, and what its caller must do to an image first."""
+
     path: Path
     format: str
     classes: list[str]

@@ -35,6 +35,8 @@ _BELOW_MINIMUM = 3
 
 @dataclass(frozen=True)
 class RateResult:
+    """The learning rates that `find_lr` tried, their losses, and the one that it suggests."""
+
     suggestion: float | None
     """None if the loss never fell."""
     rates: list[float]

@@ -16,6 +16,8 @@ from dualtrain.units import format_bytes, parse_bytes
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The activation checkpointing that `fit_memory` applied, with its memory and its extra work."""
+
     tensor_bytes: int
     """The peak of a forward and backward pass: inputs, weights, gradients and activations."""
     plain_bytes: int

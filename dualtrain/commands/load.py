@@ -33,8 +33,9 @@ Columns = Frame | Mapping[str, Sequence[Any]] | None
 
 
 class Predictor:
-    """Call it on a list of paths, PIL images or arrays. For a run with `data.views.by`, each is a list of those.
+    """A trained model as a function from images to scores.
 
+    Call it on a list of paths, PIL images or arrays. For a run with `data.views.by`, each is a list of those.
     `table` has a row for each item, with the columns of `data.inputs` and of `--roi-boxes`.
     """
 
@@ -110,7 +111,7 @@ def load(
     roi_run: str | Path | None = None,
     plugins: Plugins = (),
 ) -> Predictor:
-    """A finished run, all folds of one, several runs, or a saved blend, on the CPU or one GPU."""
+    """Load a finished run, all folds of one, several runs, or a saved blend, onto the CPU or one GPU."""
     check_paths(roi_masks=roi_masks, roi_run=roi_run)
     hardware, _ = scoring_hardware("auto", precision, micro_batch, "load"), load_plugins(plugins)
     ensemble = Ensemble.open(run, flips, image_size)

@@ -38,6 +38,8 @@ from dualtrain.system.cgroups import usable_cores
 
 @dataclass(frozen=True)
 class PackResult:
+    """The shards that `pack` wrote."""
+
     path: Path
     """The local folder. For an upload it is the staging folder, which is gone."""
     address: str

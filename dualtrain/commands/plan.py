@@ -48,6 +48,8 @@ class Speed:
 
 @dataclass(frozen=True)
 class PlanResult:
+    """How a recipe fits a device, as `plan` worked it out."""
+
     plan: Plan
     speed: Speed | None = None
 

@@ -33,6 +33,8 @@ from dualtrain.system.addresses import check_paths, check_tables
 
 @dataclass(frozen=True)
 class PredictResult(Tabular):
+    """The table of predictions that `predict` made."""
+
     path: Path | None
     samples: int
     """The rows written."""
@@ -68,7 +70,7 @@ def predict(
     precision: str = "auto",
     micro_batch: int | None = None,
 ) -> PredictResult:
-    """The predictions of finished runs, or a saved blend, for shards, a folder of images, one image, or a table.
+    """Predict with finished runs, or a saved blend, on shards, a folder of images, one image, or a table.
 
     Raw images go through each run's own packing steps, so its model sees them as it did in training. The keywords
     are the options of `dualtrain predict`.

@@ -33,6 +33,8 @@ MAX_SVM_SAMPLES = 30_000
 
 @dataclass(frozen=True)
 class ProbeResult(Tabular):
+    """The out-of-fold metrics and predictions of `probe`."""
+
     metrics: dict[str, float]
     """Out of fold."""
     path: Path

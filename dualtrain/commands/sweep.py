@@ -42,6 +42,8 @@ _TABLE, _KIND = "sweep.csv", "the table of a sweep"
 
 @dataclass(frozen=True)
 class SweepResult(Standings, Tabular):
+    """The scores of a sweep's settings."""
+
     status: str
     """`finished`, or `stopped` by the time limit or a signal."""
     address: str

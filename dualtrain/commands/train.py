@@ -28,6 +28,8 @@ from dualtrain.units import parse_seconds
 
 @dataclass(frozen=True)
 class RunResult:
+    """Where a run stands after `train`: its folder, status, step and metrics."""
+
     dir: Path
     """For a `run.dir` in a bucket, its local copy."""
     status: str

@@ -177,8 +177,8 @@ class Identities:
         votes = []
         for image, place in zip(firsts[own][:16].tolist(), theirs, strict=False):
             if usage.regions == self.regions and (thumbnail := self._thumbnail(image)) is not None:
-                module_signature = usage.thumbnails @ thumbnail
-                votes.append(module_signature[place] >= module_signature.max() - 1e-3)
+                correlations = usage.thumbnails @ thumbnail
+                votes.append(correlations[place] >= correlations.max() - 1e-3)
         return 2 * sum(votes) >= len(votes)
 
     def _group_keys(self, name: str) -> np.ndarray:

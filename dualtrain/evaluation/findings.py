@@ -50,6 +50,8 @@ class Temperature:
 
 @dataclass(frozen=True)
 class Evaluation(Tabular):
+    """The metrics that `evaluate` found, with their 95% intervals."""
+
     samples: int
     groups: int
     runs: list[RunScore]

@@ -10,7 +10,7 @@ MAX_PATCH_SIZE, MAX_PATCHES = 512, 256
 
 @dataclass(frozen=True)
 class Roi:
-    """Name at most one of `foreground`, `boxes`, `masks` and `run`."""
+    """The region of interest that `pack` cuts out. Name at most one of `foreground`, `boxes`, `masks` and `run`."""
 
     foreground: bool = False
     """The shapes that stand out from the image's border."""

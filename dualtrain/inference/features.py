@@ -18,6 +18,8 @@ KIND = "features"
 
 @dataclass(frozen=True)
 class Features(Tabular):
+    """One feature vector for each sample, as `embed` writes them."""
+
     path: Path
     ids: list[str]
     values: np.ndarray

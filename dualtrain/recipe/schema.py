@@ -256,8 +256,8 @@ class Train(Section):
     )
     schedule: Named = Field(
         "cosine",
-        description="The [learning rate](training.md#schedules) after warm-up: `cosine`, `constant`, `step`, "
-        "`one_cycle`, or a plugin's.",
+        description="The [learning rate](training.md#learning-rate-schedules) after warm-up: `cosine`, `constant`, "
+        "`step`, `one_cycle`, or a plugin's.",
     )
     schedule_per_stage: bool = Field(False, description="Start warm-up and schedule afresh in each stage.")
     step_at: list[Share] = Field([0.6, 0.85], description="The shares of the epochs after which `step` falls.")
@@ -276,7 +276,7 @@ class Train(Section):
     )
     random_freeze: RandomFreeze | None = Field(None, description="Hold a random part of the backbone still.")
     balance: float = chosen(0, "Sample rare classes more often: 1 makes all equally frequent.", ge=0, le=1)
-    ema: float | None = Field(None, gt=0, lt=1, description="Validate and save a moving average with this decay.")
+    ema: float | None = Field(None, gt=0, lt=1, description="Validate and save an EMA of the weights, with this decay.")
     patience: int | None = Field(
         None, ge=1, le=MAX_COUNT, description="Finish after this many epochs without a better first metric."
     )
@@ -393,6 +393,8 @@ class Run(Section):
 
 
 class Recipe(Section):
+    """A checked, read-only recipe. `load_recipe` makes one."""
+
     data: Data
     task: Task = Task()
     model: Model

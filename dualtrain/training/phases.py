@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -44,7 +43,8 @@ class Phases:
     def __init__(self, job: Job, state: State, backend: Backend, machine: Machine, folder: RunFolder | None) -> None:
         self._job, self._state, self._backend, self._machine, self._folder = job, state, backend, machine, folder
         self._target = agreed_target(backend)
-        self.plans = list(map(PhasePlan.from_json, on_writer(backend, lambda: list(map(asdict, self._first_plans())))))
+        plans = on_writer(backend, lambda: [plan.to_json() for plan in self._first_plans()])
+        self.plans = list(map(PhasePlan.from_json, plans))
         self.index: int | None = None
         self._latest = 0
         self._loading: list[LoaderPlan] = []
@@ -67,14 +67,12 @@ class Phases:
         def decide(should_stop: Callable[[], bool]) -> list[dict[str, Any]]:
             trial = Trial(backend, self._target, self._state.weights, deadline, should_stop)
             return [
-                asdict(
-                    trial.decide(
-                        phase_model,
-                        plan,
-                        self._steps_ahead(index, runs) * plan.accumulation,
-                        partial(self._first_batches, index),
-                    )
-                )
+                trial.decide(
+                    phase_model,
+                    plan,
+                    self._steps_ahead(index, runs) * plan.accumulation,
+                    partial(self._first_batches, index),
+                ).to_json()
                 for index, (phase_model, plan) in enumerate(zip(job.phase_models, self.plans, strict=True))
             ]
 
@@ -84,9 +82,8 @@ class Phases:
         """By phase, the tensor bytes of a plan that has run out of memory."""
 
         def smaller(index: int) -> dict[str, Any]:
-            return asdict(
-                smaller_plan(self._job.phase_models[index], self._target, self.plans[index], shortages[index])
-            )
+            phase_model = self._job.phase_models[index]
+            return smaller_plan(phase_model, self._target, self.plans[index], shortages[index]).to_json()
 
         for index in (index for index in shortages if self.plans[index].tensor_bytes >= shortages[index]):
             self.plans[index] = PhasePlan.from_json(on_writer(self._backend, partial(smaller, index)))

@@ -8,6 +8,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one of `doctor`'s checks, with the remedy if it failed."""
+
     check: str
     level: Literal["ok", "warning", "error", "skipped"]
     text: str

@@ -29,6 +29,8 @@ from dualtrain.system.retries import reason
 
 @dataclass(frozen=True)
 class InspectResult:
+    """What `inspect` found in a data set."""
+
     samples: int
     images: int
     files: int
