@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dualtrain.dataframes import Tabular
 from dualtrain.evaluation.bootstrap import Interval
+from dualtrain.redaction import redacted_values
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Evaluation(Tabular):
         content = asdict(replace(self, rows=None))
         del content["rows"]
         best = content["runs"][0]
-        return _plain({"best": best["name"], "metrics": best["metrics"], "by": best["by"], **content})
+        return redacted_values(_plain({"best": best["name"], "metrics": best["metrics"], "by": best["by"], **content}))
 
     def to_arrow(self) -> pa.Table:
         """One row for each run, slice and metric."""

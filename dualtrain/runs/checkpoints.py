@@ -116,8 +116,9 @@ class CheckpointWriter:
         state_bytes: int,
         publish: Callable[[], None] = lambda: None,
         run_id: str = "",
+        more_metadata: Callable[[], dict[str, str]] = dict,
     ) -> None:
-        self._publish, self._run_id = publish, run_id
+        self._publish, self._run_id, self._more_metadata = publish, run_id, more_metadata
         self._folder, self._keep, self._interval_seconds = folder, keep, interval_seconds
         self._state_bytes = state_bytes
         self.save_seconds = state_bytes / _ASSUMED_BYTES_PER_SECOND
@@ -166,7 +167,7 @@ class CheckpointWriter:
         step, best_step = (snapshot.outline["progress"][key] for key in ("step", "best_step"))
         outline = json.dumps(snapshot.outline)
         metadata = {"format": FORMAT, "version": str(VERSION), "outline": outline, "run": self._run_id}
-        metadata["checksum"] = str(checksum(snapshot.tensors, outline))
+        metadata |= self._more_metadata() | {"checksum": str(checksum(snapshot.tensors, outline))}
         save_tensors(self._folder / f"step-{step:08d}.safetensors", snapshot.tensors, metadata, self._folder.parent)
         # Files of later steps are damaged ones that the resume passed over; they count for nothing.
         present = list_checkpoints(self._folder)

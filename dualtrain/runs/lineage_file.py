@@ -1,5 +1,10 @@
-"""lineage.parquet: a row for a run and for each of its ancestors, with hashes of the samples that it used."""
+"""lineage.parquet: a row for a run and for each of its ancestors, with hashes of the samples that it used.
 
+Weights and checkpoints hold a short form of it, since users copy them out of the run's folder.
+"""
+
+import base64
+import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from safetensors import SafetensorError, safe_open
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.groups import group_columns
@@ -40,6 +46,7 @@ _SCHEMA = pa.schema(
     }
 )
 _MOST_GENERATIONS = 20
+_NO_THUMBNAILS = np.empty(0, np.int64), np.empty((0, THUMBNAIL_SIDE**2), np.float32)
 
 
 def usage_of(recipe: Recipe, dataset: Dataset, labels: Labels) -> Usage:
@@ -82,6 +89,38 @@ def read_lineage(folder: RunFolder) -> list[Usage] | None:
     return [replace(own, run=folder.address), *ancestors]
 
 
+def short_lineage(folder: RunFolder) -> dict[str, str]:
+    """Metadata for weights: hashes of the images that the run and its ancestors trained on, and that it held out.
+
+    Weights get published, so ids and groups are left out. A short id could be guessed from its hash.
+    """
+    if not (lineage := read_lineage(folder)):
+        return {}
+    trained = np.unique(
+        np.concatenate([np.empty(0, np.int64), *(each.trained.contents for each in lineage if each.trained)])
+    )
+    keys = {"trained": trained, "validated": lineage[0].validated.contents}
+    return {
+        "lineage": json.dumps(
+            {name: base64.b64encode(each.astype("<i8").tobytes()).decode() for name, each in keys.items()}
+        )
+    }
+
+
+def _from_weights(address: str) -> list[Usage]:
+    """What a file of weights says of its own training. Empty for one that dualtrain did not write."""
+    try:
+        with safe_open(Path(address).expanduser(), "np") as file:
+            stored = json.loads((file.metadata() or {})["lineage"])
+        trained, validated = (
+            replace(Keys.of_ids(), contents=np.frombuffer(base64.b64decode(stored[name]), "<i8"))
+            for name in ("trained", "validated")
+        )
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+        return []  # If the file is damaged, loading the weights says so.
+    return [Usage(address, trained, validated, None, [], "", *_NO_THUMBNAILS)]
+
+
 def lineage_of(address: str, nearby: Dataset | None = None, depth: int = 0) -> list[Usage]:
     """A run's own usage, and its ancestors'. Without the file, they are worked out from what else there is.
 
@@ -103,8 +142,7 @@ def lineage_of(address: str, nearby: Dataset | None = None, depth: int = 0) -> l
         validated = list(read_predictions(folder.predictions_file).ids)
     split = recipe.data.validation
     folds = (split.fold, split.folds) if split and split.folds and split.fold != "all" else None
-    nothing = np.empty(0, np.int64), np.empty((0, THUMBNAIL_SIDE**2), np.float32)
-    return [Usage(address, None, Keys.of_ids(validated), folds, [], "", *nothing)]
+    return [Usage(address, None, Keys.of_ids(validated), folds, [], "", *_NO_THUMBNAILS)]
 
 
 def ancestors_of(recipe: Recipe, dataset: Dataset, continues: bool = False) -> list[Usage]:
@@ -126,23 +164,28 @@ def parent_run(recipe: Recipe, dataset: Dataset) -> tuple[RunFolder, bool] | Non
 
 def _from_parents(recipe: Recipe, dataset: Dataset, depth: int) -> list[Usage]:
     parents = _parents(recipe, dataset) if depth < _MOST_GENERATIONS else []
-    return [usage for folder, _ in parents for usage in lineage_of(folder.address, dataset, depth)]
+    lineage = [usage for folder, _ in parents for usage in lineage_of(folder.address, dataset, depth)]
+    weights = recipe.model.init_from
+    return [*_from_weights(weights), *lineage] if weights and _run_of(weights) is None else lineage
 
 
 def _parents(recipe: Recipe, dataset: Dataset) -> list[tuple[RunFolder, bool]]:
     finders = [source.packing.roi.run for source in dataset.sources if source.packing.roi]
-    found = []
-    for address in dict.fromkeys(filter(None, (recipe.model.init_from, *finders))):
-        if not is_remote(address) and (path := Path(address).expanduser()).is_file():
-            # A run's weights or one of its checkpoints, named by the file or by a link to it.
-            path = path.resolve() if path.is_symlink() and not RunFolder(path.parent).is_run() else path
-            address = str(path.parents[1] if path.parent.name == "checkpoints" else path.parent)
-        with suppress(UserError):  # Loading the weights says what is wrong with them.
-            first = begun_runs(address)[0]
-            folder = readable(first, lambda _: [])
-            folder.card()
-            found.append((folder, first != address))
-    return found
+    return list(filter(None, map(_run_of, dict.fromkeys(filter(None, (recipe.model.init_from, *finders))))))
+
+
+def _run_of(address: str) -> tuple[RunFolder, bool] | None:
+    """The run that an address names or lies in, and whether it is the first of a run of all folds."""
+    if not is_remote(address) and (path := Path(address).expanduser()).is_file():
+        # A run's weights or one of its checkpoints, named by the file or by a link to it.
+        path = path.resolve() if path.is_symlink() and not RunFolder(path.parent).is_run() else path
+        address = str(path.parents[1] if path.parent.name == "checkpoints" else path.parent)
+    with suppress(UserError):  # Loading the weights says what is wrong with them.
+        first = begun_runs(address)[0]
+        folder = readable(first, lambda _: [])
+        folder.card()
+        return folder, first != address
+    return None
 
 
 def _usage(row: dict[str, Any]) -> Usage:

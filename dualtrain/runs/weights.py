@@ -1,4 +1,4 @@
-"""model.safetensors: timm's tensors, with a checksum and the run's id in the metadata."""
+"""model.safetensors: timm's tensors, with a checksum, the run's id and its lineage in the metadata."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ from torch import Tensor
 
 from dualtrain.runs.checkpoints import checksum, read_tensors, save_tensors
 from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.lineage_file import short_lineage
 
-VERSION = 2
+VERSION = 3
 
 
 def save_weights(folder: RunFolder, tensors: dict[str, Tensor], step: int) -> None:
@@ -15,7 +16,7 @@ def save_weights(folder: RunFolder, tensors: dict[str, Tensor], step: int) -> No
     save_tensors(
         folder.weights_file,
         tensors,
-        {"format": "pt"} | {name: str(value) for name, value in marks.items()},
+        {"format": "pt"} | {name: str(value) for name, value in marks.items()} | short_lineage(folder),
         folder.path,
     )
 

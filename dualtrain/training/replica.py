@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from dualtrain.backends.exchange import on_writer
@@ -14,6 +15,7 @@ from dualtrain.reporting.trackers import open_trackers
 from dualtrain.runs.checkpoints import CheckpointWriter
 from dualtrain.runs.claiming import Claim
 from dualtrain.runs.folder import RunFolder
+from dualtrain.runs.lineage_file import short_lineage
 from dualtrain.runs.metrics_log import MetricsLog
 from dualtrain.runs.repairing import state_to_go_on_from
 from dualtrain.runs.truth import validated_cases
@@ -126,6 +128,7 @@ def _start_writing(
         phases.state_bytes,
         folder.publish,
         run_id,
+        partial(short_lineage, folder),
     )
     checkpoints.check_space()
     job.intent.begin(folder, run_id)

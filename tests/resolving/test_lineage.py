@@ -108,6 +108,18 @@ def test_a_second_stage_keeps_the_folds_and_still_resumes_when_the_first_is_gone
     assert validated(dualtrain.train(recipe).dir) == validated(first)
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "checkpoints/*"])
+def test_weights_that_were_copied_out_of_their_run_keep_its_split(first, tmp_path, name):
+    copy = shutil.copy(max(first.glob(name)), tmp_path / "copy.safetensors")
+    renamed = [each._replace(name=f"x{each.name}") for each in PHOTOS[::-1]]
+    recipe = recipe_of(pack(tmp_path, renamed, size=12), tmp_path / "run", {"model.init_from": copy})
+    with pytest.raises(dualtrain.UserError, match=r"copy\.safetensors was trained on"):
+        dualtrain.train(recipe, {"data.validation.fold": 1})
+    dualtrain.train(recipe, {"run.stop_at_step": 2})
+    copy.unlink()
+    assert validated(dualtrain.train(recipe).dir) == {f"x{each}" for each in validated(first)}
+
+
 @pytest.mark.parametrize("split", [{"fold": 1}, {"folds": 3}, {"fold": "all"}, {"column": "label", "value": "a"}])
 def test_another_split_than_the_parents_stops(first, tmp_path, split):
     keys = {"model.init_from": first, "data.validation": split}
