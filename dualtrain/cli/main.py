@@ -36,11 +36,12 @@ app = typer.Typer(
 
 @app.command()
 def demo(out: Annotated[Path, typer.Option(help="The folder to work in.")] = Path("dualtrain-demo")) -> None:
-    """Generate 1024 px images, pack them, train in a third of the plain memory, and predict, offline."""
+    """Generate 1024 px images, pack them, train with activation checkpointing, and predict, offline."""
     load_command("demo")
     result = dualtrain.demo(out)
     plain, budget = format_bytes(result.plain_bytes), format_bytes(result.budget_bytes)
     print(f"Memory: a plain step needs {plain}, and this run had a budget of {budget}.")
+    print(f"Activation checkpointing made it fit, for about {result.extra_compute:.0%} more work.")
     print(f"Validation accuracy: {result.run.metrics['accuracy']:.3f}")
     print(f"Recipe: {result.recipe}\nRun: {result.run.dir}\nPredictions: {result.predictions.path}")
 

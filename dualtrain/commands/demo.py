@@ -24,6 +24,8 @@ from dualtrain.training.machines import agreed_target
 _LINES = ("across", "down")
 _SAMPLES, _SIDE = 120, 1024
 _NARROW = {"layers": [1], "channels": [8], "stem_chs": 16}
+_SHARE_OF_PLAIN_MEMORY = 0.7
+"""Smaller budgets fit too, but this model then takes over twice the work."""
 _MARKER, _KIND = ".dualtrain-demo", "a file of the demo"
 
 
@@ -37,27 +39,31 @@ class DemoResult:
     plain_bytes: int = 0
     """What a step would need of a device without activation checkpointing."""
     budget_bytes: int = 0
+    extra_compute: float = 0
+    """The estimated work that the checkpointing adds, as a share of a plain step."""
 
 
 def demo(out: str | Path = "dualtrain-demo") -> DemoResult:
-    """Learn which way lines of one pixel run in large pictures, in a third of the plain memory. Safe to repeat."""
+    """Learn which way lines of one pixel run in large pictures, with activation checkpointing. Safe to repeat."""
     folder = Path(out).expanduser().resolve()
     recipe = prepare_demo(folder)
     check_output(folder / "predictions.csv", PREDICTIONS)
-    plain, budget = _plain_and_budget(recipe)
+    plain, budget, extra_compute = _choose_budget(recipe)
     run = train(recipe, {"hardware.memory": f"{budget}B"})
     if run.status != "finished":
         raise RunError(f"The demo stopped at step {run.step}. The same command again finishes it.")
-    return DemoResult(recipe, run, predict(run.dir, folder / "images", folder / "predictions.csv"), plain, budget)
+    predictions = predict(run.dir, folder / "images", folder / "predictions.csv")
+    return DemoResult(recipe, run, predictions, plain, budget, extra_compute)
 
 
-def _plain_and_budget(path: Path) -> tuple[int, int]:
-    """A GPU's fixed overhead comes on top of both. Where a third is too little, the budget is the least that fits."""
+def _choose_budget(path: Path) -> tuple[int, int, float]:
+    """The bytes of a plain step, a smaller budget that fits, and the extra work under it."""
     recipe = load_recipe(path)
     phase_model, target = Job.prepare(recipe).phase_models[0], choose_launcher(recipe.hardware).launch(agreed_target)
     plain = closest_phase(phase_model, target, target.capacity_bytes)
-    third = target.predicted_bytes(plain.tensor_bytes // 3)
-    return plain.predicted_bytes, max(third, closest_phase(phase_model, target, third).predicted_bytes)
+    budget = target.predicted_bytes(int(plain.tensor_bytes * _SHARE_OF_PLAIN_MEMORY))
+    plan = closest_phase(phase_model, target, budget)
+    return plain.predicted_bytes, max(budget, plan.predicted_bytes), plan.extra_compute
 
 
 def prepare_demo(folder: Path) -> Path:

@@ -26,7 +26,8 @@ def test_the_demo_learns_in_its_budget_is_safe_to_repeat_and_needs_the_full_size
     printed, accuracy = capsys.readouterr().out, share_correct(tmp_path, tmp_path / "predictions.csv")
     assert accuracy > 0.9 and f"Validation accuracy: {accuracy:.3f}" in printed
     plain, budget = map(float, re.search(r"plain step needs (\S+) MB.* budget of (\S+) MB", printed).groups())
-    assert round(read_summary(tmp_path / "run")["peak_device_bytes"] / 1e6, 1) <= budget < 0.35 * plain
+    assert round(read_summary(tmp_path / "run")["peak_device_bytes"] / 1e6, 1) <= budget < 0.71 * plain
+    assert 0 < int(re.search(r"about (\d+)% more work", printed)[1]) < 50
     log = read_log(tmp_path / "run")
     assert dualtrain.demo(tmp_path).predictions.samples == 120
     assert read_log(tmp_path / "run") == log
