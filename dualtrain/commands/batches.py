@@ -22,11 +22,10 @@ from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader, Request
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
-from dualtrain.models.build import check_model, own_scales
+from dualtrain.models.build import build_model, check_model, own_scales
 from dualtrain.models.losses import dense
-from dualtrain.models.network import model_input
-from dualtrain.models.origins import as_architecture
-from dualtrain.plugins import Plugins, load_plugins, registered
+from dualtrain.models.network import model_input, normalisation_of
+from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike
 from dualtrain.system.host_budget import plan_loader
 from dualtrain.training.job import Job
@@ -187,14 +186,13 @@ def _scale(job: Job, mean: Sequence[float] | None, std: Sequence[float] | None) 
     if job.labels.encoding.scales:
         given = {key: np.ravel(each).tolist() for key, each in (("mean", mean), ("std", std)) if each is not None}
         return scaling_of(own_scales(job.recipe.model.model_copy(update=given), job.labels.encoding))
-    settings, config = as_architecture(job.recipe.model), None
-    mean, std = settings.mean if mean is None else mean, settings.std if std is None else std
-    if (mean is None or std is None) and settings.name != NO_MODEL and not registered("model", settings.name):
-        check_model(settings.model_copy(update={"pretrained": False}))
-        config = timm.models.get_pretrained_cfg(settings.name)
-    defaults: Any = (config.mean, config.std) if config else (0.5, 0.5)
-    if settings.name == NO_MODEL:
-        defaults = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
+    defaults: Any = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
+    if (mean is None or std is None) and job.recipe.model.name != NO_MODEL:
+        check_model(job.recipe.model.model_copy(update={"pretrained": False}))
+        sizes = [stage.train.image_size for stage in job.recipe.stage_recipes()]
+        with torch.device("meta"):  # Only the built model knows a plugin's mean and std.
+            model = build_model(job.recipe.model, job.labels.encoding, sizes)
+        defaults = np.reshape(normalisation_of(model), (2, -1))
     means, stds = (np.ravel(usual if own is None else own) for own, usual in zip((mean, std), defaults, strict=True))
     if not {len(means), len(stds)} <= {1, 3} or not (stds > 0).all():
         raise UserError("mean and std must each be one number or three, and std above 0.")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from dualtrain.console import warn
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.lineage import Identities
@@ -19,6 +21,9 @@ from dualtrain.packing.samples import Samples
 from dualtrain.packing.wholes import leading_files
 from dualtrain.recipe.dataframe_tables import saved_frame
 from dualtrain.recipe.schema import Data, Hardware, Source
+
+_LEAST_SHARE_OF_SIZE = 0.85
+"""Shards that are only a little smaller than a run's own, such as 896 px for 1024, are taken."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,24 @@ def _packed(run: Member, address: str, table: str | None) -> Dataset:
             f"{address} was packed with {dataset.packing.levels_mean}, and {run.address} was trained on "
             f"{run.encoding.channels} channels with {run.packing.levels_mean}. Give the raw images, or pack them so."
         )
+    _refuse_lost_detail(run, dataset, address)
     return dataset
+
+
+def _refuse_lost_detail(run: Member, dataset: Dataset, address: str) -> None:
+    """Refuse shards whose images were shrunk below what the model sees, and below what its own images were."""
+    box, own_box = dataset.packing.size, run.packing.size
+    if box is None or box == own_box:
+        return
+    sizes = dataset.shapes.all_sizes.reshape(-1, 2)
+    shrunk = sizes[(sizes == box).any(1)]
+    wanted = np.minimum(run.recipe.train.image_size, own_box or np.inf)
+    if (shrunk < _LEAST_SHARE_OF_SIZE * wanted).all(1).any():
+        remedy = f"with --size {own_box[0]}x{own_box[1]}" if own_box else "without --size"
+        raise UserError(
+            f"{address} was shrunk to {box[0]}x{box[1]} px, so it lacks detail that {run.address} was trained on. "
+            f"Give the raw images, or pack them {remedy}."
+        )
 
 
 def raw_files(address: str | Path | Frame, options: RawOptions, packing: Packing) -> Samples:

@@ -49,6 +49,20 @@ def test_validation_gives_each_image_once_with_its_label_and_the_given_scale(rec
     assert [given.classes[target] for target in targets] == [CLASSES[index % 3] for index in range(64, 80)]
 
 
+@dualtrain.register("model")
+def net_with_its_own_scale(num_classes, **_):
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * SIDE * SIDE, num_classes))
+    model.pretrained_cfg = {"mean": (0.1, 0.2, 0.3), "std": (1, 2, 4)}
+    return model
+
+
+def test_a_plugin_models_own_mean_and_std_apply(recipe):
+    plain, _ = next(iter(dualtrain.batches(recipe, split="validation", mean=0, std=1)))
+    scaled, _ = next(iter(dualtrain.batches(recipe, {"model.name": "net_with_its_own_scale"}, split="validation")))
+    mean, std = torch.tensor([[0.1, 0.2, 0.3], [1, 2, 4]]).view(2, 3, 1, 1)
+    torch.testing.assert_close(scaled, (plain - mean) / std)
+
+
 def test_shards_stand_for_a_recipe(tiny_shards):
     given = dualtrain.batches(tiny_shards, {"train.image_size": 16, "train.batch_size": 8, "train.epochs": 1})
     assert [tuple(images.shape) for images, _ in given] == [(8, 3, 16, 16)] * 10

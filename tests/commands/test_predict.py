@@ -72,6 +72,17 @@ def test_originals_are_packed_and_framed_as_in_validation(tmp_path, fit):
         assert again[name] == pytest.approx(row, abs=1e-5)
 
 
+def test_shards_that_were_shrunk_below_the_models_input_are_refused(tmp_path):
+    pack_tiny(tmp_path, 16, 8, pixels=lambda index: tiny_pixels(index, 40)[:30])
+    shards = {
+        size: dualtrain.pack(tmp_path / "labels.csv", tmp_path / str(size), size=size).path for size in (8, 16, 24, 64)
+    }
+    run = dualtrain.train(tiny_recipe(shards[24], tmp_path / "run", {"train.epochs": 1})).dir
+    assert [dualtrain.predict(run, shards[size]).samples for size in (16, 64)] == [24, 24]
+    with pytest.raises(dualtrain.UserError, match=r"shrunk to 8x8 px.* --size 24x24"):
+        dualtrain.predict(run, shards[8])
+
+
 def test_all_8_exif_orientations_score_as_the_upright_image(tmp_path):
     upright = tiny_pixels(0)
     turned = upright.transpose(1, 0, 2)
