@@ -34,7 +34,7 @@ class Shortage(RunError):
 
 
 def shortened(text: str, limit: int = 60) -> str:
-    """With its middle left out, if it is longer, and without the secrets of its addresses."""
+    """Leave out the middle of a long text, and the secrets in its addresses."""
     text = redacted(text)
     return text if len(text) <= limit else f"{text[: limit * 2 // 3]}...{text[3 - limit // 3 :]}"
 

@@ -34,14 +34,14 @@ def naming_plugin_lines() -> Iterator[None]:
 
 
 def with_plugins(files: Plugins, work: Callable[[Any], Result], argument: Any) -> Result:
-    """For a replica in a process of its own, which has yet to load them."""
+    """Load the plugins and then do the work, as a replica in a process of its own must."""
     load_plugins(files)
     with naming_plugin_lines():
         return work(argument)
 
 
 class PluginError(UserError):
-    """It names the user's line already."""
+    """An error in a plugin, whose message already names the user's line."""
 
 
 def _explained(error: BaseException) -> UserError | None:

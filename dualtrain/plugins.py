@@ -83,7 +83,7 @@ def require(kind: Kind, name: str, key: str, built_in: Iterable[str] = ()) -> En
 
 
 def bound(kind: Kind, name: str) -> Callable[..., Any]:
-    """With the arguments that the recipe gives it."""
+    """A plugin's function, with the arguments that the recipe gives it."""
     function, args = require(kind, name, KEYS[kind]).function, args_of(name)
     return partial(function, **args) if args else function
 
@@ -124,7 +124,7 @@ def loaded_plugins() -> tuple[Path, ...]:
 
 
 def own_files() -> set[str]:
-    """Where the user's code lies: plugin files, and wherever else a function was registered."""
+    """The files of the user's code: plugin files, and wherever else a function was registered."""
     return {*map(str, _LOADED), *filter(None, (_file_of(entry.function) for entry in _ENTRIES.values()))}
 
 

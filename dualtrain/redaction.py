@@ -13,7 +13,7 @@ _AFTER_AN_ADDRESS = ".,:;)]}'"
 
 
 def redacted(text: str) -> str:
-    """With the password and the query's values of each address in it replaced. Any name may stand for a token."""
+    """Replace the password and the query's values of each address in the text. Any name may stand for a token."""
     return _ADDRESS.sub(_redacted_address, text) if ":/" in text else text
 
 

@@ -37,7 +37,7 @@ def on_writer(backend: Backend, work: Callable[[], Any]) -> Any:
 
 
 def on_writer_at_length(backend: Backend, work: Callable[[Callable[[], bool]], Any]) -> Any:
-    """As `on_writer`, for work that may outlast a collective's timeout.
+    """Run work on the writing replica, as `on_writer` does, though it may outlast a collective's timeout.
 
     It must call its argument every few seconds, which tells it whether any replica was asked to stop.
     """

@@ -87,7 +87,7 @@ class Replicated(Protocol):
         ...
 
     def finish(self) -> None:
-        """After this, every `.grad` holds the sum."""
+        """Finish summing the gradients over the replicas. After this, every `.grad` holds the sum."""
         ...
 
 
@@ -122,11 +122,11 @@ class Backend(Protocol):
         ...
 
     def compile(self, function: Callable[..., Any], recompute_norms: bool = False) -> Callable[..., Any]:
-        """With `recompute_norms` it keeps little but the results of convolutions and matrix products."""
+        """Compile a function. With `recompute_norms` it keeps little but the results of convolutions and products."""
         ...
 
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Returns what launches the kernels of `work` again, on the same tensors, with no Python in between.
+        """Capture `work` as a graph. The result launches its kernels again, on the same tensors and with no Python.
 
         Capturing may itself run `work`. Its memory is held for as long as the result is.
         """
@@ -156,7 +156,10 @@ class Backend(Protocol):
     def group(self, size: int) -> ReplicaGroup: ...
 
     def silent_groups(self) -> AbstractContextManager[Any]:
-        """For a pass whose results are thrown away, so that no replica waits for one that fails in it."""
+        """A context in which replicas exchange nothing.
+
+        It is for a pass whose results are thrown away, so that no replica waits for one that fails in it.
+        """
         ...
 
     def sum(self, tensor: Tensor) -> Tensor: ...
@@ -166,7 +169,7 @@ class Backend(Protocol):
         ...
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Returns what gives the tensor on the host, without waiting for work that is queued after this call."""
+        """Start a copy to the host. The result gives the tensor, without waiting for work that is queued later."""
         ...
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:

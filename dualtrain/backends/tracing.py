@@ -35,7 +35,7 @@ class TracingBackend(EagerBackend):
         return self._as_target(super().autocast())
 
     def rules(self) -> AbstractContextManager[Any]:
-        """Where the target's operators keep other tensors than a CPU's."""
+        """A context in which operators keep the tensors that they would on the target, and not on a CPU."""
         return self._as_target()
 
     def recompute(self, function: Callable[..., Any], *args: Any, keep_products: bool = False) -> Any:

@@ -176,7 +176,7 @@ def batches(
             )
             if given
         ]
-        tell([*job.doubts, *(f"batches gives images and the main target, and leaves {key} out." for key in left_out)])
+        tell([*job.warnings, *(f"batches gives images and the main target, and leaves {key} out." for key in left_out)])
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     return Batches(job, split, int(step), device, (rank, replicas), _scale(job, mean, std))
 

@@ -68,7 +68,7 @@ def find_lr(
     rates = np.geomspace(low, high, steps).tolist()
     job = Job.prepare(first)
     job.resolved.announce()
-    tell(job.doubts)
+    tell(job.warnings)
     return launcher.launch(partial(with_plugins, files, partial(_sweep, job, rates, path)))
 
 
@@ -105,7 +105,7 @@ def _sweep(job: Job, rates: list[float], path: Path, backend: Backend) -> RateRe
 
 
 def smoothed(losses: list[float], width: float) -> np.ndarray:
-    """By a window on both sides, so that the curve does not lag."""
+    """The losses, smoothed by a window on both sides so that the curve does not lag."""
     weights = np.exp(-0.5 * (np.subtract.outer(*[np.arange(len(losses))] * 2) / width) ** 2)
     return weights @ losses / weights.sum(1)
 

@@ -63,7 +63,7 @@ class Predictor:
         return decide(target, self(images, table), self._ensemble.threshold(threshold))
 
     def features(self, images: Iterable[Any], table: Columns = None) -> np.ndarray:
-        """As `embed` gives them. Those of several models stand side by side."""
+        """The images' features, as `embed` gives them. Those of several models stand side by side."""
         return np.hstack(self._outputs(images, table, features=True).values)
 
     @cached_property

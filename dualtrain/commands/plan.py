@@ -39,7 +39,7 @@ _WARM_STEPS, _TIMED_STEPS = 2, 3
 
 @dataclass(frozen=True)
 class Speed:
-    """Of training alone: loading and validation are not in it. With stages, the means over all epochs."""
+    """The measured speed of training, without loading and validation. With stages, the means over all epochs."""
 
     images_per_second: float
     hours_per_epoch: float | None
@@ -101,7 +101,7 @@ def _phase_models(recipe: Recipe, classes: int | None, samples: int | None) -> t
             say("Taking the classes and samples of data.path instead of the given ones.")
         job = Job.prepare(recipe)
         job.resolved.announce()
-        tell(job.doubts)
+        tell(job.warnings)
         return job.phase_models, len(job.labels.training)
     encoding = Encoding.assumed(recipe, classes or _ASSUMED_CLASSES)
     count, views = len(encoding.main.names), recipe.data.views.count if recipe.data.views else 1

@@ -61,11 +61,11 @@ def train(
     deadline = None if checked.run.time_limit is None else started + parse_seconds(checked.run.time_limit)
     if checked.data.validation is not None and checked.data.validation.fold == "all":
         folds = Folds.prepare(resolved, files)
-        tell(folds.doubts, folds.jobs[0].notes())
+        tell(folds.warnings, folds.jobs[0].notes())
         jobs, work = folds.jobs, partial(folds.run, deadline)
     else:
         job = Job.prepare(resolved, plugins=files)
-        tell(job.doubts, job.notes())
+        tell(job.warnings, job.notes())
         jobs, work = [job], partial(run_replica, job, deadline)
     release_memory()  # This process may only wait for its replicas from here on.
     summary = launch_until_it_fits(launcher, partial(with_plugins, files, work), jobs, started)

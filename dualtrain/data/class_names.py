@@ -70,7 +70,7 @@ def read_classes(cells: pa.Array) -> tuple[list[str], np.ndarray]:
 
 
 def spellings(texts: Iterable[str]) -> dict[str, str]:
-    """For each text, the shortest of those that have its plain form."""
+    """Map each text to the shortest text that has the same plain form."""
     groups = _grouped(texts, plain_form)
     return {text: min(group, key=lambda each: (len(each), each)) for group in groups for text in group}
 

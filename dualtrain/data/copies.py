@@ -40,7 +40,7 @@ def is_blank(read: Callable[[], bytes]) -> bool:
 
 
 def may_be_blank(content_keys: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """From the index alone, for compressed images."""
+    """Which compressed images are small enough to be blank, judged from the index alone."""
     return content_keys >> 32 < _HEADER_BYTES + sizes.astype(np.int64).prod(1) // _PIXELS_PER_BYTE
 
 

@@ -130,7 +130,7 @@ class Dataset:
 
     @cached_property
     def copies(self) -> list[np.ndarray]:
-        """As `copy_codes` gives them."""
+        """Which images are copies of each other, numbered as by `copy_codes`."""
         sources = self.source_keys
         if self.views is not None:  # A file's patches or frames are one sample, and the first stands for all.
             ids = self.image_ids

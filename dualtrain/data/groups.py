@@ -112,7 +112,7 @@ def _pseudonyms(dataset: Dataset, name: str) -> np.ndarray:
 
 
 def fixed_links(dataset: Dataset, task: Task) -> list[Link]:
-    """Those that need no `group`: copies, and the samples whose scores are pooled."""
+    """The links between samples that need no `group`: copies, and samples whose scores are pooled."""
     links = [Link(None, codes) for codes in dataset.copies]
     if task.pool_by:
         pools = np.full(len(dataset) + 1, -1)

@@ -17,7 +17,7 @@ _INPUT = "--input"
 def read_stated(
     table: Columns, columns: list[str], kind: str, classes: list[str], key: str, task: Task
 ) -> tuple[LabelSpace, np.ndarray]:
-    """As `read_target`, but with exactly these classes, in this order."""
+    """Read a target as `read_target` does, but with exactly these classes, in this order."""
     separator = task.separator or " "
     if kind == "multitarget":
         own = {name: [each[len(name) + 1 :] for each in classes if each.startswith(f"{name}=")] for name in columns}
@@ -42,7 +42,7 @@ def read_stated(
 
 
 def read_known(table: Columns, columns: list[str], target: LabelSpace, task: Task, key: str = _INPUT) -> np.ndarray:
-    """As `Labels.truth`, with NaN for a blank cell. In new data, an identity that the run has not seen is -1."""
+    """Read labels in a run's own classes, with NaN for a blank cell. An identity that is new to the run is -1."""
     if target.kind == "multitarget":
         parts = [part for _, part in target.parts]
         own = [(read_known(table, [name], part, task, key), part) for name, part in zip(columns, parts, strict=True)]

@@ -44,7 +44,7 @@ class LabelCells:
         return pa.array([read.get(text, text) for text in [*texts, BLANK]], cells.type).take(codes % (len(texts) + 1))
 
     def unknown(self, name: str) -> np.ndarray:
-        """Where a cell is to add no loss and no metric."""
+        """A mask of the cells that add no loss and no metric."""
         blank = categories(self.column(name))[1] < 0
         return blank if self._ignores_blanks(name) else blank & (categories(self.table.column(name))[1] >= 0)
 

@@ -29,7 +29,7 @@ def read_lists(cells: list[str]) -> tuple[list[list[str]], str]:
 
 
 def are_lists(cells: list[str]) -> bool:
-    """As a program prints them, perhaps beside a bare cell such as `No Finding`."""
+    """Whether the cells are lists as a program prints them, perhaps beside a bare cell such as `No Finding`."""
     bracketed = [cell.strip() for cell in cells if _is_bracketed(cell)]
     return bool(bracketed) and (len(bracketed) == len(cells) or any(cell[1] in "'\"" for cell in bracketed))
 
@@ -41,7 +41,7 @@ def _is_bracketed(cell: str) -> bool:
 def joining_mark(
     cells: list[str], marks: tuple[str, ...] = SEPARATORS + _INSIDE_LABELS_TOO, evident: bool = True
 ) -> str | None:
-    """With `evident`, only one that joins labels which also stand alone."""
+    """The mark that joins the labels in the cells. With `evident`, those labels must also stand alone."""
     alone = set(cells)
     for mark in marks:
         joined = split_cells([cell for cell in cells if mark in cell], mark)

@@ -39,7 +39,7 @@ class Encoding:
 
     @property
     def channels(self) -> int:
-        """Of the model's input."""
+        """The number of channels in the model's input."""
         return len(self.scales["mean"]) if self.scales else 3
 
     @property
@@ -71,7 +71,7 @@ class Encoding:
 
     @classmethod
     def assumed(cls, recipe: Recipe, classes: int) -> "Encoding":
-        """Of about the right shapes, for data that is not at hand."""
+        """An encoding of about the right shapes, for data that is not at hand."""
         task, named = recipe.task, recipe.task.class_weights
         given = [*task.classes, *(named if isinstance(named, dict) else ())]
         names = list(dict.fromkeys([*given, *map(str, range(classes))]))
@@ -111,7 +111,7 @@ class Labels:
 
     @property
     def labelled(self) -> np.ndarray:
-        """For each training sample, whether any of its main target is known."""
+        """A mask of the training samples of whose main target anything is known."""
         return ~np.isnan(self.truth[self.training]).all(1)
 
     @property

@@ -201,7 +201,7 @@ class Identities:
 
 
 def id_keys(ids: Iterable[str]) -> np.ndarray:
-    """Without an image's extension, which changes when it is converted."""
+    """Hash each id without its image extension, which changes when a file is converted."""
     stems = (posixpath.splitext(name)[0] if name.lower().endswith(EXTENSIONS) else name for name in ids)
     return np.array([hashed(stem.encode()) for stem in stems], np.int64)
 

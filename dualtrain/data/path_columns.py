@@ -23,7 +23,7 @@ def path_columns(ids: Sequence[pa.Array]) -> dict[str, pa.Array]:
 
 
 def patients_in(ids: pa.Array) -> pa.Array | None:
-    """None unless the paths name several patients. Two may as well be two classes."""
+    """The patient that each path names. None unless there are several: two may as well be two classes."""
     names = pc.struct_field(pc.extract_regex(pc.utf8_lower(ids), _PATIENT), "patient")
     if pc.count_distinct(names).as_py() < 3:
         return None

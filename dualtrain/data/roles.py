@@ -20,7 +20,7 @@ IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpeg", "jpg", "png", "jpegim
 
 
 def role_in(name: str) -> Role | None:
-    """Of a name that has such a word among others, as `birds-train-0003.tar` has."""
+    """The role that a word in the name gives, as `train` does in `birds-train-0003.tar`."""
     roles = {_WORDS[word] for word in words_of(name) if word in _WORDS}
     if len(roles) == 2 and "validation" in roles:  # As in train_val and test-dev.
         roles.remove("validation")
@@ -28,12 +28,12 @@ def role_in(name: str) -> Role | None:
 
 
 def role_of_a_split(name: str) -> Role | None:
-    """Of a name that is known to be a split's, so that `te` and `seg_pred` are clear."""
+    """The role of a name that is known to be a split's, so that `te` and `seg_pred` are clear."""
     return role_in(name) or next((_IN_A_SPLIT[word] for word in words_of(name) if word in _IN_A_SPLIT), None)
 
 
 def role_of(name: str) -> Role | None:
-    """Of a name that says nothing else: `val2017` and `test_images` have one, and `test tube` has none."""
+    """The role of a name that says nothing else: `val2017` and `test_images` have one, and `test tube` has none."""
     return role_in(name) if set(words_of(name)) <= _WORDS.keys() | _FILLERS else None
 
 

@@ -62,5 +62,5 @@ class IndexedSource(ImageSource, Protocol):
     def columns(self) -> list[str]: ...
 
     def column(self, name: str) -> pa.Array:
-        """As text."""
+        """One column's cells, as text."""
         ...

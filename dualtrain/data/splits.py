@@ -31,7 +31,7 @@ def each_fold(dataset: Dataset, validation: Validation) -> list[Validation]:
 
 
 def one_fold(dataset: Dataset, validation: Validation) -> Validation:
-    """With the value that a column's `fold` stands for. Of all folds, the first is taken."""
+    """The validation of one fold, with the value that a column's `fold` stands for. `all` gives the first."""
     if validation.value is not None or (validation.column is None and validation.fold != "all"):
         return validation
     splits, number = each_fold(dataset, validation), 0 if validation.fold == "all" else validation.fold

@@ -54,7 +54,7 @@ class LabelSpace:
 
     @property
     def even_chances(self) -> np.ndarray:
-        """For each name."""
+        """Each name's probability if nothing is known."""
         if self.kind == "multitarget":
             return 1 / np.repeat(self.sizes, self.sizes)
         return np.full(len(self.names), 0.5 if self.kind == "multilabel" else 1 / len(self.names))
@@ -73,7 +73,7 @@ class LabelSpace:
         return np.array(self.counts) / self.samples
 
     def fitted(self, values: np.ndarray) -> "LabelSpace":
-        """With the statistics of the training samples' `values`."""
+        """A copy with the statistics of the training samples' `values`."""
         known = np.maximum(1, (~np.isnan(values)).sum(0))
         if self.indexed:
             counts = np.bincount(values[~np.isnan(values)].astype(int), minlength=len(self.names))
@@ -141,7 +141,7 @@ def one_hot(codes: np.ndarray, size: int) -> np.ndarray:
 
 
 def read_presences(names: list[str], codes: np.ndarray) -> np.ndarray | None:
-    """In a column that holds only ticks, a blank means no."""
+    """Read yes or no as 1 or 0, or return None. In a column that holds only ticks, a blank means no."""
     values = read_presence(names)
     return None if values is None else np.array([*values, 0 if all(values) else np.nan])[codes]
 

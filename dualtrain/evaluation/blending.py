@@ -35,7 +35,7 @@ class Blend:
         return tempered(target, self.of_terms(target, terms), self.temperature)
 
     def of_terms(self, target: LabelSpace, terms: np.ndarray) -> np.ndarray:
-        """From the runs' scores or ranks, without the temperature."""
+        """Blend the runs' scores or ranks, without the temperature."""
         mean = np.tensordot(self.weights, terms, 1)
         if self.quantiles is None:
             return mean

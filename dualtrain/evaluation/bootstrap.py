@@ -32,12 +32,12 @@ class Draws:
 
     @classmethod
     def leaving_out(cls, blocks: np.ndarray) -> "Draws":
-        """After the first, each lacks one block."""
+        """The jackknife's draws. The first holds every block, and each later one lacks one."""
         return cls(blocks, 1 - np.eye(blocks.max() + 2, blocks.max() + 1, -1, np.float32))
 
     @classmethod
     def bootstrap(cls, cases: Cases) -> "Draws":
-        """Those of `leaving_out`, which measure skew, and then those that are drawn with replacement."""
+        """The jackknife's draws, which measure skew, followed by draws with replacement."""
         jackknife = cls.leaving_out(cases.blocks(_MOST_BLOCKS))
         count = jackknife.weights.shape[1]
         picks = np.random.default_rng(0).integers(count, size=(_DRAWS, count)) + count * np.arange(_DRAWS)[:, None]
@@ -48,7 +48,7 @@ class Draws:
         return replace(self, blocks=self.blocks[rows])
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        """From [rows, columns] to [draws, columns]."""
+        """Sum [rows, columns] over each draw, to [draws, columns]."""
         rows = len(self.blocks)
         owners = sparse.csc_matrix((np.ones(rows), self.blocks, np.arange(rows + 1)), (self.weights.shape[1], rows))
         return self.weights @ (owners @ values.astype(np.float64))

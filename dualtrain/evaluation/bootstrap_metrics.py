@@ -35,7 +35,7 @@ _MOST_EDGES = 128
 
 
 def resampled(name: str, target: LabelSpace, y_true: np.ndarray, scores: np.ndarray, draws: Draws) -> np.ndarray:
-    """NaN in a draw that leaves it undefined."""
+    """A metric's value in each draw. It is NaN in a draw that leaves it undefined."""
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         known = _RESAMPLED.get(name_of(name))

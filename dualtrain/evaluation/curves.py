@@ -13,7 +13,7 @@ _MOST_CLASSES, _BINS = 8, 10
 
 
 def curves(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> dict[str, dict[str, Any]]:
-    """For the most frequent classes or labels, each against the rest: the x and the y of each curve."""
+    """The x and y of each curve, for the most frequent classes or labels, each against the rest."""
     if target.kind == "regression" or not np.isfinite(scores).all():
         return {}
     truth, scores = yes_or_no(target, y_true, scores)

@@ -65,7 +65,10 @@ def _confusion(evaluator: Evaluator, scores: np.ndarray, y_true: np.ndarray, poo
 
 
 def worst_first(evaluator: Evaluator, entries: list[Entry], best: str, first_fold: int = 0) -> pa.Table:
-    """Of several runs, the mean scores: a wrong label is one that all of them contradict."""
+    """A table of each sample's truth and scores, the worst first.
+
+    Several runs give their mean scores, since a wrong label is one that all of them contradict.
+    """
     task, target, cases = evaluator.task, evaluator.target, evaluator.cases
     entry = next(each for each in entries if each.name == best)
     if task.kind == "retrieval":

@@ -20,7 +20,10 @@ from dualtrain.recipe.task import Task
 
 @dataclass(frozen=True)
 class Evaluator:
-    """For retrieval, the scores are a `Matches.table`."""
+    """Computes a task's metrics and their intervals on labelled samples.
+
+    For retrieval, the scores are a `Matches.table`.
+    """
 
     task: Task
     target: LabelSpace
@@ -54,7 +57,7 @@ class Evaluator:
         return tuned_threshold(self.target, *(part[rows[self.firsts]] for part in self._compared(scores)))
 
     def held_out_thresholds(self, scores: np.ndarray | list[np.ndarray]) -> np.ndarray:
-        """For each sample, the one that is best on the other parts. A list has a table of scores for each part."""
+        """Each sample's cross-fitted threshold: the best on the other parts. A list has scores for each part."""
         if not (self.task.kind == "retrieval" or (self.task.kind in YES_OR_NO and "f1" in self.task.metric_names)):
             return np.full(len(self.cases), 0.5)
         parts = self.cases.parts
@@ -87,7 +90,7 @@ class Evaluator:
         return one_metric(name, self.target, y_true, scores)
 
     def losses(self, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-        """For retrieval, what each sample lacks of a MAP@5 of 1."""
+        """Each sample's loss. For retrieval, that is what it lacks of a MAP@5 of 1."""
         if self.task.kind == "retrieval":
             return 1 - Matches.of_table(scores).with_new(thresholds).precisions(self.cases.truth[:, 0])
         return sample_losses(self.target, self.y_true, scores)

@@ -30,7 +30,7 @@ class RunScore:
 
 @dataclass(frozen=True)
 class BlendScore(RunScore):
-    """Its figures are of samples that its weights were not fitted on."""
+    """A blend's weights, and its metrics on samples that those were not fitted on."""
 
     method: str
     weights: dict[str, float]

@@ -81,7 +81,7 @@ def compared(
 
 
 def try_own_metrics(task: Task, target: LabelSpace, truth: np.ndarray) -> None:
-    """On made-up scores, so that a mistake shows before step 1 and not after the first epoch."""
+    """Call the plugins' metrics on made-up scores, so that a mistake shows before step 1."""
     y_true = as_scores(target, truth)
     for name in task.metric_names if len(truth) else ():
         if not is_built_in(name):

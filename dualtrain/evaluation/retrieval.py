@@ -72,7 +72,7 @@ def unit(features: np.ndarray) -> np.ndarray:
 
 
 def match(queries: list[np.ndarray], galleries: list[Gallery]) -> Matches:
-    """For each model, its features of the queries and its gallery.
+    """Find the queries' nearest identities. Each model gives its features of the queries, and its gallery.
 
     An identity is as near as its nearest image, on average over the models whose gallery holds it.
     """

@@ -12,7 +12,10 @@ LEAST_CHANCE = 3e-8
 
 
 def in_units(target: LabelSpace, scores: np.ndarray) -> np.ndarray:
-    """Of `to_scores`. Values become float64, since float32 can't hold a small spread round a large mean."""
+    """Bring the result of `to_scores` into the labels' units.
+
+    Values become float64, since float32 can't hold a small spread round a large mean.
+    """
     if target.kind != "regression":
         return scores
     values = scores.astype(np.float64) * target.spreads + target.means
@@ -35,7 +38,7 @@ def decide(target: LabelSpace, scores: np.ndarray, threshold: float | np.ndarray
 
 
 def decide_each(target: LabelSpace, scores: np.ndarray) -> dict[str, list[str]]:
-    """By the columns of a multi-target task. Empty for any other."""
+    """The predictions for each column of a multi-target task. Empty for any other task."""
     return {name: describe(part, scores[:, at]) for name, (at, part) in zip(target.columns, target.parts, strict=True)}
 
 
@@ -47,7 +50,7 @@ def as_scores(target: LabelSpace, truth: np.ndarray) -> np.ndarray:
 
 
 def sample_losses(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """As validation's loss, with no smoothing, weight or margin. NaN for a sample without a label."""
+    """Each sample's loss, with no smoothing, weight or margin. It is NaN for a sample without a label."""
     if target.kind == "regression":
         losses = ((scores - y_true) / target.spreads) ** 2
     else:
@@ -79,7 +82,7 @@ def pooled(values: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:
 
 
 def pooled_truth(values: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:
-    """Without the blank labels. NaN where a group has no other."""
+    """Pool each group's labels without the blank ones. NaN where a group has no other."""
     known = pooled(~np.isnan(values), members, how)
     return pooled(np.nan_to_num(values), members, how) / np.where(known, known, np.nan)
 

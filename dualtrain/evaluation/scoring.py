@@ -52,7 +52,7 @@ def score(
     should_stop: Callable[[Sequence[float]], bool] = any,
     carried_width: int = 0,
 ) -> Scores | None:
-    """None if it was cut short, by default when any replica is interrupted.
+    """Run the network on the samples. None if that was cut short, by default when any replica is interrupted.
 
     After every pass, `should_stop` is given the sums of the replicas' `flags`. For all of a bag, `network` also takes
     and gives `carried_width` columns, as `Network` does.

@@ -26,7 +26,10 @@ def seed_noise(settings: list[list[float]]) -> float:
 
 
 def gaps(settings: list[list[float]], best: int) -> list[Gap]:
-    """By Tukey's test, which holds for all pairs at once. So the best of many equal settings is not set apart."""
+    """Each setting's gap to the best, by Tukey's test.
+
+    That holds for all pairs at once, so the best of many equal settings is not set apart.
+    """
     from scipy.stats import studentized_range
 
     freedom, noise = sum(len(values) - 1 for values in settings), seed_noise(settings)

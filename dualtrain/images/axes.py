@@ -44,14 +44,14 @@ def frames_and_channels(shape: tuple[int, ...], axes: str) -> tuple[int, int]:
 
 
 def arranged(values: np.ndarray, axes: str) -> np.ndarray:
-    """As [frames, height, width, channels]."""
+    """Arrange the values as [frames, height, width, channels]."""
     groups = _groups(axes)
     shape = [math.prod(values.shape[at] for at in group) for group in groups]
     return values.transpose([at for group in groups for at in group]).reshape(shape)
 
 
 def stack_numbers(shape: tuple[int, ...], axes: str) -> np.ndarray:
-    """For each frame, a number that the slices of one time point and position share."""
+    """Number the frames, so that the slices of one time point and position share a number."""
     places = _groups(axes)[0]
     sizes = [shape[at] for at in places]
     along = next((index for index, at in enumerate(places) if axes[at] == "Z"), len(places) - 1)

@@ -91,7 +91,7 @@ def array_bytes(array: np.ndarray) -> bytes:
 
 
 def is_beyond_pillow(encoded: bytes) -> bool:
-    """Of what a shard stores: an array, or a PNG with an alpha channel or colours of 16 bits."""
+    """Whether a stored image is an array, or a PNG with an alpha channel or colours of 16 bits."""
     return encoded.startswith(ARRAY_START) or (
         encoded[1:4] == b"PNG" and encoded[24:26] not in (b"\x08\0", b"\x08\2", b"\x10\0")
     )

@@ -55,7 +55,7 @@ def packed_shape(path: File, packing: Packing) -> Shape:
 
 
 def describe_bytes(data: bytes) -> tuple[Shape, bool]:
-    """From the header alone: the upright image's shape, and whether the loader can take these bytes as they are."""
+    """Read from the header the upright image's shape, and whether the loader can take these bytes as they are."""
     with as_unreadable():
         if shape := _shape_without_pillow(io.BytesIO(data)):
             return shape, False
@@ -65,7 +65,7 @@ def describe_bytes(data: bytes) -> tuple[Shape, bool]:
 
 
 def pack_image(path: File, packing: Packing, dropped: set[Dropped] | None = None) -> PackedImage:
-    """Raises UnreadableImage for a file that does not decode whole, and OSError for a failed read.
+    """Pack one file. Raises UnreadableImage if it does not decode whole, and OSError for a failed read.
 
     What is lost of the file is added to `dropped`.
     """

@@ -114,7 +114,7 @@ def read_frames(data: bytes, every: bool, as_measured: bool, deep_colour: bool, 
 
 
 def read_stack_numbers(file: IO[bytes]) -> np.ndarray:
-    """Of each frame that `read_frames` gives."""
+    """The number of the stack of each frame that `read_frames` gives."""
     stacks = _frame_stacks(_read(file, stop_before_pixels=True))
     return np.repeat(np.arange(len(stacks)), list(map(len, stacks)))
 

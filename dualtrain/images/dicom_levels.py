@@ -15,7 +15,7 @@ _FRAME_TRANSFORMS = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
 
 
 def measured(stored: np.ndarray, dataset: Dataset, frame: int) -> np.ndarray:
-    """In the modality's unit, such as Hounsfield's. It changes `dataset`."""
+    """The values in the modality's unit, such as Hounsfield's. It changes `dataset`."""
     _gather_transforms(dataset, frame)
     return apply_modality_lut(stored if stored.dtype.kind == "f" else stored.astype(np.int64), dataset)
 

@@ -43,7 +43,7 @@ _REFUSALS: dict[Dropped, str] = {
 
 
 def check_dropped(dropped: set[Dropped], refused: tuple[Dropped, ...]) -> None:
-    """Raises UnreadableImage if a file would lose what its packing does not let go."""
+    """Raise UnreadableImage if a file would lose pixels that its packing does not let go."""
     for kind in refused:
         if kind in dropped:
             raise UnreadableImage(

@@ -8,7 +8,7 @@ _RED_GREEN_BLUE_YELLOW = [(1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 0)]
 
 
 def in_colour(shares: np.ndarray) -> np.ndarray:
-    """From [..., channels] between 0 and 1 to uint8 [..., 3]. Each channel has a hue, and the brightest shows."""
+    """Turn [..., channels] from 0 to 1 into uint8 [..., 3]. Each channel has a hue, and the brightest shows."""
     count, shares = shares.shape[-1], shares.clip(0, 1)
     if count not in (1, 3):
         hues = (

@@ -62,7 +62,10 @@ def is_hidden(name: str) -> bool:
 
 
 def is_image(file: File) -> bool:
-    """By its extension. A file without one, or named by a UID such as 1.2.840.7, is judged by its content."""
+    """Whether a file is an image, by its extension.
+
+    A file without one, or named by a UID such as 1.2.840.7, is judged by its content.
+    """
     if file.name.lower().endswith(EXTENSIONS + _OTHER_IMAGES):
         return True
     if _extension(file.name) or (isinstance(file, Path) and not file.is_file()):

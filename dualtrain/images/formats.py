@@ -39,7 +39,7 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 64 * 2**20)
 
 
 def is_dicom(file: IO[bytes]) -> bool:
-    """By its content, since scanners often give no extension. It leaves the file at its start."""
+    """Whether a file is a DICOM by its content, since scanners often give no extension. It rewinds the file."""
     start = _start(file)
     # Without the preamble, a file begins with a tag of group 2 or 8.
     bare = start.startswith((b"DICM\2\0", b"\x08\0", b"\0\x08\0")) or (start[:2] == b"\2\0" and start[3:4] == b"\0")

@@ -25,7 +25,7 @@ class Calibration:
 
     @classmethod
     def of(cls, page: Any, file: File) -> "Calibration":
-        """From the page's tags, and from NAME.aux.xml beside the file, which GDAL lets override them."""
+        """Read a page's tags, and NAME.aux.xml beside the file, which GDAL lets override them."""
         count = page.samplesperpixel
         found: dict[str, list[Any]] = {"scale": [1.0] * count, "offset": [0.0] * count}
         found["nodatavalue"] = [_number(page.tags.valueof(_NO_DATA_TAG))] * count
@@ -54,7 +54,7 @@ class Calibration:
         return planes.transpose(1, 2, 0, 3).reshape(*planes.shape[1:3], -1) != 0
 
     def missing(self, stack: np.ndarray) -> np.ndarray | None:
-        """Where [..., bands] holds the no-data value."""
+        """A mask of where [..., bands] holds the no-data value."""
         if all(value is None for value in self.no_data):
             return None
         if len(set(self.no_data)) == 1:

@@ -40,7 +40,7 @@ class Header:
     """Of those files, the one with the highest rank stands for all."""
 
     def as_frames(self) -> "Header":
-        """With its unnamed planes taken for frames."""
+        """A copy in which the unnamed planes are frames."""
         if not self.has_unnamed_planes:
             return self
         return replace(self, channels=1, frames=self.channels, has_further_channels=False, has_unnamed_planes=False)

@@ -58,7 +58,7 @@ class Bands:
 
     @property
     def options(self) -> str:
-        """Those of `pack` that give the same levels."""
+        """The options of `pack` that give the same levels."""
         texts = {"channels": ",".join(map(str, self.chosen)) or "all", "neighbours": self.neighbours}
         texts |= {name: ",".join(f"{a!r}:{b!r}" for a, b in getattr(self, name)) for name in ("range", "windows")}
         return " ".join(f"--{name}={text}" for name, text in texts.items() if text)
@@ -89,7 +89,7 @@ class Tiling:
 
 
 def parse_pairs(given: PairsLike | None, option: str) -> Pairs:
-    """From `40:80,brain`, a pair, or a list of pairs and names."""
+    """Read pairs from `40:80,brain`, from one pair, or from a list of pairs and names."""
     if given is None:
         return ()
     entries = list(given.split(",") if isinstance(given, str) else given)

@@ -9,7 +9,7 @@ _WHITE = 65535
 
 @dataclass(frozen=True)
 class Levels:
-    """On the scale of 16 bits."""
+    """The statistics of each channel's levels, on the scale of 16 bits."""
 
     pixels: int
     lows: list[int]
@@ -36,7 +36,7 @@ class Levels:
         return Levels(self.pixels + other.pixels, lows, highs, sums, squares)
 
     def scales(self) -> dict[str, list[float]]:
-        """From 0 to 1, for each channel. One of a single level gets a span and a spread of 1."""
+        """Each channel's scale, from 0 to 1. A channel of a single level gets a span and a spread of 1."""
         count = self.pixels
         spreads = [
             (count * square - total**2) ** 0.5 / count for total, square in zip(self.sums, self.squares, strict=True)

@@ -26,7 +26,7 @@ class FileSet:
 
     @classmethod
     def of(cls, tiff: TiffFile, file: File) -> "FileSet | None":
-        """None for a file that is whole in itself."""
+        """The set of files that an OME-TIFF belongs to. None for a file that is whole in itself."""
         if not (text := tiff.ome_metadata) or not ("FileName" in text or "BinaryOnly" in text):
             return None
         try:

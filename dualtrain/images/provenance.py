@@ -37,7 +37,7 @@ def stored_key(length: Any, crc32: Any) -> Any:
 
 
 def provenance_of(files: Sequence[File]) -> Provenance:
-    """Of one image, whose channels may lie in several files. Raises OSError for a failed read."""
+    """The provenance of one image, whose channels may lie in several files. Raises OSError for a failed read."""
     found = []
     for each in files:
         with each.open("rb") as file:
@@ -65,7 +65,7 @@ def pseudonym(name: str) -> str:
 
 
 def hashed(data: bytes) -> int:
-    """As a signed 64-bit number."""
+    """A hash of the bytes, as a signed 64-bit number."""
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True)
 
 

@@ -75,7 +75,7 @@ class Packing:
 
     @property
     def extensions(self) -> tuple[str, ...]:
-        """Of the files that are meant, in a folder that also holds previews."""
+        """The extensions of the files that are meant, in a folder that also holds previews."""
         return (*SLIDE_EXTENSIONS, ".tif", ".tiff", ".dcm") if self.tiling else ()
 
     @property

@@ -12,7 +12,7 @@ class UnreadableImage(Exception):
 
 
 class NeedsBands(UnreadableImage):
-    """Only `--channels` reads it."""
+    """An image that only `--channels` reads."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"{reason}; pack it with --channels all")
@@ -68,6 +68,6 @@ UNREADABLE_SHAPE = Shape(1, 1, 1, 8)
 
 
 def joint_shapes(rows: np.ndarray) -> ImageShapes:
-    """From one row of height, width, channels and bits per image."""
+    """The shapes of a set, from one row of height, width, channels and bits for each image."""
     sizes = np.ascontiguousarray(rows[:, :2], dtype=np.int32)
     return ImageShapes(sizes, channels=int(rows[:, 2].max()), bits=int(rows[:, 3].max()))

@@ -27,7 +27,7 @@ _PPM_HEADER = re.compile(rb"P([36])(?:\s+(?:#.*\s+)*(\d+)){3}\s")
 
 
 def read_header(file: File) -> Header:
-    """Raises UnreadableImage for a file that is no image, and OSError for a failed read."""
+    """Read a file's header. Raises UnreadableImage if it is no image, and OSError for a failed read."""
     with file.open("rb") as opened, as_unreadable():
         if is_array(opened):
             return _array_header(opened)
@@ -67,7 +67,7 @@ def read_values(files: Sequence[File], packing: Packing, dropped: set[Dropped], 
 
 
 def read_levels(files: Sequence[File], packing: Packing, dropped: set[Dropped]) -> np.ndarray:
-    """As `read_values`, mapped to uint8 or uint16."""
+    """Read values as `read_values` does, and map them to uint8 or uint16."""
     values = read_values(files, packing, dropped)
     if packing.bands:
         return as_levels(values, packing.bands, dropped)
@@ -86,7 +86,7 @@ def joined_channels(stacks: list[np.ndarray], what: str) -> np.ndarray:
 
 
 def read_stack_numbers(file: File) -> np.ndarray | None:
-    """For each of its frames, a number that those of one phase or time point share. None if it does not say."""
+    """Number a file's frames, so that those of one phase or time point share a number. None if it does not say."""
     with file.open("rb") as opened, as_unreadable():
         if is_dicom(opened):
             return dicom_reader().read_stack_numbers(opened)

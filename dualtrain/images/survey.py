@@ -56,7 +56,7 @@ class Wishes:
 
 
 def header_of(file: File) -> Header | None:
-    """None for an unreadable file, which is named when it is packed."""
+    """A file's header, or None for an unreadable file, which is named when it is packed."""
     with suppress(UnreadableImage, OSError):
         return read_header(file)
     return None
@@ -208,7 +208,7 @@ class _Survey:
         return Bands(alpha="channel" if is_optional else None)
 
     def with_range(self, packing: Packing, pool: ThreadPoolExecutor) -> Packing:
-        """With the number of channels, and the values that become the lowest and the highest level."""
+        """Add the number of channels, and the values that become the lowest and the highest level."""
         assert packing.bands is not None
         rescales = {each.rescale for each in self._headers.values()}
         bands = replace(packing.bands, rescaled=any(rescales))

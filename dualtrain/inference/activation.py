@@ -26,7 +26,10 @@ _SHARE_OF_PEAK = 0.5
 
 
 class ActivationMaps:
-    """It runs on the CPU in fp32, so that a region does not depend on the machine's accelerator."""
+    """Finds a region of interest in a run's class activation map.
+
+    It runs on the CPU in fp32, so that a region does not depend on the machine's accelerator.
+    """
 
     def __init__(self, address: str, sha256: str | None) -> None:
         """`sha256` is that of the weights which the run must hold, if they are known."""

@@ -146,7 +146,7 @@ class RawSamples:
         self._made.pop(sample, None)
 
     def originals(self, sample: int) -> Iterator[Original]:
-        """Of a sample that is cut: its readable files, or their frames, whose places follow the order of its views."""
+        """The readable files of a sample that was cut, or their frames. Their places follow the order of its views."""
         made = self._made[sample]
         for file, images in zip(
             self._files[sample].tolist(), [] if isinstance(made, Exception) else made, strict=False

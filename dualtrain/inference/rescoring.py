@@ -109,7 +109,7 @@ def on_input(
 
 
 def held_out_only(scorings: list[Scoring]) -> list[Scoring]:
-    """Without the samples that any of the runs was trained on, so that all are still scored on the same ones."""
+    """Drop the samples that any of the runs was trained on, so that all are scored on the same ones."""
     seen = frozenset().union(*(each.trained_on for each in scorings))
     if not seen:
         return scorings
@@ -130,7 +130,7 @@ def held_out_only(scorings: list[Scoring]) -> list[Scoring]:
 
 
 def score_all(scorings: list[list[Scoring]], hardware: Hardware, plugins: tuple[Path, ...]) -> list[list[Scored]]:
-    """In one launch, with one run's models on the device at a time."""
+    """Score all runs in one launch, with one run's models on the device at a time."""
     return choose_launcher(hardware).launch(partial(with_plugins, plugins, partial(_run_all, scorings, hardware)))
 
 

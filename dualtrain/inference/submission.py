@@ -46,7 +46,7 @@ class Submission:
         )
 
     def sources(self, target: LabelSpace, thresholded: bool) -> list[int | str | None]:
-        """For each column to fill in: the place of a score, the name of a target, or None for the prediction."""
+        """What fills each column: the place of a score, the name of a target, or None for the prediction."""
         wanted = self.header[1:]
         targets, places = _matching(wanted, target.columns), _matching(wanted, target.names)
         if None not in targets:

@@ -49,7 +49,7 @@ class TrainedRun:
             )
 
     def model(self) -> nn.Module:
-        """On the CPU, with torch's own kernels."""
+        """Build the trained model on the CPU, with torch's own kernels."""
         model = build_model(self.recipe.model, self.encoding, [self._trained_size], views=self.card.views)
         try:
             model.load_state_dict(self._weights.read())
@@ -78,7 +78,7 @@ def _statements(code: str) -> set[str]:
 
 @dataclass(frozen=True)
 class Backbone:
-    """Without the parts of the recipe's head that only training would give a meaning."""
+    """A recipe's backbone as it comes, without the parts of the head that only training would give a meaning."""
 
     address: str
     recipe: Recipe

@@ -29,5 +29,5 @@ class Batch(NamedTuple):
 
 
 def batch_and_rest(tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    """For a function that is replayed, which takes nothing but tensors."""
+    """Split tensors into a `Batch` and the rest, for a replayed function, which takes nothing but tensors."""
     return Batch(*tensors[: len(Batch._fields)]), *tensors[len(Batch._fields) :]

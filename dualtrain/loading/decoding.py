@@ -33,7 +33,7 @@ class Canvas:
 
     @property
     def image_bytes(self) -> int:
-        """Of all views of a sample."""
+        """The bytes of all views of one sample."""
         return self.views * self.channels * self.height * self.width * self.bits // 8
 
 

@@ -21,7 +21,7 @@ class Framing:
         return cls(recipe.train.image_size, recipe.data.fit, recipe.augment)
 
     def reductions(self, sizes: np.ndarray) -> np.ndarray:
-        """By how much (1, 2, 4 or 8) each image can shrink while decoding, with no crop needing enlarging.
+        """The factor (1, 2, 4 or 8) by which each image can shrink while decoding, with no crop needing enlarging.
 
         This keeps the canvas near the frame's size when some images are far larger.
         """

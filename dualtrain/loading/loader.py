@@ -93,7 +93,7 @@ class Loader:
             yield from map(itemgetter(0), parts)
 
     def parts(self, requests: Iterable[Request], whole: bool) -> Generator[tuple[Batch, Request], None, None]:
-        """With `whole`, a request gives as many batches as it takes to hold all of a bag."""
+        """Yield each batch with its request. With `whole`, a request gives as many as it takes to hold all of a bag."""
         remaining = (each for request in requests for each in self._of_bag(request, whole))
         pending: deque[tuple[Batch, list[Future[None]], Request]] = deque()
         try:
@@ -168,7 +168,7 @@ class Loader:
                 (height, width), unsteady = transform_worker(before, (seed, step, position))
                 pixels[slot, view, :height, :width] = transform_worker.pixels[:height, :width]
             if unsteady:
-                self._transform_workers.doubt(unsteady)
+                self._transform_workers.warn_unrepeatable(unsteady)
             if (height, width) != before:
                 filled[slot, view] = height, width
                 window = self.framing.augmented(np.array([[height, width]]), seed, step, np.array([position]))

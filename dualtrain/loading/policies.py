@@ -14,7 +14,7 @@ RANDOM_NUMBERS = 2 * len(OPERATIONS) + 2
 
 
 def strengths(augment: Augment, random: np.ndarray) -> dict[str, np.ndarray]:
-    """From -1 to 1 for the operations that were drawn, and 0 for the others. None is drawn twice."""
+    """Each operation's strength: from -1 to 1 if it was drawn, and otherwise 0. None is drawn twice."""
     order, signs, (chance, level) = np.split(np.moveaxis(random, -1, 0), [len(OPERATIONS), 2 * len(OPERATIONS)])
     count, level = (1, level) if augment.policy == "trivial" else (augment.policy_ops, augment.policy_magnitude / 30)
     drawn = (order.argsort(0).argsort(0) < count) & (chance < augment.policy_chance * (augment.policy != "none"))

@@ -107,7 +107,7 @@ class TransformWorkers:
     def __init__(self, names: Sequence[str], canvas: Canvas, count: int) -> None:
         self._all = [TransformWorker(names, canvas) for _ in range(count)]
         self._idle: SimpleQueue[TransformWorker] = SimpleQueue()
-        self._doubted: set[str] = set()
+        self._unrepeatable: set[str] = set()
         for each in self._all:
             self._idle.put(each)
 
@@ -119,9 +119,9 @@ class TransformWorkers:
         finally:
             self._idle.put(transform_worker)
 
-    def doubt(self, name: str) -> None:
-        if name not in self._doubted:
-            self._doubted.add(name)
+    def warn_unrepeatable(self, name: str) -> None:
+        if name not in self._unrepeatable:
+            self._unrepeatable.add(name)
             warn(
                 f"augment.transforms: {name} gave two results for one image and one generator, so this run can't be "
                 "repeated. Seed it from the generator, as in pipeline.set_random_seed(int(rng.integers(2**32)))."

@@ -33,7 +33,7 @@ _AS_IT_IS = Target("this device", 1, 0, Traits("fp32"), shares_host_memory=True)
 
 
 class EagerRecomputer:
-    """It holds nothing, so a model can be copied with it."""
+    """A `Recomputer` for a user's own loop. It holds nothing, so a model can be copied with it."""
 
     recompute = staticmethod(recompute)
 
@@ -51,7 +51,7 @@ class OwnPlan:
     extra_compute: float
 
     def apply(self, model: nn.Module) -> Callable[[], None]:
-        """Returns what undoes it."""
+        """Put the plan on the model, and return a function that undoes it."""
         unpatch_all(model)
         undo_losses = patch_methods(forwards_with_lean_loss(model, self.lean_losses))
         undo_policy = apply_policy(model, self.policy, EagerRecomputer(), checked=True)

@@ -93,7 +93,7 @@ class Shape:
         return torch.empty_strided(self.size, self.stride, dtype=self.dtype, device=self.device)
 
     def make(self) -> Tensor:
-        """Not a leaf, which autograd would keep, and forbid to change in place."""
+        """Make a tensor of this shape. It is no leaf, which autograd would keep, and forbid to change in place."""
         return _Made.apply(self, torch.empty(0, requires_grad=True)) if self.requires_grad else self.empty()
 
 
@@ -104,7 +104,7 @@ class Tree:
 
     @classmethod
     def of(cls, tree: Any) -> "Tree | None":
-        """None if it holds an object, such as a cache, which a module might change."""
+        """Describe a tree of tensors. None if it holds an object, such as a cache, which a module might change."""
         leaves, structure = tree_flatten(tree)
         if not all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves):
             return None

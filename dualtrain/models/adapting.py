@@ -71,7 +71,7 @@ def fit_tensors(model: nn.Module, given: Tensors, source: nn.Module | None = Non
 
 
 def other_settings(model: nn.Module, source: nn.Module) -> list[str]:
-    """Where the two backbones differ in a way that no tensor shows, in words."""
+    """Describe where the two backbones differ in a way that no tensor shows."""
     found, theirs = [], dict(source.named_modules())
     for name, layer in model.named_modules():
         if (other := theirs.get(name)) is None or not name or _HEADS.match(name):

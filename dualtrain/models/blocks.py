@@ -39,7 +39,7 @@ def is_users_code(model: nn.Module) -> bool:
 
 
 def compilable_blocks(model: nn.Module) -> list[str]:
-    """Those in which there is something to fuse."""
+    """The blocks in which there is something to fuse."""
     blocks = {name: model.get_submodule(name) for name in find_blocks(model)}
     return [
         name
@@ -49,7 +49,7 @@ def compilable_blocks(model: nn.Module) -> list[str]:
 
 
 def layers_fused_with(model: nn.Module, name: str) -> list[nn.Module]:
-    """Those that follow a block and are compiled with it: a ResNet's stem is loose layers, on its largest tensors."""
+    """The layers that follow a block and are compiled with it, as the loose layers of a ResNet's stem are."""
     path, _, own = name.rpartition(".")
     owner = model.get_submodule(path)
     is_stem = own == "bn1" and getattr(type(owner), "forward_features", None) is ResNet.forward_features

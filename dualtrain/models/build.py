@@ -68,7 +68,7 @@ def model_arguments(
 
 
 def timm_arguments(recipe: Recipe, encoding: Encoding, views: int) -> dict[str, Any] | None:
-    """For `timm.create_model`, if that gives the whole of the trained model."""
+    """The arguments for `timm.create_model`, or None unless that gives the whole of the trained model."""
     if registered("model", recipe.model.name) or needs_task_head(recipe.model, encoding, views):
         return None
     sizes = [recipe.stage_recipes()[-1].train.image_size]

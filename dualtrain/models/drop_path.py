@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 def forwards_with_rates_as_data(block: nn.Module) -> dict[nn.Module, Any]:
-    """They draw the masks that timm's own would."""
+    """A new `forward` for each stochastic depth layer. They draw the masks that timm's own would."""
     forwards: dict[nn.Module, Any] = {}
     for layer in block.modules():
         if type(layer) is DropPath and layer.scale_by_keep and 0 < layer.drop_prob < 1:

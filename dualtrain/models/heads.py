@@ -86,7 +86,7 @@ class TaskHead(nn.Module):
         return self.embedding(torch.cat([pooled, self.inputs(inputs)], 1) if self.inputs else pooled)
 
     def pooled_with(self, carried: Tensor, backbone: Tensor, present: Tensor) -> Tensor:
-        """With more views of each sample. A row is the features, the log of their weight, and 1 after any view."""
+        """Pool more views into what was carried. A row is the features, their log weight, and 1 after any view."""
         features, adds = self._by_view(backbone, present), present.any(1, keepdim=True)
         before, weight, begun = carried[:, :-2], carried[:, -2:-1], carried[:, -1:] > 0
         own = self._over_views(features, (present | ~adds)[..., None])

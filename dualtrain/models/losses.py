@@ -137,7 +137,7 @@ def dense(target: LabelSpace, values: Tensor) -> Tensor:
 
 
 def log_chances(target: LabelSpace, logits: Tensor) -> Tensor:
-    """Of classes that exclude each other, within each target."""
+    """The log-probabilities of classes that exclude each other, within each target."""
     if target.kind != "multitarget":
         return logits.log_softmax(1)
     return torch.cat([each.log_softmax(1) for each in logits.split(target.sizes, 1)], 1)
@@ -185,7 +185,7 @@ def class_margins(arcface: ArcFace, target: LabelSpace) -> np.ndarray:
 
 
 def class_weights(task: Task, target: LabelSpace) -> np.ndarray | None:
-    """For a multi-label task, those of each label's presence."""
+    """Each class's weight in the loss. For a multi-label task, that of each label's presence."""
     if task.class_weights is None:
         return None
     if task.class_weights == "balanced":

@@ -162,7 +162,7 @@ class RunningStatistics:
             layer.grouping, layer.moments = grouping, Moments()
 
     def make_room(self) -> None:
-        """Before a pass, zero all layers' scratch tensors in one launch."""
+        """Zero all layers' scratch tensors in one launch, before a pass."""
         if self._layers:
             padded = [len(buffer) + -len(buffer) % _ALIGNED_VALUES for buffer in self._running]
             rooms = self._running[0].new_zeros(sum(padded)).split(padded)

@@ -54,7 +54,7 @@ def _check_timms(train: Train) -> None:
 
 
 def toy_optimizer(toy: nn.Module, train: Train) -> torch.optim.Optimizer:
-    """For a module without the model's layers."""
+    """The recipe's optimizer on a module that lacks the model's layers."""
     return build_optimizer(toy, train.model_copy(update={"layer_decay": None, "lr_scale": {}}), Traits("fp32"))
 
 
@@ -63,7 +63,7 @@ def _toy() -> nn.Module:
 
 
 def ignored_options(train: Train) -> set[str]:
-    """Those that timm takes for any optimizer, and passes on only to some."""
+    """The options that timm takes for any optimizer, and does not pass on to this one."""
     defaults = toy_optimizer(_toy(), train).defaults
     return {"momentum", "betas", "eps"} - defaults.keys()
 
@@ -116,7 +116,7 @@ def _groups(model: nn.Module, timms: torch.optim.Optimizer, train: Train) -> lis
 
 
 def lr_factors(model: nn.Module, scales: dict[str, float]) -> dict[str, float]:
-    """By parameter. Where patterns overlap, the one that matches the fewest tensors counts."""
+    """Each parameter's learning rate factor. Of overlapping patterns, the one with the fewest tensors counts."""
     if not scales:
         return {}
     names, head = [name for name, _ in model.named_parameters()], head_names(model)
@@ -138,9 +138,9 @@ def _uncompile(optimizer: torch.optim.Optimizer) -> None:
             setattr(optimizer, name, inspect.unwrap(part))
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float | torch.Tensor) -> None:
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float | torch.Tensor) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate * group["lr_scale"] if "lr_scale" in group else rate
+        group["lr"] = lr * group["lr_scale"] if "lr_scale" in group else lr
 
 
 def set_momentum(optimizer: torch.optim.Optimizer, momentum: float, as_data: torch.Tensor | None = None) -> None:

@@ -7,7 +7,7 @@ from dualtrain.errors import UserError, suggest
 
 
 def matching(names: list[str], patterns: Iterable[str], key: str) -> list[str]:
-    """Those that match, or lie in a module that does. A pattern that matches nothing is refused."""
+    """The names that match a pattern, or lie in a module that does. A pattern that matches nothing is refused."""
     found: set[str] = set()
     for pattern in patterns:
         if not (own := [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]):

@@ -27,7 +27,7 @@ class Survey:
 
 
 def modules_in_eval_mode(model: nn.Module) -> tuple[str, ...]:
-    """Those that would act otherwise in training."""
+    """Name the modules in eval mode that would act otherwise in training."""
     return tuple(
         name
         for name, module in model.named_modules()
@@ -40,7 +40,7 @@ def modules_in_eval_mode(model: nn.Module) -> tuple[str, ...]:
 def survey(
     model: nn.Module, recipe: Recipe, forward: Callable[[], object], freezes: bool, in_eval_mode: tuple[str, ...]
 ) -> Survey:
-    """Of a model that is frozen as in this recipe's phase. A plugin's may keep its rates anywhere."""
+    """Survey a model that is frozen as in this phase. A plugin's may keep its dropout rates anywhere."""
     own, train = registered("model", recipe.model.name) is not None, recipe.train
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
     groups = param_groups_layer_decay(model, layer_decay=train.layer_decay) if train.layer_decay else []

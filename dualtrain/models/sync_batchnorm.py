@@ -30,7 +30,7 @@ def of_each_replica(own: Tensor, group: ReplicaGroup) -> tuple[Tensor, ...]:
 
 
 class SyncBatchNormByFormula(torch.autograd.Function):
-    """For a compiler to fuse. Operator by operator it would move nine times a native norm's bytes."""
+    """SyncBatchNorm for a compiler to fuse. Uncompiled, it would move nine times a native norm's bytes."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, group: ReplicaGroup) -> Any:
@@ -61,7 +61,7 @@ class SyncBatchNormByFormula(torch.autograd.Function):
 
 
 class SyncBatchNormByKernels(torch.autograd.Function):
-    """On the halves of CUDA's own norm, which move the same bytes as the whole."""
+    """SyncBatchNorm on the two halves of CUDA's own norm, which move the same bytes as the whole."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, group: ReplicaGroup) -> Any:

@@ -32,7 +32,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError)
 
 
 class Archive(Protocol):
-    """It can be pickled."""
+    """A zip or tar whose members can be read by name. It can be pickled."""
 
     path: Path
     names: list[str]

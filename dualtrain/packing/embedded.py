@@ -60,7 +60,7 @@ def _group_starts(metadata: Any) -> list[int]:
 
 
 def image_columns(file: Path) -> list[str]:
-    """Empty for any other file."""
+    """The columns of a Parquet file that hold images. Empty for any other file."""
     with suppress(pa.ArrowException, OSError):
         parquet = pq.ParquetFile(file)
         fields = [field for field in parquet.schema_arrow if holds_bytes(field.type)]

@@ -24,7 +24,7 @@ _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 def list_samples(
     source: Path | Frame, images: Path | None, image_column: str | None, wanted: tuple[str, ...] = ()
 ) -> Samples:
-    """In a folder, files with the `wanted` extensions go before any others."""
+    """List the samples of a table, folder or archive. In a folder, the `wanted` extensions go before any others."""
     if is_frame(source):
         return table_samples(read_table(source), images, image_column)
     for place in (source, images):

@@ -22,7 +22,7 @@ def trial_positions(positions: range, workers: int, least: int = _LEAST_TRIALS) 
 class Projection:
     samples: int
     bytes: float
-    doubt_bytes: float
+    margin_bytes: float
     """Two standard errors."""
     seconds: float
 
@@ -35,13 +35,16 @@ class Projection:
         )
 
     def announce(self, folder: Path, reusable_bytes: int) -> str:
-        """Raises if the folder's disk can't hold it. `reusable_bytes` are on it already, and will be written over."""
+        """Describe the size and time that are expected, or raise if the folder's disk can't hold it.
+
+        `reusable_bytes` are on it already, and will be written over.
+        """
         free = shutil.disk_usage(folder).free + reusable_bytes
         need = f"{self.samples:,} images to pack: about {format_bytes(self.bytes)}"
-        if self.bytes - self.doubt_bytes > free:
+        if self.bytes - self.margin_bytes > free:
             raise UserError(
                 f"{need}, and the disk of {folder} has {format_bytes(free)} free. Make room, or pack less with "
                 f"--size, --quality, --bits 8 or --part 1/{min(self.samples, math.ceil(self.bytes / max(free, 1)))}."
             )
-        tight = f" The disk may fill: {format_bytes(free)} are free." if self.bytes + self.doubt_bytes > free else ""
+        tight = f" The disk may fill: {format_bytes(free)} are free." if self.bytes + self.margin_bytes > free else ""
         return f"{need} and {format_seconds(self.seconds)}.{tight}"

@@ -47,7 +47,7 @@ class Samples:
         return [self.path(index), *(self.folder / files[index] for files in self.more_files)]
 
     def headers(self) -> list[Header | None]:
-        """None for an unreadable file."""
+        """Each file's header, or None for an unreadable file."""
         # The images inside a Parquet file have their names as their ids.
         names = [
             name if name.lower().endswith(JPEG_EXTENSIONS) else file
@@ -56,7 +56,7 @@ class Samples:
         return read_headers(names if self.archive else self.files, self.path)
 
     def around(self, index: int, count: int) -> list[int]:
-        """It, between so many slices on either side."""
+        """A slice's index, between those of `count` slices on either side."""
         found = [index]
         for _ in range(count if self.neighbours else 0):
             found = [self.neighbours[found[0]][0], *found, self.neighbours[found[-1]][1]]

@@ -16,7 +16,7 @@ _THREADS = 8
 
 
 def in_series(samples: Samples, reorder: bool, needs_order: bool, apart: str | None = None) -> Samples:
-    """With each one's neighbours, and the columns `series` and `study`.
+    """Add each slice's neighbours, and the columns `series` and `study`.
 
     Neighbours come from one stack: a scout view or another phase in the same series is none. `needs_order` refuses a
     stack whose headers give no order. Files that differ in the column `apart` are never one series.

@@ -12,7 +12,7 @@ def is_template(text: str, table: Table) -> bool:
 
 
 def channel_templates(text: str | None, names: list[str]) -> tuple[str, ...]:
-    """Where each channel has a file: from several paths between commas, or from one with `{channel}` and `names`."""
+    """The path of each channel's file: from several between commas, or from one with `{channel}` and `names`."""
     if names:
         if not text or "{channel}" not in text:
             raise UserError(

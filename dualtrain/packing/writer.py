@@ -193,7 +193,7 @@ class _Tar:
         return self._writer.offset
 
     def add(self, key: str, images: Sequence[PackedImage], record: bytes) -> list[int]:
-        """Returns the offsets of the images' bytes."""
+        """Write one sample, and return the offsets of its images' bytes."""
         offsets = []
         for rank, image in enumerate(images):
             self._write(f"{key}.{rank}.{image.extension}" if rank else f"{key}.{image.extension}", image.data)

@@ -52,7 +52,7 @@ class PhaseModel:
 
     @classmethod
     def examine(cls, recipe: Recipe, encoding: Encoding | int, canvas: Canvas) -> "PhaseModel":
-        """Of a recipe with one phase. A number of classes may stand for the encoding."""
+        """Examine a recipe that has one phase. A number of classes may stand for the encoding."""
         encoding = Encoding.assumed(recipe, encoding) if isinstance(encoding, int) else encoding
         return examine_phases(recipe, encoding, lambda _: canvas)[0]
 

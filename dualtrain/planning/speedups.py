@@ -49,7 +49,7 @@ def obstacle(
 
 
 def demanded(phase_model: PhaseModel, target: Target, micro_batch: int, recomputes: bool = False) -> dict[str, Any]:
-    """For each speed-up's field, whether the recipe turns it on and it can be had."""
+    """Map each speed-up's field to whether the recipe turns it on and it can be used."""
     if COMPILE.setting(phase_model) is True and target.traits.gpu and not target.traits.compiles:
         raise UserError(f"hardware.compile is true, and {obstacle(COMPILE, phase_model, target, 0)}: set it to auto.")
     return {
@@ -60,7 +60,7 @@ def demanded(phase_model: PhaseModel, target: Target, micro_batch: int, recomput
 
 
 def unmet_demands(phase_models: list[PhaseModel], target: Target, plans: list[PhasePlan]) -> list[str]:
-    """They are no error, so that one recipe runs on all hardware."""
+    """Describe the speed-ups that are set and can't be used. That is no error, so a recipe runs anywhere."""
     reasons = [
         (speedup.key, obstacle(speedup, phase_model, target, plan.micro_batch, plan.policy != CheckpointPolicy()))
         for phase_model, plan in zip(phase_models, plans, strict=True)

@@ -29,7 +29,7 @@ class Setting:
 
     @property
     def folder(self) -> str:
-        """It follows from the values alone, so a sweep can be given more of them later."""
+        """The name of this setting's folder. It follows from the values alone, so a sweep can get more values later."""
         text = self.title.replace(" ", ",") if self.values else "recipe"
         plain = re.sub(r"[^A-Za-z0-9_.,=+-]+", "_", text)
         return (

@@ -103,7 +103,7 @@ def load_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> Recipe:
 
 
 def is_recipe(source: RecipeLike) -> bool:
-    """Where a command also takes a folder."""
+    """Whether the source is a recipe, for a command that also takes a folder."""
     return isinstance(source, Recipe | Mapping) or str(source).lower().endswith((".yaml", ".yml"))
 
 

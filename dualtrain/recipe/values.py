@@ -129,7 +129,7 @@ def _as_written(name: str) -> Any:
 
 
 def args_apart(section: Any, name_key: str, args_key: str) -> Any:
-    """For a name whose arguments have a key of their own, and may also be written as any other's are."""
+    """Move a name's arguments to the key that holds them, since they may also be written beside the name."""
     if not isinstance(section, dict) or not isinstance(section.get(name_key), dict):
         return section
     call = _called(section[name_key])
@@ -203,5 +203,5 @@ def parse_image_size(size: ImageSizeLike) -> tuple[int, int]:
 
 
 def comma_listed(names: str | Sequence[str]) -> list[str]:
-    """From an option such as `--metrics f1,roc_auc`, or from Python's list."""
+    """The names in an option such as `--metrics f1,roc_auc`, or in a Python list."""
     return [name.strip() for name in (names.split(",") if isinstance(names, str) else names) if name.strip()]

@@ -5,7 +5,10 @@ from PIL import Image
 
 
 def laid_over(heat: np.ndarray, window: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """From the model's frame to an image of `size`. `window` is the frame's top, left, height and width, as shares."""
+    """Carry a map from the model's input to an image of `size`.
+
+    `window` is the input's top, left, height and width, as shares of the image.
+    """
     (top, left, height, width), (rows, columns) = window, heat.shape
     extent = (-left / width * columns, -top / height * rows, (1 - left) / width * columns, (1 - top) / height * rows)
     return np.asarray(

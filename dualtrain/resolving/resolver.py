@@ -32,7 +32,7 @@ class Resolved:
     """Whether the choices are those that a begun run has stored."""
 
     def choices(self) -> dict[str, tuple[str, str]]:
-        """For each key that was chosen wholly or in part, its value as YAML and the reasons."""
+        """Map each key that was chosen, wholly or in part, to its value as YAML and the reasons."""
         content, reasons = self.recipe.model_dump(mode="json", exclude_unset=True), defaultdict(list)
         for key, reason in sorted(self.resolution.choices.items(), key=lambda choice: choice[0].split(".")):
             reasons[tuple(key.split(".")[:2])].append(" ".join(reason.split()))
@@ -86,7 +86,7 @@ class _Opened:
         self._last: tuple[Any, Dataset] | None = None
 
     def images(self, recipe: Recipe) -> Dataset:
-        """Without `data.views`."""
+        """The data set with one sample for each image, without `data.views`."""
         return self.samples(recipe.model_copy(update={"data": recipe.data.model_copy(update={"views": None})}))
 
     def samples(self, recipe: Recipe) -> Dataset:

@@ -19,7 +19,7 @@ from dualtrain.runs.lineage_file import ancestors_of, parent_run
 
 
 def leave_out_test_set(draft: Draft, images: Dataset) -> None:
-    """Unless the recipe validates on it, or lists it in `data.where`."""
+    """Leave a test set out, unless the recipe validates on it or lists it in `data.where`."""
     data = draft.recipe.data
     eligible = ~images.training_only[images.owners]
     for split in stated_splits(images, listed(data.label)):

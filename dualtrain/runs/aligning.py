@@ -10,7 +10,7 @@ from dualtrain.runs.validated import Scored
 
 
 def aligned(runs: list[Scored]) -> list[Scored]:
-    """With the first run's order and folds, and without the samples that any could not read."""
+    """Bring runs into the first one's order and folds, without the samples that any could not read."""
     runs = [run.take(run.cases.by_id) for run in runs]
     for run in runs[1:]:
         _check_alike(runs[0], run)

@@ -33,7 +33,10 @@ def is_blend(address: str) -> bool:
 
 
 def write_blend(path: Path, saved: SavedBlend) -> None:
-    """Without the runs that have no weight. Paths count from the file, so that it can move together with its runs."""
+    """Write a blend, without the runs that have no weight.
+
+    Paths count from the file, so that it can move together with its runs.
+    """
     blend, home = saved.blend, path.resolve().parent
     runs = [
         {

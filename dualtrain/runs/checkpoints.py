@@ -41,7 +41,7 @@ class Snapshot:
         return self.tensors["scores"].numpy().view(self.outline["scores"]).copy() if "scores" in self.tensors else None
 
     def with_scores(self, scores: np.ndarray | None) -> "Snapshot":
-        """They are held as int32, since they reach the other replicas by way of a device that may lack float64."""
+        """Add the scores as int32, since they reach the other replicas by way of a device that may lack float64."""
         if scores is None:
             return self
         words = torch.from_numpy(scores.copy().view(np.int32))
@@ -81,7 +81,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def read_checkpoint(path: Path, run_id: str | None = None) -> Snapshot:
-    """Raises ValueError if the file is damaged, or says that it is of another run than `run_id`."""
+    """Read a checkpoint. Raises ValueError if it is damaged, and UserError if it is not of the run `run_id`."""
     tensors, metadata = read_tensors(path)
     try:
         if metadata.get("format") == FORMAT and int(metadata["version"]) > VERSION:
@@ -139,7 +139,7 @@ class CheckpointWriter:
             )
 
     def due(self) -> bool:
-        """Also raises the error of a write that has failed in the background."""
+        """Whether a checkpoint is due. It also raises the error of a write that has failed in the background."""
         if self._pending is not None and not self._pending.done():
             return False
         self.wait()

@@ -102,7 +102,7 @@ class Claim:
 
 
 def drop_checkpoints(folder: RunFolder) -> bool:
-    """Of a finished run. False if it had none."""
+    """Delete a finished run's checkpoints. False if it had none."""
     paths = list_checkpoints(folder.checkpoints).values()
     for path in paths:
         Written(folder.path).remove(path)

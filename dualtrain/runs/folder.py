@@ -29,7 +29,7 @@ _DEFAULTS = Recipe.model_validate({"data": {"path": "none"}, "model": {"name": "
 
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """A folder's checkpoints by their step, oldest first."""
     found = {path.stem.removeprefix("step-"): path for path in folder.glob("step-*.safetensors")}
     return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
 
@@ -107,7 +107,7 @@ class RunFolder:
             raise UserError(f"{self.card_file} is damaged. Restore it, or use another run folder.") from None
 
     def recipe(self) -> Recipe:
-        """From run.json, because a user may have edited recipe.yaml to train from it."""
+        """The run's recipe from run.json, because a user may have edited recipe.yaml to train from it."""
         return check(Recipe, self._record().get("recipe", {}), str(self.card_file))
 
     def resolution(self) -> Resolution:
@@ -146,7 +146,7 @@ class RunFolder:
             raise UserError(f"{self.card_file} is damaged. Restore it, or use another run folder.") from None
 
     def finished_summary(self) -> dict[str, Any] | None:
-        """None also if it can't be read."""
+        """The summary of a finished run. None if it has not finished, or the file can't be read."""
         with suppress(UserError):
             summary = self.read_json(self.summary_file) if self.is_run() or self.folds_file.exists() else {}
             return summary if summary.get("status") == "finished" else None

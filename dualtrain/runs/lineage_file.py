@@ -74,7 +74,7 @@ def write_lineage(folder: RunFolder, lineage: list[Usage]) -> None:
 
 
 def read_lineage(folder: RunFolder) -> list[Usage] | None:
-    """None if the file is missing, damaged or another run's."""
+    """Read a run's lineage. None if the file is missing, damaged or another run's."""
     try:
         with pq.ParquetFile(folder.lineage_file, page_checksum_verification=True) as file:
             table = file.read()

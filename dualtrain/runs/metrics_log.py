@@ -12,7 +12,7 @@ from dualtrain.system.outputs import move_aside
 
 
 def nulled(row: dict[str, Any]) -> dict[str, Any]:
-    """With null for NaN and infinity, which JSON lacks."""
+    """Replace NaN and infinity, which JSON lacks, with null."""
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
 
 
@@ -28,7 +28,7 @@ class MetricsLog:
             listener(nulled(row))
 
     def rows(self) -> list[dict[str, Any]]:
-        """Without any torn one."""
+        """The log's rows, without any torn one."""
         whole = []
         for line in self._path.read_bytes().splitlines() if self._path.exists() else []:
             with suppress(ValueError, KeyError, TypeError):

@@ -65,7 +65,7 @@ def write_predictions(path: Path, table: Predictions, kind: str = RUN) -> None:
 
 
 def write_table(path: Path, table: pa.Table, kind: str, keeps_ids: bool = False) -> None:
-    """As CSV, with a blank cell for a null. With `keeps_ids`, the first column is for another program to match."""
+    """Write CSV, with a blank cell for a null. With `keeps_ids`, the first column is for another program to match."""
     changed: set[str] = set()
 
     def cell(value: str | float, escape: Callable[[str], str] = escaped) -> str:
@@ -115,7 +115,7 @@ def read_predictions(path: Path, dtype: type[np.floating] = np.float64) -> Predi
 
 
 def check_columns(table: Predictions, target: LabelSpace) -> None:
-    """Raises ValueError unless the table has the scores of this target, in their order."""
+    """Raise ValueError unless the table has the scores of this target, in their order."""
     if list(table.names) != (list(RANKS) if target.kind == "retrieval" else target.names):
         raise ValueError("columns are missing or have moved")
 

@@ -13,7 +13,7 @@ _CACHE_DIR = Hardware().cache_dir
 
 
 def readable(address: str, files: Callable[[RunFolder], list[Path]], cache_dir: str = _CACHE_DIR) -> RunFolder:
-    """Of a run in a bucket, a local copy of run.json and these files."""
+    """A run's folder. For a run in a bucket, that is a local copy of run.json and these files."""
     if not is_remote(address):
         return RunFolder(address)
     mirror = Mirror(address, cache_dir, READ)

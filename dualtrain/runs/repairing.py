@@ -19,7 +19,10 @@ _LONG_AGO = 10**9
 
 
 def damaged_results(folder: RunFolder, validated: Sequence[str]) -> list[Path]:
-    """Of a run whose summary says that it has finished. `validated` are the ids that it has predicted."""
+    """The damaged files of a run whose summary says that it has finished.
+
+    `validated` are the ids that it has predicted.
+    """
     recipe = folder.recipe()
     checks = {folder.weights_file: lambda _: read_final_weights(folder)[0]}
     readers = {

@@ -52,7 +52,7 @@ def trained_run(address: str) -> TrainedWeights:
 
 
 def validated_weights(checkpoint: Snapshot, averaged: bool = True) -> dict[str, Tensor]:
-    """Those that validation saw: the average, where there is one, with LoRA's updates merged in."""
+    """The weights that validation saw: the EMA, where there is one, with LoRA's updates merged in."""
     tensors, parts = checkpoint.tensors, ("model/", "average/")[: 1 + averaged]
     return merged(
         {name.removeprefix(part): tensors[name] for part in parts for name in tensors if name.startswith(part)}

@@ -27,7 +27,7 @@ class Truth(NamedTuple):
 
 
 def cases_of(table: Columns, samples: np.ndarray, truth: np.ndarray, group: str | None, pool_by: list[str]) -> Cases:
-    """Of one fold. `truth` is that of the `samples`."""
+    """The `Cases` of one fold. `truth` is that of the `samples`."""
     blank = pools = np.full(len(samples), "", object)
     if pool_by and len(samples):
         groups(table, pool_by, "task.pool_by", samples)  # Which refuses blank cells.
@@ -59,7 +59,7 @@ def write_truth(folder: RunFolder, cases: Cases, readable: np.ndarray, held_out:
 
 
 def read_truth(folder: RunFolder) -> Truth:
-    """Raises ValueError if the file is damaged, or another run's."""
+    """Read a run's truth.parquet. Raises ValueError if the file is damaged, or another run's."""
     try:
         with pq.ParquetFile(folder.truth_file, page_checksum_verification=True) as file:
             table = file.read()

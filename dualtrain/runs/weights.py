@@ -22,7 +22,7 @@ def save_weights(folder: RunFolder, tensors: dict[str, Tensor], step: int) -> No
 
 
 def read_final_weights(folder: RunFolder) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """With the metadata. Raises ValueError if the file is damaged, or another run's."""
+    """Read model.safetensors and its metadata. Raises ValueError if the file is damaged, or another run's."""
     tensors, metadata = read_weights_file(folder.weights_file)
     if not folder.owns(metadata):
         raise ValueError("another run or program wrote it")

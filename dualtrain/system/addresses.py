@@ -31,7 +31,7 @@ def checked(address: str | Path) -> str:
 
 
 def check_paths(**arguments: object) -> None:
-    """For the public functions, whose callers may hand over an array or a frame. None stands for one left out."""
+    """Refuse a public function's argument that is no path, such as an array. None stands for one left out."""
     for name, value in arguments.items():
         if value is None:
             continue

@@ -52,7 +52,7 @@ def signed_url(address: str, valid_seconds: int) -> str | None:
 
 
 def signed_url_client() -> Any:
-    """It sends a URL exactly as it was signed."""
+    """An HTTP client that sends a URL exactly as it was signed."""
     return fsspec.filesystem("http", encoded=True, **_options("http", writing=False))
 
 

@@ -10,12 +10,12 @@ from dualtrain.system.notebooks import in_notebook
 
 
 def call_start() -> float:
-    """For `dualtrain.train`: now, unless this is a notebook."""
+    """The time from which `dualtrain.train` counts: now, unless this is a notebook."""
     return _kernel_start() or time.time()
 
 
 def command_start() -> float:
-    """For the command line: when it or its launcher was started, unless a notebook's cell started that."""
+    """The time at which the command or its launcher was started, unless a notebook's cell started that."""
     process = psutil.Process()
     launcher = process.parent() if "TORCHELASTIC_RUN_ID" in os.environ else None
     return _kernel_start() or (launcher or process).create_time()

@@ -24,7 +24,7 @@ def host_budget_bytes(hardware: Hardware) -> int:
 
 
 def concurrent_reads(hardware: Hardware, distant: bool) -> int:
-    """0 leaves reading to the decoding threads."""
+    """The number of reads to keep under way. 0 leaves reading to the decoding threads."""
     return _DISTANT_READS * distant if hardware.reads == "auto" else hardware.reads
 
 

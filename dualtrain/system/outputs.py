@@ -47,7 +47,7 @@ class Written:
         return self._name(path) in self._kinds
 
     def kind_of(self, path: Path) -> str | None:
-        """None unless the file is just as dualtrain wrote it."""
+        """The kind of a file that is just as dualtrain wrote it, and otherwise None."""
         versions = self._kinds.get(self._name(path))
         if not versions or path.is_symlink() or not path.is_file():
             return None
@@ -81,7 +81,7 @@ class Written:
             path.unlink(missing_ok=True) if self.is_free(path, kind) else move_aside(path)
 
     def files(self, kind: str) -> list[Path]:
-        """Those of a kind that are still as they were written."""
+        """The files of a kind that are still as they were written."""
         paths = (self._folder / name for name, versions in self._kinds.items() if kind in versions.values())
         # The record is only a file, and must not name one elsewhere.
         return [
@@ -93,7 +93,7 @@ class Written:
 
 
 def check_output(out: str | Path, kind: str, option: str = "--out", inputs: Iterable[object] = ()) -> Path:
-    """Before the work starts, refuse a file that can't be written, or whose place holds something that would be lost.
+    """Refuse, before the work starts, an output that can't be written or whose place holds what would be lost.
 
     `inputs` are the command's own. Those that are no paths are passed over.
     """
@@ -147,7 +147,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def move_aside(path: Path) -> None:
-    """For a name that work under way needs, where a refusal would lose that work."""
+    """Rename a user's file whose name the work under way needs, since a refusal would lose that work."""
     names = (f"{path.stem}{KEPT}{f'-{number}' if number > 1 else ''}{path.suffix}" for number in count(1))
     kept = next(each for each in map(path.with_name, names) if not os.path.lexists(each))
     path.rename(kept)

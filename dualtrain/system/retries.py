@@ -23,7 +23,7 @@ class GaveUp(OSError):
 
 
 def retrying(work: Callable[[], Result], address: str, *, known_to_exist: bool = False) -> Result:
-    """Raises OSError, whatever the client raised.
+    """Do the work, and try again after a passing fault. Raises OSError, whatever the client raised.
 
     `Not found` and `denied` are answers, and are raised at once. Of a file that is `known_to_exist` they are
     doubted for a moment, since a mounted drive says so while it reconnects.

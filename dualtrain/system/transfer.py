@@ -29,7 +29,7 @@ class Entry:
 
 
 def describe(address: str) -> Entry | None:
-    """None if nothing is there."""
+    """Describe what is at an address, or return None if nothing is."""
     filesystem, path = client(address)
     try:
         return _entry(retrying(lambda: filesystem.info(path), address))
@@ -102,7 +102,7 @@ def range_reader(address: str) -> Callable[[int, int], bytes]:
 
 
 def open_stream(address: str, size: int) -> io.BufferedReader:
-    """For reading from start to end. A fault costs one block, not the whole file."""
+    """Open an address for reading from start to end. A fault costs one block, not the whole file."""
     return io.BufferedReader(_Blocks(address, size), BLOCK_BYTES)
 
 
@@ -122,7 +122,7 @@ def download(address: str, size: int, path: Path) -> None:
 
 
 def upload(path: Path, address: str) -> None:
-    """In a bucket, the address then holds all of the file, or what it held before."""
+    """Upload a file. In a bucket, the address then holds all of it, or what it held before."""
     filesystem, target = _writer(address)
     retrying(lambda: filesystem.put_file(str(path), target), address)
 

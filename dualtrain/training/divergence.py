@@ -18,7 +18,7 @@ _LARGEST_WEIGHT = 1e5
 
 
 def has_blown_up(weights: dict[str, Tensor]) -> bool:
-    """Of tensors on the host. Running statistics may be large in a sound model."""
+    """Whether any of the weights on the host is huge. Running statistics may be large in a sound model."""
     limits = {name: math.inf if "running_" in name else _LARGEST_WEIGHT for name in weights}
     peaks = {
         name: tensor.abs().max().item()

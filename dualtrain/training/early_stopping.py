@@ -26,7 +26,7 @@ class EarlyStopping:
         return self.state.progress.epochs_since_best >= (self.train.patience or math.inf)
 
     def rank(self, validation: ValidationResult) -> bool:
-        """True if this step's metrics are the best so far."""
+        """Record a validation, and return whether its metrics are the best so far."""
         progress, schedule, metrics = self.state.progress, self.schedule, validation.metrics
         now, last = schedule.phases[schedule.phase_at(progress.step - 1)], schedule.phases[-1]
         # The finished model sees the last stage's size, so scores at other sizes say little about it.

@@ -96,7 +96,7 @@ class FittedStep:
 
     @property
     def current(self) -> Step:
-        """Without the safety net. Not for a lazy device."""
+        """The step itself, without recovery from running out of memory. A lazy device has none."""
         assert isinstance(self._step, Step)
         return self._step
 

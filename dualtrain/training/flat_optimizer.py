@@ -34,7 +34,7 @@ class _Bundle:
 
 
 class FlatOptimizer:
-    """It holds the optimizer's state for the parameters that are trained, until it is closed."""
+    """An optimizer's update on a few long vectors. It holds the trained parameters' state until it is closed."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer, self._bundles = optimizer, list[_Bundle]()
@@ -50,16 +50,14 @@ class FlatOptimizer:
         return [tensor for bundle in self._bundles for tensor in bundle.state.values()]
 
     @torch.no_grad()
-    def step(
-        self, gradient: Tensor, rate: Tensor, momentum: Tensor | None, applies: Tensor, held: Tensor | None
-    ) -> None:
+    def step(self, gradient: Tensor, lr: Tensor, momentum: Tensor | None, applies: Tensor, held: Tensor | None) -> None:
         """Nothing changes unless `applies`. Where `held` is true, the weight alone stays."""
         sizes = [sum(parameter.numel() for parameter in bundle.parameters) for bundle in self._bundles]
         moving = [applies] * len(sizes) if held is None else (applies & ~held).split(sizes)
         for bundle, part, moves in zip(self._bundles, gradient.split(sizes), moving, strict=True):
             weights, rule = joined(bundle.parameters), _adam if "betas" in bundle.group else _sgd
             moved, state = rule(
-                bundle.group, bundle.state, weights, part, rate * bundle.group.get("lr_scale", 1), momentum
+                bundle.group, bundle.state, weights, part, lr * bundle.group.get("lr_scale", 1), momentum
             )
             for name, value in state.items():
                 bundle.state[name].copy_(torch.where(applies, value, bundle.state[name]))
@@ -69,7 +67,7 @@ class FlatOptimizer:
                 parameter.copy_(value)
 
     def state_on_the_host(self) -> dict[Tensor, dict[str, Tensor]]:
-        """As the optimizer itself would hold it."""
+        """The state on the host, as the optimizer itself would hold it."""
         entries: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         for bundle in self._bundles:
             for name, vector in bundle.state.items():
@@ -104,12 +102,12 @@ def _adam(
     state: dict[str, Tensor],
     weights: Tensor,
     gradient: Tensor,
-    rate: Tensor,
+    lr: Tensor,
     momentum: Tensor | None,
 ) -> _Moved:
     first, second = group["betas"][0] if momentum is None else momentum, group["betas"][1]
     if group.get("decoupled_weight_decay"):
-        weights = weights * (1 - rate * group["weight_decay"])
+        weights = weights * (1 - lr * group["weight_decay"])
     else:
         gradient = gradient + weights * group["weight_decay"]
     step = state["step"] + 1
@@ -117,7 +115,7 @@ def _adam(
     square = state["exp_avg_sq"] * second + gradient.square() * (1 - second)
     # In fp32, 1 - 0.999 ** step would have only four digits.
     spread = (square / -(step * math.log(second or 1e-30)).expm1()).sqrt() + group["eps"]
-    return weights - mean / spread * (rate / (1 - first**step)), {"step": step, "exp_avg": mean, "exp_avg_sq": square}
+    return weights - mean / spread * (lr / (1 - first**step)), {"step": step, "exp_avg": mean, "exp_avg_sq": square}
 
 
 def _sgd(
@@ -125,14 +123,12 @@ def _sgd(
     state: dict[str, Tensor],
     weights: Tensor,
     gradient: Tensor,
-    rate: Tensor,
+    lr: Tensor,
     momentum: Tensor | None,
 ) -> _Moved:
     gradient = gradient + weights * group["weight_decay"]
     if not state:
-        return weights - rate * gradient, {}
+        return weights - lr * gradient, {}
     kept = group["momentum"] if momentum is None else momentum
     velocity = state["momentum_buffer"] * kept + gradient
-    return weights - rate * (gradient + velocity * kept if group["nesterov"] else velocity), {
-        "momentum_buffer": velocity
-    }
+    return weights - lr * (gradient + velocity * kept if group["nesterov"] else velocity), {"momentum_buffer": velocity}

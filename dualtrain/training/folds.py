@@ -47,10 +47,12 @@ class Folds:
         return cls(resolved.recipe, [Job.prepare(replace(resolved, recipe=each), plugins) for each in recipes])
 
     @property
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """One of each kind, since folds differ in little but the counts and the examples."""
         kinds = {
-            re.sub(r"[\d,]+|such as [^ ]+", "", doubt): doubt for job in reversed(self.jobs) for doubt in job.doubts
+            re.sub(r"[\d,]+|such as [^ ]+", "", warning): warning
+            for job in reversed(self.jobs)
+            for warning in job.warnings
         }
         return list(kinds.values())
 

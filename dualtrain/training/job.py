@@ -38,7 +38,7 @@ class Job:
     """One for each phase."""
     code: dict[str, str]
     """The text of its plugins."""
-    doubts: list[str]
+    warnings: list[str]
     """What may make its result wrong."""
     shortages: dict[int, int] = field(default_factory=dict)
     """By phase, the tensor bytes of the last plan that ran out of memory."""
@@ -60,12 +60,12 @@ class Job:
                 f"{recipe.model.name} leaves {names[0]} in eval mode, and training would turn that off. Freeze its "
                 "weights, or override its train()."
             )
-        doubts = [*job.doubts, *_plugin_warnings(recipe, plugins)]
-        return replace(job, phase_models=phase_models, code=code_of(recipe.plugin_names, plugins), doubts=doubts)
+        warnings = [*job.warnings, *_plugin_warnings(recipe, plugins)]
+        return replace(job, phase_models=phase_models, code=code_of(recipe.plugin_names, plugins), warnings=warnings)
 
     @classmethod
     def of_data(cls, given: Recipe | Resolved) -> "Job":
-        """Without a model."""
+        """Check a recipe against its data alone, without a model."""
         resolved = given if isinstance(given, Resolved) else resolve(given)
         recipe, data, ancestors = resolved.recipe, resolved.dataset, resolved.ancestors()
         if data.packing.makes_bags and data.shapes.views > MAX_VIEWS:
@@ -86,8 +86,8 @@ class Job:
                 f"train.batch_size {largest} exceeds the {samples} training samples that data.validation "
                 f"{'and data.fraction leave' if recipe.data.fraction < 1 else 'leaves'} of {len(data)}: lower it."
             )
-        doubts = [*data.notes, *labels.notes, *label_warnings(data, recipe.data, recipe.task, labels)]
-        return cls(resolved, ancestors, labels, [], {}, doubts)
+        warnings = [*data.notes, *labels.notes, *label_warnings(data, recipe.data, recipe.task, labels)]
+        return cls(resolved, ancestors, labels, [], {}, warnings)
 
     @property
     def recipe(self) -> Recipe:

@@ -45,7 +45,7 @@ class Loop:
     """The last."""
 
     def run(self) -> str | None:
-        """Returns why the run stopped early, or None if it finished."""
+        """Train, and return why the run stopped early, or None if it finished."""
         progress, phases = self.state.progress, self.phases
         self._check_flags()  # Set-up may have used the time up, and a first step may compile for minutes.
         if self._validate_if_due():  # A run may have been stopped between an epoch and its validation.
@@ -65,7 +65,7 @@ class Loop:
         return None if self._is_finished() else self._stop_reason()
 
     def validate(self) -> bool:
-        """False if the run is to stop instead."""
+        """Validate the current weights. Return False if the run is to stop instead."""
         if self.flags.reason:
             return False
         self._enter_phase(self.schedule.phase_at(self.state.progress.step - 1))

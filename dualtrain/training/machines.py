@@ -53,7 +53,7 @@ def meet(backend: Backend, recipe: Recipe, card: DataCard) -> Machine:
 
 
 def agreed_target(backend: Backend) -> Target:
-    """With the capacity of the smallest device."""
+    """The target that all replicas plan for, with the capacity of the smallest device."""
     target = backend.target()
     return replace(target, capacity_bytes=min(gather_json(backend, target.capacity_bytes)))
 
@@ -67,7 +67,10 @@ def _host() -> str:
 
 
 def check_writer_is_ahead(backend: Backend, intent: Intent) -> None:
-    """Without a shared disk, machines that swap their ranks would silently train the saved steps again."""
+    """Refuse a resume in which another machine holds later checkpoints than rank 0's.
+
+    Without a shared disk, machines that swap their ranks would silently train the saved steps again.
+    """
     recipe = intent.recipe
     if backend.replicas == 1 or is_remote(recipe.run.dir):
         return

@@ -109,7 +109,7 @@ class Monitor:
         facts = [
             f"epoch {math.ceil(done)}/{epochs}",
             f"loss {loss:.3f}",
-            f"lr {schedule.pace(progress.step - 1).rate:.2g}",
+            f"lr {schedule.pace(progress.step - 1).lr:.2g}",
         ]
         if progress.timed_seconds > seconds:
             speed = (progress.timed_images - images) / (progress.timed_seconds - seconds)
@@ -151,7 +151,7 @@ class Monitor:
         progress = self._progress
         loss = progress.unlogged_loss / progress.unlogged_steps if progress.unlogged_steps else math.nan
         progress.unlogged_loss, progress.unlogged_steps = 0.0, 0
-        rate = self._schedule.pace(progress.step - 1).rate
+        rate = self._schedule.pace(progress.step - 1).lr
         self._append(
             "train",
             {"loss": loss, "lr": rate, "grad_norm": last.grad_norm, "dropped_steps": progress.dropped_steps},

@@ -55,7 +55,7 @@ class Phases:
         return max(plan.state_bytes for plan in self.plans)
 
     def try_speedups(self, deadline: float | None, runs: int) -> None:
-        """Before the first phase is entered. So many `runs` like this one, itself included, share the cost."""
+        """Try the speed-ups before the first phase. So many `runs` like this one, itself included, share the cost."""
         backend, job = self._backend, self._job
         if backend.traits.lazy:
             return
@@ -79,7 +79,7 @@ class Phases:
         self.plans = list(map(PhasePlan.from_json, on_writer_at_length(backend, decide)))
 
     def stay_below(self, shortages: dict[int, int]) -> None:
-        """By phase, the tensor bytes of a plan that has run out of memory."""
+        """Move to smaller plans. `shortages` has, by phase, the tensor bytes of a plan that ran out of memory."""
 
         def smaller(index: int) -> dict[str, Any]:
             phase_model = self._job.phase_models[index]
@@ -104,7 +104,7 @@ class Phases:
             raise shortage from error
 
     def enter(self, index: int) -> bool:
-        """True if that is another phase than before."""
+        """Set up a phase, and return whether it is another than before."""
         if index == self.index:
             return False
         job, phase_model, self._latest = self._job, self._job.phase_models[index], index

@@ -39,7 +39,7 @@ from dualtrain.units import parse_seconds
 
 
 def run_replica(job: Job, deadline: float | None, backend: Backend, runs: int = 1) -> dict[str, Any]:
-    """Returns the content of summary.json. Rank 0 alone touches the run folder.
+    """Train as one replica, and return the content of summary.json. Rank 0 alone touches the run folder.
 
     `runs` counts this one and those like it that follow, as folds do.
     """

@@ -114,7 +114,7 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
         if job.recipe.run.drop_checkpoints:
             drop_checkpoints(folder)
         tell(
-            _doubts(loop),
+            _warnings(loop),
             (
                 f"Note: {note}"
                 for note in ineffective_in_the_end(job.recipe, loop.state.progress, summary["total_steps"])
@@ -147,7 +147,7 @@ def _write_validation(folder: RunFolder, job: Job, loop: Loop, explained: Explai
         )
 
 
-def _doubts(loop: Loop) -> Iterator[str]:
+def _warnings(loop: Loop) -> Iterator[str]:
     progress = loop.state.progress
     if progress.dropped_steps > progress.step / 10:
         yield (

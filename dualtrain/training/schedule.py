@@ -19,7 +19,7 @@ _CYCLE_RISE, _CYCLE_START = 0.3, 1 / 25
 class Pace:
     """What a step takes from the schedule."""
 
-    rate: float
+    lr: float
     momentum: float | None = None
     epoch: int = 0
 
@@ -34,12 +34,12 @@ class Schedule:
         self.total_steps = self.starts[-1]
 
     def try_out(self) -> None:
-        """So that a plugin's mistake shows before step 1."""
+        """Call the schedule across the whole run, so that a plugin's mistake shows before step 1."""
         for step in {*range(0, self.total_steps, max(1, self.total_steps // 100)), self.total_steps - 1}:
             self.pace(step)
 
     def phase_at(self, step: int) -> int:
-        """Of the step that follows `step` completed ones."""
+        """The phase of the step that follows `step` completed ones."""
         return min(bisect_right(self.starts, step), len(self.phases)) - 1
 
     def epochs(self, step: int) -> Fraction:
@@ -65,15 +65,15 @@ class Schedule:
         if now < warm:
             height = min(1.0, float((now + Fraction(1, steps)) / warm))
             height = 1 - _falling(height) if cycles else height
-            rate = _CYCLE_START + (1 - _CYCLE_START) * height if cycles else height
+            factor = _CYCLE_START + (1 - _CYCLE_START) * height if cycles else height
         elif train.schedule == "step":
-            rate = height = train.step_factor ** sum(now >= round(at * len(span), 9) for at in train.step_at)
+            factor = height = train.step_factor ** sum(now >= round(at * len(span), 9) for at in train.step_at)
         elif train.schedule not in SCHEDULES:
-            rate = height = _by_plugin(train.schedule, float((now - warm) / (len(span) - warm)))
+            factor = height = _by_plugin(train.schedule, float((now - warm) / (len(span) - warm)))
         else:
-            rate = height = 1 if train.schedule == "constant" else _falling(float((now - warm) / (len(span) - warm)))
+            factor = height = 1 if train.schedule == "constant" else _falling(float((now - warm) / (len(span) - warm)))
         low, high = train.cycle_momentum
-        return Pace(peak * rate, high - (high - low) * height if cycles else None, epoch)
+        return Pace(peak * factor, high - (high - low) * height if cycles else None, epoch)
 
 
 def _by_plugin(name: str, share: float) -> float:

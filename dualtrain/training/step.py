@@ -147,7 +147,7 @@ class Step:
     def _update(self, statistics: Tensor, pace: Pace, held: list[tuple[Tensor, Tensor]]) -> None:
         optimizer, step = self._state.optimizer, self._state.progress.step
         self._backend.seed(step_seed(self._seed, step))
-        set_learning_rate(optimizer, pace.rate)
+        set_learning_rate(optimizer, pace.lr)
         if pace.momentum is not None:
             set_momentum(optimizer, pace.momentum)
         self.updating = True

@@ -65,13 +65,16 @@ class TracedStep:
         share = share_at(progress.step, self._train.ema or 0)
         draws = self._freezing.draws(progress.step, pace.epoch) if self._freezing else []
         # Each ends with a number that nothing reads, so that none is empty.
-        given = [backend.constant([*values, 0]) for values in (flags(), [pace.rate, pace.momentum or 0, share], draws)]
+        given = [backend.constant([*values, 0]) for values in (flags(), [pace.lr, pace.momentum or 0, share], draws)]
         result = self._update(*given) if self._flat else self._other_update(pace, *given)
         progress.step += 1
         return StepResult(result)
 
     def scorer(self, features: bool) -> Callable[..., Tensor]:
-        """For one validation. Some models cache tensors in eval mode, which a graph would keep as constants."""
+        """A function that scores batches, for one validation only.
+
+        Some models cache tensors in eval mode, which a graph would keep as constants.
+        """
         model = self.network.eval().model
         scores = self._replayed(self._scoring(features), [*model.parameters(), *model.buffers()], "a validation pass")
         return lambda batch, *carried: scores(*batch, *carried)
@@ -171,7 +174,7 @@ class TracedStep:
             self._state.average.move(share * finite)
 
     def _set_pace(self, pace: Pace, numbers: Tensor | None) -> None:
-        set_learning_rate(self._state.optimizer, pace.rate if numbers is None else numbers[0])
+        set_learning_rate(self._state.optimizer, pace.lr if numbers is None else numbers[0])
         if pace.momentum is not None:
             set_momentum(self._state.optimizer, pace.momentum, None if numbers is None else numbers[1])
 

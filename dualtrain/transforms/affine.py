@@ -50,7 +50,10 @@ def _steepest(rotate: float, shear: float, policy: bool) -> _Slopes:
 
 
 def warped_by_shears(images: Tensor, matrix: Tensor, rotate: float, shear: float, policy: bool = False) -> Tensor:
-    """As `grid_sample`. `matrix` is [N, 6], as `draws.AFFINE` for the degrees `rotate` and `shear`, and a `policy`."""
+    """Sample the images under an affine map, as `grid_sample` does.
+
+    `matrix` is [N, 6], as `draws.AFFINE` for the degrees `rotate` and `shear`, and a `policy`.
+    """
     limits, (height, width) = _steepest(rotate, shear, policy), images.shape[2:]
     a, b, c, d, e, f = matrix[..., None, None].unbind(1)
     # From here on, the source's pixels are counted from a whole one near its middle.

@@ -39,7 +39,7 @@ def test_in_fp16_compiling_a_graph_and_recomputation_work_together(tiny_shards, 
     assert largest_difference(read_weights(plain.dir), read_weights(tuned.dir)) < 1e-2
 
 
-def test_in_the_trial_every_way_runs_and_agrees(tiny_shards, tmp_path):
+def test_in_the_trial_every_speedup_runs_and_agrees(tiny_shards, tmp_path):
     keys = SETTINGS | {"hardware.trial": True, "hardware.cache_dir": tmp_path / "cache"}
     result = dualtrain.train(tiny_recipe(tiny_shards, tmp_path / "run", keys))
     verdicts = json.loads((result.dir / "plan.json").read_text())["stages"][0]["trial"]["ways"]

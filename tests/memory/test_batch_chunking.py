@@ -73,7 +73,7 @@ def images(count=5):
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("name", ONE_BY_ONE)
-def test_a_block_in_parts_has_the_plain_results_masks_and_statistics(name, size):
+def test_a_block_in_batch_chunks_has_the_plain_results_masks_and_statistics(name, size):
     model = nn.Sequential(nn.Conv2d(3, 3, 1), Applying(ONE_BY_ONE[name])).double()
     in_parts = saving(model, CheckpointPolicy({"1": f"parts-{size}"}))
     assert_same(after_passes(in_parts, images()), after_passes(model, images()))
@@ -96,7 +96,7 @@ def test_only_what_treats_samples_one_by_one_is_separable(name):
     ],
 )
 @pytest.mark.parametrize("momentum", [0.3, None])
-def test_nested_savings_count_each_batch_once(policy, momentum):
+def test_nested_policies_count_each_batch_once(policy, momentum):
     model = UNet().double()
     for norm in (layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)):
         norm.momentum = momentum

@@ -49,7 +49,7 @@ def test_a_model_that_reads_a_result_after_its_run_has_ended_gets_it_unless_it_i
         after_passes(saving(model.train(), RUNS), images(), run=peeking)
 
 
-def test_a_run_that_the_model_leaves_early_hands_a_real_tensor_to_a_block_in_parts():
+def test_a_run_that_the_model_leaves_early_hands_a_real_tensor_to_a_block_in_batch_chunks():
     model, policy = Loose().double(), CheckpointPolicy({"body.1": "parts-2"}, runs=((("body.0", "last"), BLOCK),))
     assert_same(after_passes(saving(model, policy), images()), after_passes(model, images()))
 

@@ -18,13 +18,13 @@ CASES += [(family, "parts-3") for family in ("efficientnet", "resnet", "convnext
 
 @pytest.mark.parametrize("freeze", [0, 3])
 @pytest.mark.parametrize(("family", "strategy"), CASES)
-def test_a_rung_changes_no_gradient_and_no_buffer(family, strategy, freeze):
+def test_a_strategy_changes_no_gradient_and_no_buffer(family, strategy, freeze):
     phase_model = family_phase_model(family, f"train.freeze={freeze}")
     assert_same_pass(one_pass(phase_model, BACKEND, strategy), one_pass(phase_model, BACKEND, None))
 
 
 @pytest.mark.parametrize("strategy", [NORMS, BLOCK, "chunks-3"])
-def test_rungs_are_exact_with_several_norm_groups_in_a_pass(strategy):
+def test_strategies_are_exact_with_several_norm_groups_in_a_pass(strategy):
     phase_model = family_phase_model("efficientnet", "train.norm_batch=2")
     assert_same_pass(one_pass(phase_model, BACKEND, strategy), one_pass(phase_model, BACKEND, None))
 
@@ -36,7 +36,7 @@ def test_the_comparison_notices_other_dropout_masks():
 
 
 @pytest.mark.slow
-def test_each_rung_takes_less_memory_than_the_one_before():
+def test_each_strategy_takes_less_memory_than_the_one_before():
     phase_model = family_phase_model("efficientnet", "model.name=efficientnet_b0", "train.image_size=192")
     peaks = [allocated_peak(lambda r=r: one_pass(phase_model, BACKEND, r)) for r in (None, NORMS, BLOCK, "chunks-6")]
     assert peaks == sorted(set(peaks), reverse=True)

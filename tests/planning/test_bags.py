@@ -30,7 +30,7 @@ def bag(family, views, *overrides):
     ("family", "key"),
     [("convnext", "model.view_pool=attention"), ("convnext", "model.pool=gem"), ("resnet", "run.seed=1")],
 )
-def test_a_bag_in_parts_has_the_plain_gradients_and_the_predicted_bytes(family, key):
+def test_a_bag_in_batch_chunks_has_the_plain_gradients_and_the_predicted_bytes(family, key):
     phase_model = bag(family, 6, key)
     plan = closest_phase(phase_model, BACKEND.target(), 0)
     assert "a few images at a time" in plan.describe()
@@ -50,7 +50,7 @@ def test_a_bags_memory_grows_by_little_more_than_its_pixels():
 
 @pytest.mark.parametrize("size", [1, 2, 4, 7])
 @pytest.mark.parametrize("views", [1, 3])
-def test_input_handling_in_parts_gives_the_same_images(views, size):
+def test_input_handling_in_batch_chunks_gives_the_same_images(views, size):
     keys = "augment.rotate=30", "augment.mixup=1", "augment.cutmix=1", "augment.contrast=0.5", "train.image_size=16"
     recipe = family_phase_model("resnet", *keys).recipe
     phase_model = PhaseModel.examine(recipe, 3, Canvas(3, 20, 20, views=views))

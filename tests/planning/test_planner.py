@@ -40,7 +40,7 @@ def test_tensor_bytes_are_within_5_percent_of_a_real_step(family, size, memory):
 
 
 @pytest.mark.slow
-def test_b2_at_1024_px_fits_0_8_gb_with_exact_savings():
+def test_b2_at_1024_px_fits_0_8_gb_with_exact_checkpointing():
     stage = choose_phase(phase_model_of("efficientnet_b2", 1024, "hardware.memory=min"), named_target("t4", "auto"))
     assert (stage.micro_batch, stage.accumulation) == (8, 4)
     assert stage.tensor_bytes <= 0.8e9

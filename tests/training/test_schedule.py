@@ -13,7 +13,7 @@ def paces(steps_per_epoch, stages=(), **keys):
 
 
 def rates(steps_per_epoch, **keys):
-    return [pace.rate for pace in paces(steps_per_epoch, **keys)]
+    return [pace.lr for pace in paces(steps_per_epoch, **keys)]
 
 
 def test_warm_up_and_cosine_equal_pytorchs_schedulers():
@@ -44,7 +44,7 @@ def test_one_cycle_follows_pytorchs_in_rate_and_momentum():
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.4, total_steps=1000)
     for pace in paces(100, epochs=10, schedule="one_cycle"):
         group = optimizer.param_groups[0]
-        assert (pace.rate, pace.momentum) == pytest.approx((group["lr"], group["momentum"]), abs=2e-3)
+        assert (pace.lr, pace.momentum) == pytest.approx((group["lr"], group["momentum"]), abs=2e-3)
         optimizer.step()
         scheduler.step()
 

@@ -14,7 +14,7 @@ from dualtrain.recipe.schema import Precision
 
 
 def backend_apart(device: str | torch.device, precision: Literal["auto", Precision]) -> EagerBackend:
-    """It joins no ranks, takes no signals, and leaves a model torch's own kernels."""
+    """A backend for one device that joins no ranks, takes no signals, and leaves a model torch's own kernels."""
     try:
         place = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
     except (RuntimeError, TypeError):

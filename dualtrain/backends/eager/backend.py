@@ -41,7 +41,7 @@ class EagerBackend:
         self.replicas = dist.get_world_size() if self._distributed else 1
 
     def stand_apart(self) -> None:
-        """From now on it works by itself, whatever ranks its process has joined."""
+        """Make this backend work by itself, whatever ranks its process has joined."""
         self._distributed, self.rank, self.replicas = False, 0, 1
 
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -59,7 +59,10 @@ class EagerBackend:
         torch.default_generator.manual_seed(value)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Without its cache, as in a recomputed block, so that both kinds of block share their compiled code."""
+        """The autocast context of a pass.
+
+        Its cache is off, as in a recomputed block, so that both kinds of block share their compiled code.
+        """
         if self.traits.precision == "fp32":
             return nullcontext()
         return torch.autocast(self.device.type, DTYPES[self.traits.precision], cache_enabled=False)

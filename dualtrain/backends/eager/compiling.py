@@ -69,7 +69,7 @@ def compile_block(function: Callable[..., Any], compiler: Inductor) -> Callable[
 
 
 def keep_compiled(folder: Path) -> None:
-    """In place of torch's cache among the temporary files, unless the user has named one."""
+    """Keep compiled code in `folder` and not among the temporary files, unless the user has named a cache."""
     try:
         from torch._inductor.runtime.cache_dir_utils import default_cache_dir
     except ImportError:

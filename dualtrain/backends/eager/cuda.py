@@ -127,11 +127,11 @@ class CudaBackend(EagerBackend):
         torch.cuda.set_per_process_memory_fraction(min(1.0, budget_bytes / total), self.device)
 
     def peak_bytes(self) -> int:
-        """Without the allocator's cache of free blocks, which it gives up when it reaches the budget."""
+        """The allocator's peak, without its cache of free blocks, which it gives up when it reaches the budget."""
         return torch.cuda.max_memory_allocated(self.device)
 
     def energy_joules(self) -> float | None:
-        """From Volta on, and where nvidia-ml-py is installed."""
+        """The energy that the card has used. None before Volta, or without nvidia-ml-py."""
         try:
             import pynvml
         except ImportError:

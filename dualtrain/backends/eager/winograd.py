@@ -58,7 +58,10 @@ def _tiles(shape: torch.Size) -> int:
 
 @torch.library.custom_op("dualtrain::convolve", mutates_args=())
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With stride 1 and padding 1. It is one operator, so a step keeps only what a convolution keeps."""
+    """A 3x3 convolution with stride 1 and padding 1, by Winograd's algorithm.
+
+    It is one operator, so a step keeps only what a convolution keeps.
+    """
     output = _empty(x, len(weight))
     for images in _some_images(x):
         inputs, outputs = _image_maps(len(x[images]), *x.shape[2:])

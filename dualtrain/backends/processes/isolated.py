@@ -25,7 +25,9 @@ def run_isolated(
     meanwhile: Callable[[], None] = lambda: None,
     variables: dict[str, str] | None = None,
 ) -> Result:
-    """Raises the work's own UserError or RunError, or else a RunError that says how it ended.
+    """Run the work in a process of its own, and return its result.
+
+    Raises the work's own UserError or RunError, or else a RunError that says how it ended.
 
     `meanwhile` is called every few seconds, and may raise to end the work.
     """

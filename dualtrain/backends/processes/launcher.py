@@ -80,7 +80,7 @@ def child_variables() -> dict[str, str]:
 
 
 def start_child(mailbox: Path, rank: int, variables: dict[str, str], **output: Any) -> subprocess.Popen[str]:
-    """It does the mailbox's work, in a process group of its own."""
+    """Start a process that does the mailbox's work, in a process group of its own."""
     command = [sys.executable, "-c", _CHILD, str(mailbox), str(rank), str(os.getpid())]
     # The child inherits the mask, so a request to stop waits until it can be honoured.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -45,7 +45,7 @@ def stop_requests(quiet: bool = False) -> Iterator[threading.Event]:
 
 
 def exit_with_launcher(launcher_pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
-    """From now on, end this process once that parent is gone. An orphan would keep the device and the folder."""
+    """End this process once its launcher is gone, since an orphan would keep the device and the folder."""
 
     def watch() -> None:
         while os.getppid() == launcher_pid:

@@ -54,7 +54,7 @@ def _installation(timeout: float) -> list[Finding]:
 
 @cache
 def warn_of_faults() -> None:
-    """Only warnings, since a patched build may work in spite of its metadata."""
+    """Run the quick checks and print their faults. They only warn, since a patched build may still work."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
         for finding in _quick_checks():
             if finding.level != "ok":

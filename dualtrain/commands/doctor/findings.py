@@ -23,7 +23,7 @@ class Finding:
 
 
 def as_table(findings: list[Finding]) -> str:
-    """In Markdown, which also reads well as it is."""
+    """The findings as a Markdown table, which also reads well as plain text."""
     rows = [("Check", "Result", "Details"), ("---", "---", "---")]
     rows += [
         (each.check, each.level, each.text + (f" Mend with: {each.remedy}" if each.remedy else "")) for each in findings

@@ -45,7 +45,7 @@ def check_host(gpus: int) -> Iterator[Finding]:
 
 
 def check_variables(has_tpu: bool) -> Iterator[Finding]:
-    """Those that break `xmp.spawn`."""
+    """Check for environment variables that break `xmp.spawn`."""
     faults = {name: why for name, why in _BREAKS_SPAWN.items() if os.environ.get(name)}
     if os.environ.get("XLA_USE_SPMD") == "0":
         del faults["XLA_USE_SPMD"]

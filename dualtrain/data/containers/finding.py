@@ -18,7 +18,7 @@ _CONTAINER = re.compile(r"\.(tar|tgz|tfrec|tfrecords?)(-\d+-of-\d+)?(\.gz|\.bz2|
 
 
 def names_containers(address: str) -> bool:
-    """By its form alone: a container's name, or a pattern in its last part."""
+    """Whether an address looks like containers: a container's name, or a pattern in its last part."""
     name = base_name(checked(address))
     return bool(_CONTAINER.search(name) or re.search(r"\*|\{.*(\.\.|,).*\}", name))
 

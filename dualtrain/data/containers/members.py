@@ -22,7 +22,7 @@ class Member(NamedTuple):
 
 
 def tar_members(file: BinaryIO) -> Iterator[Member]:
-    """Without the hidden ones. A link whose file is not in the tar has no bytes."""
+    """The members of a tar that are not hidden. A link whose file is not in the tar has no bytes."""
     by_name: dict[str, Member] = {}
     waiting: list[tuple[str, str]] = []
     try:

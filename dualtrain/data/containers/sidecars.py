@@ -9,7 +9,10 @@ ENDINGS = ("json", "cls", "txt", "class", "label")
 
 
 def sidecar_columns(parts: dict[str, bytes]) -> dict[str, str]:
-    """By their suffixes. Raises ValueError or RecursionError for one that is not UTF-8 text or JSON."""
+    """The columns in a sample's sidecar files, read by their suffixes.
+
+    Raises ValueError or RecursionError for a file that is not UTF-8 text or JSON.
+    """
     columns = _fields("json", parts.get("json", b"{}"))
     for suffix, data in parts.items():
         if suffix.rpartition(".")[2] in ("cls", "txt"):
@@ -20,7 +23,7 @@ def sidecar_columns(parts: dict[str, bytes]) -> dict[str, str]:
 
 
 def named_sidecar_columns(parts: dict[str, bytes]) -> dict[str, str]:
-    """Those of files such as KEY.meta.json and KEY.class."""
+    """The columns in files such as KEY.meta.json and KEY.class."""
     columns: dict[str, str] = {}
     for suffix, data in parts.items():
         with suppress(ValueError, RecursionError):

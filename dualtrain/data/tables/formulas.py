@@ -10,7 +10,7 @@ _CALL = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
 
 
 def escaped(text: str) -> str:
-    """With a leading ' if a spreadsheet would run it, or if `unescaped` would change it. A number stays a number."""
+    """Put a ' before text that a spreadsheet would run, or that `unescaped` would change. A number stays a number."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBERS.fullmatch(text) else text
 
 
@@ -19,5 +19,5 @@ def unescaped(text: str) -> str:
 
 
 def escaped_key(text: str) -> str:
-    """For an id that another program must find again, such as -x7Q. It changes only if it would call something."""
+    """Escape an id that another program must find again, such as -x7Q. It changes only if it would call something."""
     return escaped(text) if _CALL.match(text) else text

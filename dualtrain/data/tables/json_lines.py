@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dualtrain.data.tables.numbers import without_doubt
+from dualtrain.data.tables.numbers import unambiguous
 from dualtrain.errors import UserError
 
 
@@ -14,7 +14,7 @@ def is_json(text: str) -> bool:
 
 
 def read_json_lines(path: Path, lines: list[str]) -> tuple[dict[str, list[str]], list[int]]:
-    """With each row's line, or its place in the list."""
+    """Read JSON Lines, or a JSON list, as columns. Also return each row's line, or its place in the list."""
     if (text := "".join(lines)).lstrip().startswith("["):
         rows = dict(enumerate(_parsed(path, text, 1), 1))
     else:
@@ -26,7 +26,7 @@ def read_json_lines(path: Path, lines: list[str]) -> tuple[dict[str, list[str]],
     columns = {name: [_plain_cell(row.get(name)) for row in rows.values()] for name in names}
     for name in names:
         if not any(isinstance(row.get(name), str) for row in rows.values()):
-            columns[name] = without_doubt(columns[name])
+            columns[name] = unambiguous(columns[name])
     try:
         "".join([*columns, *(cell for cells in columns.values() for cell in cells)]).encode()
     except UnicodeEncodeError as error:

@@ -25,7 +25,7 @@ _OTHER_MARK = {".": ",", ",": "."}
 
 
 def number(text: str) -> float | None:
-    """Of a cell by itself. NaN for a blank or a word for one, and None for other text, as for `1,500`."""
+    """The number in one cell. NaN for a blank or a word for one, and None for other text, such as `1,500`."""
     text = text.strip().lower()
     if not _NUMBER.fullmatch(text) or ("," in text and _EITHER.fullmatch(text)):
         return _WORDS.get(text)
@@ -66,8 +66,8 @@ def doubtful_point(texts: list[str]) -> str | None:
     return pointed[0] if any(re.fullmatch(r"[+-]?\d{1,3}(,\d+)?", text) for text in texts) else None
 
 
-def without_doubt(texts: list[str]) -> list[str]:
-    """For numbers that were stored as such, and not as text: a fourth decimal shows that a point is a decimal one."""
+def unambiguous(texts: list[str]) -> list[str]:
+    """Add a fourth decimal to numbers that were stored as numbers, so that no point is taken for thousands."""
     return [f"{text}0" if "." in text else text for text in texts] if doubtful_point(texts) else texts
 
 

@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dualtrain.data.tables.numbers import without_doubt
+from dualtrain.data.tables.numbers import unambiguous
 from dualtrain.errors import UserError
 
 _PANDAS_ROW_NUMBERS = "__index_level_0__"
 
 
 def read_parquet(path: Path, data: bytes) -> dict[str, list[str]]:
-    """Without the columns that hold files."""
+    """Read a Parquet table as columns of text, without the columns that hold files."""
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
         has_files = any(holds_bytes(field.type) and pa.types.is_struct(field.type) for field in file.schema_arrow)
@@ -29,7 +29,7 @@ def read_parquet(path: Path, data: bytes) -> dict[str, list[str]]:
 
 
 def holds_bytes(kind: pa.DataType) -> bool:
-    """By itself, or as Hugging Face's `{bytes, path}`."""
+    """Whether a column holds bytes, by themselves or as Hugging Face's `{bytes, path}`."""
     if pa.types.is_struct(kind):
         return kind.get_field_index("bytes") >= 0
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
@@ -58,7 +58,7 @@ def _as_text(values: pa.ChunkedArray) -> list[str]:
     if pa.types.is_floating(values.type):
         # One missing cell makes pandas store whole numbers as floats, and Arrow writes large ones as 1e+10.
         pairs = zip(values.to_pylist(), values.cast(pa.string()).to_pylist(), strict=True)
-        return without_doubt(
+        return unambiguous(
             ["" if text in (None, "nan") else str(int(cell)) if cell.is_integer() else text for cell, text in pairs]
         )
     return pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("").to_pylist()

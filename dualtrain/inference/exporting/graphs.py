@@ -75,7 +75,7 @@ def _traced(module: Portable, example: Inputs) -> ExportedProgram:
 
 
 def free_axes(name: str, bags: bool) -> list[str]:
-    """Those of an input or output that take any length."""
+    """The axes of an input or output that take any length."""
     return [axis for axis in _AXES.get(name, ("N",)) if axis != "V" or bags]
 
 

@@ -33,7 +33,7 @@ _OF_ITS_TASK = (
 
 
 def write_timm(folder: Path, run: TrainedRun, caller_steps: list[str]) -> nn.Module:
-    """Returns the model as timm reads it back."""
+    """Write a run as a folder for timm, and return the model as timm reads it back."""
     if (arguments := timm_arguments(run.recipe, run.encoding, run.card.views)) is None:
         raise UserError(
             f"timm can't build {run.address}, which is a plugin's model or has views, extra inputs, GeM, an embedding "

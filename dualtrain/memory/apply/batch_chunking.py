@@ -33,12 +33,12 @@ _LIKES = (torch.rand_like, torch.randn_like)
 
 
 def normalises(func: Any, kwargs: dict[str, Any]) -> bool:
-    """By the batch's statistics. `torch.nn.functional` hands a mode its options by name."""
+    """Whether a call normalises by the batch's statistics. `torch.nn.functional` hands a mode its options by name."""
     return func is sync_batch_norm or (func is F.batch_norm and kwargs["training"])
 
 
 def drawn_shape(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...] | None:
-    """None unless this is a random draw that can be made for the whole batch and then cut."""
+    """The shape of a random draw that can be made for the whole batch and then cut. None for any other call."""
     if func in _DROPOUTS:
         return tuple(args[0].shape) if kwargs["training"] and 0 < kwargs["p"] < 1 else None
     if func in _FACTORIES and args:
@@ -154,7 +154,7 @@ class WholeBatch(TorchFunctionMode):
         self._count, self._draws = count, list[Tensor]()
 
     def begin(self, rows: range) -> "WholeBatch":
-        """With all rows, BatchNorm is left to itself, and only the draws are repeated."""
+        """Start on a chunk's rows. With all rows, BatchNorm is left to itself, and only the draws are repeated."""
         self._rows, self._norms_seen, self._draws_seen, self.functions = rows, 0, 0, list[Any]()
         return self
 
@@ -275,7 +275,7 @@ class Passes:
         return self.last_pass(inputs, gradients, needed)
 
     def backward_with_graph(self, inputs: Sequence[Tensor], gradients: Gradients, needed: Sequence[bool]) -> Gradients:
-        """For gradients of gradients, as a gradient penalty takes. Their graph holds the whole batch in any case."""
+        """Run the backward pass for gradients of gradients, whose graph holds the whole batch in any case."""
         # As views, so that an input which another was computed from gets only its own share.
         inputs, outputs = [x.view_as(x) for x in inputs], list[Tensor]()
         args, kwargs = self._call.filled(inputs)
@@ -320,7 +320,7 @@ class Passes:
         return sums
 
     def rules(self) -> AbstractContextManager[Any]:
-        """For a trace to act out another device."""
+        """A context round each pass, in which a trace can act out another device."""
         return nullcontext()
 
     def _gradients(

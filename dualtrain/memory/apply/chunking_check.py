@@ -58,7 +58,9 @@ class _Mixes(BaseException):
 def separable_operators(
     function: Callable[..., Any], modules: Sequence[nn.Module], call: Callable[[int], Any], counts: Iterable[int] = ()
 ) -> list[Any] | None:
-    """Its operators, each with its result's axes that carry samples. None if it mixes them, or changes its state.
+    """List a function's operators, each with the axes of its result that carry samples.
+
+    None if it mixes the samples, or changes its state.
 
     `call` makes fake arguments and keywords of so many samples. Two multiples of the prime, and all the `counts`, must
     take the same path through the code, with the same constants.

@@ -39,12 +39,12 @@ class PatchedMethod:
 
 
 def method_of(module: nn.Module, name: str = "forward") -> Callable[..., Any]:
-    """Not a bound method, which pickle would look up again on loading, and find the patch."""
+    """A module's own method as a partial. Pickle would look a bound method up again, and find the patch."""
     return vars(module).get(name) or partial(getattr(type(module), name), module)
 
 
 def patch_methods(forwards: Forwards) -> Callable[[], None]:
-    """Returns what undoes it."""
+    """Put the functions on their modules, and return a function that undoes it."""
     places = [key if isinstance(key, tuple) else (key, "forward") for key in forwards]
     hidden = [vars(module).get(name) for module, name in places]
     # A layer within a compiled block gets a bare method: the compiler would tie its code to one `PatchedMethod`.
@@ -142,7 +142,7 @@ class _Pending(Tensor):
         return pending
 
     def can_wait(self) -> bool:
-        """Not if the caller has turned autocast or gradients on or off since."""
+        """Whether the work may still be put off. It can't if autocast or gradients were turned on or off since."""
         return self.result is None and self.autocast_state == AutocastState.now(self.autocast_state.device)
 
     def done(self) -> Tensor:

@@ -41,7 +41,7 @@ class AutocastState:
         return cls(device, torch.get_autocast_dtype(device) if casts else None, torch.is_grad_enabled())
 
     def casting(self) -> AbstractContextManager[Any]:
-        """Without autocast's cache, in which a pass without gradients would leave weights that get none."""
+        """Restore the autocast setting without its cache, in which a pass without gradients would leave weights."""
         if not torch.amp.is_autocast_available(self.device):
             return nullcontext()
         return torch.autocast(self.device, self.autocast, self.autocast is not None, cache_enabled=False)
@@ -138,7 +138,7 @@ class ForwardState:
 
     @contextmanager
     def attributes_restored(self) -> Iterator[None]:
-        """With them, which weights are frozen: a GAN's loop changes that between two passes."""
+        """Restore the modules' attributes, and which weights are frozen: a GAN's loop changes that between passes."""
         changed = [weight for weight, trained, _ in self._weights if weight.requires_grad != trained]
         for weight in changed:
             weight.requires_grad_(not weight.requires_grad)
@@ -221,7 +221,7 @@ class CheckSchedule:
         self.checked, self.recomputations = checked, 0
 
     def samples(self, inputs: list[Tensor], name: str) -> "Samples | None":
-        """For a call that is about to start, if it is to be checked."""
+        """The `Samples` for a call that is about to start, or None if it is not to be checked."""
         if not (self.checked and inputs and has_values(inputs[0])):
             return None
         if inputs[0].is_cpu:

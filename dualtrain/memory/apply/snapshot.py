@@ -218,7 +218,7 @@ class Purity:
 
 
 def swap_tensors(modules: Iterable[nn.Module], convert: Callable[[Tensor], Tensor]) -> None:
-    """Those that modules share stay shared."""
+    """Convert the modules' parameters and buffers. Those that modules share stay shared."""
     made: dict[Tensor, Tensor] = {}
     for module in modules:
         for store in (module._parameters, module._buffers, vars(module)):

@@ -25,7 +25,7 @@ _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 
 def forwards_with_lean_loss(model: nn.Module, names: Iterable[str]) -> Forwards:
-    """For the modules whose own code takes such a loss."""
+    """A new `forward` for each module whose own code takes a cross-entropy of upsampled logits."""
     return {module: partial(_with_lean_loss, method_of(module)) for module in map(model.get_submodule, names)}
 
 

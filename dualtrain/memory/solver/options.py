@@ -74,7 +74,7 @@ class Options:
         return peaks
 
     def measure(self, segment: Segment) -> bool:
-        """From now on its traced cost counts, for all that look alike. True if that is news."""
+        """Trace a segment, whose cost then counts for all that look alike. True if it was not known before."""
         key = self._tracer.segments.key(segment)
         known, self._measured[key] = key in self._measured, self._tracer.segments.cost(segment)
         return not known

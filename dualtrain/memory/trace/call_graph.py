@@ -76,7 +76,7 @@ class Uses(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def takers_of_upsampled_losses(self, root: Call) -> list[str]:
-        """For each cross-entropy, the innermost module within which an upsampling comes before it."""
+        """Name the innermost module round each cross-entropy and the upsampling before it."""
         names, upsampled = [], None
         for func, time in self.loss_steps:
             if func is F.interpolate:

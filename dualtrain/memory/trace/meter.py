@@ -120,7 +120,7 @@ def _dense(layout: Layout) -> Layout:
 
 
 class Meter(LiveBytes):
-    """Also adds up a roofline time: each operator takes as long as its bytes or its arithmetic."""
+    """Counts live bytes, and a roofline time in which each operator takes as long as its bytes or its arithmetic."""
 
     def __init__(self, flops_per_byte: float, fakes: QuickFakes | None = None) -> None:
         super().__init__()

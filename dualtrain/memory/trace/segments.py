@@ -131,7 +131,7 @@ class SegmentTracer:
         self._kinds: dict[str, int] = {}
 
     def cost(self, segment: Segment) -> SegmentCost | None:
-        """None if it can't be run on fake tensors, or can't be run twice."""
+        """A segment's cost. None if it can't be run on fake tensors, or can't be run twice."""
         if (key := self.key(segment)) not in self._costs:
             self._costs[key] = apart(self._trace, segment)
         return self._costs[key]

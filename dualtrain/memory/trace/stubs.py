@@ -30,7 +30,7 @@ class Stub:
         return self.cost.results.filled(_Acted.apply(self, anchor, *inputs))
 
     def outputs(self) -> tuple[list[Tensor], Tensor]:
-        """With what weighs as much as the segment keeps."""
+        """Make the segment's outputs, and a tensor of as many bytes as the segment keeps."""
         meter, cost = self.meter, self.cost
         peak, work = max(meter.peak, meter.current + cost.forward_peak), meter.work + cost.forward_work
         made = [self.made(shape) for shape in cost.results.shapes]

@@ -11,7 +11,7 @@ _CELLS_PER_PATCH = 8
 
 
 class Box(NamedTuple):
-    """In pixels of the upright image. `bottom` and `right` lie outside it."""
+    """A box in pixels of the upright image. `bottom` and `right` lie outside it."""
 
     top: float
     left: float
@@ -19,7 +19,7 @@ class Box(NamedTuple):
     right: float
 
     def whole(self, size: tuple[int, ...], margin: float = 0) -> tuple[slice, slice]:
-        """Its rows and columns within an image of `size`."""
+        """The box's rows and columns within an image of `size`."""
         extra = margin * max(self.bottom - self.top, self.right - self.left)
         top, left = (max(0, int(np.floor(start - extra))) for start in self[:2])
         bottom, right = (min(side, int(np.ceil(end + extra))) for side, end in zip(size, self[2:], strict=False))
@@ -48,7 +48,7 @@ class Region:
 
 
 def bounds(marked: np.ndarray, size: tuple[int, ...]) -> Box:
-    """Of the true cells of a map that covers an image of `size`."""
+    """The box round the true cells of a map that covers an image of `size`."""
     rows, columns = np.flatnonzero(marked.any(axis=1)), np.flatnonzero(marked.any(axis=0))
     tall, wide = size[0] / marked.shape[0], size[1] / marked.shape[1]
     return Box(rows[0] * tall, columns[0] * wide, (rows[-1] + 1) * tall, (columns[-1] + 1) * wide)

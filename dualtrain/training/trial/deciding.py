@@ -40,7 +40,7 @@ class _Stopped(Exception):
 
 @dataclass(frozen=True)
 class Trial:
-    """On the replica that writes."""
+    """Tries each speed-up on the device. It runs on the replica that writes."""
 
     backend: Backend
     target: Target

@@ -62,7 +62,7 @@ def train_with_faults(recipe, monkeypatch):
 
 
 @pytest.mark.slow
-def test_ways_that_hang_crash_or_give_wrong_gradients_are_dropped(
+def test_speedups_that_hang_crash_or_give_wrong_gradients_are_dropped(
     train_with_faults, plain_weights, monkeypatch, capsys
 ):
     def grandchildren():
@@ -81,7 +81,7 @@ def test_ways_that_hang_crash_or_give_wrong_gradients_are_dropped(
 
 
 @pytest.mark.slow
-def test_ways_that_are_slower_too_large_or_broken_are_dropped(train_with_faults, plain_weights):
+def test_speedups_that_are_slower_too_large_or_broken_are_dropped(train_with_faults, plain_weights):
     run = train_with_faults(compile="memory", cuda_graph="slower", autotune="error")
     faults = {key: verdict["fault"].split(": a pass")[0] for key, verdict in stage_of(run)["trial"]["ways"].items()}
     assert faults == {
@@ -93,7 +93,7 @@ def test_ways_that_are_slower_too_large_or_broken_are_dropped(train_with_faults,
 
 
 @pytest.mark.slow
-def test_a_faster_way_is_taken(train_with_faults, plain_weights, capsys):
+def test_a_speedup_is_taken(train_with_faults, plain_weights, capsys):
     run = train_with_faults(compile="error", cuda_graph="faster", autotune="error")
     assert "Took a CUDA graph" in capsys.readouterr().err
     assert speedups_of(run) == ["graphed"]
@@ -170,7 +170,7 @@ def test_auto_tries_what_is_left_to_it_when_the_run_repays_that(
 
 
 @pytest.mark.slow
-def test_a_demanded_way_is_kept_with_a_warning_though_it_loses(recipe, attempts, monkeypatch, capsys):
+def test_a_demanded_speedup_is_kept_with_a_warning_though_it_loses(recipe, attempts, monkeypatch, capsys):
     measure = Trial._run
     monkeypatch.setattr(Trial, "_run", lambda *arguments: replace(measure(*arguments), seconds=1.0))
     run = dualtrain.train(recipe, FORCED | {"hardware.compile": True}).dir

@@ -58,7 +58,10 @@ def predicted_memory(predicted_bytes: int, peak_bytes: int | None, counted: bool
 
 
 def speed(what: str, summary: dict[str, Any], of_small_images: dict[str, Any]) -> Finding:
-    """On very small images the device has next to nothing to do, so a step takes what the host needs to launch it."""
+    """Judge a run's speed.
+
+    On very small images the device has next to nothing to do, so a step takes what the host needs to launch it.
+    """
     rate, waiting = summary["images_per_second"], _waiting_share(summary)
     launching = rate / of_small_images["images_per_second"] * (1 - _waiting_share(of_small_images))
     share = min(1, waiting + launching)
