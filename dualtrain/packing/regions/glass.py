@@ -9,6 +9,8 @@ _WHITE = np.full(3, 255.0)
 _UNSCANNED = 25
 """No channel of a part that was not scanned is brighter."""
 _DIMMEST_GLASS, _STRONGEST_TINT, _SAME_COLOUR = 140, 60, 8
+_DARKEST_GLASS, _TINTED_GLASS, _PALEST_STAIN = 100, 225, 195
+"""Where it surrounds something darker, glass may be grey down to the first, or have any tint above the second."""
 _DARKER, _STAINED = 15, 7
 """Tissue is darker than the glass by the first, or by the second if it also has another hue."""
 _ROUGHEST_GLASS = 7
@@ -63,7 +65,12 @@ def _has_stains_hue(colour: np.ndarray) -> bool:
 def _is_tissue(
     colour: np.ndarray, area: np.ndarray, scanned: np.ndarray, close_up: Callable[[float, float], np.ndarray | None]
 ) -> bool:
-    if colour.max() < _DIMMEST_GLASS or np.ptp(colour) > _STRONGEST_TINT:
+    border = np.concatenate([area[0], area[-1], area[:, 0], area[:, -1]])
+    is_alone = not scipy.ndimage.binary_erosion(scanned & ~area, iterations=2).any()
+    surrounds = border.mean() >= 0.9 and not is_alone
+    is_strong = colour.max() < _DIMMEST_GLASS or np.ptp(colour) > _STRONGEST_TINT
+    is_bright_or_grey = colour.max() > _TINTED_GLASS or (colour.max() > _DARKEST_GLASS and np.ptp(colour) < 20)
+    if is_strong and (_has_stains_hue(colour) or not (surrounds and is_bright_or_grey)):
         return True
     inner = np.argwhere(scipy.ndimage.binary_erosion(area, iterations=3))
     if not len(inner):  # Mere gaps between cells.
@@ -72,8 +79,10 @@ def _is_tissue(
     patches = [patch for place in places if (patch := close_up(*place)) is not None]
     if patches and np.median([patch.mean(2).std() for patch in patches]) > _ROUGHEST_GLASS:
         return True
+    fills, is_deep = area.sum() > 0.9 * scanned.sum(), colour.mean() < _PALEST_STAIN and np.ptp(colour) >= 30
+    if fills and ((is_deep and colour.max() <= _TINTED_GLASS) or (is_alone and _has_stains_hue(colour))):
+        return True
     if not (_has_stains_hue(colour) and colour.max() < 238):
         return False
     # An even, pale stain and dim, pink glass look alike. Glass surrounds a fair amount of something else.
-    border = np.concatenate([area[0], area[-1], area[:, 0], area[:, -1]])
-    return bool(area.sum() > 0.9 * scanned.sum() or border.mean() < 0.9)
+    return bool(fills or border.mean() < 0.9)

@@ -25,6 +25,11 @@ MIDDLE, MOST, ALL = np.s_[2:5, 2:6], np.s_[:7], np.s_[:]
         ((228, 205, 218), PINK, MIDDLE, 0),
         ((205, 232, 210), (190, 195, 200), MOST, 0),
         ((170, 170, 165), (150, 100, 130), MIDDLE, 0),
+        ((130, 130, 135), (100, 60, 100), MIDDLE, 0),
+        ((170, 215, 245), (140, 120, 200), MIDDLE, 0),
+        (CLEAR, (200, 175, 150), ALL, 0),
+        (CLEAR, (170, 120, 80), ALL, 0),
+        (CLEAR, (90, 150, 200), ALL, 0),
     ],
 )
 def test_all_tiles_of_tissue_and_none_of_glass_are_kept(tmp_path, glass, tissue, where, roughness):
@@ -34,6 +39,11 @@ def test_all_tiles_of_tissue_and_none_of_glass_are_kept(tmp_path, glass, tissue,
     colours[3, 3] = PURPLE
     pixels = colours.repeat(TILE, 0).repeat(TILE, 1) + random.normal(0, 3, (8 * TILE, 8 * TILE, 3))
     assert np.array_equal(kept(tmp_path, pixels + random.normal(0, roughness, (8 * TILE, 8 * TILE, 1))), expected)
+
+
+@pytest.mark.parametrize("colour", [(240, 225, 235), (200, 175, 150)], ids=["eosin", "DAB"])
+def test_one_even_stain_may_fill_the_slide(tmp_path, colour):
+    assert kept(tmp_path, np.random.default_rng(0).normal(colour, 3, (8 * TILE, 8 * TILE, 3))).all()
 
 
 def test_white_padding_and_uneven_light_do_not_turn_glass_into_tissue(tmp_path):
