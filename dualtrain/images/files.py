@@ -32,6 +32,9 @@ _UNREAD_PIXELS = (
     ),
     *(".nd2", ".lif", ".lsm", ".oib", ".ims", ".img", ".exr", ".hdr", ".j2k", ".tga", ".psd", ".svg", ".pdf"),
     *(".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".mp4", ".mov", ".avi", ".mkv", ".webm"),
+    *(".j2c", ".jpx", ".jpf", ".jxr", ".jls", ".pcx", ".dds", ".qoi", ".pfm", ".pam", ".xcf", ".eps", ".pef", ".srw"),
+    *(".hdf", ".he5", ".grib", ".grib2", ".fts", ".mgz", ".mnc", ".dm3", ".dm4", ".vsi", ".oir", ".oif", ".zvi"),
+    *(".stk", ".isyntax", ".kfb", ".m4v", ".mpg", ".mpeg", ".wmv", ".mts", ".3gp"),
 )
 """Files that may be samples, although nothing here reads them."""
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir")

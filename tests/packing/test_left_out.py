@@ -21,6 +21,7 @@ CLASSES = {f"{'ab'[number % 2]}/{number}.jpg": JPEG for number in range(8)}
         ({"rare/x.jpg": JPEG[:200]}, "label 'rare' are unreadable"),
         ({"rare/0.npy": ARRAY}, "whole class rare"),
         ({"rare/x.nii.gz": b"scan"}, "whole class rare"),
+        ({"rare/x.dm4": b"micrograph"}, "whole class rare"),
         ({f"a/scan{number}.npy": ARRAY for number in range(8)}, r"Most of .* 8 \.npy"),
         ({name.replace("jpg", "svs"): b"slide" for name in CLASSES}, "--mpp"),
         ({"metadata.csv": b"file_name,label\na/0.jpg,cat\n"}, "7 images .* have no row"),
