@@ -90,7 +90,9 @@ def pack_bytes(data: bytes, packing: Packing, dropped: set[Dropped] | None = Non
 
 def for_source(packing: Packing, file: IO[bytes]) -> Packing:
     """The packing with the format in which this file's pixels are to be encoded."""
-    return replace(packing, format="png") if packing.lossless and not formats.is_lossy(file) else packing
+    if not packing.lossless or formats.is_lossy(file) or (packing.photographs and formats.is_of_the_web(file)):
+        return packing
+    return replace(packing, format="png")
 
 
 def read_pixels(path: File, backdrop: str = "white", dropped: set[Dropped] | None = None) -> np.ndarray:

@@ -82,6 +82,12 @@ def is_lossy(file: IO[bytes]) -> bool:
     return chunk[:4] != b"VP8L"
 
 
+def is_of_the_web(file: IO[bytes]) -> bool:
+    """Whether it is a PNG, a GIF or a WebP."""
+    start = _start(file)
+    return start.startswith((b"\x89PNG", b"GIF8")) or start[8:12] == b"WEBP"
+
+
 def looks_like_image(file: IO[bytes]) -> bool:
     return _start(file).startswith((b"\xff\xd8\xff", b"\x89PNG")) or is_tiff(file) or is_dicom(file)
 

@@ -35,6 +35,8 @@ class Packing:
     """Grey TIFF frames run from black to white over their type's range, as a single picture does."""
     refuses: tuple[Dropped, ...] = ()
     """A file that would lose any of these is unreadable."""
+    photographs: bool = False
+    """Most files are photographs, so `lossless` does not hold for the odd PNG, GIF or WebP among them."""
 
     def __post_init__(self) -> None:
         if self.size is not None and not (
@@ -69,6 +71,11 @@ class Packing:
         return self.format == "jpeg" or self.bits == 8
 
     @property
+    def keeps_inks(self) -> bool:
+        """Whether CMYK stays four channels. Beside grey or RGB images, it becomes RGB."""
+        return self.bands is not None and self.bands.alpha is None and self.bands.count != 3
+
+    @property
     def makes_bags(self) -> bool:
         """Whether a file gives any number of images."""
         return self.frames or self.tiling is not None
@@ -96,15 +103,15 @@ class Packing:
         }
         given |= {"bands": bands, "tiling": self.tiling and asdict(self.tiling)}
         given |= {"lossless": self.lossless, "display_levels": self.display_levels, "refuses": self.refuses}
+        given |= {"photographs": self.photographs}
         return plain | {name: value for name, value in json.loads(json.dumps(given)).items() if value}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Packing":
         size = None if saved["size"] is None else tuple(saved["size"])
         roi = Roi(**{"pieces": "largest"} | saved["roi"]) if "roi" in saved else None
-        later: dict[str, Any] = {
-            name: saved[name] for name in ("bits", "frames", "series", "lossless", "display_levels") if name in saved
-        }
+        plain = ("bits", "frames", "series", "lossless", "display_levels", "photographs")
+        later: dict[str, Any] = {name: saved[name] for name in plain if name in saved}
         later["refuses"] = tuple(saved.get("refuses", ()))
         later |= {name: kind(**saved[name]) for name, kind in (("bands", Bands), ("tiling", Tiling)) if name in saved}
         return cls(size, saved["format"], saved["quality"], roi, **later)

@@ -15,7 +15,15 @@ from dualtrain.images.bands import as_levels, is_levels
 from dualtrain.images.codecs import as_unreadable, dicom_reader, has_deep_colour, open_image
 from dualtrain.images.dropped import Dropped
 from dualtrain.images.files import File
-from dualtrain.images.formats import check_pixel_limit, is_array, is_dicom, is_jpeg_2000, is_lossy, is_tiff
+from dualtrain.images.formats import (
+    check_pixel_limit,
+    is_array,
+    is_dicom,
+    is_jpeg_2000,
+    is_lossy,
+    is_of_the_web,
+    is_tiff,
+)
 from dualtrain.images.header import PHOTOGRAPH, Header
 from dualtrain.images.orientation import orientation_of, upright_array
 from dualtrain.images.settings import Packing
@@ -114,7 +122,7 @@ def _read_stack(source: File, packing: Packing, dropped: set[Dropped], measuring
             stack, has_alpha = np.atleast_3d(imagecodecs.jpeg2k_decode(data))[None], header.has_alpha
         else:
             image = open_image(file)
-            orientation, stack = orientation_of(image), _by_pillow(image, data, packing.frames, dropped)
+            orientation, stack = orientation_of(image), _by_pillow(image, data, packing, dropped)
             has_alpha = stack.shape[3] in (2, 4) and image.mode != "CMYK"
     if stack.dtype.kind not in "buif" or not stack.size:
         raise UnreadableImage(f"it holds {stack.dtype} {list(stack.shape)}, and not an image of real numbers")
@@ -125,6 +133,9 @@ def _read_stack(source: File, packing: Packing, dropped: set[Dropped], measuring
     stack = stack * np.uint8(255) if stack.dtype == bool else stack.astype(stack.dtype.newbyteorder("="), copy=False)
     alpha = bands.alpha if bands else "mask"
     if has_alpha and alpha == "mask" and not (bands and bands.count == stack.shape[3]):
+        if not bands and is_of_the_web(io.BytesIO(data)):
+            dropped.update(["alpha"] if stack[..., -1].min() < np.iinfo(stack.dtype).max else [])
+            return _over_white(stack)
         return np.where(stack[..., -1:] > 0, stack[..., :-1], np.float32(np.nan) if mapped else 0)
     if bands and alpha == "channel" and not has_alpha and is_levels(stack) and stack.shape[3] in (1, 3):
         colours = stack.repeat(3, 3) if (stack.shape[3], bands.count) == (1, 4) else stack
@@ -132,8 +143,15 @@ def _read_stack(source: File, packing: Packing, dropped: set[Dropped], measuring
     return stack
 
 
-def _by_pillow(image: Image.Image, data: bytes, frames: bool, dropped: set[Dropped]) -> np.ndarray:
-    animated = image.format != "MPO" and getattr(image, "is_animated", False)
+def _over_white(stack: np.ndarray) -> np.ndarray:
+    """Frames that are pictures show transparency as a single picture does."""
+    white = np.iinfo(stack.dtype).max
+    opacity = stack[..., -1:] / np.float32(white)
+    return (white - (white - stack[..., :-1]) * opacity).round().astype(stack.dtype)
+
+
+def _by_pillow(image: Image.Image, data: bytes, packing: Packing, dropped: set[Dropped]) -> np.ndarray:
+    frames, animated = packing.frames, image.format != "MPO" and getattr(image, "is_animated", False)
     if animated and not frames:
         dropped.add("animation")
     if has_deep_colour(image, data):
@@ -144,7 +162,10 @@ def _by_pillow(image: Image.Image, data: bytes, frames: bool, dropped: set[Dropp
             return values.reshape(*values.shape[:3], -1)
         return np.atleast_3d(imagecodecs.png_decode(data))[None]
     if animated and frames:
-        return np.stack([np.asarray(each.convert("RGB")) for each in ImageSequence.Iterator(image)])
+        mode = image.mode if image.format != "GIF" and image.mode in ("L", "LA", "RGBA") else "RGB"
+        return np.stack([np.atleast_3d(np.asarray(each.convert(mode))) for each in ImageSequence.Iterator(image)])
+    if image.mode == "CMYK" and not packing.keeps_inks:
+        image = image.convert("RGB")
     if image.mode in ("P", "PA", "1"):
         image = image.convert("L" if image.mode == "1" else "RGBA" if image.has_transparency_data else "RGB")
     values = np.atleast_3d(np.asarray(image))

@@ -33,6 +33,7 @@ _HOUNSFIELD = ((-32768.0, 32767.0),)
 _FILL_VALUE = 1e36
 """From here on, a float marks a missing value, even in a file that does not declare so."""
 _MOSTLY = 0.9
+_MORE_THAN_ODD = 0.25
 
 
 class Source(Protocol):
@@ -90,6 +91,7 @@ def surveyed(
     packing = replace(packing, lossless=packing.format is None and survey.is_lossless(packing))
     if packing.tiling:
         return packing
+    packing = replace(packing, photographs=packing.lossless and survey.are_photographs())
     survey.refuse(
         lambda each: each.is_slide, "is a slide", "Give the scale of its tiles to `dualtrain pack`, as in --mpp 0.5."
     )
@@ -99,7 +101,9 @@ def surveyed(
     refuses: list[Dropped] = [] if wishes.first_frame else ["frames", "pages"]
     if not (packing.bands or wishes.pictures):
         refuses += ["channels"] if packing.is_shallow else ["channels", "colour"]
-    packing = replace(packing, refuses=tuple(refuses), lossless=packing.lossless and not packing.bands)
+    packing = replace(packing, refuses=tuple(refuses))
+    if packing.bands:
+        packing = replace(packing, lossless=False, photographs=False)
     with ThreadPoolExecutor(workers) as pool:
         return survey.with_range(packing, pool) if packing.bands else packing
 
@@ -132,7 +136,7 @@ class _Survey:
         )
         if not packing.frames:
             stacks = self._where(lambda each: each.frames > 1 and not each.is_everyday)
-            if stacks and self._are_photographs():
+            if stacks and self.are_photographs():
                 self.refuse(
                     lambda each: each.frames > 1 and not each.is_everyday,
                     "has several frames, and most of the other files are photographs",
@@ -165,7 +169,8 @@ class _Survey:
                 header = replace(header, is_quantitative=False)
             return not header.is_picture
 
-        deep_is_usual = self._is_usual(self._where(lambda each: each.has_deep_colour))
+        deep = self._where(lambda each: each.has_deep_colour)
+        deep_is_usual = self._is_usual(deep) or len(deep) > max(2, self._lossy, _MORE_THAN_ODD * len(self._headers))
         data, keeps_alpha = self._where(holds_data), self._alpha_is_data(packing)
         if not (data or keeps_alpha):
             return packing
@@ -180,7 +185,7 @@ class _Survey:
             option = "--format jpeg" if packing.format == "jpeg" else "--roi-run"
             fault = f"holds channels or values that {option} would lose"
             self.refuse(holds_data if data else lambda each: each.has_alpha, fault, f"Drop {option}, {as_pictures}.")
-        if self._are_photographs() or (scans and not self._is_usual(data)):
+        if self.are_photographs() or (scans and not self._is_usual(data)):
             if all(not self._headers[index].has_fixed_range for index in data):
                 return packing  # They can't be shown as pictures, and are listed as unreadable.
             self.refuse(
@@ -253,12 +258,12 @@ class _Survey:
     def _is_usual(self, found: list[int]) -> bool:
         return len(found) > self._lossy and 2 * len(found) >= len(self._headers)
 
-    def _are_photographs(self) -> bool:
+    def are_photographs(self) -> bool:
         return 2 * self._lossy > len(self._headers)
 
     def _planes_are_frames(self) -> bool:
         """Channels are few, and each file has as many."""
-        if self._are_photographs() or not self._where(lambda each: each.has_unnamed_planes and each.channels > 1):
+        if self.are_photographs() or not self._where(lambda each: each.has_unnamed_planes and each.channels > 1):
             return False
         counts = [each.channels for each in self._headers.values()]
         usual = statistics.mode(counts)
@@ -267,23 +272,27 @@ class _Survey:
     def _alpha_is_data(self, packing: Packing) -> bool:
         """Programs tag any second or fourth channel as alpha, so its values must tell."""
         found = self._where(lambda each: each.has_alpha)
-        if not self._is_usual(found) and (
-            self._lossy or not self._where(lambda each: each.has_alpha and not each.is_everyday)
-        ):
+        is_usual, everyday = self._is_usual(found), self._where(lambda each: each.is_everyday)
+        if not is_usual and (self._lossy or 2 * len(everyday) > len(self._headers)):
             return False
-        if packing.format == "jpeg":  # The user has called them photographs.
+        # The user has called them photographs, or the JPEGs beside them show that they are.
+        if packing.format == "jpeg" or self._lossy > _MORE_THAN_ODD * len(self._headers) or not is_usual:
             found = [index for index in found if not self._headers[index].is_everyday]
         votes = []
         for index in _spread(found):
             with suppress(UnreadableImage, OSError):
                 image = read_values(self._source.paths(index), Packing(bands=Bands()), set())[0]
-                votes.append(_is_no_opacity(image, self._headers[index].is_everyday))
+                is_everyday = self._headers[index].is_everyday
+                is_band = is_usual and not is_everyday and _is_like_a_band(image)
+                votes.append(is_band or _is_no_opacity(image, is_everyday))
         return 2 * sum(votes) >= max(1, len(votes))
 
     def _exact_range(self, bands: Bands) -> Pairs | None:
         """A range under which each level is one stored unit. It needs no pass over the pixels."""
         headers = set(self._headers.values())
-        if all(each.has_whole_hounsfield_units for each in headers):
+        # A study's dose report or screenshot fits into that range too.
+        scans = [each for each in headers if each.bits > 8 or not each.is_picture]
+        if scans and all(each.has_whole_hounsfield_units for each in scans):
             return _HOUNSFIELD
         rescale = next(iter(headers)).rescale
         alike = all(
@@ -337,5 +346,19 @@ def _is_no_opacity(image: np.ndarray, hidden_counts: bool) -> bool:
         return True
     if np.count_nonzero(alpha == top) <= np.count_nonzero((alpha > 0) & (alpha < top)):
         return True
-    hidden = image[alpha == 0][:, :-1]
-    return hidden_counts and len(hidden) > 0 and (hidden != np.median(hidden, 0)).any(1).mean() > 0.5
+    return hidden_counts and _hides_a_picture(image)
+
+
+def _is_like_a_band(image: np.ndarray) -> bool:
+    """A band may be saturated or dark nearly all over. A mask has shades only at its edges, and hides little."""
+    alpha = image[..., -1]
+    shaded = (alpha > 0) & (alpha < alpha.max())
+    inside = shaded[:-2, 1:-1] & shaded[2:, 1:-1] & shaded[1:-1, :-2] & shaded[1:-1, 2:]
+    has_shades = np.count_nonzero(inside) > (1 - _MOSTLY) / 2 * alpha.size
+    hides_most = np.count_nonzero(alpha) < (1 - _MOSTLY) * alpha.size
+    return bool(has_shades or (hides_most and _hides_a_picture(image)))
+
+
+def _hides_a_picture(image: np.ndarray) -> bool:
+    hidden = image[image[..., -1] == 0][:, :-1]
+    return len(hidden) > 0 and bool((hidden != np.median(hidden, 0)).any(1).mean() > 0.5)

@@ -64,8 +64,7 @@ def describe(opened: IO[bytes], file: File) -> Header:
             header = Header(channels, frames, has_unnamed_planes=may_be_frames(shape, axes), has_other_pages=others)
         bits, calibration = int(np.max(page.bitspersample)), Calibration.of(page, file)
         alpha = _ends_in_alpha(page, header.channels)
-        cmyk = page.photometric == PHOTOMETRIC.SEPARATED and (header.channels, bits) == (4, 8)
-        channels = 3 if cmyk else header.channels - alpha
+        channels = 3 if _is_cmyk(page, header.channels) else header.channels - alpha
         marked = any(calibration.no_data) or mask_page(page) is not None
         return replace(
             header,
@@ -133,6 +132,9 @@ def read_planes(
             values = _levels(values, page.bitspersample, _shape(page).bits)
             values = ~values if page.photometric == PHOTOMETRIC.MINISWHITE else values
         stack = arranged(values.reshape(shape), settled_axes(shape, axes, packing.frames))
+        if _is_cmyk(page, stack.shape[3]) and not packing.keeps_inks:
+            inks = Image.frombytes("CMYK", (stack.shape[2], len(stack) * stack.shape[1]), stack.tobytes())
+            stack = np.asarray(inks.convert("RGB")).reshape(*stack.shape[:3], 3)
         calibration = Calibration.of(page, file)
         invalid = None if _is_coded(page, alike[0].axes) else calibration.missing(stack)
         if (valid := calibration.valid(page)) is not None:
@@ -184,6 +186,10 @@ def _is_coded(page: Any, axes: str) -> bool:
     if page.photometric == PHOTOMETRIC.PALETTE:
         return "C" not in axes and page.bitspersample <= 8
     return page.photometric not in (*_GREY, PHOTOMETRIC.RGB, PHOTOMETRIC.SEPARATED)
+
+
+def _is_cmyk(page: Any, channels: int) -> bool:
+    return page.photometric == PHOTOMETRIC.SEPARATED and channels == 4 and page.dtype == np.uint8
 
 
 def _needs_display_levels(page: Any) -> bool:

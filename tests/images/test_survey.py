@@ -11,6 +11,7 @@ from PIL import Image
 
 import dualtrain
 from dualtrain import UserError
+from dualtrain.data.containers.converting import _for_containers, converted
 from dualtrain.images.settings import Packing
 from dualtrain.packing.regions.cutting import Cutter
 from dualtrain.packing.samples import Samples
@@ -62,6 +63,66 @@ def test_photos_with_odd_files_among_them_stay_photos(tmp_path, container):
     source = through(container, PHOTOS | odd, tmp_path)
     assert (source.packing.bands, source.packing.frames, source.packing.lossless) == (None, False, False)
     assert [each.shape for each in samples_of(source)] == [(1, 24, 32, 3)] * 10 and source.shapes.bits == 8
+
+
+def test_one_tiff_among_photos_keeps_only_itself_lossless(tmp_path):
+    source = through("folder", PHOTOS | {"a.png": saved(RGB, "PNG"), "b.tif": tiff(RGB)}, tmp_path, size=16)
+    assert [source.read(at)[:2] for at in (6, 7)] == [b"\xff\xd8", b"\x89P"]
+    assert Packing.from_json(source.packing.to_json()) == source.packing
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {f"{at}.png": saved(RGB, "PNG") for at in range(4)} | {"odd.tif": saved(BANDS[..., :4], "TIFF")},
+        PHOTOS | {f"cut{at}.png": saved(BANDS[..., :4], "PNG") for at in range(8)},
+    ],
+    ids=["a TIFF among PNGs", "many PNGs among JPEGs"],
+)
+def test_an_alpha_channel_among_pictures_is_transparency(tmp_path, files):
+    assert through("folder", files, tmp_path).packing.bands is None
+
+
+@pytest.mark.parametrize("band", [np.where(np.arange(32) < 20, 255, BANDS[..., 3]), 255 * np.eye(24, 32)])
+def test_a_fourth_band_that_is_mostly_saturated_or_dark_is_kept(tmp_path, band):
+    values = np.dstack([RGB, band.astype(np.uint8)])
+    assert np.array_equal(samples_of(through("folder", {"a.tif": tiff(values)}, tmp_path))[0][0], values)
+
+
+def test_a_good_share_of_deep_pngs_keeps_its_bits(tmp_path):
+    deep = RGB + np.uint16(1000)
+    files = {f"{at}.png": imagecodecs.png_encode(deep if at < 4 else RGB) for at in range(10)}
+    assert np.array_equal(samples_of(through("folder", files, tmp_path))[0][0], deep)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+@pytest.mark.parametrize("others", [tiff(RGB * np.uint16(16)), tiff(np.stack([RGB] * 2))], ids=["deep", "stacks"])
+def test_cmyk_becomes_rgb_beside_deep_colour_and_stacks(tmp_path, kind, others):
+    Image.fromarray(RGB).convert("CMYK").save(file := io.BytesIO(), kind)
+    files = {"a.tif": others, "b.tif": others, f"c.{kind.lower()}": file.getvalue()}
+    found = samples_of(through("folder", files, tmp_path, format="png"))
+    assert np.array_equal(found[2][0], Image.open(file).convert("RGB"))
+
+
+@pytest.mark.parametrize("bands", [1, 2, 4])
+def test_an_animated_png_keeps_its_channels(tmp_path, bands):
+    frames = np.stack([BANDS[..., :bands], BANDS[::-1, :, :bands]])
+    files = {"a.png": imagecodecs.apng_encode(frames[..., 0] if bands == 1 else frames)}
+    assert np.array_equal(samples_of(through("folder", files, tmp_path))[0], frames)
+
+
+def test_transparency_is_laid_over_white_among_stacks_too(tmp_path):
+    alpha = np.where(np.arange(32) < 20, 255, 0).astype(np.uint8) + 0 * RGB[..., 0]
+    files = dict.fromkeys(("a.tif", "b.tif"), tiff(np.stack([RGB] * 2)))
+    found = samples_of(through("folder", files | {"c.png": saved(np.dstack([RGB, alpha]), "PNG")}, tmp_path))
+    assert np.array_equal(found[2][0], np.where(alpha[..., None], RGB, 255))
+
+
+def test_a_runs_packing_inverts_the_frames_of_a_container_as_it_did_its_own(tmp_path):
+    frames = np.moveaxis(BANDS, 2, 0)
+    data = tiff(255 - frames, photometric="miniswhite", metadata={"axes": "ZYX"})
+    packing = _for_containers(through("folder", {"a.tif": data}, tmp_path).packing)
+    assert np.array_equal([imagecodecs.imread(each.data) for each in converted(data, packing)], frames)
 
 
 def test_a_lossless_file_stays_so_when_shrunk_or_cut_and_a_jpeg_beside_it_stays_a_jpeg(tmp_path):

@@ -148,6 +148,13 @@ def test_equal_tissue_has_equal_levels_in_every_slice(tmp_path, tags):
     assert one[0, 0] == other[0, 0] < one[-1, -1] < other[-1, -1]
 
 
+def test_a_dose_report_does_not_change_the_scale_of_its_ct(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"in/{name}.dcm", Modality="CT", **CT)
+    write(tmp_path / "in/report.dcm", RAMP % 256, Modality="OT", BitsStored=8, HighBit=7)
+    assert packed(tmp_path)[1]["packing"]["bands"]["range"] == [[-32768, 32767]]
+
+
 def test_ct_in_8_bits_needs_one_window(tmp_path):
     write(tmp_path / "in/a.dcm", Modality="CT", **CT)
     assert "bands" not in packed(tmp_path, bits=8)[1]["packing"]

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass
 from functools import reduce
 from operator import add
 from pathlib import Path
@@ -100,8 +100,15 @@ def conversion_of(
 def _for_containers(packing: Packing) -> Packing:
     """What gives the levels their meaning. A container's images are not cut or shrunk, and have no neighbours."""
     bands = None if packing.bands and (packing.bands.neighbours or packing.bands.files) else packing.bands
-    plain = Packing(bits=packing.bits if bands else None, bands=bands, frames=packing.frames)
-    return replace(plain, lossless=packing.lossless, refuses=packing.refuses)
+    return Packing(
+        bits=packing.bits if bands else None,
+        bands=bands,
+        frames=packing.frames,
+        lossless=packing.lossless,
+        display_levels=packing.display_levels,
+        refuses=packing.refuses,
+        photographs=packing.photographs,
+    )
 
 
 def _chosen(files: StoredFiles, headers: Sequence[Header | None]) -> Packing:
