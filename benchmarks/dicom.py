@@ -68,11 +68,11 @@ def write_files(folder: Path, pixels: np.ndarray) -> Iterator[tuple[str, Path]]:
 
 def with_imagecodecs(path: Path) -> np.ndarray:
     dataset = pydicom.dcmread(path)
-    template, syntax = get_frame(dataset.PixelData, 0), dataset.file_meta.TransferSyntaxUID
+    frame, syntax = get_frame(dataset.PixelData, 0), dataset.file_meta.TransferSyntaxUID
     if syntax == uid.RLELossless:
-        return np.frombuffer(imagecodecs.dicomrle_decode(template, "<u2"), "<u2").reshape(HEIGHT, WIDTH)
+        return np.frombuffer(imagecodecs.dicomrle_decode(frame, "<u2"), "<u2").reshape(HEIGHT, WIDTH)
     codecs = {uid.JPEG2000Lossless: imagecodecs.jpeg2k_decode, uid.JPEGLSLossless: imagecodecs.jpegls_decode}
-    return codecs.get(syntax, imagecodecs.jpeg8_decode)(template)
+    return codecs.get(syntax, imagecodecs.jpeg8_decode)(frame)
 
 
 def with_dicomsdl(path: Path) -> np.ndarray:

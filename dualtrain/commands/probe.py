@@ -179,7 +179,7 @@ def _chances(
         raise UserError("An SVM's probabilities need 3 training samples of each class: use --model linear.")
     classifier: Any = LogisticRegression(C=c * 10 / given.shape[1], max_iter=1000)
     if model == "svm":
-        classifier = CalibratedClassifierCV(SVC(C=c), cv=3, inference_job=False)
+        classifier = CalibratedClassifierCV(SVC(C=c), cv=3, ensemble=False)
     chances[:, present] = classifier.fit(given, classes, weights).predict_proba(queries) if len(present) > 1 else 1
     return chances
 

@@ -147,7 +147,7 @@ def test_no_command_replaces_its_own_input_or_another_kind_of_output(given, tmp_
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(given, monkeypatch):
-    monkeypatch.setattr("dualtrain.inference.job.Ensemble.outputs", None)
+    monkeypatch.setattr("dualtrain.inference.job.InferenceJob.outputs", None)
     with pytest.raises(dualtrain.UserError, match=r"Can't write --out /proc/out\.csv"):
         dualtrain.predict(given["run"], given["new"], "/proc/out.csv", **CPU)
 

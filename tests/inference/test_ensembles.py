@@ -79,7 +79,7 @@ def test_like_replaces_its_own_output_and_no_table_that_resembles_it(predict, tm
     like = write_table(tmp_path / "sample.csv", [{"name": "0005", "target": 0}])
     assert predict(like=like) == predict(like=like)
     (tmp_path / "out.csv").write_text(content)
-    with pytest.raises(dualtrain.UserError, match="something other"):
+    with pytest.raises(dualtrain.UserError, match="has changed since dualtrain wrote it"):
         predict(like=like)
 
 

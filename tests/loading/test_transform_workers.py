@@ -63,7 +63,11 @@ def test_it_may_turn_crop_or_enlarge_an_image(tmp_path):
         ),
         (lambda image, _: {"image": image}, dualtrain.UserError, "returns a dict"),
         (lambda image, _: image.transpose(2, 0, 1), dualtrain.UserError, r"uint8 \[3, 16, 16\]"),
-        (lambda image, _: 1 / 0, dualtrain.UserError, r"test_transforming.py, line \d+.*ZeroDivision.*image was 00"),
+        (
+            lambda image, _: 1 / 0,
+            dualtrain.UserError,
+            r"test_transform_workers.py, line \d+.*ZeroDivision.*image was 00",
+        ),
         (lambda image, _: os._exit(1), dualtrain.RunError, "has died"),
         (lambda image: image, dualtrain.UserError, "too many positional"),
     ],
