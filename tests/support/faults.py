@@ -17,6 +17,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from timm.models import generate_default_cfgs, register_model
 
 from dualtrain.cli.main import main
 from dualtrain.loading import loader
+from dualtrain.planning import batch_dependence
 from dualtrain.runs.checkpoints import CheckpointWriter
 from tests.support.network import TinyNormNet
 
@@ -61,7 +63,9 @@ def faulty_net(pretrained=False, num_classes=3, drop_rate=0.0, **_):
         with Path("downloads").open("a") as file:
             file.write("once\n")
         torch.nn.init.constant_(model.stem.weight, 0.125)
-    if "FAULTS" in os.environ and not model.stem.weight.is_meta:
+    # Planning also builds a user's model for real, before any replica has started.
+    for_planning = any(frame.filename == batch_dependence.__file__ for frame in traceback.extract_stack())
+    if "FAULTS" in os.environ and not model.stem.weight.is_meta and not for_planning:
         Path("building").touch()
         while Path("hold").exists():
             time.sleep(0.05)
