@@ -40,7 +40,7 @@ def _faults():
     return json.loads(os.environ.get("FAULTS", "{}"))
 
 
-def _for_planning():
+def for_planning():
     """Planning builds a user's model and runs it on a few small images, before any replica has started."""
     return any(frame.f_globals is vars(batch_dependence) for frame, _ in traceback.walk_stack(None))
 
@@ -54,7 +54,7 @@ class FaultyNet(TinyNormNet):
     """An image that is white all over gives NaN in training."""
 
     def forward(self, x):
-        if not x.is_meta and type(x) is torch.Tensor and not _for_planning():
+        if not x.is_meta and type(x) is torch.Tensor and not for_planning():
             pause(self.training)
         if self.training:
             x = torch.where(x.amin((1, 2, 3), keepdim=True) > WHITE, torch.nan, x)
@@ -68,7 +68,7 @@ def faulty_net(pretrained=False, num_classes=3, drop_rate=0.0, **_):
         with Path("downloads").open("a") as file:
             file.write("once\n")
         torch.nn.init.constant_(model.stem.weight, 0.125)
-    if "FAULTS" in os.environ and not model.stem.weight.is_meta and not _for_planning():
+    if "FAULTS" in os.environ and not model.stem.weight.is_meta and not for_planning():
         Path("building").touch()
         while Path("hold").exists():
             time.sleep(0.05)

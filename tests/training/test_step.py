@@ -6,6 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import dualtrain
+from tests.support.faults import for_planning
 from tests.support.layouts import run
 from tests.support.network import TinyNormNet
 from tests.support.reference import train_plainly
@@ -22,7 +23,7 @@ def passes(monkeypatch):
 
     def recording(self, x):
         logits = forward(self, x)
-        if self.training and type(x) is torch.Tensor and not x.is_meta:
+        if self.training and type(x) is torch.Tensor and not x.is_meta and not for_planning():
             seen.append((x.detach().clone(), logits))
         return logits
 
