@@ -18,6 +18,8 @@ class Header:
     """Whether it is in a format of cameras and the web: JPEG, PNG, GIF, WebP or AVIF."""
     has_further_channels: bool = False
     """Whether some of its channels are no part of the picture that a viewer shows."""
+    has_spare_sample: bool = False
+    """Whether it is an RGB TIFF with a fourth sample of no stated meaning, which may be a band or padding."""
     has_unnamed_planes: bool = False
     """Whether what is counted as its channels may as well be frames."""
     needs_display_levels: bool = False

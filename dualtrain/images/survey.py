@@ -34,6 +34,8 @@ _FILL_VALUE = 1e36
 """From here on, a float marks a missing value, even in a file that does not declare so."""
 _MOSTLY = 0.9
 _MORE_THAN_ODD = 0.25
+_SENSOR_LEVELS = 4096
+"""A file of 16 bits that stays below it holds a sensor's counts, and would be nearly black as a picture."""
 
 
 class Source(Protocol):
@@ -100,7 +102,7 @@ def surveyed(
         packing = replace(packing, display_levels=any(each and each.needs_display_levels for each in headers))
     refuses: list[Dropped] = [] if wishes.first_frame else ["frames", "pages"]
     if not (packing.bands or wishes.pictures):
-        refuses += ["channels"] if packing.is_shallow else ["channels", "colour"]
+        refuses += ["channels"] if packing.is_shallow or survey.has_odd_deep_colour else ["channels", "colour"]
     packing = replace(packing, refuses=tuple(refuses))
     if packing.bands:
         packing = replace(packing, lossless=False, photographs=False)
@@ -112,6 +114,8 @@ class _Survey:
     def __init__(self, source: Source, headers: dict[int, Header], wishes: Wishes) -> None:
         self._source, self._headers, self._wishes = source, headers, wishes
         self._lossy = len(self._where(lambda each: each.is_lossy and each.is_everyday))
+        self.has_odd_deep_colour = False
+        """Whether `with_bands` took a few files of 16-bit colour for photographs, as the others are."""
 
     def is_lossless(self, packing: Packing) -> bool:
         """The odd PNG or GIF among photographs is a photograph."""
@@ -174,6 +178,9 @@ class _Survey:
         data, keeps_alpha = self._where(holds_data), self._alpha_is_data(packing)
         if not (data or keeps_alpha):
             return packing
+        if not keeps_alpha and self._are_odd_photographs(data, packing):
+            self.has_odd_deep_colour = any(self._headers[index].has_deep_colour for index in data)
+            return packing
         as_pictures = "or store them as they are shown with --channels rgb"
         if scans and not shown_alike and (packing.is_shallow or must_be_pictures):
             self.refuse(
@@ -194,6 +201,32 @@ class _Survey:
                 f"Move it away, or have `dualtrain pack` store all files as data with --channels all, {as_pictures}.",
             )
         return replace(packing, bands=self._all_channels(keeps_alpha))
+
+    def _are_odd_photographs(self, found: list[int], packing: Packing) -> bool:
+        """Whether these few files differ from the pictures around them only by padding, or by an editor's 16 bits."""
+        count, deep = len(self._headers), [index for index in found if self._headers[index].bits > 8]
+        everyday = len(self._where(lambda each: each.is_everyday and each.bits == 8))
+        if self._is_usual(found) or (deep and (len(deep) > max(2, count / 10) or 2 * everyday <= count)):
+            return False
+
+        def is_photograph(index: int) -> bool:
+            header = self._headers[index]
+            plain = replace(header, channels=3, has_further_channels=False) if header.has_spare_sample else header
+            if (
+                header.frames > 1
+                or not replace(plain, bits=8).is_picture
+                or (header.has_spare_sample and packing.frames)
+            ):
+                return False
+            try:
+                image = read_values(self._source.paths(index), Packing(bands=Bands()), set())[0]
+            except (UnreadableImage, OSError):
+                return True  # It is named when it is packed.
+            if header.has_spare_sample and np.ptp(image[..., 3:]):
+                return False
+            return header.bits == 8 or bool(image[..., : plain.channels].max() >= _SENSOR_LEVELS)
+
+        return all(map(is_photograph, found))
 
     def _all_channels(self, keeps_alpha: bool) -> Bands:
         def count(header: Header) -> int:

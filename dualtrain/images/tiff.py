@@ -74,6 +74,7 @@ def describe(opened: IO[bytes], file: File) -> Header:
             has_alpha=alpha,
             has_further_channels=channels > (3 if _is_coded(page, axes) else _colour_bands(page))
             or (page.photometric == PHOTOMETRIC.PALETTE and bits > 8),
+            has_spare_sample=_has_spare_sample(page),
             needs_display_levels=_needs_display_levels(page),
             is_lossy=page.compression in _LOSSY,
             has_no_data=(marked and (channels, bits) != (3, 8)) or calibration.mask_file is not None,
@@ -84,7 +85,8 @@ def describe(opened: IO[bytes], file: File) -> Header:
 def lost(file: IO[bytes]) -> Iterator[Dropped]:
     """What `read_image` leaves out."""
     with _first_page(file) as page:
-        if page.samplesperpixel > _colour_bands(page) + bool(_alpha(page)):
+        is_padded = _has_spare_sample(page) and not np.ptp(_samples(page)[..., 3])
+        if page.samplesperpixel > _colour_bands(page) + bool(_alpha(page)) + is_padded:
             yield "channels"
         if _alpha(page):
             yield "alpha"
@@ -210,6 +212,10 @@ def _ends_in_alpha(page: Any, channels: int) -> bool:
     """As in GDAL, only the second of two bands or the fourth of four can be a mask."""
     alpha = _alpha(page)
     return alpha is not None and channels in (2, 4) and channels == page.samplesperpixel == alpha[0] + 1
+
+
+def _has_spare_sample(page: Any) -> bool:
+    return page.photometric == PHOTOMETRIC.RGB and page.samplesperpixel == 4 and _alpha(page) is None
 
 
 def _samples(page: Any) -> np.ndarray:

@@ -65,6 +65,20 @@ def test_photos_with_odd_files_among_them_stay_photos(tmp_path, container):
     assert [each.shape for each in samples_of(source)] == [(1, 24, 32, 3)] * 10 and source.shapes.bits == 8
 
 
+@pytest.mark.parametrize("container", ["folder", "tar in place"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize(
+    "odd",
+    [tiff(np.dstack([RGB, RGB[..., 0] | 255]), photometric="rgb", extrasamples=[0]), tiff(RGB * np.uint16(257))],
+    ids=["padded", "deep"],
+)
+def test_a_padded_or_deep_tiff_among_photos_is_a_photo(tmp_path, container, kind, odd):
+    files = {f"{at}.{kind.lower()}": saved(RGB, kind) for at in range(6)}
+    source = through(container, files | {"odd.tif": odd}, tmp_path)
+    assert source.packing.bands is None and np.array_equal(samples_of(source)[6][0], RGB)
+    assert source.read(0) == files[f"0.{kind.lower()}"]
+
+
 def test_one_tiff_among_photos_keeps_only_itself_lossless(tmp_path):
     source = through("folder", PHOTOS | {"a.png": saved(RGB, "PNG"), "b.tif": tiff(RGB)}, tmp_path, size=16)
     assert [source.read(at)[:2] for at in (6, 7)] == [b"\xff\xd8", b"\x89P"]
@@ -137,6 +151,7 @@ def test_a_lossless_file_stays_so_when_shrunk_or_cut_and_a_jpeg_beside_it_stays_
     ("files", "remedy"),
     [
         (PHOTOS | {"odd.tif": multispectral()}, "--channels"),
+        (PHOTOS | {"odd.tif": tiff(BANDS[..., :4], photometric="rgb", extrasamples=[0])}, "--channels"),
         (PHOTOS | {"odd.tif": tiff(RGB * np.uint16(16))}, "--channels"),
         (PHOTOS | {"odd.tif": tiff(np.stack([RGB] * 3), photometric="rgb")}, "--frames"),
         ({"a.tif": tiff(RGB), "b.tif": tiff(RGB), "odd.tif": multispectral()}, "--channels"),

@@ -24,7 +24,7 @@ from dualtrain.system.atomic import atomically
 from dualtrain.system.cache import locked
 from dualtrain.system.transfer import Entry, open_stream
 
-VERSION = 4
+VERSION = 5
 """Part of each index's name, so an index of another version is made again."""
 PLAIN = "plain"
 """The column that says whether the loader can decode an image as it is stored."""
