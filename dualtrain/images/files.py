@@ -37,6 +37,14 @@ _UNREAD_PIXELS = (
     *(".stk", ".isyntax", ".kfb", ".m4v", ".mpg", ".mpeg", ".wmv", ".mts", ".3gp"),
 )
 """Files that may be samples, although nothing here reads them."""
+_NO_SAMPLES = re.compile(
+    r"\.(txt|md|rst|tex|bib|rtf|log|html?|css|docx?|odt|pptx?|xlsx?|ods|pages|numbers|key"
+    r"|[ct]sv|jsonl?|geojson|xml|ya?ml|toml|ini|cfg|conf|lock|names|cls|labels?|ann|xmp|aae|lrcat|url|lnk"
+    r"|parquet|pq|arrow|feather|db|sqlite3?|shp|shx|dbf|prj|gpkg|kml|gpx|roi|md5|sha\d*|bak|tmp|cache|ico|[ot]tf"
+    r"|py[cdi]?|ipynb|sh|bat|ps1|r|rmd|m|jl|lua|[jt]s|c|cc|cpp|cu|h|hpp|rs|go|java|jar|ijm|groovy|sql|o|so|dll|exe"
+    r"|pth|ckpt|onnx|safetensors|pkl|pickle|joblib|zip|tar|t?gz|bz2|xz|zst|7z|rar)$"
+)
+"""Notes, annotations, tables, code, weights and archives."""
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir")
 
 
@@ -126,6 +134,19 @@ def split_images(source: Path, files: dict[str, File], wanted: tuple[str, ...] =
 
 def holds_pixels(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS + ARRAY_EXTENSIONS + SLIDE_EXTENSIONS + _OTHER_IMAGES + _UNREAD_PIXELS)
+
+
+def is_of_unknown_kind(name: str) -> bool:
+    """Whether its extension is neither one of pixels, nor one of the files that usually lie beside them."""
+    return bool(_extension(name)) and not (holds_pixels(name) or _NO_SAMPLES.match(_extension(name)))
+
+
+def is_text(file: File) -> bool:
+    try:
+        with file.open("rb") as opened:
+            return not re.search(rb"[\0-\x08\x0e-\x1a]", opened.read(1024))
+    except OSError:
+        return False
 
 
 def _unread_samples(images: Iterable[str], others: list[str]) -> list[str]:

@@ -6,10 +6,18 @@ from pathlib import Path
 
 from dualtrain.data.containers.sidecars import ENDINGS, named_sidecar_columns, sidecar_columns
 from dualtrain.data.folder_names import folder_columns
-from dualtrain.data.roles import role_in, words_of
+from dualtrain.data.roles import IMAGE_FOLDERS, role_in, words_of
 from dualtrain.data.tables.table import parse_table
 from dualtrain.errors import UserError, quoted
-from dualtrain.images.files import File, count_extensions, holds_pixels, skipped_notes, split_images
+from dualtrain.images.files import (
+    File,
+    count_extensions,
+    holds_pixels,
+    is_of_unknown_kind,
+    is_text,
+    skipped_notes,
+    split_images,
+)
 from dualtrain.packing.archives import Archive
 from dualtrain.packing.samples import Samples
 
@@ -18,6 +26,10 @@ _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _NO_CLASSES = {"mask", "label", "annotation", "segmentation", "embedding", "feature", "depth", "preview", "thumbnail"}
 _NO_CLASSES |= {"doc", "paper", "model", "weight", "checkpoint", "cache", "raw", "video", "meta", "metadata"}
 """Words in the names of folders that lie beside the classes."""
+_OF_A_PROJECT = {"note", "code", "script", "src", "tool", "util", "lib", "bin", "notebook", "config", "log", "venv"}
+_OF_A_PROJECT |= {"env", "pycache", "result", "output", "run", "backup", "tmp", "misc", "gt", "ann", "anno", "info"}
+"""Further such words, for folders whose files are not known to hold pixels."""
+_FEW_NOTES = 2
 
 
 def tree_samples(
@@ -38,6 +50,7 @@ def tree_samples(
         _mention_tables(source, unread, next((name.split("/")[0] for name in images if "/" in name), None), notes)
     if not rows:
         _refuse_skipped_classes(source, images, unread, archive is not None)
+        _refuse_unknown_classes(source, files, images, unread, archive is not None)
     notes += skipped_notes(source, count_extensions(unread))
     return Samples(source, images, ids=images, columns=columns, archive=archive, notes=notes)
 
@@ -49,11 +62,45 @@ def _refuse_skipped_classes(source: Path, images: list[str], unread: list[str], 
     if not (packed := set(labels[: len(images)]) - {""}):
         return
     for name, label in zip(skipped, labels[len(images) :], strict=True):
-        if label and label not in packed and not {word.removesuffix("s") for word in words_of(label)} & _NO_CLASSES:
-            raise UserError(
-                f"The whole class {label} of {source} would be left out: its files, such as {name}, are not of the "
-                "kind that is packed. Convert them, or move that folder away."
-            )
+        if label and label not in packed and not _has_word(label, _NO_CLASSES):
+            raise _lost_class(source, label, name)
+
+
+def _refuse_unknown_classes(
+    source: Path, files: dict[str, File], images: list[str], unread: list[str], archived: bool
+) -> None:
+    """Stop for a folder beside the classes in which most files are of an unknown kind, and are not a few texts."""
+    if not any(map(is_of_unknown_kind, unread)):
+        return
+    own = folder_columns(images, [], archived).get("label", [])
+    packed = set(own)
+    if not {label.casefold() for label in packed} - {"", *IMAGE_FOLDERS}:
+        return
+    # The folders that hold the classes, such as train/ and val/.
+    homes = {f"/{name}".partition(f"/{label}/")[0] + "/" for name, label in zip(images, own, strict=True) if label}
+    folders = defaultdict(list)
+    for home in homes:
+        for name in unread:
+            label, slash, _ = f"/{name}"[len(home) :].partition("/")
+            if f"/{name}".startswith(home) and slash and label not in packed:
+                folders[label].append(name)
+    for label, names in sorted(folders.items()):
+        unknown = sorted(filter(is_of_unknown_kind, names))
+        if 2 * len(unknown) < len(names) or _has_word(label, _NO_CLASSES | _OF_A_PROJECT):
+            continue
+        if max(count_extensions(unknown).values()) > _FEW_NOTES or not all(is_text(files[name]) for name in unknown):
+            raise _lost_class(source, label, unknown[0])
+
+
+def _has_word(label: str, words: set[str]) -> bool:
+    return any(word.removesuffix("s") in words for word in words_of(label))
+
+
+def _lost_class(source: Path, label: str, name: str) -> UserError:
+    return UserError(
+        f"The whole class {label} of {source} would be left out: its files, such as {name}, are not of the "
+        "kind that is packed. Convert them, or move that folder away."
+    )
 
 
 def _merged(by_folders: dict[str, list[str]], rows: list[dict[str, str]]) -> dict[str, list[str]]:

@@ -21,6 +21,8 @@ CLASSES = {f"{'ab'[number % 2]}/{number}.jpg": JPEG for number in range(8)}
         ({"rare/x.jpg": JPEG[:200]}, "label 'rare' are unreadable"),
         ({"rare/0.npy": ARRAY}, "whole class rare"),
         ({"rare/x.nii.gz": b"scan"}, "whole class rare"),
+        ({"rare/x.sxm": b"\0\1"}, "whole class rare"),
+        ({f"rare/{number}.asc": b"1 2" for number in range(3)} | {"rare/about.txt": b""}, "whole class rare"),
         ({"rare/x.dm4": b"micrograph"}, "whole class rare"),
         ({f"a/scan{number}.npy": ARRAY for number in range(8)}, r"Most of .* 8 \.npy"),
         ({name.replace("jpg", "svs"): b"slide" for name in CLASSES}, "--mpp"),
@@ -38,11 +40,19 @@ def test_it_stops(tmp_path, container, more, message):
         {"a/x.jpg": JPEG[:200]},
         {name.replace(".jpg", ending): ARRAY for name in CLASSES for ending in (".npy", "_mask.npy", ".json")},
         {"embeddings/all.npy": ARRAY, "notes/readme.txt": b"text"},
+        {"scripts/x.wasm": b"\0", "annotations/0.seg": b"\0", ".git/x.pack": b"\0", "a/x.sxm": b"\0", "x.sxm": b"\0"},
+        {"about/plan.org": b"text", "mine/plan.docx": b"\0", "mine/LICENSE": b"text"},
         {"metadata.csv": b"file_name,age\na/0.jpg,3\n"},
     ],
 )
 def test_it_goes_on_without_what_is_no_class(tmp_path, more):
     assert len(through("folder", CLASSES | more, tmp_path, max_unreadable=0.4)) == 8
+
+
+def test_a_class_of_an_unknown_format_is_noticed_inside_a_split(tmp_path):
+    files = {f"all/{split}/{name}": JPEG for name in CLASSES for split in ("train", "val")}
+    with pytest.raises(UserError, match="whole class rare"):
+        through("zip", files | {"all/train/rare/x.sxm": b"\0"}, tmp_path)
 
 
 def test_a_test_set_needs_no_metadata(tmp_path):
