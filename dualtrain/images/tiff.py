@@ -13,11 +13,12 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLE
 from dualtrain.images.axes import arranged, frames_and_channels, may_be_frames, settled_axes
 from dualtrain.images.dropped import Dropped
 from dualtrain.images.files import File
-from dualtrain.images.formats import check_pixel_limit
+from dualtrain.images.formats import MAX_PIXELS, check_pixel_limit
 from dualtrain.images.geotiff import Calibration, mask_page
 from dualtrain.images.header import Header
 from dualtrain.images.ome import FileSet
 from dualtrain.images.orientation import SIDEWAYS, TAG, upright
+from dualtrain.images.reductions import is_reduction
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import NeedsBands, Shape, UnreadableImage
 
@@ -27,7 +28,9 @@ _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.
 _MOST_BYTES = 4 * 10**9
 _LOSSY = (*_JPEG, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.JPEG2000, COMPRESSION.WEBP)
 _PREVIEW_SHARE = 0.25
-"""Of the image's pixels. A further image that is no larger, and has the same aspect or is tiny, is a preview."""
+"""Of the image's pixels. A further image that is no larger, and is a reduction or is tiny, is a preview."""
+_SLIDE_PIXELS = 2**25
+"""A larger image in tiles is not decoded only to be compared with its levels."""
 _THUMBNAIL_SIDE = 256
 
 
@@ -162,15 +165,35 @@ def _series_of(page: Any) -> tuple[list[Any], bool]:
     own = own or (every[0] if every and page.parent.is_ome else None)  # Its first plane may lie in another file.
     alike = [each for each in every if own and (each.shape, each.dtype) == (own.shape, own.dtype)] or [page]
     others = [each.keyframe for each in every if not any(each is same for same in alike)]
-    return alike, not (page.is_svs or all(_is_preview(each, page) for each in others))
+    if page.is_svs or not all(_is_preview(each, page) for each in others):
+        return alike, not page.is_svs
+    # tifffile takes pages for the levels of a pyramid by their sizes alone.
+    others += [level.keyframe for level in (own.levels[1:] if own else ()) if not level.keyframe.is_reduced]
+    return alike, not _are_reductions([each for each in others if not _is_thumbnail(each, page)], page)
+
+
+def _are_reductions(others: list[Any], page: Any) -> bool:
+    pixels = page.imagelength * page.imagewidth
+    if not others or pixels > (_SLIDE_PIXELS if page.is_tiled else MAX_PIXELS) or page.nbytes > _MOST_BYTES:
+        return True
+
+    def values(each: Any) -> np.ndarray:
+        return _palette(each)[_samples(each)[..., 0]] if each.photometric == PHOTOMETRIC.PALETTE else _samples(each)
+
+    first = values(page)
+    return all(is_reduction(values(each), first) for each in others)
+
+
+def _is_thumbnail(other: Any, page: Any) -> bool:
+    share = other.imagelength * other.imagewidth / (page.imagelength * page.imagewidth)
+    return max(other.imagelength, other.imagewidth) <= _THUMBNAIL_SIDE and share < _PREVIEW_SHARE**2
 
 
 def _is_preview(other: Any, page: Any) -> bool:
     if other.dtype != np.uint8 and (other.dtype, other.samplesperpixel) != (page.dtype, page.samplesperpixel):
         return False  # Such as the coarser bands of a satellite.
     height, width = other.imagelength / page.imagelength, other.imagewidth / page.imagewidth
-    tiny = max(other.imagelength, other.imagewidth) <= _THUMBNAIL_SIDE and height * width < _PREVIEW_SHARE**2
-    return tiny or (height * width <= 1.1 * _PREVIEW_SHARE and abs(height / width - 1) < 0.1)
+    return _is_thumbnail(other, page) or (height * width <= 1.1 * _PREVIEW_SHARE and abs(height / width - 1) < 0.1)
 
 
 def _pages_of(series: Any) -> list[Any]:

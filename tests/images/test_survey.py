@@ -156,6 +156,9 @@ def test_a_lossless_file_stays_so_when_shrunk_or_cut_and_a_jpeg_beside_it_stays_
         (PHOTOS | {"odd.tif": tiff(np.stack([RGB] * 3), photometric="rgb")}, "--frames"),
         ({"a.tif": tiff(RGB), "b.tif": tiff(RGB), "odd.tif": multispectral()}, "--channels"),
         ({"odd.tif": pages(RGB[:8, :8], RGB)}, "--no-frames"),
+        ({"odd.tif": pages(RGB, RGB[:12, :16])}, "--no-frames"),
+        ({"odd.tif": pages(RGB, RGB[::2, ::2, 0] // 128)}, "--no-frames"),
+        ({"odd.tif": pages(np.tile(RGB, (8, 8, 1)), np.tile(RGB[::-1], (4, 4, 1)))}, "--no-frames"),
     ],
 )
 def test_an_ambiguous_source_stops_before_any_work(tmp_path, container, files, remedy):
@@ -174,6 +177,12 @@ def test_options_can_let_pixels_go(tmp_path):
 
 def test_a_thumbnail_is_no_second_image(tmp_path):
     assert np.array_equal(samples_of(through("folder", {"a.tif": pages(RGB, RGB[::5, ::5])}, tmp_path))[0][0], RGB)
+
+
+@pytest.mark.parametrize("method", [None, *Image.Resampling])
+def test_an_unmarked_reduction_is_no_second_image(tmp_path, method):
+    half = RGB[::2, ::2] if method is None else np.asarray(Image.fromarray(RGB).resize((16, 12), method))
+    assert np.array_equal(samples_of(through("folder", {"a.tif": pages(RGB, half)}, tmp_path))[0][0], RGB)
 
 
 @pytest.mark.parametrize(("depths", "shapes"), [((5, 5), [(1, 5)] * 2), ((5, 7), [(5, 1), (7, 1)]), ((40,), [(40, 1)])])
