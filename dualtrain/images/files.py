@@ -1,12 +1,15 @@
 """Listing the images below a folder, and counting what else is there."""
 
+import io
 import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, Protocol
+
+import numpy as np
 
 from dualtrain.errors import UserError, shortened
 from dualtrain.images.formats import ARRAY_EXTENSIONS, EXTENSIONS, SLIDE_EXTENSIONS, looks_like_image
@@ -45,6 +48,7 @@ _NO_SAMPLES = re.compile(
     r"|pth|ckpt|onnx|safetensors|pkl|pickle|joblib|zip|tar|t?gz|bz2|xz|zst|7z|rar)$"
 )
 """Notes, annotations, tables, code, weights and archives."""
+_MASK_VALUES = 32
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir")
 
 
@@ -124,12 +128,41 @@ def split_images(source: Path, files: dict[str, File], wanted: tuple[str, ...] =
             f"{by_extension(count_extensions(unread))}, such as {unread[0]}. Move away the files that are no samples, "
             "or give a table that names those that are. Slides take --mpp."
         )
+    if not ending(wanted):
+        _refuse_previews(source, files, images, others)
     for name in images:
         try:
             name.encode()
         except UnicodeEncodeError:
             raise UserError(f"The name of {os.fsencode(source / name)!r} is not UTF-8. Rename it.") from None
     return list(images), others
+
+
+def _refuse_previews(source: Path, files: dict[str, File], images: Collection[str], others: list[str]) -> None:
+    """Stop if a good share of the images has an array of the same name, which may be the data that it previews."""
+    if not (arrays := [name for name in others if name.lower().endswith(ARRAY_EXTENSIONS)]):
+        return
+    by_stem = {posixpath.splitext(name)[0]: name for name in images}
+    twins = [name for name in arrays if posixpath.splitext(name)[0] in by_stem]
+    if 4 * len(twins) <= len(images):
+        return
+    if name := next((name for name in twins[:: -(-len(twins) // 8)] if _may_be_a_sample(files[name])), None):
+        raise UserError(
+            f"{len(twins):,} image(s) of {source} have an array of the same name, as {name} lies beside "
+            f"{by_stem[posixpath.splitext(name)[0]]}, and either may be the sample. Move away the .npy files or the "
+            "previews, or give a table that names the files that are meant."
+        )
+
+
+def _may_be_a_sample(array: File) -> bool:
+    """Whether it is more than a vector, a list of points or boxes, or a mask."""
+    try:
+        values = np.load(io.BytesIO(array.read_bytes()), allow_pickle=False)
+    except (OSError, ValueError, EOFError):
+        return False
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "uif":
+        return False
+    return sum(side > 5 for side in values.shape) > 1 and len(np.unique(values)) > _MASK_VALUES
 
 
 def holds_pixels(name: str) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import dualtrain
 from dualtrain import UserError
 from dualtrain.images.bands import array_bytes
-from tests.images.test_survey import PHOTOS
+from tests.images.test_survey import BANDS, PHOTOS
 from tests.support.stored import through
 from tests.support.tables import write_table
 
@@ -25,6 +25,7 @@ CLASSES = {f"{'ab'[number % 2]}/{number}.jpg": JPEG for number in range(8)}
         ({f"rare/{number}.asc": b"1 2" for number in range(3)} | {"rare/about.txt": b""}, "whole class rare"),
         ({"rare/x.dm4": b"micrograph"}, "whole class rare"),
         ({f"a/scan{number}.npy": ARRAY for number in range(8)}, r"Most of .* 8 \.npy"),
+        ({name.replace("jpg", "npy"): array_bytes(BANDS) for name in CLASSES}, "either may be the sample"),
         ({name.replace("jpg", "svs"): b"slide" for name in CLASSES}, "--mpp"),
         ({"metadata.csv": b"file_name,label\na/0.jpg,cat\n"}, "7 images .* have no row"),
     ],
@@ -39,6 +40,9 @@ def test_it_stops(tmp_path, container, more, message):
     [
         {"a/x.jpg": JPEG[:200]},
         {name.replace(".jpg", ending): ARRAY for name in CLASSES for ending in (".npy", "_mask.npy", ".json")},
+        {name.replace("jpg", "npy"): array_bytes(BANDS[..., 0] // 64) for name in CLASSES},
+        {name.replace("jpg", "npy"): array_bytes(BANDS.ravel()) for name in CLASSES},
+        {"a/0.npy": array_bytes(BANDS)},
         {"embeddings/all.npy": ARRAY, "notes/readme.txt": b"text"},
         {"scripts/x.wasm": b"\0", "annotations/0.seg": b"\0", ".git/x.pack": b"\0", "a/x.sxm": b"\0", "x.sxm": b"\0"},
         {"about/plan.org": b"text", "mine/plan.docx": b"\0", "mine/LICENSE": b"text"},
