@@ -32,6 +32,16 @@ _HOUNSFIELD = ((-32768.0, 32767.0),)
 """Each level is one unit, in any data set."""
 _FILL_VALUE = 1e36
 """From here on, a float marks a missing value, even in a file that does not declare so."""
+_USUAL_FILLS = frozenset(
+    float(kind(sign * value))
+    for value in (999, 999.9, 999.99, 8888, 9999, 9999.9, 9999.99, 99999, 999999, 9999999, 32767, 32768, 2**31)
+    + tuple(10.0**power for power in range(9, 36))
+    for sign in (-1, 1)
+    for kind in (np.float32, np.float64)
+)
+"""Floats that mark a missing value if they lie far from all the others."""
+_FILL_GAP = 4
+"""How far, in spans of the others."""
 _MOSTLY = 0.9
 _MORE_THAN_ODD = 0.25
 _SENSOR_LEVELS = 4096
@@ -344,7 +354,7 @@ class _Survey:
                 values = read_values(self._source.paths(index), packing, set(), measuring=True)
                 planes = np.moveaxis(chosen_channels(values, packing.bands), 3, 0)
                 valid = [each[np.abs(each) < np.float64(_FILL_VALUE)] for each in planes]
-                return np.array([[each.min(), each.max()] if each.size else [np.inf, -np.inf] for each in valid], float)
+                return np.array(list(map(_ends, valid)), float)
             return None
 
         count = len(self._source)
@@ -352,11 +362,34 @@ class _Survey:
             pool.map(ends, range(count)), "Measuring", count, console=Console(stderr=True), transient=True
         )
         found = np.array([each for each in each_file if each is not None])
-        pairs = zip(found[..., 0].min(0).tolist(), found[..., 1].max(0).tolist(), strict=True)
+        pairs = map(_range_without_fills, np.moveaxis(found, 1, 0))
         return tuple(
             (low, high) if low < high else (low, low + max(1, abs(low))) if low == high else (0.0, 1.0)
             for low, high in pairs
         )
+
+
+def _ends(values: np.ndarray) -> list[float]:
+    """Find the least and the greatest value, and then the same without the usual fill values."""
+
+    def of(each: np.ndarray) -> list[float]:
+        return [float(each.min()), float(each.max())] if each.size else [np.inf, -np.inf]
+
+    outer = inner = of(values)
+    while values.dtype.kind == "f" and (fills := _USUAL_FILLS.intersection(inner)):
+        values = values[~np.isin(values, list(fills))]
+        inner = of(values)
+    return outer + inner
+
+
+def _range_without_fills(ends: np.ndarray) -> tuple[float, float]:
+    """Join one channel's `_ends` of all files."""
+    (least, low), (greatest, high) = ends[:, ::2].min(0).tolist(), ends[:, 1::2].max(0).tolist()
+    if low >= high:
+        return least, greatest
+    gap = _FILL_GAP * (high - low)
+    near = ends[(ends >= low - gap) & (ends <= high + gap)]
+    return float(near.min()), float(near.max())
 
 
 def _spread(indexes: list[int]) -> list[int]:

@@ -228,6 +228,17 @@ def test_a_cut_out_is_laid_over_white_unless_its_alpha_hides_a_picture(tmp_path)
     assert np.array_equal(found[0][0], hiding) and np.array_equal(found[2][0], np.dstack([RGB, alpha | 255]))
 
 
+@pytest.mark.parametrize(
+    ("fill", "top", "ends"),
+    [(-9999, 1, (0, 1)), (-999.9, 1, (0, 1)), (1e20, 1, (0, 1)), (9999, 8000, (0, 9999)), (-5000, 1, (-5000, 1))],
+)
+def test_an_undeclared_fill_value_is_no_part_of_the_range(tmp_path, fill, top, ends):
+    values = np.linspace(0, top, 24 * 32, dtype=np.float32).reshape(24, 32)
+    values[5] = fill
+    files = {"a.tif": tiff(values), "b.tif": tiff(np.full_like(values, fill))}
+    assert through("folder", files, tmp_path).packing.bands.range == (ends,)
+
+
 def test_every_part_makes_the_choices_of_the_whole(tmp_path):
     files = {f"{number:02}.tif": tiff(RGB) for number in range(40)} | {
         "41.tif": tiff(RGB * np.float32(-2), photometric="rgb")
