@@ -18,6 +18,7 @@ from PIL import Image, UnidentifiedImageError
 
 from dualtrain.errors import UserError
 from dualtrain.images import formats
+from dualtrain.images.deep import avif_bits, deep_jpeg_header, read_deep_avif, read_deep_jpeg
 from dualtrain.images.dropped import Dropped
 from dualtrain.images.files import File
 from dualtrain.images.formats import MAX_PIXELS, PILLOW_FORMATS, check_pixel_limit, is_dicom, is_tiff
@@ -129,7 +130,7 @@ def _lost(image: Image.Image, data: bytes) -> Iterator[Dropped]:
         if getattr(image, "is_animated", False):
             yield "animation"
         if not _is_deep(image) and has_deep_colour(image, data):
-            yield "depth" if image.format == "PNG" else "colour"
+            yield "depth" if image.format in ("PNG", "AVIF") else "colour"
         if image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema() != (255, 255):
             yield "alpha"
 
@@ -138,6 +139,10 @@ def has_deep_colour(image: Image.Image, data: bytes) -> bool:
     """Which Pillow cuts to 8 bits."""
     if image.format == "JPEG2000":  # The first component's depth follows the codestream's start.
         return data[data.find(b"\xff\x4f\xff\x51") + 42] & 0x7F >= 8
+    if image.format == "AVIF":
+        return avif_bits(data) > 8
+    if image.format is None:
+        return deep_jpeg_header(data) is not None
     if image.format == "PPM":
         return bool(re.match(rb"P[36](\s+(#.*\s+)*\d+){2}\s+(#.*\s+)*(?!255\s)\d{3}", data))
     return image.format == "PNG" and data[_PNG_DEPTH_OFFSET] == 16
@@ -208,8 +213,22 @@ def open_image(file: IO[bytes]) -> Image.Image:
 def _open(file: IO[bytes]) -> Image.Image:
     if formats.is_array(file):
         raise NeedsBands("an array")
-    if (image := open_image(file)).mode == "F":
+    try:
+        image = open_image(file)
+    except UnidentifiedImageError:
+        file.seek(0)
+        if not deep_jpeg_header(data := file.read()):
+            raise
+        values = read_deep_jpeg(data)
+        return Image.fromarray(values[..., 0] if values.shape[2] == 1 else (values >> 8).astype(np.uint8))
+    if image.mode == "F":
         raise NeedsBands("floating-point pixels have no fixed range")
+    if (image.format, image.mode) == ("AVIF", "L"):
+        file.seek(0)
+        if avif_bits(data := file.read()) > 8:
+            grey = Image.fromarray(read_deep_avif(image, data)[0, ..., 0])
+            grey.info = image.info  # With its orientation.
+            return grey
     return image
 
 

@@ -60,13 +60,19 @@ def is_jpeg_2000(file: IO[bytes]) -> bool:
 
 def is_lossless_jpeg(data: bytes) -> bool:
     """Whether its frame is coded by prediction, as some medical exports are, and not by cosines."""
+    frame = jpeg_frame(data)
+    return bool(frame) and frame[0] & 3 == 3
+
+
+def jpeg_frame(data: bytes) -> bytes:
+    """Find a JPEG's frame header: its marker, length, depth, height, width and components. Empty if there is none."""
     position = 2 if data.startswith(b"\xff\xd8") else len(data)
     while 0 <= (position := data.find(b"\xff", position)) < len(data) - 1:
         marker = data[position + 1]
         if 0xC0 <= marker <= 0xCF and marker not in (0xC4, 0xC8, 0xCC):
-            return marker & 3 == 3
+            return data[position + 1 : position + 10]
         position += 1 if marker in (0x00, 0xFF) else 2 + int.from_bytes(data[position + 2 : position + 4], "big")
-    return False
+    return b""
 
 
 def is_lossy(file: IO[bytes]) -> bool:

@@ -13,6 +13,7 @@ from PIL import Image, ImageSequence
 from dualtrain.images.axes import arranged, frames_and_channels, guessed_axes, may_be_frames, stack_numbers
 from dualtrain.images.bands import as_levels, is_levels
 from dualtrain.images.codecs import as_unreadable, dicom_reader, has_deep_colour, open_image
+from dualtrain.images.deep import deep_jpeg_header, read_deep_avif, read_deep_jpeg
 from dualtrain.images.dropped import Dropped
 from dualtrain.images.files import File
 from dualtrain.images.formats import (
@@ -49,7 +50,7 @@ def read_header(file: File) -> Header:
             return _jpeg_2000_header(opened.read(_HEADER_BYTES))
         lossy, start = is_lossy(opened), opened.read(_HEADER_BYTES)
         if start.startswith(b"\xff\xd8"):
-            return PHOTOGRAPH
+            return deep_jpeg_header(start) or PHOTOGRAPH
         image = open_image(opened)
         grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I") or start[24:26] == b"\x10\4"
         return Header(
@@ -120,6 +121,8 @@ def _read_stack(source: File, packing: Packing, dropped: set[Dropped], measuring
             stack, orientation, has_alpha = read_planes(data, source, packing, mapped, alone, dropped)
         elif is_jpeg_2000(file) and ((header := _jpeg_2000_header(data)).bits > 8 or header.channels > 3):
             stack, has_alpha = np.atleast_3d(imagecodecs.jpeg2k_decode(data))[None], header.has_alpha
+        elif deep_jpeg_header(data):
+            stack = read_deep_jpeg(data)[None]
         else:
             image = open_image(file)
             orientation, stack = orientation_of(image), _by_pillow(image, data, packing, dropped)
@@ -155,6 +158,8 @@ def _by_pillow(image: Image.Image, data: bytes, packing: Packing, dropped: set[D
     if animated and not frames:
         dropped.add("animation")
     if has_deep_colour(image, data):
+        if image.format == "AVIF":
+            return read_deep_avif(image, data)[: None if frames else 1]
         if image.format == "PPM":
             return _deep_ppm(data, image.height, image.width)[None]
         if animated and frames:

@@ -76,13 +76,15 @@ def header_of(file: File) -> Header | None:
 
 
 def read_headers(names: Sequence[str], file_at: Callable[[int], File]) -> list[Header | None]:
-    """JPEGs and scanners' slides are known by their names, and are not opened."""
+    """JPEGs and scanners' slides are known by their names, and are not opened, unless the first JPEG is deep."""
+    first = next((index for index, name in enumerate(names) if name.lower().endswith(JPEG_EXTENSIONS)), None)
+    deep_jpegs = first is not None and (header_of(file_at(first)) or PHOTOGRAPH).bits > 8
     headers: list[Header | None] = [PHOTOGRAPH] * len(names)
     unknown = []
     for index, name in enumerate(map(str.lower, names)):
         if name.endswith(SCANNERS_EXTENSIONS):
             headers[index] = Header(is_lossy=True, is_slide=True)
-        elif not name.endswith(JPEG_EXTENSIONS):
+        elif deep_jpegs or not name.endswith(JPEG_EXTENSIONS):
             unknown.append(index)
     kinds: dict[Header | None, Header | None] = {}  # Most are equal, and need not each take memory.
     with ThreadPoolExecutor(_HEADER_THREADS) as pool:
@@ -123,7 +125,7 @@ def surveyed(
 class _Survey:
     def __init__(self, source: Source, headers: dict[int, Header], wishes: Wishes) -> None:
         self._source, self._headers, self._wishes = source, headers, wishes
-        self._lossy = len(self._where(lambda each: each.is_lossy and each.is_everyday))
+        self._lossy = len(self._where(lambda each: each.is_lossy and each.is_everyday and each.bits == 8))
         self.has_odd_deep_colour = False
         """Whether `with_bands` took a few files of 16-bit colour for photographs, as the others are."""
 

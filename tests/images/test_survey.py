@@ -109,6 +109,25 @@ def test_a_good_share_of_deep_pngs_keeps_its_bits(tmp_path):
     assert np.array_equal(samples_of(through("folder", files, tmp_path))[0][0], deep)
 
 
+@pytest.mark.parametrize("container", ["folder", "tar in place"])
+@pytest.mark.parametrize("bands", [1, 3])
+@pytest.mark.parametrize(("kind", "bits"), [("avif", 10), ("avif", 12), ("jpg", 12), ("jpg", 16)])
+def test_deep_avifs_and_jpegs_keep_their_levels(tmp_path, container, bands, kind, bits):
+    values = np.random.default_rng(0).integers(0, 2**bits, (24, 32, bands), np.uint16).squeeze()
+    if kind == "avif":
+        data = imagecodecs.avif_encode(values, level=100, bitspersample=bits)
+    else:
+        data = imagecodecs.jpeg8_encode(values, lossless=True, bitspersample=bits)
+    (found,) = samples_of(through(container, {f"a.{kind}": data}, tmp_path))
+    assert np.array_equal((found.squeeze() / 65535 * (2**bits - 1)).round(), values)
+
+
+def test_the_odd_deep_avif_among_photos_is_a_photo(tmp_path):
+    odd = imagecodecs.avif_encode(RGB * np.uint16(4), bitspersample=10)
+    source = through("folder", PHOTOS | {"odd.avif": odd}, tmp_path)
+    assert (source.packing.bands, len(source), source.shapes.bits) == (None, 7, 8)
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
 @pytest.mark.parametrize("others", [tiff(RGB * np.uint16(16)), tiff(np.stack([RGB] * 2))], ids=["deep", "stacks"])
 def test_cmyk_becomes_rgb_beside_deep_colour_and_stacks(tmp_path, kind, others):
