@@ -72,6 +72,11 @@ def beside(file: File, name: str) -> File | None:
     return file.beside(name) if hasattr(file, "beside") else None
 
 
+def has_folder(file: File) -> bool:
+    """Whether `beside` can find anything, as it can't for bytes in memory."""
+    return isinstance(file, Path) or hasattr(file, "beside")
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name.casefold() in _SYSTEM_FILES
 

@@ -38,6 +38,8 @@ class Header:
     is_slide: bool = False
     whole: str = ""
     """Equal for the files of a folder that hold one slide or one OME image together."""
+    is_out_of_reach: bool = False
+    """Whether it is part of an OME-TIFF whose other files can't be looked for from where it is read."""
     rank: int = 0
     """Of those files, the one with the highest rank stands for all."""
 

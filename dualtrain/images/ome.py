@@ -10,8 +10,12 @@ from xml.etree import ElementTree
 
 from tifffile import TiffFile
 
-from dualtrain.images.files import File, beside
+from dualtrain.images.files import File, beside, has_folder
 from dualtrain.images.shapes import UnreadableImage
+
+
+class OutOfReach(UnreadableImage):
+    """The file is read as bytes alone, so the other files of its set can't be looked for."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ class FileSet:
 def _other(file: File, name: str) -> File:
     if name == file.name:
         return file
+    if not has_folder(file):
+        raise OutOfReach("it is part of an OME-TIFF in several files, which are read only from a folder, zip or tar")
     path = PurePosixPath(name)
     if not name or path.is_absolute() or ".." in path.parts or (found := beside(file, name)) is None:
         raise UnreadableImage(f"it is part of an OME-TIFF whose file {name} does not lie beside it")

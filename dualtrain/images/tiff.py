@@ -12,11 +12,11 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLE
 
 from dualtrain.images.axes import arranged, frames_and_channels, may_be_frames, settled_axes
 from dualtrain.images.dropped import Dropped
-from dualtrain.images.files import File
+from dualtrain.images.files import File, has_folder
 from dualtrain.images.formats import MAX_PIXELS, check_pixel_limit
 from dualtrain.images.geotiff import Calibration, mask_page
 from dualtrain.images.header import Header
-from dualtrain.images.ome import FileSet
+from dualtrain.images.ome import FileSet, OutOfReach
 from dualtrain.images.orientation import SIDEWAYS, TAG, upright
 from dualtrain.images.reductions import is_reduction
 from dualtrain.images.settings import Packing
@@ -55,11 +55,16 @@ def read_image(data: bytes, backdrop: str) -> Image.Image:
 def describe(opened: IO[bytes], file: File) -> Header:
     with _first_page(opened) as page:
         # Before the series are asked for, since tifffile would open every file of a set for those.
-        if (files := FileSet.of(page.parent, file)) is not None:
+        try:
+            files = FileSet.of(page.parent, file)
+        except OutOfReach:
+            return Header(channels=1, is_out_of_reach=True)
+        if files is not None:
             frames, channels = files.images * files.sizes["Z"] * files.sizes["T"], files.sizes["C"]
             axes = "CYX" if channels > 1 else "YX"
             channels = 3 if channels == 1 and _is_coded(page, axes) else channels
             header = Header(channels, frames, whole="|".join(files.names) if len(files.names) > 1 else "")
+            header = replace(header, is_out_of_reach=bool(header.whole) and not has_folder(file))
         else:
             alike, others = _series_of(page)
             shape, axes = _axes_of(page, alike)

@@ -32,10 +32,16 @@ def plate(companion=False):
     return files
 
 
-@pytest.mark.parametrize("container", ["folder", "zip"])
+@pytest.mark.parametrize("container", ["folder", "zip", "tar"])
 @pytest.mark.parametrize("companion", [False, True])
 def test_each_image_of_an_ome_set_is_one_sample(tmp_path, container, companion):
     assert np.array_equal(samples_of(through(container, plate(companion), tmp_path)), np.moveaxis(PLANES, 2, 4))
+
+
+@pytest.mark.parametrize("companion", [False, True])
+def test_an_ome_set_in_a_tar_must_be_packed(tmp_path, companion):
+    with pytest.raises(UserError, match="Pack that tar"):
+        through("tar in place", plate(companion), tmp_path)
 
 
 def test_a_missing_plane_is_named_and_not_filled_with_zeros(tmp_path):

@@ -79,6 +79,11 @@ def conversion_of(
     files: StoredFiles, headers: Sequence[Header | None], given: Packing | None, folder: Path, key: str
 ) -> Conversion:
     """`given` is a run's packing. What takes a pass over the pixels is kept in `folder`, under this `key`."""
+    if (part := next((at for at, each in enumerate(headers) if each and each.is_out_of_reach), None)) is not None:
+        raise UserError(
+            f"{files.describe(part)} is part of an OME-TIFF in several files, which can't be read in place. Pack that "
+            "tar, or the folder of those files, with `dualtrain pack`, and name the shards."
+        )
     given = given and _for_containers(given)
     if given and not (given.bands or given.frames):
         return Conversion(given)
