@@ -32,10 +32,10 @@ _HOUNSFIELD = ((-32768.0, 32767.0),)
 """Each level is one unit, in any data set."""
 _FILL_VALUE = 1e36
 """From here on, a float marks a missing value, even in a file that does not declare so."""
+_ROUND_FILLS = (999, 999.9, 999.99, 8888, 9999, 9999.9, 9999.99, 99999, 999999, 9999999)
 _USUAL_FILLS = frozenset(
     float(kind(sign * value))
-    for value in (999, 999.9, 999.99, 8888, 9999, 9999.9, 9999.99, 99999, 999999, 9999999, 32767, 32768, 2**31)
-    + tuple(10.0**power for power in range(9, 36))
+    for value in (*_ROUND_FILLS, 32767, 32768, 2**31, *(10.0**power for power in range(9, 36)))
     for sign in (-1, 1)
     for kind in (np.float32, np.float64)
 )
