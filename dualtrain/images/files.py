@@ -12,7 +12,7 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from dualtrain.errors import UserError, shortened
-from dualtrain.images.formats import ARRAY_EXTENSIONS, EXTENSIONS, SLIDE_EXTENSIONS, looks_like_image
+from dualtrain.images.formats import ARRAY_EXTENSIONS, EXTENSIONS, SLIDE_EXTENSIONS, is_dicom, looks_like_image
 
 # Listed although nothing here reads them: they are then reported by name instead of going missing.
 _OTHER_IMAGES = (".heic", ".heif", ".jxl")
@@ -119,7 +119,10 @@ def split_images(source: Path, files: dict[str, File], wanted: tuple[str, ...] =
     def ending(extensions: tuple[str, ...]) -> dict[str, None]:
         return {name: None for name in files if name.lower().endswith(extensions)}
 
-    images = ending(wanted) or {name: None for name, file in files.items() if is_image(file)}
+    images = ending(wanted)
+    if ".dcm" in wanted:  # Scanners often give no extension.
+        images = {name: None for name, file in files.items() if name in images or _is_bare_dicom(file)}
+    images = images or {name: None for name, file in files.items() if is_image(file)}
     images = images or ending(ARRAY_EXTENSIONS + SLIDE_EXTENSIONS)
     others = [name for name in files if name not in images]
     if not images:
@@ -141,6 +144,16 @@ def split_images(source: Path, files: dict[str, File], wanted: tuple[str, ...] =
         except UnicodeEncodeError:
             raise UserError(f"The name of {os.fsencode(source / name)!r} is not UTF-8. Rename it.") from None
     return list(images), others
+
+
+def _is_bare_dicom(file: File) -> bool:
+    if _extension(file.name) or (isinstance(file, Path) and not file.is_file()):
+        return False
+    try:
+        with file.open("rb") as opened:
+            return is_dicom(opened)
+    except OSError:
+        return True  # It is then reported as unreadable instead of going missing.
 
 
 def _refuse_previews(source: Path, files: dict[str, File], images: Collection[str], others: list[str]) -> None:

@@ -8,7 +8,7 @@ import pytest
 import dualtrain
 from dualtrain import UserError
 from dualtrain.data.shards import ShardSet
-from tests.images.test_survey import tiff
+from tests.images.test_survey import PHOTOS, tiff
 from tests.support.stored import samples_of, through
 from tests.support.tables import write_table
 
@@ -87,3 +87,11 @@ def test_a_dicom_slide_is_one_sample_whatever_its_files_and_needs_a_scale(tmp_pa
             through("folder", files, tmp_path, **options)
     source = through("folder", files, tmp_path, mpp=0.5, assumed_mpp=0.5, tile_size=128)
     assert source.ids.to_pylist() == ["0c.dcm", "1c.dcm"] and np.array_equal(samples_of(source), slides[:, None])
+
+
+@pytest.mark.parametrize("other", ["b.dcm", "b"])
+def test_a_dicom_slide_without_an_extension_is_found_beside_previews_and_other_slides(tmp_path, other):
+    pytest.importorskip("openslide")
+    pixels = np.random.default_rng(0).integers(60, 180, (64, 64, 3), np.uint8)
+    files = {"a": slide_level(pixels, "1.1"), other: slide_level(pixels, "1.2"), "a.jpg": PHOTOS["0.jpg"]}
+    assert through("folder", files, tmp_path, mpp=0.5, assumed_mpp=0.5, tile_size=64).ids.to_pylist() == ["a", other]
