@@ -16,10 +16,9 @@ ImageColumn = Annotated[str | None, typer.Option(help="The column that names the
 RoiMasks = Annotated[Path | None, typer.Option(help="These images' masks, if the run used masks.")]
 RoiRun = Annotated[str | None, typer.Option(help="The run that finds the regions, if it has moved.")]
 Table = Annotated[str | None, typer.Option(help="More columns for shards, joined by id.")]
-Flips = Annotated[str, typer.Option(metavar="none|horizontal|vertical|both", help="Average over mirrored images.")]
-SavedFlips = Annotated[
-    str | None, typer.Option("--flips", metavar="none|horizontal|vertical|both", help="Average over mirrored images.")
-]
+_FLIPS_HELP = "Test-time augmentation: average over mirrored images."
+Flips = Annotated[str, typer.Option(metavar="none|horizontal|vertical|both", help=_FLIPS_HELP)]
+SavedFlips = Annotated[str | None, typer.Option("--flips", metavar="none|horizontal|vertical|both", help=_FLIPS_HELP)]
 ImageSize = Annotated[str | None, typer.Option(metavar="N|HxW", help="In place of the run's train.image_size.")]
 Backend = Annotated[str, typer.Option(metavar="auto|cuda|cpu|xla")]
 Precision = Annotated[str, typer.Option(metavar="auto|bf16|fp16|fp32")]

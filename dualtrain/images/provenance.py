@@ -53,9 +53,10 @@ def provenance_of_bytes(data: bytes) -> Provenance:
 
 
 def normalised(name: str) -> str:
-    """`P07` and `p07 ` are one patient, and so are 7 and 7.0. It is blank for a name such as `unknown`."""
+    """`P07` and `p07 ` are one patient, and so are 7, 7.0 and 007. It is blank for a name such as `unknown`."""
     text = name.strip().casefold()
     text = text.removesuffix(".0") if text.removesuffix(".0").removeprefix("-").isdecimal() else text
+    text = (text.lstrip("0") or "0") if text.isdecimal() else text  # A spreadsheet drops leading zeros.
     return "" if text in _PLACEHOLDERS else text
 
 

@@ -202,6 +202,13 @@ def test_a_dicoms_patient_is_a_group_and_is_stored_as_a_hash(tmp_path, container
     assert len(cells) == (6 if group == "dicom_patient" else 12) and not any("roe" in cell.lower() for cell in cells)
 
 
+def test_a_patient_is_the_same_without_leading_zeros(tmp_path):
+    photos = [Photo(f"{at}.png", at, f"{at // 2:03}" if at % 2 else str(at // 2), "") for at in range(40)]
+    job = Job.of_data(recipe_of(pack(tmp_path, photos, PATIENTS), tmp_path / "run"))
+    held_out = {int(str(job.resolved.dataset.ids[sample]).removesuffix(".png")) for sample in job.labels.validation}
+    assert held_out and held_out == {at ^ 1 for at in held_out}
+
+
 def test_a_second_stage_keeps_a_group_that_the_first_was_told_of(tmp_path):
     shards = pack(tmp_path, PHOTOS, {"farm": "patient"})
     one = dualtrain.train(recipe_of(shards, tmp_path / "one", {"data.validation.group": "farm"})).dir
