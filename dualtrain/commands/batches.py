@@ -186,12 +186,14 @@ def _scale(job: Job, mean: Sequence[float] | None, std: Sequence[float] | None) 
     if job.labels.encoding.scales:
         given = {key: np.ravel(each).tolist() for key, each in (("mean", mean), ("std", std)) if each is not None}
         return scaling_of(own_scales(job.recipe.model.model_copy(update=given), job.labels.encoding))
+    settings = job.recipe.model
+    mean, std = settings.mean if mean is None else mean, settings.std if std is None else std
     defaults: Any = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
-    if (mean is None or std is None) and job.recipe.model.name != NO_MODEL:
-        check_model(job.recipe.model.model_copy(update={"pretrained": False}))
+    if (mean is None or std is None) and settings.name != NO_MODEL:
+        check_model(settings.model_copy(update={"pretrained": False}))
         sizes = [stage.train.image_size for stage in job.recipe.stage_recipes()]
         with torch.device("meta"):  # Only the built model knows a plugin's mean and std.
-            model = build_model(job.recipe.model, job.labels.encoding, sizes)
+            model = build_model(settings, job.labels.encoding, sizes)
         defaults = np.reshape(normalisation_of(model), (2, -1))
     means, stds = (np.ravel(usual if own is None else own) for own, usual in zip((mean, std), defaults, strict=True))
     if not {len(means), len(stds)} <= {1, 3} or not (stds > 0).all():

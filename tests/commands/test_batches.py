@@ -63,6 +63,13 @@ def test_a_plugin_models_own_mean_and_std_apply(recipe):
     torch.testing.assert_close(scaled, (plain - mean) / std)
 
 
+def test_model_mean_and_std_apply_to_shards_too(tiny_shards):
+    keys = {"train.image_size": 16, "train.batch_size": 8}
+    plain, _ = next(iter(dualtrain.batches(tiny_shards, keys, mean=0, std=1)))
+    scaled, _ = next(iter(dualtrain.batches(tiny_shards, keys | {"model.mean": [0.25] * 3, "model.std": [2] * 3})))
+    torch.testing.assert_close(scaled, (plain - 0.25) / 2)
+
+
 def test_shards_stand_for_a_recipe(tiny_shards):
     given = dualtrain.batches(tiny_shards, {"train.image_size": 16, "train.batch_size": 8, "train.epochs": 1})
     assert [tuple(images.shape) for images, _ in given] == [(8, 3, 16, 16)] * 10
