@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -88,14 +88,7 @@ def is_image(file: File) -> bool:
     """
     if file.name.lower().endswith(EXTENSIONS + _OTHER_IMAGES):
         return True
-    if _extension(file.name) or (isinstance(file, Path) and not file.is_file()):
-        return False
-    try:
-        with file.open("rb") as opened:
-            return looks_like_image(opened)
-    except OSError:
-        # It is then reported as unreadable instead of going missing.
-        return True
+    return _is_bare(file, looks_like_image)
 
 
 def is_lone_image(file: Path) -> bool:
@@ -121,7 +114,7 @@ def split_images(source: Path, files: dict[str, File], wanted: tuple[str, ...] =
 
     images = ending(wanted)
     if ".dcm" in wanted:  # Scanners often give no extension.
-        images = {name: None for name, file in files.items() if name in images or _is_bare_dicom(file)}
+        images = {name: None for name, file in files.items() if name in images or _is_bare(file, is_dicom)}
     images = images or {name: None for name, file in files.items() if is_image(file)}
     images = images or ending(ARRAY_EXTENSIONS + SLIDE_EXTENSIONS)
     others = [name for name in files if name not in images]
@@ -146,12 +139,13 @@ def split_images(source: Path, files: dict[str, File], wanted: tuple[str, ...] =
     return list(images), others
 
 
-def _is_bare_dicom(file: File) -> bool:
+def _is_bare(file: File, has_content: Callable[[IO[bytes]], bool]) -> bool:
+    """Whether a file has no extension, and content of some kind."""
     if _extension(file.name) or (isinstance(file, Path) and not file.is_file()):
         return False
     try:
         with file.open("rb") as opened:
-            return is_dicom(opened)
+            return has_content(opened)
     except OSError:
         return True  # It is then reported as unreadable instead of going missing.
 

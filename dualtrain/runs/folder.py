@@ -10,6 +10,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from dualtrain.console import warn
 from dualtrain.data.dataset import absolute_addresses
 from dualtrain.errors import UserError
@@ -125,6 +128,17 @@ class RunFolder:
     def run_id(self) -> str | None:
         """What its weights and checkpoints are marked with."""
         return self._record().get("id")
+
+    def read_parquet(self, path: Path, newest_version: int) -> pa.Table:
+        """Read one of the run's Parquet files, with its checksums. Raises ValueError if another run wrote it."""
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            table = file.read()
+        metadata = table.schema.metadata or {}
+        if int(metadata[b"version"]) > newest_version:
+            raise UserError(f"{path} was written by a newer dualtrain: upgrade to open it.")
+        if metadata[b"run"].decode() != str(self.run_id()):
+            raise ValueError("another run wrote it")
+        return table
 
     def owns(self, metadata: dict[str, str]) -> bool:
         """Whether the weights or the gallery with this metadata are this run's."""

@@ -52,12 +52,16 @@ _NO_THUMBNAILS = np.empty(0, np.int64), np.empty((0, THUMBNAIL_SIDE**2), np.floa
 def usage_of(recipe: Recipe, dataset: Dataset, labels: Labels) -> Usage:
     validation = recipe.data.validation
     named = [find_column(name, dataset.columns, dataset.name) for name in (validation.groups if validation else ())]
-    folds = (
-        (validation.fold, validation.folds) if validation and validation.folds and validation.fold != "all" else None
-    )
+    folds = _drawn_fold(recipe)
     image_bytes = sum(each.image_bytes for each in dataset.sources) / sum(map(len, dataset.sources))
     groups = list(dict.fromkeys([*named, *group_columns(dataset, recipe.data, recipe.task)]))
     return Identities.of(dataset).usage(recipe.run.dir, labels.training, labels.validation, folds, groups, image_bytes)
+
+
+def _drawn_fold(recipe: Recipe) -> tuple[int, int] | None:
+    """The recipe's one fold and the number of folds, if dualtrain draws them."""
+    split = recipe.data.validation
+    return (split.fold, split.folds) if split and split.folds and split.fold != "all" else None
 
 
 def write_lineage(folder: RunFolder, lineage: list[Usage]) -> None:
@@ -76,13 +80,7 @@ def write_lineage(folder: RunFolder, lineage: list[Usage]) -> None:
 def read_lineage(folder: RunFolder) -> list[Usage] | None:
     """Read a run's lineage. None if the file is missing, damaged or another run's."""
     try:
-        with pq.ParquetFile(folder.lineage_file, page_checksum_verification=True) as file:
-            table = file.read()
-        metadata = table.schema.metadata or {}
-        if int(metadata[b"version"]) > VERSION:
-            raise UserError(f"{folder.lineage_file} was written by a newer dualtrain: upgrade to open it.")
-        if metadata[b"run"].decode() != str(folder.run_id()):
-            return None
+        table = folder.read_parquet(folder.lineage_file, VERSION)
         own, *ancestors = (_usage({name: table[name][row] for name in _SCHEMA.names}) for row in range(len(table)))
     except (OSError, KeyError, ValueError, pa.ArrowException):
         return None
@@ -140,9 +138,7 @@ def lineage_of(address: str, nearby: Dataset | None = None, depth: int = 0) -> l
     validated: list[str] = []
     with suppress(OSError, ValueError):
         validated = list(read_predictions(folder.predictions_file).ids)
-    split = recipe.data.validation
-    folds = (split.fold, split.folds) if split and split.folds and split.fold != "all" else None
-    return [Usage(address, None, Keys.of_ids(validated), folds, [], "", *_NO_THUMBNAILS)]
+    return [Usage(address, None, Keys.of_ids(validated), _drawn_fold(recipe), [], "", *_NO_THUMBNAILS)]
 
 
 def ancestors_of(recipe: Recipe, dataset: Dataset, continues: bool = False) -> list[Usage]:

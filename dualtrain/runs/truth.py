@@ -61,13 +61,7 @@ def write_truth(folder: RunFolder, cases: Cases, readable: np.ndarray, held_out:
 def read_truth(folder: RunFolder) -> Truth:
     """Read a run's truth.parquet. Raises ValueError if the file is damaged, or another run's."""
     try:
-        with pq.ParquetFile(folder.truth_file, page_checksum_verification=True) as file:
-            table = file.read()
-        metadata = table.schema.metadata or {}
-        if int(metadata[b"version"]) > VERSION:
-            raise UserError(f"{folder.truth_file} was written by a newer dualtrain: upgrade to open it.")
-        if metadata[b"run"].decode() != str(folder.run_id()):
-            raise ValueError("another run wrote it")
+        table = folder.read_parquet(folder.truth_file, VERSION)
         truth = _as_array(table["truth"])
         held_out = _as_array(table["held_out"]) if "held_out" in table.column_names else None
         ids, samples, names, pools, readable = (

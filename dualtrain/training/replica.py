@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from dualtrain.backends.exchange import on_writer
@@ -128,7 +128,7 @@ def _start_writing(
         phases.state_bytes,
         folder.publish,
         run_id,
-        partial(short_lineage, folder),
+        cache(partial(short_lineage, folder)),  # The lineage is written below, and then stays as it is.
     )
     checkpoints.check_space()
     job.intent.begin(folder, run_id)
