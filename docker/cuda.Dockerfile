@@ -12,6 +12,10 @@ COPY configs configs
 COPY dualtrain dualtrain
 RUN pip install --no-cache-dir --no-deps --no-build-isolation . && pip check
 
+# enroot and the NVIDIA Container Toolkit hand over the GPUs that these ask for. GKE mounts the driver at this path.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV PATH=/usr/local/nvidia/bin:$PATH LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
+
 RUN useradd --uid 1000 --home-dir /work --create-home trainer
 USER 1000
 # With these, `--user` may name any id, and the caches land in the mounted folder.

@@ -18,6 +18,8 @@ from dualtrain.recipe.schema import Train
 DEVICE_OPTIONS = ("fused", "foreach", "capturable")
 # Not SGD, whose fused kernel fails on a parameter that is unfrozen after the first step.
 _FUSED_ON_EVERY_DEVICE = (torch.optim.Adam, torch.optim.AdamW)
+_CAPTURE_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check")
+"""Even a step on the CPU asks whether a CUDA graph is being captured, which opens a context on the first GPU."""
 
 
 def check_optimizer(train: Train) -> None:
@@ -55,7 +57,15 @@ def _check_timms(train: Train) -> None:
 
 def toy_optimizer(toy: nn.Module, train: Train) -> torch.optim.Optimizer:
     """The recipe's optimizer on a module that lacks the model's layers."""
-    return build_optimizer(toy, train.model_copy(update={"layer_decay": None, "lr_scale": {}}), Traits("fp32"))
+    optimizer = build_optimizer(toy, train.model_copy(update={"layer_decay": None, "lr_scale": {}}), Traits("fp32"))
+    for each in (optimizer, *vars(optimizer).values()):  # Lookahead holds another optimizer.
+        if isinstance(each, torch.optim.Optimizer):
+            vars(each).update(dict.fromkeys(_CAPTURE_CHECKS, _no_check))
+    return optimizer
+
+
+def _no_check() -> None:
+    """Nothing is captured on the CPU."""
 
 
 def _toy() -> nn.Module:

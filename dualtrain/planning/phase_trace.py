@@ -9,7 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dualtrain.backends.protocol import DTYPES, Target
 from dualtrain.backends.tracing import TracingBackend
-from dualtrain.memory.apply.policy import BLOCK, CheckpointPolicy
+from dualtrain.memory.apply.isolation import quiet_fakes
+from dualtrain.memory.apply.policy import BLOCK, CheckpointPolicy, apply_policy
 from dualtrain.memory.apply.recompute import OwnCheckpoints
 from dualtrain.memory.apply.snapshot import swap_tensors
 from dualtrain.memory.solver.solve import MOST_NORMS, Candidate, solve
@@ -22,6 +23,7 @@ from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network, memory_format
 from dualtrain.models.norm import RunningStatistics
 from dualtrain.models.optimizers import toy_optimizer
+from dualtrain.planning.large_tensors import MOST_ELEMENTS, LargeTensorWatch, broken_operators
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.planning.speedups import demanded
 
@@ -98,6 +100,21 @@ class PhaseTracer:
         limit = max(budget - self._beside, strategy.cost.peak_bytes, floor)
         size = next(size for size in sizes if self._input(size).peak_bytes <= limit)
         return replace(strategy.policy, images_at_once=size), self._step(strategy.cost, size)
+
+    def broken_by_size(self, policy: CheckpointPolicy) -> set[str]:
+        """The operators that would get a larger tensor than this machine's GPU libraries can index."""
+        smallest_element_bytes = 2
+        if not self._target.traits.gpu or self.plain.peak_bytes <= smallest_element_bytes * MOST_ELEMENTS:
+            return set()
+        if not (broken := broken_operators()):
+            return set()
+        undo = apply_policy(self._tracer.subject.model, policy, self._backend)
+        try:
+            with quiet_fakes(), self._mode, LargeTensorWatch() as watch:
+                self._forward()
+        finally:
+            undo()
+        return watch.operators & broken
 
     def _every_block(self) -> Candidate:
         """The one policy for a model that has checkpoints of its own."""

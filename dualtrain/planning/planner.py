@@ -8,7 +8,7 @@ from dualtrain.backends.protocol import Target
 from dualtrain.errors import UserError
 from dualtrain.memory.apply.policy import CheckpointPolicy
 from dualtrain.planning.phase_model import PhaseModel
-from dualtrain.planning.phase_trace import PhaseTracer
+from dualtrain.planning.phase_trace import PhaseTracer, StepCost
 from dualtrain.planning.plan import PhasePlan, Plan
 from dualtrain.planning.plan_cache import PlanCache
 from dualtrain.planning.speedups import demanded
@@ -106,7 +106,16 @@ def closest_phase(phase_model: PhaseModel, target: Target, budget: int) -> Phase
         may_recompute = not phase_model.recipe.train.int8_activations and (not smaller or sizes[0] == native)
         if cost.peak_bytes > tensor_budget and may_recompute:
             policy, cost = tracer.within(tensor_budget)
-        if cost.peak_bytes <= tensor_budget or not smaller:
+        if may_recompute:
+            policy, cost = _with_indexable_tensors(tracer, policy, cost)
+        broken = tracer.broken_by_size(policy)
+        if broken and not smaller:
+            raise UserError(
+                f"At a micro-batch of {sizes[0]}, {' and '.join(sorted(broken))} would get over 2^31 elements, which "
+                "this torch and cuDNN index wrongly. Install torch 2.10 and cuDNN 9.15 or later, or lower "
+                "train.norm_batch or train.image_size."
+            )
+        if not broken and (cost.peak_bytes <= tensor_budget or not smaller):
             break
         # Activations scale with the micro-batch, which rules sizes out without tracing them.
         per_sample = (tracer.plain.peak_bytes - tracer.resident.total) / sizes[0]
@@ -127,6 +136,18 @@ def closest_phase(phase_model: PhaseModel, target: Target, budget: int) -> Phase
         pass_work=round(cost.work),
         **demanded(phase_model, target, tracer.micro_batch, recomputes=policy != CheckpointPolicy()),
     )
+
+
+def _with_indexable_tensors(
+    tracer: PhaseTracer, policy: CheckpointPolicy, cost: StepCost
+) -> tuple[CheckpointPolicy, StepCost]:
+    """Under a smaller budget, the largest layers run in chunks. It is halved until their tensors can be indexed."""
+    while tracer.broken_by_size(policy):
+        tighter, lower = tracer.within(cost.peak_bytes // 2)
+        if lower.peak_bytes >= cost.peak_bytes:
+            break
+        policy, cost = tighter, lower
+    return policy, cost
 
 
 def _micro_batches(phase_model: PhaseModel, target: Target) -> list[int]:

@@ -36,3 +36,10 @@ def test_a_norm_passes_8_times_over_its_tensor_whether_or_not_it_is_joined(group
 def test_a_norm_with_silu_clones_and_zeroes_nothing():
     kernels, _ = kernels_of(BatchNormAct2d(32, act_layer=nn.SiLU), Grouping())
     assert {kernel.name.removesuffix("_backward") for kernel in kernels} == {"native_batch_norm", "silu"}
+
+
+def test_each_layers_statistics_start_at_a_multiple_of_16_bytes():
+    layers = nn.Sequential(*(GroupedNorm(nn.BatchNorm2d(width), cuda_traits("auto", 7)) for width in (27, 38, 50, 61)))
+    RunningStatistics(layers, Grouping()).make_room()
+    rooms = [(len(room), room.data_ptr() % 16) for layer in layers for room in layer.moments.zeros]
+    assert rooms == [(width, 0) for width in (27, 38, 50, 61) for _ in range(2)]

@@ -4,7 +4,7 @@ from timm.optim import get_optimizer_info, list_optimizers
 
 import dualtrain
 from dualtrain.backends.targets import cpu_traits
-from dualtrain.models.optimizers import build_optimizer
+from dualtrain.models.optimizers import build_optimizer, check_optimizer
 from dualtrain.recipe.schema import Train
 from tests.support.results import read_log
 
@@ -47,3 +47,18 @@ def test_every_optimizer_takes_a_parameter_that_is_unfrozen_later():
             optimizer.step()
             assert step >= 7 or torch.equal(toy["late"], torch.eye(4) + 1), name
         assert 0 < (toy["late"] - torch.eye(4) - 1).abs().max() < float("inf"), name
+
+
+@pytest.mark.parametrize("name", ["adamw", "adam", "nadamw", "adopt", "lookahead_adamw"])
+def test_checking_an_optimizer_asks_nothing_of_a_gpu(name, monkeypatch):
+    def open_a_context():
+        raise AssertionError("a context was opened")
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_stream", open_a_context)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", open_a_context)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    with pytest.raises(AssertionError, match="a context was opened"):
+        torch.optim.AdamW([torch.ones(1)]).step()
+    check_optimizer(Train(optimizer=name))

@@ -1,9 +1,12 @@
 """What a launcher runs to try `Replay` itself. Each function returns plain values."""
 
 import contextlib
+import copy
 import io
 
+import timm
 import torch
+import torch.nn.functional as F
 
 
 def _said(work):
@@ -60,9 +63,35 @@ def without_a_call(backend):
     )
 
 
+def resize_on_the_cpu(backend):
+    def resize(values):
+        return F.interpolate(values.view(1, 1, 2, 2), (3, 3), mode="bicubic", antialias=True).sum()[None]
+
+    replayed = backend.replayed(resize, [], "a pass")
+    return _said(lambda: [round(replayed(backend.constant([call] * 4)).cpu().item(), 3) for call in range(4)])
+
+
+def resize_positions(backend):
+    """For images of another size than a ViT's own: the largest error of its tokens and of its positions' gradient."""
+    from torch_xla.debug import metrics
+
+    model = timm.create_model("test_vit", img_size=64, dynamic_img_size=True, depth=1)
+    placed = copy.deepcopy(model).to(backend.device)
+    backend.adapt(placed)
+    patches, results = torch.randn(2, 3, 7, model.embed_dim), []
+    metrics.clear_counters()
+    for each, device in ((model, "cpu"), (placed, backend.device)):
+        tokens = each._pos_embed(patches.to(device))
+        (gradient,) = torch.autograd.grad(tokens.square().sum(), each.pos_embed)
+        results.append(torch.cat([tokens.flatten(), gradient.flatten()]).cpu())
+    fallbacks = [name for name in metrics.counter_names() if name.startswith("aten::")]
+    return (results[0] - results[1]).abs().max().item(), fallbacks
+
+
 def all_of_them(backend):
     changes = {how: change(how, backend) for how in ("number", "branch", "tensor", "cache")}
-    return {"counted": count_traces(backend), **changes, "missing": without_a_call(backend)}
+    resized = {"fallback": resize_on_the_cpu(backend), "positions": resize_positions(backend)}
+    return {"counted": count_traces(backend), **changes, **resized, "missing": without_a_call(backend)}
 
 
 if __name__ == "__main__":

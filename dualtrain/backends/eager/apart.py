@@ -1,13 +1,12 @@
 """A backend within the caller's own process, for work that needs no replicas."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Literal
 
 import torch
 
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.eager.launcher import EagerLauncher
+from dualtrain.backends.eager.tf32 import exact_as as exact_as
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Precision
@@ -30,14 +29,3 @@ def backend_apart(device: str | torch.device, precision: Literal["auto", Precisi
         raise UserError(f"There is no device {device!r} here: use auto, cpu, or a GPU such as cuda:0.")
     backend.stand_apart()
     return backend
-
-
-@contextmanager
-def exact_as(precision: Precision) -> Iterator[None]:
-    """fp32 forgoes TF32, as in training. The caller's setting comes back afterwards."""
-    before = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = before and precision != "fp32"
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before

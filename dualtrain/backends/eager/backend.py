@@ -20,8 +20,17 @@ from dualtrain.backends.targets import cpu_target
 from dualtrain.loading.batch import Batch
 from dualtrain.system.cache import cache_folder
 
-_OUT_OF_MEMORY = ("can't allocate memory", "unable to find an engine", "_STATUS_ALLOC_FAILED", ": out of memory")
-"""As the libraries say it. cuDNN finds no engine when none has room for its workspace."""
+_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    ": out of memory",
+    "_STATUS_ALLOC_FAILED",
+    "unable to find an engine",  # cuDNN, when no engine has room for its workspace
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    "Cuda failure 2 'out of memory'",  # NCCL
+    "Cuda failure 'out of memory'",
+    "Failed to CUDA calloc",
+    "NVML_SUCCESS == r INTERNAL ASSERT",  # torch, when it can't describe a full MIG slice
+)
 
 
 class EagerBackend:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.eager.backend import EagerBackend
+from dualtrain.backends.eager.tf32 import exact_as
 from dualtrain.backends.protocol import Launcher, Target
 from dualtrain.backends.targets import cuda_target, cuda_traits
 from dualtrain.console import warn_of_change
@@ -18,20 +19,21 @@ from dualtrain.loading.batch import Batch
 from dualtrain.recipe.schema import Precision
 
 _LATE_LIBRARY_BYTES = 500_000_000  # cuDNN, cuBLAS and NCCL load kernels and buffers outside torch's allocator.
+_WARM_UP_VALUES = (1, 2**22)  # NCCL takes other algorithms, with buffers of their own, for small and large tensors.
 
 
 @contextmanager
 def tuned_for(precision: Precision) -> Iterator[None]:
     """fp32 means fp32 on every card, so it forgoes TF32."""
     cudnn = torch.backends.cudnn
-    before = cudnn.benchmark, cudnn.allow_tf32
-    cudnn.benchmark, cudnn.allow_tf32 = False, precision != "fp32"
+    searched, cudnn.benchmark = cudnn.benchmark, False
     _grow_one_segment()
     try:
-        yield
+        with exact_as(precision):
+            yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-        cudnn.benchmark, cudnn.allow_tf32 = before
+        cudnn.benchmark = searched
 
 
 def _grow_one_segment() -> None:
@@ -68,6 +70,14 @@ class CudaBackend(EagerBackend):
         )
         self._uploads, self._capturing = torch.cuda.Stream(device), torch.cuda.Stream(device)
         torch.cuda.reset_peak_memory_stats(device)
+
+    def warm_up_collectives(self) -> None:
+        """NCCL allocates a collective's buffers on its first use. That must come before free memory is measured."""
+        for size in _WARM_UP_VALUES if self.replicas > 1 else ():
+            values = torch.zeros(size, device=self.device)
+            self.sum(values)
+            self.gather(values)
+            self.broadcast([values])
 
     def place(self, batch: Batch) -> Batch:
         """The copy runs on its own stream, beside the work that is already queued."""

@@ -51,6 +51,7 @@ class EagerLauncher:
 
                 backend = CudaBackend(device, self.precision, stop.is_set, self.cache_dir, alone)
                 settings.enter_context(tuned_for(backend.traits.precision))
+                backend.warm_up_collectives()
             else:
                 backend = EagerBackend(device, cpu_traits(self.precision), "cpu", stop.is_set, self.cache_dir, alone)
                 settings.enter_context(keeping_freed_memory())
@@ -65,6 +66,8 @@ class EagerLauncher:
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if self.kind == "cuda" and ranks_here > torch.cuda.device_count():
             raise UserError(f"{ranks_here} processes were launched for {torch.cuda.device_count()} GPUs: use fewer.")
+        if self.kind == "cuda" and "LOCAL_RANK" not in os.environ:  # As under Kubeflow. accelerate needs it to join.
+            os.environ["LOCAL_RANK"] = str(int(os.environ["RANK"]) % torch.cuda.device_count())
         if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
             exit_with_launcher(os.getppid())
             _check_launcher_answers()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dualtrain.backends.protocol import Target, Traits
 from dualtrain.backends.targets import xla_target
+from dualtrain.backends.xla.positions import resize_positions_by_matrices
 from dualtrain.backends.xla.recompute import recompute
 from dualtrain.backends.xla.rehearsal import Lockstep
 from dualtrain.backends.xla.replay import Replay
@@ -75,7 +76,7 @@ class XlaBackend:
         raise RunError("A TPU serves one process at a time.")
 
     def adapt(self, model: nn.Module) -> None:
-        """The compiler chooses the kernels."""
+        resize_positions_by_matrices(model)
 
     def replicate(self, module: nn.Module, captured: bool = False) -> NoReturn:
         raise RunError("A traced step sums its own gradients.")

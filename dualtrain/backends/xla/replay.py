@@ -5,6 +5,7 @@ Tracing a large model takes the host several times as long as the chip takes to 
 
 import gc
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as metrics
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import TensorWeakRef
@@ -78,6 +80,7 @@ class Replay:
         self._device = str(torch_xla.device())
         self._graph: _Graph | None = None
         self._shapes: list[Any] = []
+        self._fallbacks: list[str] = []
         self._calls = self._checked_at = self._unrecorded = 0
         self.is_lazy = not _can_replay()
 
@@ -104,8 +107,10 @@ class Replay:
         self._end_step()
         places = self._own_buffers(sources)
         xm.set_rng_state(seed, self._device)
+        before = _fallback_counts()
         with _Results() as results:
             result = self._function(*sources[len(self._state) :])
+        self._fallbacks = sorted(_fallback_counts() - before)
         changed = [place for place, pending in enumerate(_C._check_tensor_need_materialization(self._state)) if pending]
         outputs = sorted(
             [(None, result), *((place, self._state[place]) for place in changed)],
@@ -132,7 +137,7 @@ class Replay:
         if self._graph is not None and not self._graph.equals(graph):
             stale = self._calls - self._checked_at - 1
             earlier = f". Up to {stale} calls before this had its old value" if stale else ""
-            self._give_up(f"reads a Python value that has changed{earlier}")
+            self._give_up("reads a Python value that has changed", earlier)
             return result
         self._graph, self._checked_at = graph, self._calls
         _C._clear_pending_irs(self._device)  # Or the next sync would run the traced work as well.
@@ -176,10 +181,20 @@ class Replay:
         _C._xla_sync_multi(sources, [], wait=True)  # A buffer that is still being computed has another handle.
         return {handle: place for place, handle in enumerate(_C._get_tensors_handle(sources))}
 
-    def _give_up(self, reason: str) -> None:
+    def _give_up(self, reason: str, earlier: str = "") -> None:
         self.is_lazy, self._graph = True, None
+        if self._fallbacks:  # Their results enter the graph as constants, which is what the checks have noticed.
+            reason = f"uses {', '.join(self._fallbacks)}, which XLA runs on the CPU"
         if self._speaks:
-            warn(f"The code of {self._title} {reason}. From now on it is traced at each call, which is slower.")
+            warn(
+                f"The code of {self._title} {reason}{earlier}. From now on it is traced at each call, which is slower."
+            )
+
+
+def _fallback_counts() -> Counter[str]:
+    """How often each operator without a lowering has run on the CPU. Reading a number is counted too, and is none."""
+    names = [name for name in metrics.counter_names() if name.startswith("aten::")]
+    return Counter({name: metrics.counter_value(name) for name in names if name != "aten::_local_scalar_dense"})
 
 
 class _Results(TorchFunctionMode):

@@ -1,6 +1,8 @@
 """What can be checked of the CUDA backend with no GPU."""
 
+import json
 import os
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 import dualtrain
 from dualtrain.backends.eager import cuda
 from dualtrain.backends.eager.nccl import prepare_nccl
+from tests.support.layouts import ROOT, rank_variables, run
 
 
 @pytest.mark.parametrize(
@@ -18,6 +21,11 @@ from dualtrain.backends.eager.nccl import prepare_nccl
         ("FIND was unable to find an engine to execute this computation", True),
         ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
         ("Triton Error [CUDA]: out of memory", True),
+        ("ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\nCuda failure 2 'out of memory'", True),
+        ("NCCL error: unhandled cuda error\nLast error:\nFailed to CUDA calloc 10485760 bytes", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830', True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", False),
         ("CUDA error: an illegal memory access was encountered", False),
     ],
 )
@@ -76,11 +84,11 @@ def test_a_plan_gets_what_other_programs_and_the_libraries_leave(fractions):
 def test_fp32_forgoes_tf32_and_a_failed_run_gives_the_caller_its_settings_back(fractions, monkeypatch, precision, tf32):
     cudnn = torch.backends.cudnn
     monkeypatch.setattr(cudnn, "benchmark", True)
-    monkeypatch.setattr(cudnn, "allow_tf32", not tf32)
+    monkeypatch.setattr(cudnn, "allow_tf32", True)
     with pytest.raises(KeyboardInterrupt), cuda.tuned_for(precision):
         assert (cudnn.benchmark, cudnn.allow_tf32) == (False, tf32)
         raise KeyboardInterrupt
-    assert (cudnn.benchmark, cudnn.allow_tf32, fractions) == (True, not tf32, [1])
+    assert (cudnn.benchmark, cudnn.allow_tf32, fractions) == (True, True, [1])
 
 
 def test_a_card_that_this_torch_has_no_kernels_for_is_refused(fractions, monkeypatch):
@@ -90,3 +98,44 @@ def test_a_card_that_this_torch_has_no_kernels_for_is_refused(fractions, monkeyp
     monkeypatch.setattr(torch, "ones", fail)
     with pytest.raises(dualtrain.UserError, match=r"no kernel image is available\. Install a build of torch"):
         backend()
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="torch 2.8 has only `allow_tf32`")
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pass",
+        "torch.backends.cudnn.conv.fp32_precision = 'ieee'",
+        "torch.backends.cuda.matmul.fp32_precision = 'tf32'",
+        "torch.backends.fp32_precision = 'tf32'",
+        "torch.set_float32_matmul_precision('high')",
+    ],
+)
+def test_fp32_is_exact_whatever_the_program_has_set_and_its_setting_comes_back(setting):
+    """In a process of its own, since torch can't return to the state in which nothing was set."""
+    before, within, after = json.loads(run("single", setting, entry="tests.support.tf32").stdout)
+    assert "tf32" not in within and after == before
+
+
+def test_ranks_without_local_rank_join_with_nccl_and_use_it_before_memory_is_measured():
+    place = {name: value for name, value in rank_variables(2)[1].items() if not name.startswith("LOCAL_")}
+    events = json.loads(run("single", entry="tests.support.pretended_nccl", env=place).stdout)
+    assert events[:2] == ["joined with nccl", "took cuda:1"] and events[-1] == "measured"
+    assert set(events[2:-1]) == {"all_reduce", "all_gather", "broadcast"}
+
+
+def test_the_image_asks_for_the_gpus_and_finds_a_mounted_driver():
+    lines = re.findall(r"^ENV (.*)", (ROOT / "docker/cuda.Dockerfile").read_text(), re.MULTILINE)
+    variables = dict(word.split("=") for line in lines for word in line.split())
+    assert variables["NVIDIA_VISIBLE_DEVICES"] == "all"
+    assert {"compute", "utility"} <= set(variables["NVIDIA_DRIVER_CAPABILITIES"].split(","))
+    assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")
+
+
+def test_the_manual_names_the_old_cards_that_the_installed_torch_has_no_kernels_for():
+    if not torch.version.cuda:
+        pytest.skip("this torch was built without CUDA")
+    rows = (ROOT / "docs/install.md").read_text().splitlines()
+    for card, architecture in (("P100", "sm_60"), ("V100", "sm_70"), ("T4", "sm_75")):
+        (row,) = (row for row in rows if row.startswith(f"| {card} |"))
+        assert architecture in torch._C._cuda_getArchFlags().split() or "no kernels" in row

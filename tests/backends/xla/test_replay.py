@@ -33,3 +33,13 @@ def test_a_tensor_that_the_code_keeps_is_never_lost(seen):
 
 def test_without_a_private_call_it_goes_on_lazily_and_says_so(seen):
     assert seen["missing"][0] == [2, 3] and "every step is traced anew" in seen["missing"][1]
+
+
+def test_the_warning_names_an_operator_that_falls_back_to_the_cpu(seen):
+    results, said = seen["fallback"]
+    assert results == [0, 9, 18, 27] and "aten::_upsample_bicubic2d_aa" in said and "Python value" not in said
+
+
+def test_a_vits_positions_are_resized_on_the_device_as_timm_does_on_the_cpu(seen):
+    error, fallbacks = seen["positions"]
+    assert error < 1e-4 and fallbacks == []
