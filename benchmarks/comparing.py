@@ -19,10 +19,11 @@ from scipy.special import softmax
 
 import dualtrain
 from dualtrain.evaluation.cases import Cases
-from dualtrain.evaluation.scores import as_scores, decide
 from dualtrain.runs.folder import RunFolder
-from dualtrain.runs.predictions import Predictions, write_predictions
+from dualtrain.runs.predictions import write_predictions
 from dualtrain.runs.truth import write_truth
+from dualtrain.tasks.predictions import Predictions
+from dualtrain.tasks.vector import vector_task
 
 ROWS, RUNS = 50_000, 5
 COMMAND = """
@@ -52,7 +53,7 @@ def train(folder: Path, kind: str, classes: int, model: str, side: int) -> Path:
 
 def time_evaluate(folder: Path, kind: str, classes: int) -> None:
     template, random = RunFolder(train(folder, kind, classes, "test_resnet", 32)), np.random.default_rng(0)
-    target, rows = template.card().encoding.main, np.arange(ROWS)
+    target, rows = vector_task(template.card().encoding.main, "This benchmark"), np.arange(ROWS)
     truth = random.integers(classes, size=(ROWS, 1)).astype(float)
     ids, groups, pools = (np.array(list(map(str, each)), object) for each in (rows, rows // 4, [""] * ROWS))
     runs = [RunFolder(folder / f"run-{number}") for number in range(RUNS)]
@@ -60,9 +61,9 @@ def time_evaluate(folder: Path, kind: str, classes: int) -> None:
         run.path.mkdir()
         for name in ("run.json", "summary.json"):
             (run.path / name).write_bytes((template.path / name).read_bytes())
-        logits = 2 * as_scores(target, truth) + random.normal(size=(ROWS, classes))
+        logits = 2 * target.as_scores(truth) + random.normal(size=(ROWS, classes))
         scores = softmax(logits, 1).astype(np.float32)
-        write_predictions(run.predictions_file, Predictions(list(ids), decide(target, scores), target.names, scores))
+        write_predictions(run.predictions_file, Predictions(list(ids), target.decide(scores), target.names, scores))
         write_truth(run, Cases(ids, rows, truth, groups, pools, 0 * rows), np.ones(ROWS, bool))
     started = time.perf_counter()
     command = [sys.executable, "-c", COMMAND, "evaluate", *(run.path for run in runs), "--json"]

@@ -34,7 +34,8 @@ from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import TrainingRequests
 from dualtrain.loading.sampler import SampleOrder, Share
-from dualtrain.recipe.schema import Augment, Hardware
+from dualtrain.recipe.augment import Augment
+from dualtrain.recipe.schema import Hardware
 
 SIZE, QUALITY, BATCH, WORKERS = 1024, 90, 8, 2
 EPOCHS, TIMM_IMAGES = 3, 160
@@ -74,7 +75,7 @@ def spread(values: np.ndarray) -> str:
 def with_dualtrain(shards: ShardSet, backend: Backend) -> list[int]:
     framing = Framing((SIZE, SIZE), "crop", Augment(crop_scale=(0.6, 1), flip="horizontal"))
     order = SampleOrder(np.arange(len(shards)), BATCH, seed=0)
-    requests = TrainingRequests(order, framing, shards.shapes.sizes, np.zeros(len(shards), int), seed=0)
+    requests = TrainingRequests(order, framing, shards.shapes.sizes, {}, seed=0)
     with closing(Loader(shards, framing, workers=WORKERS, prefetch=2, allocate=backend.staging, warn=print)) as loader:
         batches = loader.batches(requests.between(0, EPOCHS * order.steps_per_epoch, Share(0, 1, BATCH)))
         return [int(batch.weights.sum()) for batch in batches]

@@ -32,7 +32,8 @@ from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import TrainingRequests
 from dualtrain.loading.sampler import SampleOrder, Share
-from dualtrain.recipe.schema import Augment, Data, Hardware
+from dualtrain.recipe.augment import Augment
+from dualtrain.recipe.schema import Data, Hardware
 from dualtrain.system.host_budget import plan_loader
 from tests.support import servers
 
@@ -67,7 +68,7 @@ def rates(dataset: Dataset) -> tuple[float, float]:
     sizes = {"image_bytes": Canvas.holding(dataset.shapes, framing).image_bytes, "taken_bytes": 0}
     plan = plan_loader(Hardware(), replicas=1, micro_batch=BATCH, accumulation=4, distant=dataset.is_distant, **sizes)
     order = SampleOrder(np.arange(len(dataset)), BATCH, seed=0)
-    requests = TrainingRequests(order, framing, dataset.shapes.sizes, np.zeros(len(dataset), int), seed=0)
+    requests = TrainingRequests(order, framing, dataset.shapes.sizes, {}, seed=0)
     options = {"workers": plan.workers, "prefetch": plan.prefetch, "reads": plan.reads, "warn": sys.exit}
     loader = Loader(dataset, framing, allocate=lambda shape, dtype: torch.empty(shape, dtype=dtype), **options)
     with closing(loader), closing(loader.batches(requests.between(0, sys.maxsize, Share(0, 1, BATCH)))) as batches:

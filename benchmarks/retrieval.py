@@ -14,7 +14,8 @@ import numpy as np
 from PIL import Image
 
 import dualtrain
-from dualtrain.evaluation.retrieval import Gallery, match
+from dualtrain.tasks.base import Gallery
+from dualtrain.tasks.retrieval.matching import match
 
 KNOWN, UNSEEN, IMAGES = 150, 50, 8
 

@@ -30,7 +30,8 @@ from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import TrainingRequests
 from dualtrain.loading.sampler import SampleOrder, Share
-from dualtrain.recipe.schema import Augment, Hardware
+from dualtrain.recipe.augment import Augment
+from dualtrain.recipe.schema import Hardware
 
 EXAMPLE = Path(__file__).parents[1] / "examples/plugins/albumentations_transform.py"
 IMAGES, BATCHES, TURNS = 64, 32, 5
@@ -59,7 +60,7 @@ def rate(batches: Iterator[object]) -> float:
 def with_dualtrain(shards: ShardSet, workers: int, backend: Backend) -> float:
     framing = Framing((SIZE, SIZE), "crop", Augment(transforms=["pipeline"]))
     order = SampleOrder(np.arange(len(shards)), BATCH, seed=0)
-    requests = TrainingRequests(order, framing, shards.shapes.sizes, np.zeros(len(shards), int), seed=0)
+    requests = TrainingRequests(order, framing, shards.shapes.sizes, {}, seed=0)
     with closing(Loader(shards, framing, workers=workers, prefetch=4, allocate=backend.staging, warn=print)) as loader:
         return rate(loader.batches(requests.between(0, 1000, Share(0, 1, BATCH))))
 

@@ -79,7 +79,7 @@ def padded_beyond_the_model(step: TracedStep, batch: Batch) -> dict[str, int]:
     """The model's own are those of its backbone alone, on the same images."""
     hlo, device = torch_xla._XLAC._get_xla_tensors_hlo, torch_xla.device()
     step.network.train()
-    whole = padded_tensors(hlo([step.one_pass(*batch), step.sums]))
+    whole = padded_tensors(hlo([step.one_pass(*batch.tensors()), step.sums]))
     model, images = step.network.model, step.network.images(batch)
     with torch.autocast("xla", torch.bfloat16):
         model.forward_features(torch.zeros(images.shape, dtype=images.dtype).to(device)).sum().backward()

@@ -43,7 +43,7 @@ def plain_kernels(phase_model: PhaseModel, target: Target) -> list[Kernel]:
     with mode:
         make_fake(model, memory_format(backend.traits))
         batch = phase_model.blank_batch(recipe.train.norm_group, backend.staging)
-        network, labels = Network(model, recipe, backend).train(), batch.targets[:, 0].long()
+        network, labels = Network(model, recipe, backend).train(), batch.targets["label"][:, 0].long()
         with Counter() as counter:
             with counter.counting_as("input"):
                 images = network.images(batch)

@@ -97,7 +97,7 @@ def tuned_pass(phase_model: PhaseModel, target: Target, plan: PhasePlan, chip: C
         with patch.object(step.network, "images", counted_images):
             step.accumulate([batch])
             step.clear_gradients()
-            with _PassingLiveBytes([*model.state_dict().values(), *batch]) as live, counter:
+            with _PassingLiveBytes([*model.state_dict().values(), *batch.tensors()]) as live, counter:
                 counter.kernels.clear()
                 step.accumulate([batch])
     return TunedPass(counter.kernels, backend.graphs, live.peak + plan.optimizer_bytes + plan.batch_bytes // 2)

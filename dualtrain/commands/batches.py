@@ -23,18 +23,18 @@ from dualtrain.loading.loader import Loader, Request
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
 from dualtrain.models.build import build_model, check_model, own_scales
-from dualtrain.models.losses import dense
 from dualtrain.models.network import model_input, normalisation_of
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike
 from dualtrain.system.host_budget import plan_loader
+from dualtrain.tasks.base import LABEL
+from dualtrain.tasks.vector import vector_task
 from dualtrain.training.job import Job
 from dualtrain.training.phases import training_requests
 from dualtrain.transforms.augment import blended, check_augment_plugins
 from dualtrain.transforms.normalize import scaling_of
 
 Split = Literal["train", "validation"]
-_IGNORE_INDEX = -100
 
 
 class Batches:
@@ -45,8 +45,8 @@ class Batches:
     ) -> None:
         self._job, self._trains, self._step, self._device = job, split == "train", step, device
         self._rank, self._replicas = place
-        self._scale, self._main = torch.tensor(scale, device=device), job.labels.encoding.main
-        self._soft = bool((np.nan_to_num(job.labels.targets[:, 0]) % 1).any())
+        self._scale, self._task = torch.tensor(scale, device=device), vector_task(job.labels.task, "batches")
+        self._soft = bool((np.nan_to_num(job.labels.truth[:, 0]) % 1).any())
         self.classes: list[str] = job.labels.classes
         """What a target's index, or its columns, stand for."""
         self.steps_per_epoch: int = len(job.labels.training) // job.schedule.phases[0].recipe.train.batch_size
@@ -60,17 +60,17 @@ class Batches:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         job, starts = self._job, self._job.schedule.starts
-        truth = job.labels.truth if self._main.kind == "regression" else job.labels.targets[:, : self._main.width]
+        truth = job.labels.truth
         if self._trains:
             for index in (index for index, stop in enumerate(starts[1:]) if stop > self._step):
-                requests = replace(training_requests(job, index), targets=truth)
+                requests = replace(training_requests(job, index), targets={LABEL: truth})
                 first = max(self._step, starts[index])
                 yield from self._read(index, requests.between(first, starts[index + 1], self._share(index)))
         else:
             framing, sizes = Framing.of(job.schedule.phases[-1].recipe), job.dataset.shapes.sizes
             scored = scoring_requests(job.labels.validation, framing, sizes, self._share(-1))
             yield from self._read(
-                -1, (replace(each, targets=truth[each.samples]) for each in scored if each.wanted.any())
+                -1, (replace(each, targets={LABEL: truth[each.samples]}) for each in scored if each.wanted.any())
             )
 
     def _share(self, phase: int) -> Share:
@@ -101,13 +101,7 @@ class Batches:
 
     def _targets(self, batch: Batch, mixed: bool) -> Tensor:
         """A blank class is cross-entropy's `ignore_index`, and any other blank is NaN."""
-        targets = batch.targets
-        if (self._main.indexed or (self._main.kind == "binary" and not self._soft)) and not mixed:
-            return targets[:, 0].nan_to_num(_IGNORE_INDEX).long()
-        if self._main.indexed:
-            targets = dense(self._main, targets) + 0 * targets
-        elif self._main.kind == "binary":
-            targets = torch.cat([1 - targets, targets], 1)
+        targets = self._task.for_pytorch(batch.targets[LABEL], mixed or self._soft)
         return blended(targets, batch) if mixed else targets
 
     def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

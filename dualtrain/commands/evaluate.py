@@ -9,18 +9,15 @@ import pyarrow as pa
 
 from dualtrain.console import speaks_for_all
 from dualtrain.data.indexed import find_column
-from dualtrain.data.label_checks import check_order
 from dualtrain.data.tables.cells import categories
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
 from dualtrain.dataframes import Frame
 from dualtrain.errors import UserError
 from dualtrain.evaluation.cases import Cases
-from dualtrain.evaluation.comparing import Entry, compare
-from dualtrain.evaluation.error_analysis import worst_first
+from dualtrain.evaluation.comparing import Entry, compare, worst_first
 from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.evaluation.findings import Evaluation
-from dualtrain.evaluation.metrics import check_metrics
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.values import ImageSizeLike, comma_listed, listed, parse_image_size
@@ -32,6 +29,7 @@ from dualtrain.runs.reading import begun_runs, readable
 from dualtrain.runs.validated import Scored, own_data, stored_validation
 from dualtrain.system.addresses import absolute, check_paths, check_tables
 from dualtrain.system.outputs import check_output
+from dualtrain.tasks.metrics import check_metrics, metric_names
 
 MAX_SLICES = 200
 _SAMPLES = "evaluated samples"
@@ -133,14 +131,14 @@ def _addresses(runs: str | Path | Sequence[str | Path], stored: bool, saves: boo
 def _question(
     run: Scored, metrics: str | Sequence[str], by: str | None, group: str | None, cells: _Cells, saves: bool
 ) -> tuple[Evaluator, dict[str, np.ndarray]]:
-    task, cases = run.recipe.task, run.cases
-    names = comma_listed(metrics) or [*task.metric_names, *["loss"] * (task.kind != "retrieval")]
-    own = {str(name): name for name in task.metric_names}  # With the arguments that the recipe gives them.
-    task = task.model_copy(update={"metrics": [own.get(str(name), name) for name in dict.fromkeys(names)]})
-    check_metrics(task, "--metrics")
-    check_order(task, run.target, "--metrics")
-    if saves and task.kind == "retrieval":
-        raise UserError("--save does not apply to retrieval. `predict` averages the runs that it is given.")
+    task, settings, cases = run.task, run.recipe.task, run.cases
+    own = {str(name): name for name in metric_names(settings)}  # With the arguments that the recipe gives them.
+    names = comma_listed(metrics) or [*own, *({"loss"} & task.metrics.keys())]
+    settings = settings.model_copy(update={"metrics": [own.get(str(name), name) for name in dict.fromkeys(names)]})
+    check_metrics(settings, "--metrics")
+    task.check_metrics(settings, "--metrics")
+    if saves and not task.averages_scores:
+        raise UserError(f"--save does not apply to {task.kind}. `predict` averages the runs that it is given.")
     if group:
         cases = replace(cases, groups=np.array(cells(group, cases).to_pylist(), object))
         if len(loose := cases.ids[cases.groups == ""]):
@@ -154,7 +152,7 @@ def _question(
     if len(values) > MAX_SLICES:
         raise UserError(f"--by {by} has {len(values):,} values, and the limit is {MAX_SLICES}. Did you mean --group?")
     slices = {value: np.flatnonzero(codes == code) for code, value in enumerate(["", *values], -1)}
-    return Evaluator(task, run.target, cases), {value: rows for value, rows in slices.items() if len(rows)}
+    return task.evaluator(settings, cases), {value: rows for value, rows in slices.items() if len(rows)}
 
 
 def _stored_cells(address: str, table: str | Path | Frame | None) -> _Cells:

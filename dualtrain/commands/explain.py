@@ -15,7 +15,6 @@ from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
 from dualtrain.dataframes import Frame, Tabular
 from dualtrain.errors import RunError, UserError, quoted, suggest
-from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.inference.ensemble import Ensemble
 from dualtrain.inference.heat_maps import drawings
 from dualtrain.inference.inputs import RawOptions
@@ -93,7 +92,7 @@ def explain(
     folder = _folder(out, input, images, table)
     load_plugins(plugins)
     ensemble, backend = Ensemble.open(run), backend_apart(device, "fp32")
-    names = ensemble.target.names
+    names = ensemble.task.names
     if label is not None and str(label) not in names:
         raise UserError(f"--label: {run} predicts {quoted(names)}, not {label!r}.{suggest(str(label), names)}")
     if input is not None:
@@ -143,7 +142,7 @@ def _worst(address: str, count: int) -> list[tuple[int, int]]:
     """Each one's place in the data, and its fold."""
     scored = stored_validation(address)
     scored = scored.take(np.flatnonzero(scored.readable))
-    evaluator, scores = Evaluator(scored.recipe.task, scored.target, scored.cases), scored.final_scores
+    evaluator, scores = scored.evaluator(), scored.final_scores
     losses = evaluator.losses(scores, np.full(len(scores), evaluator.threshold(scores) or 0))
     rows = np.argsort(-losses, kind="stable")[:count]
     return list(zip(scored.cases.samples[rows].tolist(), scored.cases.folds[rows].tolist(), strict=True))

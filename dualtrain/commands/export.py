@@ -31,6 +31,7 @@ from dualtrain.runs.validated import own_data
 from dualtrain.system.addresses import check_paths
 from dualtrain.system.atomic import writing
 from dualtrain.system.outputs import check_output, replacing
+from dualtrain.tasks.vector import vector_task
 
 FORMAT, VERSION = "dualtrain-export", 1
 TOLERANCE = 1e-4
@@ -219,7 +220,7 @@ def _checked(predictor: Predictor, ensemble: Ensemble, tried: list[Trial], runne
                 f"The export fails on images of {trial.inputs['images'].shape}, so it was not kept ({one_line(error)})."
             ) from error
         gaps = np.abs(scores - predictor(trial.images, trial.table))
-        differences.append((gaps / np.maximum(1, ensemble.target.spreads or 1)).max())
+        differences.append((gaps / np.maximum(1, vector_task(ensemble.task, "export").score_scale)).max())
     if not (difference := float(np.max(differences))) <= TOLERANCE:
         raise RunError(f"The export's scores differ from predict's by {difference:.2g}, so it was not kept.")
     return difference

@@ -14,10 +14,8 @@ from dualtrain.backends.eager.apart import backend_apart, exact_as
 from dualtrain.console import tell
 from dualtrain.dataframes import Frame
 from dualtrain.errors import UserError, quoted
-from dualtrain.evaluation.retrieval import Gallery, Matches
-from dualtrain.evaluation.scores import decide
 from dualtrain.inference.activation import ActivationMaps
-from dualtrain.inference.ensemble import Ensemble, Runs, matches_of
+from dualtrain.inference.ensemble import Ensemble, Runs
 from dualtrain.inference.given import SAMPLE, given_samples
 from dualtrain.inference.inputs import RawOptions, packing_for
 from dualtrain.inference.job import InferenceJob, Outputs, scoring_hardware
@@ -28,6 +26,8 @@ from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.schema import Hardware
 from dualtrain.recipe.values import ImageSizeLike
 from dualtrain.system.addresses import check_paths
+from dualtrain.tasks.base import Gallery
+from dualtrain.tasks.predictions import Predictions
 
 Columns = Frame | Mapping[str, Sequence[Any]] | None
 
@@ -43,7 +43,7 @@ class Predictor:
         self._ensemble, self._hardware, self._options = ensemble, hardware, options
         self._backend, self._finder_of = backend_apart(device, hardware.precision), cache(ActivationMaps)
         self._networks = [run.network(self._backend) for run in ensemble.runs]
-        self.classes: list[str] = list(ensemble.target.names)
+        self.classes: list[str] = list(ensemble.task.names)
         """The scores' columns. For retrieval, the identities."""
         models = [network.model for network in self._networks]
         self.module: nn.Module = models[0] if len(models) == 1 else nn.ModuleList(models).eval()
@@ -51,31 +51,29 @@ class Predictor:
 
     def __call__(self, images: Iterable[Any], table: Columns = None) -> np.ndarray:
         """[images, classes]: the scores that `predict` writes."""
-        if self._ensemble.task.kind == "retrieval":
-            return self._matches(images, table, None).similarities
-        return self._ensemble.scores(self._outputs(images, table, features=False))
+        return self._predictions(images, table, None).scores
 
     def predict(self, images: Iterable[Any], table: Columns = None, threshold: float | str | None = None) -> list[str]:
         """The column `prediction`."""
-        target, task = self._ensemble.target, self._ensemble.task
-        if task.kind == "retrieval":
-            return self._matches(images, table, threshold).texts(target.names, task.new_label)
-        return decide(target, self(images, table), self._ensemble.threshold(threshold))
+        return list(map(str, self._predictions(images, table, threshold).predictions))
 
     def features(self, images: Iterable[Any], table: Columns = None) -> np.ndarray:
         """The images' features, as `embed` gives them. Those of several models stand side by side."""
         return np.hstack(self._outputs(images, table, features=True).values)
 
     @cached_property
-    def _known(self) -> tuple[list[Gallery], float]:
-        return self._ensemble.galleries(), self._ensemble.threshold(None)
+    def _galleries(self) -> list[Gallery]:
+        return self._ensemble.galleries()
 
-    def _matches(self, images: Iterable[Any], table: Columns, threshold: float | str | None) -> Matches:
-        if threshold is None:
-            galleries, cut = self._known
-        else:
-            galleries, cut = self._ensemble.galleries(), self._ensemble.threshold(threshold)
-        return matches_of(self._outputs(images, table, features=True), galleries).with_new(cut)
+    @cached_property
+    def _default_threshold(self) -> float:
+        return self._ensemble.threshold(None)
+
+    def _predictions(self, images: Iterable[Any], table: Columns, threshold: float | str | None) -> Predictions:
+        ensemble = self._ensemble
+        cut = self._default_threshold if threshold is None else ensemble.threshold(threshold)
+        scores = ensemble.scores(self._outputs(images, table, ensemble.task.uses_gallery), self._galleries)
+        return ensemble.task.predictions(ensemble.settings, [""] * len(scores), scores, cut)
 
     @naming_plugin_lines()
     def _outputs(self, images: Iterable[Any], table: Columns, features: bool) -> Outputs:

@@ -10,7 +10,6 @@ from dualtrain.backends.protocol import Backend, Target
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.backends.targets import named_target
 from dualtrain.console import say, speaks_for_all, tell, warn
-from dualtrain.data.labels import Encoding
 from dualtrain.data.opening import exists
 from dualtrain.errors import UserError
 from dualtrain.loading.batch import Batch
@@ -27,6 +26,7 @@ from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.recipe.phases import phases
 from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.values import MAX_COUNT, MAX_STEP
+from dualtrain.tasks.encoding import Encoding
 from dualtrain.training.fitting import FittedStep
 from dualtrain.training.job import Job
 from dualtrain.training.machines import agreed_target

@@ -15,10 +15,8 @@ from dualtrain.data.class_names import read_classes
 from dualtrain.data.tables.cells import refuse_blanks
 from dualtrain.dataframes import Frame, Tabular
 from dualtrain.errors import UserError, quoted
-from dualtrain.evaluation.retrieval import Gallery
-from dualtrain.evaluation.scores import pooled_scores
 from dualtrain.inference.destination import PREDICTIONS, predictions_file
-from dualtrain.inference.ensemble import Ensemble, matches_of
+from dualtrain.inference.ensemble import Ensemble
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.job import InferenceJob, Outputs, scoring_hardware
 from dualtrain.inference.rows import Rows, choose_rows
@@ -27,8 +25,11 @@ from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.schema import Hardware
 from dualtrain.recipe.values import ImageSizeLike, listed
-from dualtrain.runs.predictions import NO_PREDICTIONS, Predictions, write_table
+from dualtrain.runs.predictions import write_table
 from dualtrain.system.addresses import check_paths, check_tables
+from dualtrain.tasks.base import Gallery, Task
+from dualtrain.tasks.predictions import NO_PREDICTIONS
+from dualtrain.tasks.vector import vector_task
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,15 @@ def predict(
     check_tables(input=input, table=table, like=like)
     hardware, files = scoring_hardware(backend, precision, micro_batch, "predict"), load_plugins(plugins)
     ensemble = Ensemble.open(run, flips, image_size)
-    task, columns = ensemble.task, pool_by.split(",") if isinstance(pool_by, str) else list(pool_by)
-    retrieves, submission = task.kind == "retrieval", None if like is None else Submission.read(like)
-    if (pool or task.pool) not in ("mean", "max"):
+    task, settings = ensemble.task, ensemble.settings
+    columns = pool_by.split(",") if isinstance(pool_by, str) else list(pool_by)
+    submission = None if like is None else Submission.read(like)
+    if (pool or settings.pool) not in ("mean", "max"):
         raise UserError(f"--pool is {pool!r}: expected mean or max.")
-    if columns if retrieves else gallery:
-        raise UserError(f"{'--pool-by' if retrieves else '--gallery'} does not apply to a {task.kind} run.")
+    if columns and not task.averages_scores:
+        raise UserError(f"--pool-by does not apply to a {task.kind} run.")
+    if gallery and not task.uses_gallery:
+        raise UserError(f"--gallery does not apply to a {task.kind} run.")
     destination = None if out is None else predictions_file(out, [*listed(run), input, table, like, gallery])
     launcher = choose_launcher(hardware)
     inference_job = ensemble.on(
@@ -95,19 +99,22 @@ def predict(
         inference_job=inference_job,
         gallery=None if gallery is None else _labelled(ensemble, str(gallery)),
         rows=choose_rows(
-            inference_job.source, [name.strip() for name in columns], submission, None if retrieves else task.pool_by
+            inference_job.source,
+            [name.strip() for name in columns],
+            submission,
+            settings.pool_by if task.averages_scores else None,
         ),
-        pool=pool or task.pool,
+        pool=pool or settings.pool,
         threshold=ensemble.threshold(threshold),
         like=submission,
-        sources=submission.sources(ensemble.target, threshold is not None) if submission else [],
+        sources=submission.sources(vector_task(task, "--like"), threshold is not None) if submission else [],
         out=destination,
         fills=fill_unreadable,
     )
-    if threshold == "saved" and task.pool_by and work.rows.pools is None:
+    if threshold == "saved" and settings.pool_by and work.rows.pools is None:
         raise UserError(
             "The saved threshold was tuned on groups, and these rows are single samples. Add --pool-by "
-            f"{','.join(task.pool_by)}, or give a number in --threshold."
+            f"{','.join(settings.pool_by)}, or give a number in --threshold."
         )
     return launcher.launch(partial(with_plugins, files, partial(work.run, hardware)))
 
@@ -133,39 +140,31 @@ class _Work:
     fills: bool
 
     def run(self, hardware: Hardware, backend: Backend) -> PredictResult:
-        retrieves = self.ensemble.task.kind == "retrieval"
-        names, galleries = self._galleries(hardware, backend) if retrieves else ([], [])
-        outputs = self.inference_job.outputs(hardware, backend, features=retrieves)
-        table = self._matched(outputs, galleries, names) if retrieves else self._decided(outputs)
+        task, galleries = self._galleries(hardware, backend)
+        outputs = self.inference_job.outputs(hardware, backend, features=task.uses_gallery)
+        scores = self._scores(outputs, galleries)
+        table = task.predictions(self.ensemble.settings, self.rows.ids, scores, self.threshold)
         rows = self.like.filled(table, self.rows.chosen or [], self.sources) if self.like else table.to_arrow()
         if self.out is not None:
             on_writer(backend, partial(write_table, self.out, rows, PREDICTIONS, self.like is not None))
         return PredictResult(self.out, len(rows), self.inference_job.unreadable(outputs.readable), rows)
 
-    def _galleries(self, hardware: Hardware, backend: Backend) -> tuple[list[str], list[Gallery]]:
+    def _galleries(self, hardware: Hardware, backend: Backend) -> tuple[Task, list[Gallery]]:
+        """With `--gallery`, the task's names are that one's identities."""
         if self.gallery is None:
-            return self.ensemble.target.names, self.ensemble.galleries()
+            return self.ensemble.task, self.ensemble.galleries()
         inference_job, names, identities = self.gallery
         known = inference_job.outputs(hardware, backend, features=True)
         if lost := inference_job.unreadable(known.readable):
             raise UserError(f"--gallery: can't read {quoted(lost)}. Restore those shards, or pack them again.")
-        return names, [Gallery(values, identities) for values in known.values]
+        return replace(self.ensemble.task, names=names), [Gallery(values, identities) for values in known.values]
 
-    def _matched(self, outputs: Outputs, galleries: list[Gallery], names: list[str]) -> Predictions:
-        matches = matches_of(outputs, galleries).with_new(self.threshold)
-        new_label = self.ensemble.task.new_label
-        table = Predictions.of_matches(self.rows.ids, matches, names, new_label, outputs.readable)
-        if not self.fills:
-            return table
-        texts = [new_label if text is None else text for text in table.predictions]
-        return replace(table, predictions=texts, scores=np.nan_to_num(table.scores))
-
-    def _decided(self, outputs: Outputs) -> Predictions:
-        target, scores, readable = self.ensemble.target, self.ensemble.scores(outputs), outputs.readable
+    def _scores(self, outputs: Outputs, galleries: list[Gallery]) -> np.ndarray:
+        scores, readable = self.ensemble.scores(outputs, galleries), outputs.readable
         if self.fills:
             scores[~readable] = self.ensemble.prior
         if (pools := self.rows.pools) is not None:
             # The filler counts only where nothing else does. Without it, a group that lacks an image gets no scores.
             counted = readable | ~np.isin(pools, pools[readable]) | (not self.fills)
-            scores = pooled_scores(target, scores[counted], pools[counted], self.pool)
-        return Predictions.of(target, self.rows.ids, scores, self.threshold)
+            scores = vector_task(self.ensemble.task, "--pool-by").pooled(scores[counted], pools[counted], self.pool)
+        return scores

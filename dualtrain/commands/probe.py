@@ -8,25 +8,25 @@ import numpy as np
 import pyarrow as pa
 
 from dualtrain.console import tell
-from dualtrain.data.label_warnings import label_warnings
-from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.splits import each_fold
-from dualtrain.data.targets import LabelSpace
 from dualtrain.dataframes import Tabular
 from dualtrain.errors import UserError
 from dualtrain.evaluation.cases import Cases
-from dualtrain.evaluation.evaluator import Evaluator
-from dualtrain.evaluation.metrics import check_metrics
-from dualtrain.evaluation.scores import in_units
 from dualtrain.inference.destination import PREDICTIONS, predictions_file
 from dualtrain.inference.features import Features, read_features
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
 from dualtrain.resolving.resolver import resolve
-from dualtrain.runs.predictions import NO_PREDICTIONS, Predictions, write_predictions
+from dualtrain.runs.predictions import write_predictions
 from dualtrain.runs.truth import validated_cases
 from dualtrain.system.addresses import check_paths
+from dualtrain.tasks.encoding import WEIGHT
+from dualtrain.tasks.kinds import task_type
+from dualtrain.tasks.labels import Labels, read_labels
+from dualtrain.tasks.metrics import check_metrics
+from dualtrain.tasks.predictions import NO_PREDICTIONS, Predictions
+from dualtrain.tasks.vector import vector_task
 
 MAX_SVM_SAMPLES = 30_000
 
@@ -69,13 +69,13 @@ def probe(
     checked, _ = load_recipe(recipe, overrides), load_plugins(plugins)
     resolved = resolve(checked)
     resolved.announce()
-    dataset, task, data = resolved.dataset, resolved.recipe.task, resolved.recipe.data
+    dataset, settings, data = resolved.dataset, resolved.recipe.task, resolved.recipe.data
     split = data.validation
     if model not in ("svm", "linear") or not 0 < c < np.inf or (test is None) != (test_out is None):
         raise UserError("--model must be svm or linear, --c above 0, and --test and --test-out come together.")
-    if split is None or task.kind == "retrieval":
+    if split is None or not task_type(settings.kind).averages_scores:
         raise UserError("probe needs data.validation, and a task other than retrieval.")
-    check_metrics(task)
+    check_metrics(settings)
     inputs = [features, test, data.table]
     path = predictions_file(out, inputs)
     test_path = None if test_out is None else predictions_file(test_out, inputs, "--test-out")
@@ -86,12 +86,12 @@ def probe(
     if new and new.values.shape[1] != known.values.shape[1]:
         raise UserError(f"{new.path} and {known.path} hold the features of different models.")
     splits = [split] if split.value is not None else each_fold(dataset, split)
-    folds = [read_labels(dataset, data.model_copy(update={"validation": each}), task) for each in splits]
-    tell([*dataset.notes, *folds[0].notes, *label_warnings(dataset, data, task, folds[0])])
+    folds = [read_labels(dataset, data.model_copy(update={"validation": each}), settings) for each in splits]
+    tell([*dataset.notes, *folds[0].notes, *folds[0].warnings(settings)])
     folds = _without_trained(folds, known)
     if model == "svm" and len(folds[0].training) > MAX_SVM_SAMPLES:
         raise UserError(f"An SVM takes up to {MAX_SVM_SAMPLES:,} samples: use --model linear, or data.fraction.")
-    target, held, tested = folds[0].encoding.main, [], []
+    task, held, tested = folds[0].task, [], []
     for labels in folds:
         parts = [_rows(known, labels.validation), *([new] if new else [])]
         scores = _fitted_scores(model, c, labels, known, np.nan_to_num(np.vstack([part.values for part in parts])))
@@ -106,11 +106,12 @@ def probe(
     )
     order = np.argsort(cases.samples)
     cases, scores = cases.take(order), np.vstack(held)[order]
-    table = _write(path, cases.ids.tolist(), scores, target)
+    table = task.predictions(settings, cases.ids.tolist(), scores, 0.5)
+    write_predictions(path, table, PREDICTIONS)
     if new and test_path:
-        _write(test_path, new.ids, np.mean(tested, 0), target)
+        write_predictions(test_path, task.predictions(settings, new.ids, np.mean(tested, 0), 0.5), PREDICTIONS)
     counted = known.readable[cases.samples]
-    evaluator = Evaluator(task, target, cases.take(counted))
+    evaluator = task.evaluator(settings, cases.take(counted))
     metrics = evaluator.measure(scores[counted]) | evaluator.tuned(scores[counted])
     return ProbeResult(metrics, path, test_path, [*cases.ids[~counted], *(new.unreadable if new else ())], table)
 
@@ -141,49 +142,43 @@ def _in_order(features: Features, ids: list[str]) -> Features:
 
 
 def _fitted_scores(model: str, c: float, labels: Labels, known: Features, queries: np.ndarray) -> np.ndarray:
-    target, samples = labels.encoding.main, labels.training[known.readable[labels.training]]
+    samples = labels.training[known.readable[labels.training]]
     given = known.values[samples]
     centre, spread = given.mean(0), given.std(0) + 1e-6
-    given, queries = (given - centre) / spread, (queries - centre) / spread
-    truth = labels.targets[samples, : target.width]
-    weights = labels.targets[samples, -1] if labels.encoding.weighted else np.ones(len(samples))
+    weights = labels.targets[WEIGHT][samples] if labels.encoding.weighted else np.ones(len(samples))
+    fitter = _Probe(model, c, (given - centre) / spread, weights, (queries - centre) / spread)
+    return vector_task(labels.task, "probe").probed(labels.truth[samples], fitter)
 
-    def chances(classes: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
-        return _chances(model, c, given[known], classes[known].astype(int), weights[known], count, queries)
 
-    if target.kind == "regression":
+@dataclass(frozen=True)
+class _Probe:
+    """Fits scikit-learn's model to the `given` features, and predicts the `queries`."""
+
+    model: str
+    c: float
+    given: np.ndarray
+    weights: np.ndarray
+    queries: np.ndarray
+
+    def regress(self, values: np.ndarray, known: np.ndarray) -> np.ndarray:
         from sklearn.linear_model import Ridge
         from sklearn.svm import SVR
 
-        regressor = SVR(C=c) if model == "svm" else Ridge(given.shape[1] / c / 10)
-        columns = ((column, ~np.isnan(column)) for column in truth.T)
-        values = [regressor.fit(given[rows], each[rows], weights[rows]).predict(queries) for each, rows in columns]
-        return in_units(target, np.stack(values, 1))
-    if target.kind == "multilabel":
-        return np.stack([chances(each >= 0.5, each == each, 2)[:, 1] for each in truth.T], 1)
-    if target.kind == "multitarget":
-        parts = [truth[:, place] for place, _ in target.parts]
-        return np.hstack([chances(each.argmax(1), ~np.isnan(each[:, 0]), each.shape[1]) for each in parts])
-    return chances(labels.strata[samples], ~np.isnan(truth[:, 0]), len(target.names))
+        regressor = SVR(C=self.c) if self.model == "svm" else Ridge(self.given.shape[1] / self.c / 10)
+        return regressor.fit(self.given[known], values[known], self.weights[known]).predict(self.queries)
 
+    def classify(self, classes: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
+        from sklearn.calibration import CalibratedClassifierCV
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.svm import SVC
 
-def _chances(
-    model: str, c: float, given: np.ndarray, classes: np.ndarray, weights: np.ndarray, count: int, queries: np.ndarray
-) -> np.ndarray:
-    from sklearn.calibration import CalibratedClassifierCV
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.svm import SVC
-
-    chances, (present, sizes) = np.zeros((len(queries), count)), np.unique(classes, return_counts=True)
-    if model == "svm" and len(present) > 1 and sizes.min() < 3:
-        raise UserError("An SVM's probabilities need 3 training samples of each class: use --model linear.")
-    classifier: Any = LogisticRegression(C=c * 10 / given.shape[1], max_iter=1000)
-    if model == "svm":
-        classifier = CalibratedClassifierCV(SVC(C=c), cv=3, ensemble=False)
-    chances[:, present] = classifier.fit(given, classes, weights).predict_proba(queries) if len(present) > 1 else 1
-    return chances
-
-
-def _write(path: Path, ids: list[str], scores: np.ndarray, target: LabelSpace) -> Predictions:
-    write_predictions(path, table := Predictions.of(target, ids, scores), PREDICTIONS)
-    return table
+        given, classes, weights = self.given[known], classes[known].astype(int), self.weights[known]
+        chances, (present, sizes) = np.zeros((len(self.queries), count)), np.unique(classes, return_counts=True)
+        if self.model == "svm" and len(present) > 1 and sizes.min() < 3:
+            raise UserError("An SVM's probabilities need 3 training samples of each class: use --model linear.")
+        classifier: Any = LogisticRegression(C=self.c * 10 / given.shape[1], max_iter=1000)
+        if self.model == "svm":
+            classifier = CalibratedClassifierCV(SVC(C=self.c), cv=3, ensemble=False)
+        fits = len(present) > 1
+        chances[:, present] = classifier.fit(given, classes, weights).predict_proba(self.queries) if fits else 1
+        return chances

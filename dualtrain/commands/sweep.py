@@ -16,7 +16,6 @@ from dualtrain.commands.train import RunResult, train
 from dualtrain.console import speaks_for_all, tell
 from dualtrain.dataframes import Tabular
 from dualtrain.errors import Diverged, UserError
-from dualtrain.evaluation.metrics import lower_is_better
 from dualtrain.evaluation.seeds import gaps, seed_noise
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
@@ -35,6 +34,7 @@ from dualtrain.runs.selection import cross_fitted_best
 from dualtrain.system.addresses import is_remote, join
 from dualtrain.system.clock import call_start
 from dualtrain.system.outputs import check_output
+from dualtrain.tasks.metrics import first_metric_sign, metric_names
 from dualtrain.training.job import Job
 
 _TABLE, _KIND = "sweep.csv", "the table of a sweep"
@@ -104,7 +104,7 @@ def sweep(
     entrants = _entrants(settings(base, values, seeds), range(base.run.seed, base.run.seed + seeds), halve, files)
     metric = entrants[0].metric
     sign, go = (
-        -1 if lower_is_better(metric) else 1,
+        first_metric_sign(entrants[0].setting.recipe.task),
         partial(_train_all, entrants, partial(train, started=started, plugins=files)),
     )
     finished = True
@@ -142,7 +142,7 @@ def _entrants(given: list[Setting], seeds: range, halve: bool, plugins: tuple[Pa
             job = Job.prepare(resolve(load_recipe(recipe, {"run.dir": runs[seeds[0]]}), resumes=True), plugins)
         except UserError as error:
             raise UserError(f"With {setting.title}: {error}") from error
-        metric = job.recipe.task.metric_names[0]
+        metric = metric_names(job.recipe.task)[0]
         if entrants and metric != entrants[0].metric:
             raise UserError("The settings differ in their first metric. Set one in task.metrics.")
         split = recipe.data.validation

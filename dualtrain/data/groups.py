@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,6 @@ from dualtrain.data.roles import words_of
 from dualtrain.data.tables.cells import categories, groups
 from dualtrain.images.provenance import normalised, pseudonym
 from dualtrain.recipe.schema import Data
-from dualtrain.recipe.task import Task
 from dualtrain.recipe.values import listed
 
 PATIENT = "patient"
@@ -34,6 +33,18 @@ _FILLERS = (
     "instance dicom anon anonymous anonymized anonymised deid de identified pseudo unique orig original source "
     "submitter bcr path"
 )
+
+
+@dataclass(frozen=True)
+class SplitRules:
+    """What a split must know of the task."""
+
+    pool_by: list[str] = field(default_factory=list)
+    """The samples that share these columns are scored together, and so stay together."""
+    many_classes: bool = False
+    """Whether the label is one class of any number, so that a column such as `person_id` may just repeat it."""
+    open_set: bool = False
+    """Whether a class may lack from training, as one of thousands of identities with a few images each may."""
 
 
 @dataclass(frozen=True)
@@ -61,14 +72,14 @@ def entity_of(column: str) -> str | None:
     return None
 
 
-def group_columns(dataset: Dataset, data: Data, task: Task) -> list[str]:
+def group_columns(dataset: Dataset, data: Data, rules: SplitRules) -> list[str]:
     """The columns that name a patient or a part of one, such as a study, the coarsest first."""
     labels = [name.casefold() for name in listed(data.label)]
     counts = {}
     for name in (name for name in dataset.columns if entity_of(name) and name.casefold() not in labels):
         codes = group_codes(dataset.image_column(name))
         count = int(codes.max()) + 1
-        if count >= _fewest_values(name) and not _follows_from_the_class(dataset, data, task, codes):
+        if count >= _fewest_values(name) and not _follows_from_the_class(dataset, data, rules, codes):
             counts[name] = count
     if any(entity_of(name) == PATIENT and name != PATH_PATIENT for name in counts):
         counts.pop(PATH_PATIENT, None)
@@ -111,14 +122,14 @@ def _pseudonyms(dataset: Dataset, name: str) -> np.ndarray:
     return np.array([*(values if name in DICOM_COLUMNS else map(pseudonym, values)), ""], object)[codes]
 
 
-def fixed_links(dataset: Dataset, task: Task) -> list[Link]:
+def fixed_links(dataset: Dataset, rules: SplitRules) -> list[Link]:
     """The links between samples that need no `group`: copies, and samples whose scores are pooled."""
     links = [Link(None, codes) for codes in dataset.copies]
-    if task.pool_by:
+    if rules.pool_by:
         pools = np.full(len(dataset) + 1, -1)
-        filled = np.all([categories(dataset.column(name))[1] >= 0 for name in task.pool_by], 0)
-        pools[:-1][filled] = groups(dataset, task.pool_by, "task.pool_by", np.flatnonzero(filled))[1]
-        links.append(Link(" and ".join(task.pool_by), pools[dataset.owners]))
+        filled = np.all([categories(dataset.column(name))[1] >= 0 for name in rules.pool_by], 0)
+        pools[:-1][filled] = groups(dataset, rules.pool_by, "task.pool_by", np.flatnonzero(filled))[1]
+        links.append(Link(" and ".join(rules.pool_by), pools[dataset.owners]))
     return links
 
 
@@ -156,12 +167,12 @@ def _fewest_values(column: str) -> int:
     return 3 if _has_id(column) else 5
 
 
-def _follows_from_the_class(dataset: Dataset, data: Data, task: Task, codes: np.ndarray) -> bool:
+def _follows_from_the_class(dataset: Dataset, data: Data, rules: SplitRules, codes: np.ndarray) -> bool:
     """As `person_id` does where each class is a person, and `animal` where each is a breed.
 
     Keeping it together would hold out whole classes. An amount that is measured once for each patient is no class.
     """
-    if task.kind not in ("multiclass", "retrieval"):
+    if not rules.many_classes:
         return False
     if not isinstance(data.label, str) or data.label.casefold() not in map(str.casefold, dataset.columns):
         return False
@@ -170,4 +181,4 @@ def _follows_from_the_class(dataset: Dataset, data: Data, task: Task, codes: np.
     known = (labels >= 0) & (codes >= 0)
     pairs = len(np.unique(codes[known].astype(np.int64) * count + labels[known]))
     is_nested = count > 2 and pairs == count == len(np.unique(labels[known]))
-    return is_nested and (task.kind == "multiclass" or count == codes.max() + 1)
+    return is_nested and (not rules.open_set or count == codes.max() + 1)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.groups import Link, column_links, fixed_links, group_columns, shared
+from dualtrain.data.groups import Link, SplitRules, column_links, fixed_links, group_columns, shared
 from dualtrain.data.lineage import Identities, Usage
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Data
-from dualtrain.recipe.task import Task
 
 _ALLOW = "If it is meant, set data.validation.leaks=allow."
 
@@ -18,15 +17,15 @@ class Leak(UserError):
     """The split would make the validation score flatter the model."""
 
 
-def all_links(dataset: Dataset, data: Data, task: Task) -> list[Link]:
+def all_links(dataset: Dataset, data: Data, rules: SplitRules) -> list[Link]:
     named = data.validation.groups if data.validation else []
-    return column_links(dataset, [*named, *group_columns(dataset, data, task)]) + fixed_links(dataset, task)
+    return column_links(dataset, [*named, *group_columns(dataset, data, rules)]) + fixed_links(dataset, rules)
 
 
 def without_leaks(
     dataset: Dataset,
     data: Data,
-    task: Task,
+    rules: SplitRules,
     trained: np.ndarray,
     held_out: np.ndarray,
     ancestors: Sequence[Usage],
@@ -52,7 +51,7 @@ def without_leaks(
                 held_out = held_out & ~seen
                 notes.append(f"{fault}. They are not validated on.")
     before, named = trained.sum(), [link.column for link in column_links(dataset, data.validation.groups)]
-    for link in all_links(dataset, data, task):
+    for link in all_links(dataset, data, rules):
         extra = trained & dataset.training_only & (policy != "allow" or link.column in named)
         for samples, treatment in ((extra, "drop"), (trained & ~extra, policy)):
             if not len(images := shared(link, owners, samples, held_out)):

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.groups import Link, column_links, fixed_links, joined
+from dualtrain.data.groups import Link, SplitRules, column_links, fixed_links, joined
 from dualtrain.data.leaks import Leak, without_leaks
 from dualtrain.data.lineage import Identities, Usage
 from dualtrain.data.randomness import Stream, random_bits
@@ -15,7 +15,6 @@ from dualtrain.data.roles import plain_split, role_of_a_split
 from dualtrain.data.tables.cells import categories, groups
 from dualtrain.errors import UserError, quoted
 from dualtrain.recipe.schema import Data, Validation
-from dualtrain.recipe.task import Task
 
 MAX_FOLDS = 100
 
@@ -41,18 +40,23 @@ def one_fold(dataset: Dataset, validation: Validation) -> Validation:
 
 
 def split(
-    dataset: Dataset, data: Data, task: Task, strata: np.ndarray, notes: list[str], ancestors: Sequence[Usage] = ()
+    dataset: Dataset,
+    data: Data,
+    rules: SplitRules,
+    strata: np.ndarray,
+    notes: list[str],
+    ancestors: Sequence[Usage] = (),
 ) -> tuple[np.ndarray, np.ndarray]:
     """The training and the validation samples. `ancestors` are the runs that the first weights come from."""
     validation = data.validation and one_fold(dataset, data.validation)
     eligible = np.flatnonzero(~dataset.training_only)  # So that such a source leaves the folds as they are.
-    units = np.arange(len(strata)) if validation is None else fold_units(dataset, validation, task)
+    units = np.arange(len(strata)) if validation is None else fold_units(dataset, validation, rules)
     folds, held_out = np.full(len(strata), -1), np.zeros(len(strata), bool)
     if validation is not None and validation.column is not None:
         folds[eligible], chosen = _by_column(dataset, validation, eligible)
         held_out = folds == chosen
     elif validation is not None:
-        folds[eligible] = _by_folds(validation, strata[eligible], units[eligible], task.kind == "retrieval")
+        folds[eligible] = _by_folds(validation, strata[eligible], units[eligible], rules.open_set)
         held_out = folds == validation.fold
         if held_out.sum() in (0, len(eligible)):
             raise UserError(
@@ -63,17 +67,17 @@ def split(
             held_out = _as_ancestors_did(dataset, validation, held_out, units, ancestors)
     kept = np.ones(len(strata), bool)
     if data.fraction < 1:
-        if task.pool_by and not (validation and validation.group):
+        if rules.pool_by and not (validation and validation.group):
             units = units + len(units)
-            units[eligible] = groups(dataset, task.pool_by, "task.pool_by", eligible)[1]
-        kept = _subset(data.fraction, folds, strata, units, every_stratum=task.kind != "retrieval")
+            units[eligible] = groups(dataset, rules.pool_by, "task.pool_by", eligible)[1]
+        kept = _subset(data.fraction, folds, strata, units, every_stratum=not rules.open_set)
     trained, held_out = kept & ~held_out, kept & held_out
     if validation is not None:
-        trained, held_out = without_leaks(dataset, data, task, trained, held_out, ancestors, notes)
+        trained, held_out = without_leaks(dataset, data, rules, trained, held_out, ancestors, notes)
     return np.flatnonzero(trained).astype(np.int32), np.flatnonzero(held_out).astype(np.int32)
 
 
-def fold_units(dataset: Dataset, validation: Validation, task: Task) -> np.ndarray:
+def fold_units(dataset: Dataset, validation: Validation, rules: SplitRules) -> np.ndarray:
     """A number for each sample. Those that share one go into one fold."""
     units, eligible = np.arange(len(dataset)), ~dataset.training_only
     owners = np.where(np.append(eligible, False)[dataset.owners], dataset.owners, -1)
@@ -86,7 +90,7 @@ def fold_units(dataset: Dataset, validation: Validation, task: Task) -> np.ndarr
         known = np.flatnonzero((owners >= 0) & (codes >= 0))
         units += len(owners)
         units[owners[known]] = np.unique(codes[known], return_inverse=True)[1]
-    return joined(units, owners, links + ([] if validation.leaks == "allow" else fixed_links(dataset, task)))
+    return joined(units, owners, links + ([] if validation.leaks == "allow" else fixed_links(dataset, rules)))
 
 
 def _as_ancestors_did(

@@ -5,15 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dualtrain.data.targets import LabelSpace
-from dualtrain.evaluation.definitions import YES_OR_NO
-from dualtrain.evaluation.evaluator import Evaluator
-from dualtrain.evaluation.metrics import lower_is_better
-from dualtrain.evaluation.scores import as_scores
-from dualtrain.evaluation.temperature import tempered
+from dualtrain.evaluation.evaluator import AveragingEvaluator
 
 _QUANTILES = 257
-_MOST_RANKED_LABELS = 100
 
 
 @dataclass(frozen=True)
@@ -30,37 +24,38 @@ class Blend:
     def method(self) -> str:
         return "scores" if self.quantiles is None else "ranks"
 
-    def __call__(self, target: LabelSpace, tables: Sequence[np.ndarray]) -> np.ndarray:
+    def __call__(self, tables: Sequence[np.ndarray]) -> np.ndarray:
+        """Blend the runs' scores. The temperature is the task's to apply."""
         terms = np.stack(tables) if self.quantiles is None else _ranks(tables, self.quantiles)
-        return tempered(target, self.of_terms(target, terms), self.temperature)
+        return self.of_terms(terms, tables[0].shape[1])
 
-    def of_terms(self, target: LabelSpace, terms: np.ndarray) -> np.ndarray:
-        """Blend the runs' scores or ranks, without the temperature."""
+    def of_terms(self, terms: np.ndarray, width: int) -> np.ndarray:
+        """Blend the runs' scores or ranks into `width` columns of scores."""
         mean = np.tensordot(self.weights, terms, 1)
         if self.quantiles is None:
             return mean
         scales = np.tensordot(self.weights, self.quantiles, 1)
         chances = [np.interp(ranks, _levels(scale), scale) for ranks, scale in zip(mean.T, scales, strict=True)]
-        return as_scores(target, np.stack(chances, 1))
+        # Of two classes, only the second is ranked.
+        return np.stack([1 - chances[0], *chances] if len(chances) < width else chances, 1)
 
 
-def best_blends(evaluator: Evaluator, tables: list[np.ndarray]) -> Iterator[tuple[Blend, np.ndarray]]:
+def best_blends(evaluator: AveragingEvaluator, tables: list[np.ndarray]) -> Iterator[tuple[Blend, np.ndarray]]:
     """The best on all samples, and then without each part in turn. Each comes with its scores of all samples.
 
     Weights are fitted by least squares, which is smooth and so overfits less than a search for the metric would.
     The first metric then chooses between those, equal weights, and each run alone.
     """
-    target, count, parts = evaluator.target, len(tables), evaluator.cases.parts
-    sign = -1 if lower_is_better(evaluator.task.metric_names[0]) else 1
-    scores, quantiles = np.stack(tables), _quantiles(target, tables)
+    count, parts, sign = len(tables), evaluator.cases.parts, evaluator.sign
+    scores, quantiles = np.stack(tables), _quantiles(tables, evaluator.ranked_columns)
     ranks = scores if quantiles is None else _ranks(tables, quantiles)
-    errors = np.nan_to_num((scores - evaluator.y_true) / (target.spreads or 1))
+    errors = np.nan_to_num(evaluator.residuals(scores))
 
     def scored(blend: Blend) -> np.ndarray:
-        return blend.of_terms(target, scores if blend.quantiles is None else ranks)
+        return blend.of_terms(scores if blend.quantiles is None else ranks, scores.shape[2])
 
     def judged(blend: Blend) -> tuple[Blend, np.ndarray]:
-        return blend, np.nan_to_num(sign * evaluator.without_each_part(scored(blend)), nan=-np.inf)
+        return blend, np.nan_to_num(sign * evaluator.without_each_fold(scored(blend)), nan=-np.inf)
 
     equal, *alone = (judged(Blend(weights)) for weights in (np.full(count, 1 / count), *np.eye(count)))
     for turn, rows in enumerate(parts != part for part in range(-1, parts.max() + 1)):
@@ -72,12 +67,12 @@ def best_blends(evaluator: Evaluator, tables: list[np.ndarray]) -> Iterator[tupl
         yield best, scored(best)
 
 
-def _quantiles(target: LabelSpace, tables: list[np.ndarray]) -> np.ndarray | None:
+def _quantiles(tables: list[np.ndarray], columns: int) -> np.ndarray | None:
     """None where ranks would not do: several classes' no longer add up to 1, and values lose their unit."""
-    if target.kind not in YES_OR_NO or target.outputs > _MOST_RANKED_LABELS:
+    if not columns:
         return None
     places = np.linspace(0, len(tables[0]) - 1, _QUANTILES).round().astype(int)
-    inner = np.stack([np.sort(table[:, -target.outputs :].T)[:, places] for table in tables])
+    inner = np.stack([np.sort(table[:, -columns:].T)[:, places] for table in tables])
     return np.pad(inner, ((0, 0), (0, 0), (1, 1)), constant_values=(0, 1))
 
 

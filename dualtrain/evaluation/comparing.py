@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from dualtrain.evaluation.blending import Blend, best_blends
 from dualtrain.evaluation.bootstrap import Estimate
-from dualtrain.evaluation.evaluator import Evaluator
+from dualtrain.evaluation.evaluator import AveragingEvaluator, Evaluator
 from dualtrain.evaluation.findings import BlendScore, Evaluation, RunScore, Slice, Temperature
-from dualtrain.evaluation.metrics import lower_is_better
-from dualtrain.evaluation.temperature import fit_temperature, tempered
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,7 @@ class Entry:
 
 def compare(evaluator: Evaluator, entries: list[Entry], slices: dict[str, np.ndarray]) -> tuple[Evaluation, Blend]:
     """`slices` are rows by name. The blend's weights are in the order of `entries`."""
-    task, target, first = evaluator.task, evaluator.target, evaluator.task.metric_names[0]
-    sign = -1 if lower_is_better(first) else 1
+    first, sign = str(evaluator.metric_names[0]), evaluator.sign
     parts = {name: (rows, evaluator.among(rows)) for name, rows in slices.items()}
     estimates = [evaluator.estimates(entry.scores, entry.thresholds) for entry in entries]
     order = np.argsort([-sign * each[first].value for each in estimates], kind="stable").tolist()
@@ -47,7 +45,7 @@ def compare(evaluator: Evaluator, entries: list[Entry], slices: dict[str, np.nda
     fits = [(Blend(np.eye(len(entries))[order[0]]), entries[order[0]].scores)] * (evaluator.cases.parts.max() + 2)
     fits[0] = fits[0][0], entries[order[0]].to_fit
     blend_score = temperature = None
-    if len(entries) > 1 and task.kind != "retrieval":
+    if len(entries) > 1 and isinstance(evaluator, AveragingEvaluator):
         fits = list(best_blends(evaluator, [entry.scores for entry in entries]))
         if any(entry.final is not None for entry in entries):
             fits[0] = next(best_blends(evaluator, [entry.to_fit for entry in entries]))
@@ -67,12 +65,29 @@ def compare(evaluator: Evaluator, entries: list[Entry], slices: dict[str, np.nda
             gain=all(sign * gap.low > 0 and sign * gap.high > 0 for gap in gaps),
         )
     blend, scores = fits[0]
-    if task.kind not in ("regression", "retrieval"):
+    if isinstance(evaluator, AveragingEvaluator):
         temperature = _temperature(evaluator, [scores for _, scores in fits])
-        blend = replace(blend, temperature=temperature.value if temperature.used else 1.0)
+        if temperature and temperature.used:
+            blend, scores = replace(blend, temperature=temperature.value), evaluator.tempered(scores, temperature.value)
     runs = [scored(entries[place], estimates[place]) for place in order]
-    threshold = evaluator.threshold(tempered(target, scores, blend.temperature))
+    threshold = evaluator.threshold(scores)
     return Evaluation(len(scores), evaluator.cases.unit_count, runs, blend_score, temperature, threshold), blend
+
+
+def worst_first(evaluator: Evaluator, entries: list[Entry], best: str, first_fold: int = 0) -> pa.Table:
+    """A table of each sample's truth and scores. The worst come first, which finds wrong labels."""
+    cases, place = evaluator.cases, [each.name for each in entries].index(best)
+    rows = evaluator.sample_rows([each.scores for each in entries], place, entries[place].thresholds)
+    columns = {
+        "id": cases.ids,
+        "truth": rows.truth,
+        "prediction": rows.decisions,
+        "loss": rows.losses,
+        "fold": cases.folds + first_fold,
+        "group": np.where(cases.groups == "", [pool.replace("\t", "_") for pool in cases.pools], cases.groups),
+    }
+    columns |= {f"score_{name}": column for name, column in rows.scores.items()}
+    return pa.table(columns).take(np.argsort(-rows.losses, kind="stable"))
 
 
 def _held_out(evaluator: Evaluator, tables: list[np.ndarray]) -> np.ndarray:
@@ -83,15 +98,14 @@ def _held_out(evaluator: Evaluator, tables: list[np.ndarray]) -> np.ndarray:
     return scores
 
 
-def _temperature(evaluator: Evaluator, tables: list[np.ndarray]) -> Temperature:
-    target, parts = evaluator.target, evaluator.cases.parts
-    whole, *others = (
-        fit_temperature(target, evaluator.y_true[parts != part], table[parts != part])
-        for part, table in enumerate(tables, -1)
-    )
+def _temperature(evaluator: AveragingEvaluator, tables: list[np.ndarray]) -> Temperature | None:
+    parts = evaluator.cases.parts
+    whole, *others = (evaluator.fit_temperature(table, parts != part) for part, table in enumerate(tables, -1))
+    if whole is None:
+        return None
     plain = _held_out(evaluator, tables[1:])
     calibrated = plain.copy()
     for part, value in enumerate(others):
-        calibrated[parts == part] = tempered(target, plain[parts == part], value)
+        calibrated[parts == part] = evaluator.tempered(plain[parts == part], value or 1)
     before, after = (evaluator.estimate("loss", scores, np.empty(0)) for scores in (plain, calibrated))
     return Temperature(whole, after.interval(), (after - before).interval(), after.value < before.value)

@@ -1,167 +1,197 @@
-"""The metrics of some scores on labelled samples, each with its values in the same draws."""
+"""`Evaluator`: the metrics of some scores on labelled samples, each with its values in the same bootstrap draws."""
 
 import math
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from dualtrain.arguments import name_of
-from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.bootstrap import TAIL, Draws, Estimate, Interval
-from dualtrain.evaluation.bootstrap_metrics import resampled
 from dualtrain.evaluation.cases import Cases
-from dualtrain.evaluation.definitions import YES_OR_NO, yes_or_no
-from dualtrain.evaluation.metrics import compared, for_each_target, is_share, one_metric, tuned_threshold
-from dualtrain.evaluation.retrieval import Matches, best_threshold
-from dualtrain.evaluation.scores import as_scores, sample_losses
-from dualtrain.recipe.task import Task
+from dualtrain.evaluation.metric import Metric, plugin_metric
+from dualtrain.recipe.task import TaskSection
+
+Self = TypeVar("Self", bound="Evaluator")
+
+
+class HasMetrics(Protocol):
+    metrics: ClassVar[dict[str, Metric]]
+    default_metrics: ClassVar[list[str]]
 
 
 @dataclass(frozen=True)
-class Evaluator:
-    """Computes a task's metrics and their intervals on labelled samples.
+class ErrorAnalysis:
+    """What the report shows of a validation."""
 
-    For retrieval, the scores are a `Matches.table`.
+    truth: list[str]
+    decisions: list[str]
+    errors: np.ndarray
+    """How wrong each sample's decision is, from 0."""
+    confusion: dict[str, Any] | None = None
+    curves: dict[str, Any] = field(default_factory=dict)
+
+
+class SampleRows(NamedTuple):
+    """What `evaluate --out` writes of each sample."""
+
+    truth: list[str]
+    decisions: list[str]
+    losses: np.ndarray
+    scores: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Evaluator(ABC):
+    """Computes a task's metrics and their intervals on labelled samples. `Task.evaluator` makes one.
+
+    In this class, each metric is the mean of a value for each sample. A threshold is *cross-fitted*: each sample is
+    decided at the one that is best on the other folds of `Cases.parts`.
     """
 
-    task: Task
-    target: LabelSpace
+    settings: TaskSection
     cases: Cases
+    task: HasMetrics
 
-    @cached_property
-    def y_true(self) -> np.ndarray:
-        return as_scores(self.target, self.cases.truth)
+    @property
+    def metric_names(self) -> list[str]:
+        """Those to compute. The first decides what is best."""
+        return self.settings.metrics or self.task.default_metrics
 
-    @cached_property
-    def _draws(self) -> Draws:
-        return Draws.bootstrap(self.cases)
+    @abstractmethod
+    def losses(self, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        """How badly each sample was predicted. NaN for a sample without a label."""
 
-    @cached_property
-    def firsts(self) -> np.ndarray:
-        """A sample of each row that the metrics count."""
-        members = self.cases.members
-        return np.arange(len(self.cases)) if members is None else np.unique(members, return_index=True)[1]
+    @abstractmethod
+    def sample_rows(self, tables: list[np.ndarray], best: int, thresholds: np.ndarray) -> SampleRows:
+        """Describe each sample, from one or several runs' scores. The `thresholds` are the `best` run's."""
 
-    def among(self, rows: np.ndarray) -> "Evaluator":
-        return replace(self, cases=self.cases.take(rows))
+    def sample_values(self, name: str, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        """Each sample's value of a metric that is their mean."""
+        return self.losses(scores, thresholds)
+
+    def analyse(self, scores: np.ndarray, held_out: np.ndarray) -> ErrorAnalysis:
+        """The mistakes are those of `scores`, which the final weights gave. The figures are those of `held_out`."""
+        rows = self.sample_rows([scores], 0, self.held_out_thresholds(scores))
+        return ErrorAnalysis(rows.truth, rows.decisions, rows.losses)
 
     def threshold(self, scores: np.ndarray, without: int | None = None) -> float | None:
-        """The best on all samples, or `without` one part. None for a task that has none."""
-        if self.task.kind not in (*YES_OR_NO, "retrieval"):
-            return None
-        if not (rows := self.cases.parts != without).any():
-            return 0.5
-        if self.task.kind == "retrieval":
-            return best_threshold(Matches.of_table(scores[rows]), self.cases.truth[rows, 0])
-        return tuned_threshold(self.target, *(part[rows[self.firsts]] for part in self._compared(scores)))
+        """The best on all samples, or `without` one fold. None for a task that has none."""
+        return None
+
+    @property
+    def needs_thresholds(self) -> bool:
+        """Whether a metric depends on a tuned threshold."""
+        return False
+
+    def stored(self, scores: np.ndarray, threshold: float) -> np.ndarray:
+        """The scores as predictions.csv gives them back, so that `evaluate` finds the figures that `train` did."""
+        return scores
+
+    def metric(self, name: str) -> Metric:
+        return self.task.metrics.get(name_of(name)) or plugin_metric(name)
+
+    @property
+    def sign(self) -> int:
+        """1 if more of the first metric is better, and -1 if less is."""
+        return -1 if self.metric(self.metric_names[0]).lower_is_better else 1
+
+    @cached_property
+    def draws(self) -> Draws:
+        return Draws.bootstrap(self.cases)
+
+    def among(self: Self, rows: np.ndarray) -> Self:
+        return replace(self, cases=self.cases.take(rows))
 
     def held_out_thresholds(self, scores: np.ndarray | list[np.ndarray]) -> np.ndarray:
-        """Each sample's cross-fitted threshold: the best on the other parts. A list has scores for each part."""
-        if not (self.task.kind == "retrieval" or (self.task.kind in YES_OR_NO and "f1" in self.task.metric_names)):
+        """Each sample's cross-fitted threshold. A list has scores for each fold."""
+        if not self.needs_thresholds:
             return np.full(len(self.cases), 0.5)
-        parts = self.cases.parts
-        tables = scores if isinstance(scores, list) else [scores] * (parts.max() + 1)
-        return np.array([self.threshold(table, part) for part, table in enumerate(tables)])[parts]
-
-    def measure(self, scores: np.ndarray) -> dict[str, float]:
-        """The task's metrics but `loss`, with cross-fitted thresholds. One that the samples leave undefined is NaN."""
-        names = [name for name in self.task.metric_names if name != "loss"]
-        of_targets = for_each_target(names, self.target)
-        if not np.isfinite(scores).all():
-            return dict.fromkeys([*map(str, names), *of_targets], math.nan)
-        thresholds = self.held_out_thresholds(scores)
-        values = {str(name): self.value(name, scores, thresholds) for name in names}
-        for label, (name, place, part) in of_targets.items():
-            values[label] = self._of_target(place, part).value(name, scores[:, place], thresholds)
-        return values
+        folds = self.cases.parts
+        tables = scores if isinstance(scores, list) else [scores] * (folds.max() + 1)
+        return np.array([self.threshold(table, fold) for fold, table in enumerate(tables)])[folds]
 
     def tuned(self, scores: np.ndarray) -> dict[str, float]:
         """The `threshold` for new data, which is the best on all samples. Empty for a task that has none."""
         threshold = self.threshold(scores) if np.isfinite(scores).all() else None
         return {} if threshold is None else {"threshold": threshold}
 
-    def value(self, name: str, scores: np.ndarray, thresholds: np.ndarray) -> float:
-        """One metric, without the work that its interval takes."""
-        if name == "loss" or self.task.kind == "retrieval":
-            values = self._of_samples(name, scores, thresholds)
-            return math.nan if np.isnan(values).all() else float(np.nanmean(values))
-        name, y_true, scores = self._decided(name, scores, thresholds)
-        return one_metric(name, self.target, y_true, scores)
+    @property
+    def reported(self) -> dict[str, str]:
+        """The metrics by the names under which they are reported."""
+        return {str(name): name for name in self.metric_names}
 
-    def losses(self, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-        """Each sample's loss. For retrieval, that is what it lacks of a MAP@5 of 1."""
-        if self.task.kind == "retrieval":
-            return 1 - Matches.of_table(scores).with_new(thresholds).precisions(self.cases.truth[:, 0])
-        return sample_losses(self.target, self.y_true, scores)
+    def measure(self, scores: np.ndarray) -> dict[str, float]:
+        """The task's metrics but `loss`, with cross-fitted thresholds. One that the samples leave undefined is NaN."""
+        labels = [label for label in self.reported if label != "loss"]
+        if not np.isfinite(scores).all():
+            return dict.fromkeys(labels, math.nan)
+        thresholds = self.held_out_thresholds(scores)
+        return {label: self.value(label, scores, thresholds) for label in labels}
 
-    def estimate(self, name: str, scores: np.ndarray, thresholds: np.ndarray) -> Estimate:
-        if name == "loss" or self.task.kind == "retrieval":
-            means = self._draws.means(self._of_samples(name, scores, thresholds)[:, None])[:, 0]
-            return Estimate(float(means[0]), means)
-        name, y_true, scores = self._decided(name, scores, thresholds)
-        return Estimate(
-            one_metric(name, self.target, y_true, scores),
-            resampled(name, self.target, y_true, scores, self._draws.of_rows(self.firsts)),
-        )
+    def value(self, label: str, scores: np.ndarray, thresholds: np.ndarray) -> float:
+        """One of the `reported` metrics, or `loss`, without the work that its interval takes."""
+        values = self.sample_values(label, scores, thresholds)
+        return math.nan if np.isnan(values).all() else float(np.nanmean(values))
 
-    def _of_samples(self, name: str, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-        """Each sample's loss, or for retrieval its precision."""
-        losses = self.losses(scores, thresholds)
-        return losses if name == "loss" else 1 - losses
-
-    def _decided(self, name: str, scores: np.ndarray, thresholds: np.ndarray) -> tuple[str, np.ndarray, np.ndarray]:
-        """The metric to compute and its pooled arguments. F1 takes decisions, and of those pF1 is F1."""
-        y_true, scores = self._compared(scores)
-        if name == "f1" and self.task.kind in YES_OR_NO:
-            return "pf1", y_true, (scores >= thresholds[self.firsts, None]).astype(np.float64)
-        return name, y_true, scores
+    def estimate(self, label: str, scores: np.ndarray, thresholds: np.ndarray) -> Estimate:
+        means = self.draws.means(self.sample_values(label, scores, thresholds)[:, None])[:, 0]
+        return Estimate(float(means[0]), means)
 
     def estimates(self, scores: np.ndarray, thresholds: np.ndarray) -> dict[str, Estimate]:
-        found = {str(name): self.estimate(name, scores, thresholds) for name in self.task.metric_names}
-        for label, (name, place, part) in for_each_target(self.task.metric_names, self.target).items():
-            found[label] = self._of_target(place, part).estimate(name, scores[:, place], thresholds)
-        return found
+        return {label: self.estimate(label, scores, thresholds) for label in self.reported}
 
     def intervals(self, estimates: dict[str, Estimate]) -> dict[str, Interval]:
-        names = self.task.metric_names
-        metrics = {label: each[0] for label, each in for_each_target(names, self.target).items()}
-        metrics |= {str(name): name for name in names}
-        return {label: self._interval(metrics.get(label, label), each) for label, each in estimates.items()}
+        return {
+            label: self._interval(self.metric(self.reported.get(label, label)), each)
+            for label, each in estimates.items()
+        }
 
-    def _of_target(self, place: slice, part: LabelSpace) -> "Evaluator":
-        return Evaluator(self.task, part, replace(self.cases, truth=self.cases.truth[:, place]))
+    def without_each_fold(self, scores: np.ndarray) -> np.ndarray:
+        """What a choice goes by: the first metric on all samples, and then without each fold in turn."""
+        name, draws = self.metric_names[0], Draws.leaving_out(self.cases.parts)
+        if not self.needs_thresholds:
+            return draws.means(self.sample_values(name, scores, self.held_out_thresholds(scores))[:, None])[:, 0]
+        cuts = (self.threshold(scores, fold) for fold in range(-1, len(draws.weights) - 1))
+        values = [self.sample_values(name, scores, np.full(len(scores), cut)) for cut in cuts]
+        return draws.means(np.column_stack(values)).diagonal()
 
-    def without_each_part(self, scores: np.ndarray) -> np.ndarray:
-        """What a choice goes by: the first metric on all samples, and then without each part in turn."""
-        name, draws = self.task.metric_names[0], Draws.leaving_out(self.cases.parts)
-        if self.task.kind == "retrieval":
-            cuts = (self.threshold(scores, part) for part in range(-1, len(draws.weights) - 1))
-            losses = np.column_stack([self.losses(scores, np.full(len(scores), cut)) for cut in cuts])
-            return 1 - draws.means(losses).diagonal()
-        if name == "loss":
-            return draws.means(sample_losses(self.target, self.y_true, scores)[:, None])[:, 0]
-        return resampled(name, self.target, *self._compared(scores), draws.of_rows(self.firsts))
+    def witnesses(self, metric: Metric) -> int:
+        """The number of unrelated groups in which a mistake could have shown."""
+        return self.cases.unit_count
 
-    def _compared(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self.cases.members is None:
-            return self.y_true, scores
-        return compared(self.task, self.target, self.cases.truth, scores, self.cases.members)
-
-    def _interval(self, name: str, estimate: Estimate) -> Interval:
+    def _interval(self, metric: Metric, estimate: Estimate) -> Interval:
         """No draw holds a mistake that the samples lack. So a flawless share gets the binomial's exact bound."""
         interval = estimate.interval()
-        if not is_share(name):
+        if not metric.is_share:
             return interval
-        unseen = 1 - TAIL ** (1 / self._witnesses(name)) if interval.high - interval.low < 1e-6 else 0
+        unseen = 1 - TAIL ** (1 / self.witnesses(metric)) if interval.high - interval.low < 1e-6 else 0
         low, high = np.clip([interval.low - unseen, interval.high + unseen], 0, 1).tolist()
         return Interval(interval.value, low, high)
 
-    def _witnesses(self, name: str) -> int:
-        """The units in which a mistake could have shown: for most metrics, those of the rarest class."""
-        if name_of(name) in ("accuracy", "map5", "top_k"):
-            return self.cases.unit_count
-        truth = yes_or_no(self.target, self.y_true, self.y_true)[0]
-        known = ~np.isnan(self.y_true[:, -truth.shape[1] :])
-        sides = np.hstack([truth & known, ~truth & known]).T
-        return min((len(set(self.cases.units[column])) for column in sides if column.any()), default=1)
+
+class AveragingEvaluator(Evaluator):
+    """The evaluator of a task whose scores can be averaged, so that runs can be blended."""
+
+    @property
+    @abstractmethod
+    def y_true(self) -> np.ndarray:
+        """The scores of a model that is never wrong. NaN where a label is blank."""
+
+    @abstractmethod
+    def residuals(self, scores: np.ndarray) -> np.ndarray:
+        """The errors that a blend's weights are fitted to."""
+
+    @property
+    def ranked_columns(self) -> int:
+        """How many of the last columns of scores may be blended by their ranks."""
+        return 0
+
+    def fit_temperature(self, scores: np.ndarray, rows: np.ndarray) -> float | None:
+        """The temperature with the least loss on these rows. None unless the scores are probabilities."""
+        return None
+
+    def tempered(self, scores: np.ndarray, temperature: float) -> np.ndarray:
+        return scores

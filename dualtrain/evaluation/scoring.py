@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.data.targets import LabelSpace
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.loader import Loader, Request
 from dualtrain.loading.requests import scoring_requests
@@ -25,20 +24,6 @@ class Scores:
     values: np.ndarray
     """Logits or features."""
     readable: np.ndarray
-
-
-def to_scores(target: LabelSpace, logits: Tensor, scale: LabelSpace | None = None) -> Tensor:
-    """[N, names]: probabilities, or values standardised as those of `scale` are. It also runs on a device."""
-    own = logits[:, : target.outputs]
-    if target.kind == "regression":
-        scale = scale or target
-        ratios, offsets = np.divide(target.spreads, scale.spreads), (target.means - scale.means) / scale.spreads
-        return own * own.new_tensor(ratios.tolist()) + own.new_tensor(offsets.tolist())
-    if target.kind == "binary":
-        return torch.cat([-own, own], 1).sigmoid()
-    if target.kind == "multitarget":
-        return torch.cat([each.softmax(1) for each in own.split(target.sizes, 1)], 1)
-    return own.sigmoid() if target.kind == "multilabel" else own.softmax(1)
 
 
 def score(
@@ -107,7 +92,7 @@ def _gathered(passes: _Passes, backend: Backend, flags: Callable[[], list[float]
     previous = None
     for counts, weights, outputs in passes:
         raised = backend.constant([counts, *flags()]).expand(len(weights), -1)
-        rows = torch.cat([raised[:, :1], weights[:, None], raised[:, 1:], outputs], dim=1)
+        rows = torch.cat([raised[:, :1], weights[:, None], raised[:, 1:], outputs.flatten(1)], dim=1)
         del raised, weights, outputs
         gathered = backend.download(backend.gather(rows))
         if previous is not None:

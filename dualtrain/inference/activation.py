@@ -20,6 +20,7 @@ from dualtrain.models.heads import needs_task_head
 from dualtrain.packing.regions.maps import Region, bounds, thumbnail
 from dualtrain.reporting.heat import laid_over
 from dualtrain.system.addresses import absolute
+from dualtrain.tasks.vector import vector_task
 
 _MAP_SIDE = 256
 _SHARE_OF_PEAK = 0.5
@@ -59,9 +60,8 @@ class ActivationMaps:
         with torch.no_grad():
             logits = self._local_logits(self._network.images(batch))
         # Evidence for any class over the others, beyond what the image shows everywhere. No label enters.
-        logits = logits[..., : self._run.encoding.main.outputs]
-        if self._run.encoding.main.indexed:
-            logits = logits - logits.mean(2, keepdim=True)
+        task = vector_task(self._run.encoding.main, "--roi-run")
+        logits = task.contrast(logits[..., : task.outputs])
         saliency = (logits - logits.flatten(0, 1).median(0).values).amax(2).clamp(min=0).numpy()
         window = batch.windows[0, 0].numpy() / np.tile(batch.sizes[0, 0].numpy(), 2)
         interest = laid_over(saliency, window, (_MAP_SIDE, _MAP_SIDE))

@@ -8,21 +8,20 @@ import numpy as np
 
 from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.targets import LabelSpace
 from dualtrain.dataframes import Frame
 from dualtrain.errors import UserError
-from dualtrain.evaluation.retrieval import Gallery, Matches, match
-from dualtrain.evaluation.scores import in_units
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.job import InferenceJob, Outputs
 from dualtrain.inference.thresholds import choose_threshold
 from dualtrain.inference.trained import TrainedRun
-from dualtrain.recipe.task import Task
+from dualtrain.recipe.task import TaskSection
 from dualtrain.recipe.values import ImageSizeLike, listed
 from dualtrain.runs.blend_file import SavedBlend, is_blend, read_blend
 from dualtrain.runs.gallery import read_gallery
 from dualtrain.runs.reading import begun_runs
 from dualtrain.system.addresses import check_paths
+from dualtrain.tasks.base import Gallery, Task
+from dualtrain.tasks.vector import vector_task
 
 Runs = str | Path | Sequence[str | Path]
 
@@ -51,7 +50,7 @@ class Ensemble:
         pairs = [(place, run) for place, address in enumerate(addresses) for run in begun_runs(address)]
         runs = [TrainedRun(address, image_size) for _, address in pairs]
         for run in runs:
-            if (run.encoding.main.kind, run.card.classes) != (runs[0].encoding.main.kind, runs[0].card.classes):
+            if not run.encoding.main.predicts_as(runs[0].encoding.main):
                 raise UserError(
                     f"{run.address} has another task or other classes than {runs[0].address}: leave one out."
                 )
@@ -60,11 +59,11 @@ class Ensemble:
         return cls(runs, [place if saved else 0 for place, _ in pairs], saved, flips or "none")
 
     @property
-    def task(self) -> Task:
+    def settings(self) -> TaskSection:
         return self.runs[0].recipe.task
 
     @property
-    def target(self) -> LabelSpace:
+    def task(self) -> Task:
         return self.runs[0].encoding.main
 
     def on(self, input: str | Path | Frame | Dataset, options: RawOptions) -> InferenceJob:
@@ -74,21 +73,20 @@ class Ensemble:
         return choose_threshold(self.runs, given, self.saved.threshold if self.saved else None)
 
     def galleries(self) -> list[Gallery]:
-        return [read_gallery(run.folder) for run in self.runs]
+        """Each run's, if its task uses one."""
+        return [read_gallery(run.folder) for run in self.runs] if self.task.uses_gallery else []
 
-    def scores(self, outputs: Outputs) -> np.ndarray:
+    def scores(self, outputs: Outputs, galleries: list[Gallery]) -> np.ndarray:
         """An unreadable sample's are NaN."""
-        values = outputs.values
-        scores = self.saved.blend(self.target, values).astype(np.float32) if self.saved else values[0]
-        scores = in_units(self.target, scores)
+        values = [np.where(outputs.readable[:, None], each, 0) for each in outputs.values]
+        if self.saved:
+            blend, task = self.saved.blend, vector_task(self.task, "A blend")
+            values = [task.tempered(blend(values), blend.temperature).astype(np.float32)]
+        scores = self.task.scores(values, galleries)
         scores[~outputs.readable] = np.nan
         return scores
 
     @property
     def prior(self) -> np.ndarray:
-        """The scores of a sample of which nothing is known: the training set's means."""
-        return np.mean([run.encoding.main.means for run in self.runs], 0)
-
-
-def matches_of(outputs: Outputs, galleries: list[Gallery]) -> Matches:
-    return match([values * outputs.readable[:, None] for values in outputs.values], galleries)
+        """The scores of a sample of which nothing is known."""
+        return np.mean([run.encoding.main.prior for run in self.runs], 0)

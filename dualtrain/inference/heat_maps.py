@@ -11,8 +11,6 @@ import torch
 from PIL import Image
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.evaluation.scores import in_units
-from dualtrain.evaluation.scoring import to_scores
 from dualtrain.images.false_colour import in_colour, stretched
 from dualtrain.inference.job import InferenceJob, loader_for
 from dualtrain.inference.originals import PICTURE_SIDE, Original, stored_originals
@@ -25,6 +23,7 @@ from dualtrain.models.saliency import find_saliency, logits_of
 from dualtrain.packing.regions.maps import thumbnail
 from dualtrain.recipe.schema import Hardware
 from dualtrain.reporting.heat import laid_over
+from dualtrain.tasks.vector import vector_task
 
 _FEW_PIXELS = 12
 
@@ -47,7 +46,8 @@ class Drawing:
 def drawings(inference_job: InferenceJob, name: int | None, backend: Backend) -> Iterator[Drawing]:
     """The mean of the members, which are folds of one run. Unreadable samples are left out."""
     (group,), members = inference_job.groups, list(inference_job.members)
-    networks, target, source = [member.network(backend) for member in members], members[0].encoding.main, group.source
+    task, source = vector_task(members[0].encoding.main, "explain"), group.source
+    networks = [member.network(backend) for member in members]
     edges = np.cumsum([0, *(member.encoding.input_width for member in members)]).tolist()
     whole, is_data = bool(source.shapes.bag and source.shapes.bag.scores_all), members[0].packing.bands is not None
     with closing(loader_for(source, members, Hardware(), backend, 1)) as loader:
@@ -63,17 +63,17 @@ def drawings(inference_job: InferenceJob, name: int | None, backend: Backend) ->
             if not windows:
                 continue
             own, chosen = [partial(parts, request, member) for member in range(len(members))], name
-            if chosen is None and len(members) > 1 and target.kind not in ("binary", "regression"):
+            if chosen is None and len(members) > 1 and task.explained_name is None:
                 tables = [
-                    to_scores(target, logits_of(network, each)) for network, each in zip(networks, own, strict=True)
+                    members[0].encoding.activate(logits_of(network, each))
+                    for network, each in zip(networks, own, strict=True)
                 ]
                 chosen = int(torch.cat(tables).mean(0).argmax())
-            found = [find_saliency(network, each, target, chosen) for network, each in zip(networks, own, strict=True)]
-            tables = [
-                to_scores(member.encoding.main, each.logits, target)
-                for member, each in zip(members, found, strict=True)
-            ]
-            score = in_units(target, torch.stack(tables).mean(0).cpu().numpy())[0, found[0].name]
+            found = [find_saliency(network, each, task, chosen) for network, each in zip(networks, own, strict=True)]
+            tables = [member.encoding.activate(each.logits, task) for member, each in zip(members, found, strict=True)]
+            mean = torch.stack(tables).mean(0).cpu().numpy()
+            # With a gallery, what is explained is the classifier that was trained.
+            score = (mean if task.uses_gallery else task.scores([mean], []))[0, found[0].name]
             seen = dict(zip(windows, zip(windows.values(), *(each.maps for each in found), strict=True), strict=True))
             views = map(seen.get, count())
             originals = source.originals(sample) if isinstance(source, RawSamples) else stored_originals(source, sample)

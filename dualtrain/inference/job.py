@@ -15,7 +15,7 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.data.inputs import encode_inputs
 from dualtrain.dataframes import Frame
 from dualtrain.errors import RunError, UserError
-from dualtrain.evaluation.scoring import score, to_scores
+from dualtrain.evaluation.scoring import score
 from dualtrain.inference.inputs import RawOptions, open_input
 from dualtrain.inference.raw import RawLoader, RawSamples
 from dualtrain.inference.trained import Member
@@ -50,7 +50,7 @@ def scoring_hardware(backend: str, precision: str, micro_batch: int | None, comm
 @dataclass(frozen=True)
 class Outputs:
     values: list[np.ndarray]
-    """Each member's features, or each team's mean scores, as `to_scores` gives them for the first member."""
+    """Each member's features, or each team's mean scores, as `Encoding.activate` gives them."""
     readable: np.ndarray
 
 
@@ -175,8 +175,10 @@ class InferenceJob:
                 if carried is not None:
                     left += [each[:, : carried_width(network.model)] for each in outputs]
                     outputs = [each[:, carried_width(network.model) :] for each in outputs]
-                scored = outputs if features else [to_scores(member.encoding.main, logits, scale) for logits in outputs]
-                results.setdefault(team, []).append(torch.stack(scored).mean(0))
+                if not features:
+                    encoding, flipped = member.encoding, zip(outputs, FLIPS[self.flips], strict=True)
+                    outputs = [encoding.main.unflipped(encoding.activate(each, scale), axes) for each, axes in flipped]
+                results.setdefault(team, []).append(torch.stack(outputs).mean(0))
             widths[:] = [each[0].shape[1] for each in results.values()]
             return torch.cat([*left, *(torch.stack(each).sum(0) for each in results.values())], 1)
 
@@ -188,7 +190,7 @@ class InferenceJob:
         with closing(loader_for(group.source, members, hardware, backend, micro_batch)) as loader:
             replayed = backend.replayed(lambda *parts: forward(*batch_and_rest(parts)), [], "a pass")
             scores = score(
-                lambda batch, *carried: replayed(*batch, *carried),
+                lambda batch, *carried: replayed(*batch.tensors(), *carried),
                 backend,
                 loader,
                 samples,

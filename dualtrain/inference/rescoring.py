@@ -11,13 +11,11 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.known_labels import read_known
 from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.tables.cells import Columns
 from dualtrain.dataframes import Frame
 from dualtrain.errors import UserError
-from dualtrain.evaluation.retrieval import NEW
-from dualtrain.inference.ensemble import Ensemble, matches_of
+from dualtrain.inference.ensemble import Ensemble
 from dualtrain.inference.inputs import RawOptions, identities_of
 from dualtrain.inference.job import InferenceJob
 from dualtrain.plugin_guard import with_plugins
@@ -28,6 +26,8 @@ from dualtrain.runs.lineage_file import lineage_of
 from dualtrain.runs.reading import begun_runs
 from dualtrain.runs.truth import cases_of
 from dualtrain.runs.validated import Scored, own_data, stored_fold
+from dualtrain.tasks.base import INPUT, LabelColumns
+from dualtrain.tasks.vector import VectorTask
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,8 @@ class Scoring:
     """The ids of the samples that its weights have seen."""
 
     def run(self, hardware: Hardware, backend: Backend) -> Scored:
-        retrieves = self.ensemble.task.kind == "retrieval"
-        outputs = self.inference_job.outputs(hardware, backend, features=retrieves)
-        scores = matches_of(outputs, self.ensemble.galleries()).table if retrieves else self.ensemble.scores(outputs)
+        outputs = self.inference_job.outputs(hardware, backend, features=self.ensemble.task.uses_gallery)
+        scores = self.ensemble.scores(outputs, self.ensemble.galleries())
         return replace(self.blank, scores=scores, readable=outputs.readable)
 
 
@@ -69,7 +68,7 @@ def on_input(
     ensemble: Ensemble, name: str, input: str | Path | Frame, options: RawOptions, label: list[str]
 ) -> Scoring:
     """`label` names other columns than those of training."""
-    inference_job, recipe, target = ensemble.on(input, options), ensemble.runs[0].recipe, ensemble.target
+    inference_job, recipe, task = ensemble.on(input, options), ensemble.runs[0].recipe, ensemble.task
     source, trained = inference_job.source, listed(recipe.data.label)
     if label and len(label) != len(trained):
         raise UserError(f"--label names {len(label)} column(s), and {name} was trained on {', '.join(trained)}.")
@@ -77,9 +76,10 @@ def on_input(
         tell([], [f"--input has no column {trained[0]}, so the labels are taken from its column label."])
         label = ["label"]
     maps = _renamed(recipe.data.label_map, dict(zip(trained, label, strict=False)))
-    classes = {*target.names, *(name for _, part in target.parts for name in part.names)}
+    subtasks = task.subtasks.values() if isinstance(task, VectorTask) else ()
+    classes = {*task.names, *(name for _, subtask in subtasks for name in subtask.names)}
     cells = LabelCells(source, recipe.data.model_copy(update={"label_map": maps}), label or trained, classes, True)
-    truth = cells.masked(read_known(cells, cells.main, target, recipe.task))
+    truth = cells.masked(task.read_known(LabelColumns(cells, cells.main, INPUT, recipe.task)))
     samples = np.flatnonzero(~np.isnan(truth).all(1))
     if not len(samples):
         raise UserError(
@@ -87,8 +87,8 @@ def on_input(
         )
     if blank := len(truth) - len(samples):
         tell([f"{blank:,} of the {len(truth):,} samples have no label, and are left out."])
-    if target.kind == "retrieval":
-        truth = np.where(np.isin(truth, np.concatenate([each.identities for each in ensemble.galleries()])), truth, NEW)
+    if galleries := ensemble.galleries():
+        truth = task.held_out_truth(truth, np.concatenate([each.identities for each in galleries]))
     identities = identities_of(source)
     lineages = [lineage_of(run.address, source if isinstance(source, Dataset) else None) for run in ensemble.runs]
     seen = identities.trained_by_any(usage for lineage in lineages for usage in lineage)
@@ -104,7 +104,7 @@ def on_input(
     else:
         with suppress(UserError):  # Without one that other samples chose, it is cross-fitted on the input.
             threshold = ensemble.threshold("saved")
-    scored = Scored(name, recipe, target, cases, np.empty(0), np.empty(0), threshold)
+    scored = Scored(name, recipe, task, cases, np.empty(0), np.empty(0), threshold)
     return Scoring(ensemble, replace(inference_job, samples=samples), scored, frozenset(cases.ids[seen[samples]]))
 
 

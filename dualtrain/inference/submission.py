@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -9,10 +10,10 @@ import pyarrow as pa
 
 from dualtrain.console import tell
 from dualtrain.data.tables.table import FRAME, read_table
-from dualtrain.data.targets import LabelSpace
 from dualtrain.dataframes import Frame, is_frame
 from dualtrain.errors import UserError
-from dualtrain.runs.predictions import Predictions
+from dualtrain.tasks.predictions import Predictions
+from dualtrain.tasks.vector import VectorTask
 
 
 @dataclass(frozen=True)
@@ -45,19 +46,18 @@ class Submission:
             f"samples' ids look like {ids[0]}. Check --input, or give --pool-by."
         )
 
-    def sources(self, target: LabelSpace, thresholded: bool) -> list[int | str | None]:
+    def sources(self, task: VectorTask, thresholded: bool) -> list[int | str | None]:
         """What fills each column: the place of a score, the name of a target, or None for the prediction."""
-        wanted = self.header[1:]
-        targets, places = _matching(wanted, target.columns), _matching(wanted, target.names)
+        wanted, columns = self.header[1:], list(task.subtasks)
+        targets, places = _matching(wanted, columns), _matching(wanted, task.names)
         if None not in targets:
-            return [target.columns[place or 0] for place in targets]
-        if len(wanted) == 1 and target.kind == "binary":
-            return [None if thresholded else 1 if places[0] is None else places[0]]
-        if len(wanted) == 1 and (target.kind != "regression" or len(target.names) == 1) and places[0] is None:
-            return [None]
+            return [columns[place or 0] for place in targets]
+        if len(wanted) == 1 and (task.averages_scores or places[0] is None):
+            with suppress(LookupError):
+                return [task.submitted(places[0], thresholded)]
         unknown = [name for name, place in zip(wanted, places, strict=True) if place is None]
-        if unknown or target.kind == "retrieval":
-            known = ", ".join((target.columns or target.names)[:10])
+        if unknown or not task.averages_scores:
+            known = ", ".join((columns or task.names)[:10])
             raise UserError(
                 f"--like {self.address} has a column {(unknown or wanted)[0]}, and the run predicts {known}."
             )

@@ -16,14 +16,16 @@ from dualtrain.system.addresses import absolute, base_name
 
 def choose_threshold(runs: list[TrainedRun], given: float | str | None, tuned: float | None = None) -> float:
     """`tuned` is a blend's."""
-    kind = runs[0].recipe.task.kind
-    if given is not None and kind in ("multiclass", "multitarget", "regression"):
-        raise UserError(f"--threshold does not apply to a {kind} run.")
-    if given == "saved" or (given is None and kind == "retrieval"):
+    task = runs[0].encoding.main
+    if given is None and task.default_threshold is not None:
+        return task.default_threshold
+    if task.threshold_range is None:
+        raise UserError(f"--threshold does not apply to a {task.kind} run.")
+    if given in (None, "saved"):
         return float(np.mean([_tuned(folder) for folder in _validated(runs)]) if tuned is None else tuned)
-    value, lowest = 0.5 if given is None else number(str(given)), -1 if kind == "retrieval" else 0
-    if value is None or math.isnan(value) or not lowest <= value <= 1:
-        raise UserError(f"--threshold is {given!r}: expected saved, or a number from {lowest} to 1.")
+    value, (lowest, highest) = number(str(given)), task.threshold_range
+    if value is None or math.isnan(value) or not lowest <= value <= highest:
+        raise UserError(f"--threshold is {given!r}: expected saved, or a number from {lowest} to {highest}.")
     return value
 
 

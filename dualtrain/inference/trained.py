@@ -8,7 +8,6 @@ from torch import nn
 
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
-from dualtrain.data.labels import Encoding
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import ImageShapes
@@ -20,6 +19,7 @@ from dualtrain.recipe.schema import Recipe, Views
 from dualtrain.recipe.values import ImageSizeLike, parse_image_size
 from dualtrain.runs.initial_weights import load_initial_weights
 from dualtrain.runs.trained_weights import trained_run
+from dualtrain.tasks.encoding import Encoding
 
 
 class TrainedRun:
@@ -92,7 +92,7 @@ class Backbone:
         pool = "mean" if recipe.model.view_pool == "attention" else recipe.model.view_pool
         model = recipe.model.model_copy(update={"embedding": None, "arcface": None, "view_pool": pool})
         plain = recipe.stage_recipes()[-1].model_copy(update={"model": model})
-        encoding = Encoding(Encoding.assumed(recipe, 2).targets, scales=shapes.scales)
+        encoding = Encoding(Encoding.assumed(recipe, 2).tasks, scales=shapes.scales)
         return cls(address, plain, encoding, packing, shapes.views)
 
     def network(self, backend: Backend) -> Network:

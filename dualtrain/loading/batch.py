@@ -1,6 +1,6 @@
 """The record that travels from the loader to the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,19 +15,29 @@ class Batch(NamedTuple):
     """float32 [N, views, 2]: the height and width that each image fills."""
     windows: Tensor
     """float32 [N, views, 4]: top, left, height and width of what the model sees. Negative extents mirror."""
-    targets: Tensor
-    """float32 [N, target columns], with NaN for a blank one."""
     weights: Tensor
     """float32 [N]: 0 for an unreadable sample and for the filling of a last batch."""
     inputs: Tensor
     """float32 [N, at least 1]: the encoded `data.inputs`."""
     draws: Tensor
     """float32 [N, views, draws.WIDTH]: how each view is augmented."""
+    targets: dict[str, Tensor]
+    """float32 [N, ...] in the `Encoding.target_shapes`, with NaN for a blank label. Empty outside training."""
+
+    def tensors(self) -> list[Tensor]:
+        return [*self[:-1], *self.targets.values()]
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], target_names: Iterable[str] = ()) -> "Batch":
+        """Undo `tensors`, for a replayed function, which takes nothing but tensors."""
+        own: Any = tensors[: len(cls._fields) - 1]
+        return cls._make([*own, dict(zip(target_names, tensors[len(own) :], strict=True))])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(*map(function, self))
+        return Batch.of(list(map(function, self.tensors())), self.targets)
 
 
 def batch_and_rest(tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    """Split tensors into a `Batch` and the rest, for a replayed function, which takes nothing but tensors."""
-    return Batch(*tensors[: len(Batch._fields)]), *tensors[len(Batch._fields) :]
+    """Split tensors into a `Batch` without targets, and the rest."""
+    count = len(Batch._fields) - 1
+    return Batch.of(tensors[:count]), *tensors[count:]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dualtrain.data.randomness import Stream, uniform
-from dualtrain.recipe.schema import Augment, Fit, Recipe
+from dualtrain.recipe.augment import Augment
+from dualtrain.recipe.schema import Fit, Recipe
 
 _MAX_LOG_ASPECT = np.log(4 / 3)
 

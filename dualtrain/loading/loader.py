@@ -6,7 +6,7 @@ copy of the index, and nothing left behind when a run dies.
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Request:
     samples: np.ndarray
     windows: np.ndarray
     """In the pixels of the stored images."""
-    targets: np.ndarray
+    targets: dict[str, np.ndarray]
     wanted: np.ndarray
     """False for the filling of a last batch, which is not read."""
     inputs: np.ndarray | None = None
@@ -50,13 +50,20 @@ class Request:
     """False while more parts of the same samples follow."""
 
 
-def empty_batch(canvas: Canvas, count: int, allocate: Allocate, targets: int = 1, inputs: int = 0) -> Batch:
+def empty_batch(
+    canvas: Canvas,
+    count: int,
+    allocate: Allocate,
+    targets: Mapping[str, tuple[int, ...]] | None = None,
+    inputs: int = 0,
+) -> Batch:
+    """`targets` are the shapes of one sample's."""
     shape = (count, canvas.views, canvas.channels, canvas.height, canvas.width)
     return Batch(
         pixels=allocate(shape, torch.uint8 if canvas.bits == 8 else torch.int16),
         sizes=allocate((count, canvas.views, 2), torch.float32).zero_(),
         windows=allocate((count, canvas.views, 4), torch.float32).zero_(),
-        targets=allocate((count, targets), torch.float32).zero_(),
+        targets={name: allocate((count, *each), torch.float32).zero_() for name, each in (targets or {}).items()},
         weights=allocate((count,), torch.float32).zero_(),
         inputs=allocate((count, max(1, inputs)), torch.float32).zero_(),
         draws=allocate((count, canvas.views, draws.WIDTH), torch.float32).zero_(),
@@ -138,11 +145,12 @@ class Loader:
     def _start(self, request: Request) -> tuple[Batch, list[Future[None]]]:
         sizes = self._sizes(request.samples, request.views)
         reductions = self.framing.reductions(sizes)
-        targets = request.targets.reshape(len(sizes), -1)
+        shapes = {name: values.shape[1:] for name, values in request.targets.items()}
         inputs = 0 if request.inputs is None else request.inputs.shape[1]
-        batch = empty_batch(self.canvas, len(sizes), self._allocate, targets.shape[1], inputs)
+        batch = empty_batch(self.canvas, len(sizes), self._allocate, shapes, inputs)
         batch.windows.numpy()[:] = request.windows.reshape(len(sizes), -1, 4) / reductions[..., None]
-        for tensor, values in ((batch.targets, targets), (batch.inputs, request.inputs), (batch.draws, request.draws)):
+        targets = zip(batch.targets.values(), request.targets.values(), strict=True)
+        for tensor, values in (*targets, (batch.inputs, request.inputs), (batch.draws, request.draws)):
             if values is not None:
                 tensor.numpy()[:] = values
         pixels = batch.pixels.numpy().view(f"u{self.canvas.bits // 8}").transpose(0, 1, 3, 4, 2)

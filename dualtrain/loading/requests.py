@@ -16,7 +16,7 @@ class TrainingRequests:
     order: SampleOrder
     framing: Framing
     sizes: np.ndarray
-    targets: np.ndarray
+    targets: dict[str, np.ndarray]
     seed: int
     inputs: np.ndarray | None = None
 
@@ -30,7 +30,8 @@ class TrainingRequests:
                 mine = share.positions(index)
                 samples, inputs = batch[mine], None if self.inputs is None else self.inputs[batch[mine]]
                 wanted, place = np.ones(len(mine), bool), (self.seed, step, mine)
-                yield Request(samples, windows[mine], self.targets[samples], wanted, inputs, draws[mine], place)
+                targets = {name: values[samples] for name, values in self.targets.items()}
+                yield Request(samples, windows[mine], targets, wanted, inputs, draws[mine], place)
 
 
 def scoring_requests(
@@ -41,4 +42,4 @@ def scoring_requests(
         positions = share.positions(index)
         mine = samples[positions.clip(max=len(samples) - 1)]
         extra = None if inputs is None else inputs[mine]
-        yield Request(mine, framing.centred(sizes[mine]), np.zeros_like(mine), positions < len(samples), extra)
+        yield Request(mine, framing.centred(sizes[mine]), {}, positions < len(samples), extra)

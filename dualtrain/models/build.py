@@ -11,10 +11,9 @@ import torch
 from timm.models import get_pretrained_cfg, split_model_name_tag
 from torch import nn
 
-from dualtrain.data.labels import Encoding
 from dualtrain.errors import RunError, UserError, one_line, suggest
 from dualtrain.models.blocks import SkipPixels
-from dualtrain.models.heads import TASK_HEAD, TaskHead, needs_task_head
+from dualtrain.models.heads import DECODER, TASK_HEAD, ModelInterface, TaskHead, needs_task_head
 from dualtrain.models.origins import RESERVED_ARGUMENTS, as_architecture, is_stored, timm_name
 from dualtrain.plugins import check_plugin, registered
 from dualtrain.recipe.schema import Model, Recipe
@@ -50,13 +49,13 @@ def check_model(settings: Model) -> None:
 
 
 def model_arguments(
-    settings: Model, encoding: Encoding, sizes: Sequence[tuple[int, int]], views: int
+    settings: Model, encoding: ModelInterface, sizes: Sequence[tuple[int, int]], views: int
 ) -> dict[str, Any]:
     """What timm's or the plugin's function is called with."""
     headed = needs_task_head(settings, encoding, views)
     rates = {"drop_rate": 0 if headed else settings.dropout, "drop_path_rate": settings.drop_path}
     arguments: dict[str, Any] = {name: rate for name, rate in rates.items() if rate}
-    arguments |= {"num_classes": 0 if headed else encoding.outputs, **settings.args}
+    arguments |= {"num_classes": 0 if headed or encoding.has_decoder else encoding.outputs, **settings.args}
     if encoding.channels != 3:
         arguments["in_chans"] = encoding.channels
     config = None if registered("model", settings.name) else get_pretrained_cfg(settings.name)
@@ -67,9 +66,9 @@ def model_arguments(
     return arguments
 
 
-def timm_arguments(recipe: Recipe, encoding: Encoding, views: int) -> dict[str, Any] | None:
+def timm_arguments(recipe: Recipe, encoding: ModelInterface, views: int) -> dict[str, Any] | None:
     """The arguments for `timm.create_model`, or None unless that gives the whole of the trained model."""
-    if registered("model", recipe.model.name) or needs_task_head(recipe.model, encoding, views):
+    if registered("model", recipe.model.name) or needs_task_head(recipe.model, encoding, views) or encoding.has_decoder:
         return None
     sizes = [recipe.stage_recipes()[-1].train.image_size]
     settings = as_architecture(recipe.model)
@@ -80,7 +79,7 @@ def timm_arguments(recipe: Recipe, encoding: Encoding, views: int) -> dict[str, 
     return {"model_name": settings.name, **model_arguments(settings, encoding, sizes, views), **overlay}
 
 
-def own_scales(settings: Model, encoding: Encoding) -> dict[str, list[float]]:
+def own_scales(settings: Model, encoding: ModelInterface) -> dict[str, list[float]]:
     """What the data and the recipe change of the model's `pretrained_cfg`."""
     given, count = {key: each for key in ("mean", "std") if (each := getattr(settings, key))}, encoding.channels
     if any(len(each) not in (1, count) for each in given.values()):
@@ -90,7 +89,7 @@ def own_scales(settings: Model, encoding: Encoding) -> dict[str, list[float]]:
 
 def build_model(
     settings: Model,
-    encoding: Encoding,
+    encoding: ModelInterface,
     sizes: Sequence[tuple[int, int]],
     *,
     seed: int = 0,
@@ -102,6 +101,8 @@ def build_model(
     It is made for the last of the image `sizes`, and takes the others too if it can.
     """
     headed, own = needs_task_head(settings, encoding, views), registered("model", settings.name)
+    if headed and encoding.has_decoder:
+        raise UserError("This task has a head of its own. Remove data.views, data.inputs and the keys of model's head.")
     plain = as_architecture(settings)
     arguments = model_arguments(plain, encoding, sizes, views)
     create = own.function if own else partial(timm.create_model, timm_name(settings.name) if pretrained else plain.name)
@@ -111,7 +112,10 @@ def build_model(
             model: Any = create(pretrained=pretrained, **arguments)
             if not isinstance(model, nn.Module):
                 raise TypeError(f"it returns a {type(model).__name__}, not an nn.Module")
-            if headed:
+            if encoding.has_decoder:
+                stages: Any = model.feature_info
+                model.add_module(DECODER, encoding.decoder([each["num_chs"] for each in stages]))
+            elif headed:
                 hidden = getattr(model, "head_hidden_size", model.num_features)
                 features: Any = model.num_features if settings.pool == "gem" else hidden
                 model.add_module(TASK_HEAD, TaskHead(features, settings, encoding))

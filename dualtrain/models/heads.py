@@ -1,20 +1,42 @@
 """What follows the backbone when timm's own classifier is not enough. It runs in fp32."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dualtrain.data.labels import Encoding
 from dualtrain.recipe.schema import Model
 
 TASK_HEAD = "task_head"
 """The attribute of the timm model that holds it. The model's own classifier is then removed."""
+DECODER = "task_decoder"
+"""The attribute that holds a task's own head over the feature maps, in place of both."""
 _ATTENTION_WIDTH, _INPUT_WIDTH = 128, 64
 
 
-def needs_task_head(settings: Model, encoding: Encoding, views: int) -> bool:
+class ModelInterface(Protocol):
+    """What a model must take and give. A run's `Encoding` says it."""
+
+    @property
+    def channels(self) -> int: ...
+    @property
+    def scales(self) -> dict[str, list[float]] | None: ...
+    @property
+    def inputs(self) -> Sequence[object]: ...
+    @property
+    def input_width(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+    @property
+    def main_outputs(self) -> int: ...
+    @property
+    def has_decoder(self) -> bool: ...
+    def decoder(self, channels: list[int]) -> nn.Module | None: ...
+
+
+def needs_task_head(settings: Model, encoding: ModelInterface, views: int) -> bool:
     return bool(views > 1 or settings.pool == "gem" or settings.embedding or settings.arcface or encoding.inputs)
 
 
@@ -51,7 +73,7 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 class TaskHead(nn.Module):
-    def __init__(self, features: int, settings: Model, encoding: Encoding) -> None:
+    def __init__(self, features: int, settings: Model, encoding: ModelInterface) -> None:
         super().__init__()
         self._view_pool = settings.view_pool
         self.carried_width = features + 2
@@ -73,8 +95,8 @@ class TaskHead(nn.Module):
             features = width
         self.cosines, linear = None, encoding.outputs
         if arcface := settings.arcface:
-            self.cosines = CosineClassifier(features, encoding.main.outputs, arcface.subcenters, arcface.scale)
-            linear -= encoding.main.outputs
+            self.cosines = CosineClassifier(features, encoding.main_outputs, arcface.subcenters, arcface.scale)
+            linear -= encoding.main_outputs
         self.classifier = nn.Linear(features, linear) if linear else None
 
     def features(self, backbone: Tensor, present: Tensor, inputs: Tensor) -> Tensor:
@@ -124,7 +146,9 @@ def carried_width(model: nn.Module) -> int:
 
 def head_names(model: Any) -> set[str]:
     """The state that belongs to the task, not to the backbone."""
-    head = task_head(model) or (model.get_classifier() if hasattr(model, "get_classifier") else None)
+    head = getattr(model, DECODER, task_head(model))
+    if head is None and hasattr(model, "get_classifier"):
+        head = model.get_classifier()
     if head is None:  # A plugin's model: its last layer.
         head = [module for module in model.modules() if list(module.parameters(recurse=False))][-1]
     parts = head if isinstance(head, tuple) else [head]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dualtrain.backends.protocol import DTYPES, Backend, Traits
 from dualtrain.errors import UserError
 from dualtrain.loading.batch import Batch
-from dualtrain.models.heads import feature_cells, task_head
+from dualtrain.models.heads import DECODER, feature_cells, task_head
 from dualtrain.models.int8 import int8_activations
 from dualtrain.recipe.schema import Recipe
 from dualtrain.transforms.augment import augmented, blended
@@ -132,7 +132,9 @@ def run_model(
 
 def run_backbone(model: Any, images: Tensor, features: bool = False) -> Tensor:
     """All that sees one image at a time. Without a head of ours, that is the whole model."""
-    if (head := task_head(model)) is None:
+    if hasattr(model, DECODER) and not features:
+        output = getattr(model, DECODER)(model.forward_intermediates(images, intermediates_only=True))
+    elif (head := task_head(model)) is None:
         output = model.forward_head(model.forward_features(images), pre_logits=True) if features else model(images)
     else:
         output = feature_cells(model, images) if head.gem else model(images)

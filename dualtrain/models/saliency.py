@@ -11,14 +11,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dualtrain.data.targets import LabelSpace
 from dualtrain.loading.batch import Batch
 from dualtrain.models.blocks import find_blocks
 from dualtrain.models.heads import TASK_HEAD, task_head
@@ -39,6 +38,17 @@ _AsPlanes = Callable[[Tensor], Tensor]
 """From a block's output for one image to [features, rows, columns]."""
 
 
+class Explainable(Protocol):
+    """What a task says of its outputs: see `VectorTask`."""
+
+    explained_name: ClassVar[int | None]
+
+    @property
+    def outputs(self) -> int: ...
+    def activate(self, outputs: Tensor) -> Tensor: ...
+    def margin(self, outputs: Tensor, name: int) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Saliency:
     name: int
@@ -49,21 +59,21 @@ class Saliency:
 
 
 def find_saliency(
-    network: Network, parts: Parts, target: LabelSpace, name: int | None, check: Callable[[], None] = lambda: None
+    network: Network, parts: Parts, target: Explainable, name: int | None, check: Callable[[], None] = lambda: None
 ) -> Saliency:
     """`check` is called after each block, and may raise.
 
-    By default it explains the best class or label, a binary task's positive class, or the first column.
+    `name` is a place among the target's names. By default it is the target's own choice, or else the best one.
     """
     model = network.model.requires_grad_(False)
     blocks = [model.get_submodule(each) for each in find_blocks(model) if not each.startswith(TASK_HEAD)]
     with _hooked([(block, lambda *_: check()) for block in blocks]):
         outputs, logits = _through_the_head(network, parts)
         with torch.enable_grad():
-            own = logits[0, : target.outputs]
+            own, name = logits[0, : target.outputs], target.explained_name if name is None else name
             if name is None:
-                name = {"binary": 1, "regression": 0}.get(target.kind, int(own.argmax()))
-            (pulls,) = torch.autograd.grad(_margin(target, own, name), outputs)
+                name = int(target.activate(own[None]).argmax())
+            (pulls,) = torch.autograd.grad(target.margin(own, name), outputs)
             # In a large bag, each view's share of the saliency sets its brightness, and only the strongest get a map.
             shares = ((outputs - outputs.median(0).values) * pulls).flatten(1).sum(1).detach().relu().cpu().numpy()
             maps, strongest = [], np.argsort(-shares)[:_MOST_MAPS].tolist()
@@ -118,18 +128,6 @@ def _calls(model: nn.Module, blocks: list[nn.Module], image: Tensor) -> list[tup
 
 def _map_size(image: Tensor) -> list[int]:
     return [max(1, round(side * _MAP_SIDE / max(image.shape[2:]))) for side in image.shape[2:]]
-
-
-def _margin(target: LabelSpace, logits: Tensor, name: int) -> Tensor:
-    """A class's log-odds against the others. Unlike a probability, it does not flatten out as the model grows sure."""
-    if target.kind == "binary":
-        return logits[0] if name else -logits[0]
-    if target.kind in ("multilabel", "regression"):
-        return logits[name]
-    if target.kind == "multitarget":
-        place, part = next(each for each in target.parts if name < each[0].stop)
-        return _margin(part, logits[place], name - place.start)
-    return logits[name] - torch.cat([logits[:name], logits[name + 1 :]]).logsumexp(0)
 
 
 def _map(model: nn.Module, image: Tensor, calls: list[tuple[nn.Module, torch.Size]], pull: Tensor) -> np.ndarray:

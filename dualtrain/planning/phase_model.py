@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.backends.protocol import Traits
-from dualtrain.data.labels import Encoding
 from dualtrain.errors import UserError
 from dualtrain.loading import draws
 from dualtrain.loading.batch import Batch
@@ -27,6 +26,7 @@ from dualtrain.planning.layout import Layout
 from dualtrain.plugins import bound, check_plugin
 from dualtrain.recipe.phases import phases
 from dualtrain.recipe.schema import SCHEDULES, Recipe
+from dualtrain.tasks.encoding import Encoding
 from dualtrain.transforms.augment import check_augment_plugins
 
 
@@ -81,7 +81,7 @@ class PhaseModel:
         )
 
     def blank_batch(self, count: int, allocate: Allocate) -> Batch:
-        return empty_batch(self.canvas, count, allocate, self.encoding.target_width, self.encoding.input_width)
+        return empty_batch(self.canvas, count, allocate, self.encoding.target_shapes, self.encoding.input_width)
 
 
 def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Recipe], Canvas]) -> list[PhaseModel]:
@@ -149,7 +149,7 @@ def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:
             f"{recipe.model.name} can't take train.image_size {list(recipe.train.image_size)} with "
             f"train.norm_batch {recipe.train.norm_group}: {type(error).__name__}: {error}. Change one of them.{staged}"
         ) from error
-    if logits.shape != (count, outputs):
+    if logits.shape != (count, outputs) and not phase_model.encoding.has_decoder:
         raise UserError(
             f"{recipe.model.name} must give {outputs} outputs an image, and gives {list(logits.shape[1:])}."
         )

@@ -19,13 +19,13 @@ from dualtrain.memory.trace.fusion import FusingBackend
 from dualtrain.memory.trace.meter import Meter
 from dualtrain.memory.trace.tracer import PassCost, Subject, Tracer
 from dualtrain.models.blocks import compilable_blocks, is_users_code
-from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network, memory_format
 from dualtrain.models.norm import RunningStatistics
 from dualtrain.models.optimizers import toy_optimizer
 from dualtrain.planning.large_tensors import MOST_ELEMENTS, LargeTensorWatch, broken_operators
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.planning.speedups import demanded
+from dualtrain.tasks.objective import Objective
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class PhaseTracer:
             lasting,
             compiled,
             whole,
-            self._batch,
+            self._batch.tensors(),
             checked=is_users_code(model),
         )
         try:
@@ -137,7 +137,7 @@ class PhaseTracer:
     def _input(self, size: int) -> StepCost:
         if size not in self._inputs:
             network, meter = self._network, Meter(self._target.flops_per_byte)
-            for tensor in self._batch:
+            for tensor in self._batch.tensors():
                 meter.follow(tensor, counted=False)
             with self._mode, meter:
                 part = next(network.cut(self._batch, size))[1] if size else self._batch
@@ -160,7 +160,7 @@ class PhaseTracer:
         optimized = sum(p.nbytes for name, p in model.named_parameters() if name not in stateless)
         state = round(state_share * optimized) + weights * bool(train.ema)
         # The next batch has arrived, and a graph has one of its own.
-        batches = (2 + graphed) * sum(tensor.nbytes for tensor in self._batch)
+        batches = (2 + graphed) * sum(tensor.nbytes for tensor in self._batch.tensors())
         self.resident = Resident(weights, gradients + buckets, state, batches)
         # Random freezing keeps the old values and its masks during an update.
         update = round((update_share + 1.5 * bool(train.random_freeze)) * gradients)

@@ -93,7 +93,7 @@ class PlanCache:
             [recipe.data.masks_labels, encoding.weighted, bool(encoding.scales)],
             _source(own_functions(recipe)),
             [phase_model.canvas, phase_model.sizes, phase_model.frozen, sorted(phase_model.stateless)],
-            [encoding.input_width, [(each.kind, each.outputs, each.width) for each in encoding.targets]],
+            [encoding.input_width, encoding.target_shapes, [(task.kind, task.outputs) for task in encoding.tasks]],
             [target.name, target.replicas, target.traits],
         ]
         self._name = f"{hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32]}.json"

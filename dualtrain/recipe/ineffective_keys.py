@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
-from dualtrain.recipe.schema import Augment, Recipe, Stage
+from dualtrain.recipe.augment import Augment
+from dualtrain.recipe.schema import Recipe, Stage
 
 _DEFAULTS = Recipe.model_validate({"data": {"path": "none"}, "model": {"name": "none"}})
 _SETTINGS = {

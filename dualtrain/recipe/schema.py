@@ -9,7 +9,7 @@ from dualtrain.plugins import Kind
 from dualtrain.recipe.augment import Augment as Augment
 from dualtrain.recipe.label_map import LabelMap
 from dualtrain.recipe.section import Section, chosen
-from dualtrain.recipe.task import Task
+from dualtrain.recipe.task import TaskSection
 from dualtrain.recipe.values import (
     MAX_COUNT,
     MAX_SIDE,
@@ -396,7 +396,7 @@ class Recipe(Section):
     """A checked, read-only recipe. `load_recipe` makes one."""
 
     data: Data
-    task: Task = Task()
+    task: TaskSection = TaskSection()
     model: Model
     augment: Augment = Augment()
     train: Train = Train()
@@ -409,7 +409,7 @@ class Recipe(Section):
         """All that it names which a plugin may have registered."""
         names: list[tuple[Kind, str]] = [("model", self.model.name), ("loss", self.task.loss)]
         names += [("optimizer", self.train.optimizer), ("schedule", self.train.schedule)]
-        names += [("metric", name) for name in self.task.metric_names]
+        names += [("metric", name) for name in self.task.metrics]
         for augment in (stage.augment for stage in self.stage_recipes()):
             names += [("augmentation", name) for name in augment.custom]
             names += [("transform", name) for name in augment.transforms]

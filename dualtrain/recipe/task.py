@@ -10,17 +10,11 @@ from dualtrain.recipe.section import Section, chosen
 from dualtrain.recipe.values import Columns, Name, Named, NamedList, NameList, Text, expecting
 
 TaskKind = Literal["multiclass", "binary", "multilabel", "multitarget", "regression", "retrieval"]
+"""The `kind` of each task in the folders of dualtrain/tasks/."""
 ClassWeights = Annotated[
     Literal["balanced"] | dict[str, PositiveFloat] | None, expecting("balanced, or weights above 0 such as {cat: 2}")
 ]
-_DEFAULT_METRICS = {
-    "multiclass": ["accuracy"],
-    "binary": ["roc_auc", "accuracy"],
-    "multilabel": ["roc_auc", "f1"],
-    "multitarget": ["accuracy"],
-    "regression": ["rmse"],
-    "retrieval": ["map5"],
-}
+BUILT_IN_LOSSES = ("auto", "cross_entropy", "focal", "mse", "l1", "huber")
 
 
 def _distinct(classes: list[str]) -> list[str]:
@@ -39,7 +33,7 @@ class Auxiliary(Section):
     weight: float = Field(0.1, gt=0, description="Its loss is multiplied by this.")
 
 
-class Task(Section):
+class TaskSection(Section):
     kind: TaskKind = chosen("multiclass", "What `data.label` [holds](tasks.md).")
     classes: Classes = Field(
         [], description="The classes or labels, [in their order](tasks.md#classes-and-their-order). By default, sorted."
@@ -61,10 +55,6 @@ class Task(Section):
     pool_by: NameList = Field([], description="Compute the metrics after pooling the samples that share these columns.")
     pool: Literal["mean", "max"] = Field("mean", description="How their scores become one.")
 
-    @property
-    def metric_names(self) -> list[str]:
-        return self.metrics or _DEFAULT_METRICS[self.kind]
-
     @field_validator("metrics")
     @classmethod
     def _told_apart(cls, metrics: list[str]) -> list[str]:
@@ -76,7 +66,7 @@ class Task(Section):
         ]
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Task":
+    def _consistent(self) -> "TaskSection":
         if self.positive is not None and self.kind != "binary":
             raise ValueError("task.positive needs task.kind=binary")
         if self.positive is not None and self.classes and self.classes[-1] != self.positive:

@@ -16,6 +16,7 @@ from dualtrain.recipe.schema import DEFAULT_FOLDS, Validation
 from dualtrain.recipe.values import listed
 from dualtrain.resolving.draft import Draft
 from dualtrain.runs.lineage_file import ancestors_of, parent_run
+from dualtrain.tasks.labels import split_rules
 
 
 def leave_out_test_set(draft: Draft, images: Dataset) -> None:
@@ -136,7 +137,9 @@ def _choose_group(draft: Draft, dataset: Dataset) -> None:
     pooled = recipe.task.pool_by if len(recipe.task.pool_by) == 1 else []
     earlier = (parent := parent_run(recipe, dataset)) and parent[0].recipe().data.validation
     inherited = [name for name in earlier.groups if name in dataset.columns] if earlier else []
-    for link in column_links(dataset, [*inherited, *group_columns(dataset, recipe.data, recipe.task), *pooled]):
+    for link in column_links(
+        dataset, [*inherited, *group_columns(dataset, recipe.data, split_rules(recipe.task)), *pooled]
+    ):
         if not np.array_equal(merged := joined(units, dataset.owners, [link]), units):
             names, units = [*names, link.column], merged
     if names:
@@ -146,7 +149,7 @@ def _choose_group(draft: Draft, dataset: Dataset) -> None:
 
 def _choose_folds(draft: Draft, dataset: Dataset) -> None:
     validation = _validation(draft)
-    units = fold_units(dataset, validation, draft.recipe.task)[~dataset.training_only]
+    units = fold_units(dataset, validation, split_rules(draft.recipe.task))[~dataset.training_only]
     sizes = np.unique(units, return_counts=True)[1]
     if len(validation.groups) > 1 and sizes.max() > 0.8 * len(units) and "data.validation.group" in draft.reasons:
         raise UserError(
@@ -160,7 +163,10 @@ def _choose_folds(draft: Draft, dataset: Dataset) -> None:
 
 def _leaks(draft: Draft, dataset: Dataset, ancestors: list[Usage]) -> bool:
     recipe, validation = draft.recipe, _validation(draft)
-    links, seen = all_links(dataset, recipe.data, recipe.task), Identities.of(dataset).trained_by_any(ancestors)
+    links, seen = (
+        all_links(dataset, recipe.data, split_rules(recipe.task)),
+        Identities.of(dataset).trained_by_any(ancestors),
+    )
     for fold in each_fold(dataset, validation) if validation.fold == "all" else [one_fold(dataset, validation)]:
         values, codes = categories(dataset.column(fold.column or ""))
         held_out = (codes == values.index(fold.value or "")) & ~dataset.training_only

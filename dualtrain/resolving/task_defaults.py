@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import cache, partial
 
 import numpy as np
 
@@ -9,27 +10,18 @@ from dualtrain.data.class_names import read_classes
 from dualtrain.data.containers.foreign import ForeignSet
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.label_cells import LabelCells
-from dualtrain.data.label_lists import are_lists, joining_mark
-from dualtrain.data.presence import read_presence
-from dualtrain.data.roles import words_of
 from dualtrain.data.tables.cells import categories
-from dualtrain.data.tables.numbers import read_numbers
 from dualtrain.errors import UserError, quoted
-from dualtrain.evaluation.metrics import check_metrics, is_built_in
 from dualtrain.plugins import registered
 from dualtrain.recipe.schema import Recipe, Views
 from dualtrain.resolving.draft import Draft
 from dualtrain.runs.lineage_file import parent_run
+from dualtrain.tasks.base import Task
+from dualtrain.tasks.guessing import guess_kind, suits_the_recipe
+from dualtrain.tasks.kinds import task_type
 
 _LABELS = ("label", "target", "class", "category", "labels", "tags")
-_MOST_GRADES, _FEWEST_AMOUNTS, _LARGEST_SIDE = 50, 12, 1024
-_CLASS_WORDS = {"class", "cls", "category", "species", "breed", "identity", "id", "code", "type", "kind", "digit"}
-_QUANTITY_WORDS = {"age", "count", "score", "price", "year", "weight", "height", "size", "percent", "angle", "value"}
-_NEGATIVE = re.compile(
-    r"benign|normal|healthy|control|background|clean|good|ok|none|real|(neg|no|non|not|without)([\W_].*|[A-Z].*)?",
-    re.IGNORECASE,
-)
-_AMOUNT = re.compile(r"\s*[<>~\u2264\u2265]?=?\s*-?\d[\d.,]*\s*(%|[^\W\d]{1,3})?\s*")
+_LARGEST_SIDE = 1024
 _CORRECTED_SHARE = 0.25
 """A table that has rows for more of the images was probably meant to have them for all."""
 
@@ -110,21 +102,20 @@ def choose_task(draft: Draft, dataset: Dataset) -> None:
     names, codes = read_classes(cells)
     if not names:
         return  # Reading the labels says what is wrong.
-    counts = np.bincount(codes[codes >= 0], minlength=len(names))
+    parent = cache(partial(_parents_task, recipe, dataset))
     if draft.leaves_out("task.kind"):
-        _choose_kind(draft, *(_parents_kind(recipe, dataset, names) or _kind(recipe, dataset, label, names, codes)))
-    task = draft.recipe.task
-    is_yes_or_no = read_presence(names) or None not in read_numbers(names)
-    if task.kind == "binary" and len(names) == 2 and not (is_yes_or_no or task.classes):
-        _choose_positive(draft, dataset, names, counts)
-    if (
-        draft.leaves_out("train.balance")
-        and (task.kind == "multiclass" or (task.kind == "binary" and len(names) == 2))
-        and not (task.class_weights or task.loss == "focal" or recipe.data.weight)
-        and counts.max() > 10 * counts.min()
-    ):
-        reason = f"The largest class has {counts.max():,} samples and the smallest {counts.min():,}."
-        draft.choose("train.balance", 0.5, f"{reason} Rare classes are drawn more often.")
+        if (earlier := parent()) and sorted(earlier.names) == sorted(
+            names
+        ):  # So a second stage keeps the first's head.
+            kind, reason = earlier.kind, f"As in {recipe.model.init_from}, which has these classes."
+        else:
+            kind, reason = guess_kind(recipe, dataset, label, names, codes)
+        if suits_the_recipe(kind, recipe):
+            draft.choose("task.kind", kind, reason)
+    counts = dict(zip(names, np.bincount(codes[codes >= 0], minlength=len(names)).tolist(), strict=True))
+    for key, value, reason in task_type(draft.recipe.task.kind).defaults(draft.recipe, counts, parent):
+        if draft.leaves_out(key):
+            draft.choose(key, value, reason)
 
 
 def choose_batch(draft: Draft, dataset: Dataset) -> None:
@@ -147,97 +138,6 @@ def _size_step(model: str) -> int:
     return 32
 
 
-def _parents_kind(recipe: Recipe, dataset: Dataset, names: list[str]) -> tuple[str, str] | None:
-    """So that a second stage keeps the first's head."""
+def _parents_task(recipe: Recipe, dataset: Dataset) -> Task | None:
     parent = recipe.model.init_from and parent_run(recipe, dataset)
-    if parent and sorted((target := parent[0].card().encoding.main).names) == sorted(names):
-        return target.kind, f"As in {recipe.model.init_from}, which has these classes."
-    return None
-
-
-def _kind(recipe: Recipe, dataset: Dataset, label: str, names: list[str], codes: np.ndarray) -> tuple[str, str]:
-    classes = "multiclass", f"Column {label} holds {len(names):,} classes."
-    rows = np.flatnonzero(codes >= 0)[:1000]
-    folders = (name.split("/")[:-1] for name in dataset.ids.take(rows).to_pylist())
-    are_folders = all(names[code] in each for code, each in zip(codes[rows], folders, strict=True))
-    numbers = [value for value in read_numbers(names) if value is not None]
-    if len(numbers) == len(names) and not (
-        are_folders or recipe.task.classes or _are_classes(label, numbers, len(codes))
-    ):
-        return "regression", f"Column {label} holds {len(numbers):,} numbers from {min(numbers):g} to {max(numbers):g}."
-    if len(recipe.task.classes or names) == 2 or (read_presence(names) and not recipe.task.classes):
-        return "binary", f"Column {label} holds two classes."
-    if are_folders:
-        return "multiclass", f"The images lie in {len(names):,} class folders."
-    if len(numbers) == len(names) or set(names) <= set(recipe.task.classes):
-        return classes
-    listed = are_lists(names) and any(name.startswith("[") for name in names)
-    if listed or joining_mark(names) or joining_mark(names, ("|",), evident=False):
-        return "multilabel", f"Cells of column {label} list several labels."
-    _refuse_spoilt_amounts(label, names)
-    return classes
-
-
-def _refuse_spoilt_amounts(label: str, names: list[str]) -> None:
-    """One cell such as `<5` or `pending` must not turn measurements into unrelated classes."""
-    amounts = list(filter(_AMOUNT.fullmatch, names))
-    are_measured = set(words_of(label)) & _QUANTITY_WORDS or any(re.search("[<>%]", name) for name in amounts)
-    fractions = sum(bool(re.search(r"\d[.,]\d", name)) for name in amounts)
-    if len(amounts) >= max(_FEWEST_AMOUNTS, 0.8 * len(names)) and (are_measured or fractions >= _FEWEST_AMOUNTS):
-        odd = [name for name in names if not re.fullmatch(r"\s*-?\d+(\.\d+)?\s*", name)] or names
-        raise UserError(
-            f"Column {label} seems to hold amounts, but cells such as {quoted(odd[:3])} are not plain numbers. Mend "
-            "them, or give them values in data.label_map. If the cells are classes, set task.kind=multiclass."
-        )
-
-
-def _are_classes(label: str, numbers: list[float], samples: int) -> bool:
-    words = set(words_of(label))
-    if any(value % 1 for value in numbers):
-        return False
-    if len(numbers) <= _MOST_GRADES or words & _CLASS_WORDS:
-        return True
-    counted = min(numbers) in (0, 1) and max(numbers) - min(numbers) + 1 == len(numbers)
-    if words & _QUANTITY_WORDS or len(numbers) > samples / 2 or (not counted and words != {"label"}):
-        return False
-    if counted and words == {"label"}:
-        return True
-    raise UserError(
-        f"Column {label} holds {len(numbers):,} whole numbers from {min(numbers):g} to {max(numbers):g}, which may be "
-        "classes or amounts. Set task.kind to multiclass or to regression."
-    )
-
-
-def _choose_kind(draft: Draft, kind: str, reason: str) -> None:
-    """It stays multiclass where other keys of the recipe were written for that."""
-    recipe = draft.recipe
-    task, suits = recipe.task, True
-    if kind != "multiclass":
-        own_code = registered("loss", task.loss) or not all(map(is_built_in, task.metrics))
-        for_classes = task.class_weights or task.loss in ("cross_entropy", "focal")
-        suits = not (own_code or recipe.model.arcface or (kind == "regression" and for_classes))
-        try:
-            check_metrics(task.model_copy(update={"kind": kind}))
-        except UserError:
-            suits = False
-    if suits:
-        draft.choose("task.kind", kind, reason)
-
-
-def _choose_positive(draft: Draft, dataset: Dataset, names: list[str], counts: np.ndarray) -> None:
-    if not draft.leaves_out("task.positive"):
-        return
-    negative = [bool(_NEGATIVE.fullmatch(name)) for name in names]
-    parent = draft.recipe.model.init_from and parent_run(draft.recipe, dataset)
-    if parent and sorted(earlier := parent[0].card().classes) == sorted(names):
-        positive, reason = earlier[1], f"As in {draft.recipe.model.init_from}."
-    elif sum(negative) == 1:
-        positive, reason = (
-            names[negative.index(False)],
-            f"The class to detect, since the other is {names[negative.index(True)]}.",
-        )
-    elif 2 * counts.min() <= counts.max():
-        positive, reason = names[int(counts.argmin())], "The class to detect: a guess, since it is much the rarer."
-    else:
-        positive, reason = names[1], "The class to detect: a guess, since it comes later."
-    draft.choose("task.positive", positive, reason)
+    return parent[0].card().encoding.main if parent else None

@@ -29,7 +29,7 @@ def aligned(runs: list[Scored]) -> list[Scored]:
 
 def _check_alike(one: Scored, other: Scored) -> None:
     both = f"{one.name} and {other.name}"
-    if (one.target.kind, one.target.names) != (other.target.kind, other.target.names):
+    if not one.task.predicts_as(other.task):
         raise UserError(f"{both} have other tasks or classes, so they can't be compared.")
     if not np.array_equal(one.cases.ids, other.cases.ids):
         ours, theirs = set(one.cases.ids), set(other.cases.ids)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dualtrain.data.labels import Encoding
+from dualtrain.redaction import redacted_values
+from dualtrain.tasks.encoding import Encoding
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class DataCard:
     @property
     def classes(self) -> list[str]:
         return self.encoding.main.names
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"encoding": self.encoding.to_json(), "packing": redacted_values(self.packing)}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "DataCard":

@@ -8,9 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-
-from dualtrain.data.labels import Encoding
 from dualtrain.data.lineage import Usage
 from dualtrain.errors import UserError
 from dualtrain.models.build import timm_arguments
@@ -20,6 +17,7 @@ from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.card import DataCard
 from dualtrain.runs.folder import Resolution, RunFolder
 from dualtrain.runs.lineage_file import read_lineage, write_lineage
+from dualtrain.tasks.encoding import Encoding
 
 
 @dataclass(frozen=True)
@@ -90,8 +88,7 @@ def check_continues(folder: RunFolder, intent: Intent) -> None:
 
 def _outline(encoding: Encoding) -> list[object]:
     """What of an encoding does not depend on rounding."""
-    targets = [(each.names, each.samples, np.round(each.counts, 2).tolist()) for each in encoding.targets]
-    return [*targets, *(each.categories for each in encoding.inputs)]
+    return [*(task.outline() for task in encoding.tasks), *(each.categories for each in encoding.inputs)]
 
 
 def edited_plugins(saved: dict[str, str], now: dict[str, str]) -> list[str]:

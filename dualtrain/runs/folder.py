@@ -238,7 +238,7 @@ class RunFolder:
         record |= {"format": FORMAT, "version": VERSION, "id": run_id, "timm": timm, "origin": origin}
         record |= {"plugins": code, **redacted_values(asdict(resolution))}
         record |= {
-            "data": asdict(card) | {"packing": redacted_values(card.packing)},
+            "data": card.to_json(),
             "recipe": resolved.model_dump(mode="json"),
         }
         write_json(self.card_file, record)

@@ -3,15 +3,15 @@
 import torch
 
 from dualtrain.errors import UserError
-from dualtrain.evaluation.retrieval import Gallery
 from dualtrain.runs.checkpoints import checksum, read_tensors, save_tensors
 from dualtrain.runs.folder import RunFolder
+from dualtrain.tasks.base import Gallery
 
 FORMAT, VERSION = "dualtrain-gallery", 2
 
 
 def save_gallery(folder: RunFolder, gallery: Gallery) -> None:
-    tensors = {name: torch.from_numpy(values).contiguous() for name, values in vars(gallery).items()}
+    tensors = {name: torch.from_numpy(values).contiguous() for name, values in gallery._asdict().items()}
     metadata = {"format": FORMAT, "version": VERSION, "run": folder.run_id(), "checksum": checksum(tensors)}
     save_tensors(folder.gallery_file, tensors, {name: str(value) for name, value in metadata.items()}, folder.path)
 

@@ -18,7 +18,6 @@ from safetensors import SafetensorError, safe_open
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.groups import group_columns
 from dualtrain.data.indexed import find_column
-from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.lineage import THUMBNAIL_SIDE, Identities, Keys, Usage
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
@@ -29,6 +28,7 @@ from dualtrain.runs.predictions import read_predictions
 from dualtrain.runs.reading import begun_runs, readable
 from dualtrain.system.addresses import is_remote
 from dualtrain.system.outputs import replacing
+from dualtrain.tasks.labels import Labels, read_labels, split_rules
 
 FORMAT, VERSION = b"dualtrain-lineage", 1
 _HASHES = pa.list_(pa.int64())
@@ -54,7 +54,7 @@ def usage_of(recipe: Recipe, dataset: Dataset, labels: Labels) -> Usage:
     named = [find_column(name, dataset.columns, dataset.name) for name in (validation.groups if validation else ())]
     folds = _drawn_fold(recipe)
     image_bytes = sum(each.image_bytes for each in dataset.sources) / sum(map(len, dataset.sources))
-    groups = list(dict.fromkeys([*named, *group_columns(dataset, recipe.data, recipe.task)]))
+    groups = list(dict.fromkeys([*named, *group_columns(dataset, recipe.data, split_rules(recipe.task))]))
     return Identities.of(dataset).usage(recipe.run.dir, labels.training, labels.validation, folds, groups, image_bytes)
 
 

@@ -11,9 +11,10 @@ from dualtrain.runs.checkpoints import Snapshot, read_newest, read_tensors
 from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.gallery import read_gallery
 from dualtrain.runs.metrics_log import MetricsLog
-from dualtrain.runs.predictions import check_columns, read_predictions
+from dualtrain.runs.predictions import read_predictions
 from dualtrain.runs.truth import read_truth
 from dualtrain.runs.weights import read_final_weights
+from dualtrain.tasks.kinds import task_type
 
 _LONG_AGO = 10**9
 
@@ -27,7 +28,7 @@ def damaged_results(folder: RunFolder, validated: Sequence[str]) -> list[Path]:
     checks = {folder.weights_file: lambda _: read_final_weights(folder)[0]}
     readers = {
         folder.predictions_file: partial(_check_predictions, folder, validated) if recipe.data.validation else None,
-        folder.gallery_file: (lambda _: read_gallery(folder)) if recipe.task.kind == "retrieval" else None,
+        folder.gallery_file: (lambda _: read_gallery(folder)) if task_type(recipe.task.kind).uses_gallery else None,
         folder.review_file: folder.read_json if folder.review_file.exists() else None,
         folder.truth_file: (lambda _: read_truth(folder)) if folder.truth_file.exists() else None,
         folder.plan_file: folder.read_json if folder.plan_file.exists() else None,
@@ -43,7 +44,7 @@ def damaged_results(folder: RunFolder, validated: Sequence[str]) -> list[Path]:
 
 
 def _check_predictions(folder: RunFolder, validated: Sequence[str], path: Path) -> None:
-    check_columns(table := read_predictions(path), folder.card().encoding.main)
+    folder.card().encoding.main.scores_in(folder.recipe().task, table := read_predictions(path))
     if list(table.ids) != list(validated):
         raise ValueError("rows are missing or have moved")
 

@@ -11,11 +11,11 @@ from PIL import Image
 
 from dualtrain.data.source import ImageSource
 from dualtrain.errors import RunError
-from dualtrain.evaluation.error_analysis import Judged
+from dualtrain.evaluation.evaluator import ErrorAnalysis
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
-from dualtrain.recipe.schema import Augment
+from dualtrain.recipe.augment import Augment
 from dualtrain.reporting.heat import coloured, laid_over
 from dualtrain.transforms.previews import previews
 
@@ -27,13 +27,18 @@ Explained = Callable[[np.ndarray], Iterator[tuple[str, list[np.ndarray]]]]
 
 
 def review(
-    judged: Judged, ids: Sequence[str], source: ImageSource, samples: np.ndarray, framing: Framing, explained: Explained
+    analysis: ErrorAnalysis,
+    ids: Sequence[str],
+    source: ImageSource,
+    samples: np.ndarray,
+    framing: Framing,
+    explained: Explained,
 ) -> dict[str, Any]:
     """`ids` are those of the `samples`."""
-    worst = [int(row) for row in np.argsort(-judged.errors, kind="stable")[:MISTAKES] if judged.errors[row] > 0]
+    worst = [int(row) for row in np.argsort(-analysis.errors, kind="stable")[:MISTAKES] if analysis.errors[row] > 0]
     mistakes, saliency = [], list(explained(samples[worst])) if worst else []
     for place, (row, views) in enumerate(zip(worst, _pictures(source, samples[worst]), strict=False)):
-        mistakes.append({"id": ids[row], "truth": judged.truth[row], "prediction": judged.decisions[row]})
+        mistakes.append({"id": ids[row], "truth": analysis.truth[row], "prediction": analysis.decisions[row]})
         view = 0
         if place < len(saliency):
             name, maps = saliency[place]
@@ -41,7 +46,7 @@ def review(
             heat = _on_the_square(maps[view], framing, source.shapes.sizes[samples[row]].reshape(-1, 2)[view])
             mistakes[-1] |= {"explained": name, "heat": _jpeg(coloured(views[view], heat / (heat.max() or 1)))}
         mistakes[-1]["jpeg"] = _jpeg(views[view])
-    content = {"mistakes": mistakes, "confusion": judged.confusion, "curves": judged.curves}
+    content = {"mistakes": mistakes, "confusion": analysis.confusion, "curves": analysis.curves}
     return {"format": FORMAT, "version": VERSION, **content}
 
 

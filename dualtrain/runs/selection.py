@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 
-from dualtrain.evaluation.evaluator import Evaluator
-from dualtrain.evaluation.metrics import lower_is_better
 from dualtrain.runs.validated import stored_validation
 
 
@@ -15,14 +13,14 @@ def cross_fitted_best(settings: list[list[str]]) -> float:
     Each setting is the addresses of its seeds' runs, which are read one at a time. NaN unless all share their samples.
     """
     first = stored_validation(settings[0][0])
-    task, rows = first.recipe.task, first.cases.by_id[first.readable[first.cases.by_id]]
-    evaluator, name = Evaluator(task, first.target, first.cases.take(rows)), task.metric_names[0]
-    parts, sign = evaluator.cases.parts, -1 if lower_is_better(name) else 1
+    rows = first.cases.by_id[first.readable[first.cases.by_id]]
+    evaluator = first.take(rows).evaluator()
+    name, parts, sign = evaluator.metric_names[0], evaluator.cases.parts, evaluator.sign
 
     def scores(address: str) -> np.ndarray | None:
         run = stored_validation(address)
         run = run.take(run.cases.by_id[run.readable[run.cases.by_id]])
-        is_alike = run.target.names == first.target.names and np.array_equal(run.cases.ids, evaluator.cases.ids)
+        is_alike = run.task.names == first.task.names and np.array_equal(run.cases.ids, evaluator.cases.ids)
         return run.scores if is_alike and np.array_equal(run.cases.truth, evaluator.cases.truth, True) else None
 
     on_others = np.zeros((len(settings), parts.max() + 1))
@@ -30,7 +28,7 @@ def cross_fitted_best(settings: list[list[str]]) -> float:
         for table in map(scores, runs):
             if table is None:
                 return math.nan
-            total += sign * evaluator.without_each_part(table)[1:] / len(runs)
+            total += sign * evaluator.without_each_fold(table)[1:] / len(runs)
     picks, values = np.nan_to_num(on_others, nan=-np.inf).argmax(0)[parts], []
     for seed in range(min(len(settings[pick]) for pick in set(picks))):
         held_out = np.empty_like(first.scores[rows])

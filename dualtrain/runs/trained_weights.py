@@ -40,7 +40,8 @@ def trained_run(address: str) -> TrainedWeights:
         return TrainedWeights(folder, folder.weights_file)
     if folder.finished_summary():
         raise UserError(f"{address} has no {folder.weights_file.name}. Run train again, which rebuilds it.")
-    newest = None if folder.recipe().task.kind == "retrieval" else read_newest(folder.checkpoints, folder.run_id())
+    # A gallery is written only at the end.
+    newest = None if folder.card().encoding.main.uses_gallery else read_newest(folder.checkpoints, folder.run_id())
     if newest is None:
         raise UserError(
             f"{address} is unfinished, and has no {folder.weights_file.name} yet. Run train again to finish it."

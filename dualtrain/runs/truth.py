@@ -7,14 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dualtrain.data.labels import Labels
 from dualtrain.data.tables.cells import Columns, groups
 from dualtrain.errors import UserError
 from dualtrain.evaluation.cases import Cases
-from dualtrain.evaluation.retrieval import NEW
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.folder import RunFolder
 from dualtrain.system.outputs import replacing
+from dualtrain.tasks.labels import Labels
 
 FORMAT, VERSION = b"dualtrain-truth", 2
 
@@ -39,9 +38,8 @@ def cases_of(table: Columns, samples: np.ndarray, truth: np.ndarray, group: str 
 
 
 def validated_cases(recipe: Recipe, table: Columns, labels: Labels) -> Cases:
-    truth, split = labels.truth[labels.validation], recipe.data.validation
-    if recipe.task.kind == "retrieval":
-        truth = np.where(np.isin(truth, labels.truth[labels.training]), truth, NEW)
+    truth = labels.task.held_out_truth(labels.truth[labels.validation], labels.strata[labels.training])
+    split = recipe.data.validation
     for group in split.groups if split else ():
         with suppress(UserError):  # Its cells may differ between the views of a sample.
             return cases_of(table, labels.validation, truth, group, recipe.task.pool_by)

@@ -6,17 +6,17 @@ import numpy as np
 
 from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.labels import read_labels
-from dualtrain.data.targets import LabelSpace
 from dualtrain.errors import UserError
 from dualtrain.evaluation.cases import Cases
-from dualtrain.evaluation.retrieval import Matches
+from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.folder import RunFolder
-from dualtrain.runs.predictions import check_columns, read_predictions
+from dualtrain.runs.predictions import read_predictions
 from dualtrain.runs.reading import begun_runs, readable
 from dualtrain.runs.truth import Truth, read_truth, validated_cases
+from dualtrain.tasks.base import Task
+from dualtrain.tasks.labels import read_labels
 
 _REBUILD = "Run train again, which rebuilds it."
 
@@ -25,10 +25,9 @@ _REBUILD = "Run train again, which rebuilds it."
 class Scored:
     name: str
     recipe: Recipe
-    target: LabelSpace
+    task: Task
     cases: Cases
     scores: np.ndarray
-    """For retrieval, a `Matches.table`."""
     readable: np.ndarray
     threshold: float | None = None
     """One that was tuned on other samples."""
@@ -38,6 +37,9 @@ class Scored:
     @property
     def final_scores(self) -> np.ndarray:
         return self.scores if self.final is None else self.final
+
+    def evaluator(self) -> Evaluator:
+        return self.task.evaluator(self.recipe.task, self.cases)
 
     def take(self, rows: np.ndarray) -> "Scored":
         final = None if self.final is None else self.final[rows]
@@ -68,24 +70,21 @@ def stored_validation(address: str) -> Scored:
 
 def stored_fold(address: str) -> Scored:
     folder = readable(address, lambda each: [each.summary_file, each.predictions_file, each.truth_file])
-    recipe, target = folder.recipe(), folder.card().encoding.main
+    recipe, task = folder.recipe(), folder.card().encoding.main
     if recipe.data.validation is None:
         raise UserError(f"{address} was trained on all its samples. Give labelled data with --input.")
     if folder.finished_summary() is None:
         raise UserError(f"{address} is unfinished, so it has stored no predictions. Run train again, or give --input.")
     try:
-        table = read_predictions(folder.predictions_file, np.float64 if target.kind == "regression" else np.float32)
-        check_columns(table, target)
+        table = read_predictions(folder.predictions_file, task.score_dtype)
+        scores = task.scores_in(recipe.task, table)
         truth = read_truth(folder) if folder.truth_file.exists() else _from_its_data(folder, table.scores)
         if list(table.ids) != list(truth.cases.ids):
             raise ValueError("rows are missing or have moved")
     except (OSError, ValueError) as error:
         raise UserError(f"predictions.csv or truth.parquet of {address} is damaged ({error}). {_REBUILD}") from None
-    scores, flags = table.scores, truth.readable
-    if recipe.task.kind == "retrieval":
-        texts = [text or "" for text in table.predictions]
-        scores = Matches.of_texts(texts, scores, target.names, recipe.task.new_label).table
-    scored = Scored(address, recipe, target, truth.cases, scores, flags)
+    flags = truth.readable
+    scored = Scored(address, recipe, task, truth.cases, scores, flags)
     if truth.held_out is None and recipe.train.final_weights == "best":
         tell(
             [
@@ -115,7 +114,7 @@ def _from_its_data(folder: RunFolder, scores: np.ndarray) -> Truth:
     recipe, dataset = folder.recipe(), own_data(folder, "Without truth.parquet, this")
     labels = read_labels(dataset, recipe.data, recipe.task)
     cases, scored = validated_cases(recipe, dataset, labels), ~np.isnan(scores).all(1)
-    if recipe.task.kind == "retrieval":
+    if labels.task.uses_gallery:  # Without features, nothing is similar.
         return Truth(cases, scored & (scores[:, 1] != 0))
-    guessed = np.isclose(scores, labels.encoding.main.means, rtol=2e-7, atol=0).all(1)
+    guessed = np.isclose(scores, labels.task.prior, rtol=2e-7, atol=0).all(1)
     return Truth(cases, scored & (~guessed | guessed.all()))

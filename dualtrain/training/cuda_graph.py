@@ -28,7 +28,7 @@ class ReplayedPass:
             self._captured = own, self._backend.capture(partial(_call, self._run, own, self._scale))
             torch._foreach_zero_(self._gradients)
         own, replay = self._captured
-        for target, source in zip(own, batch, strict=True):
+        for target, source in zip(own.tensors(), batch.tensors(), strict=True):
             target.copy_(source)
         self._scale.fill_(scale)
         self._backend.seed(seed)

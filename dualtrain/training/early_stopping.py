@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dualtrain.evaluation.metrics import lower_is_better
 from dualtrain.recipe.schema import Train
+from dualtrain.tasks.metrics import first_metric_sign, metric_names
 from dualtrain.training.schedule import Schedule
 from dualtrain.training.state import State
 from dualtrain.training.validation import ValidationResult, Validator
@@ -32,8 +32,8 @@ class EarlyStopping:
         # The finished model sees the last stage's size, so scores at other sizes say little about it.
         if now.recipe.train.image_size != last.recipe.train.image_size:
             return False
-        metric, keeps_the_best = self.validator.task.metric_names[0], self.train.final_weights == "best"
-        sign = -1 if lower_is_better(metric) else 1
+        settings, keeps_the_best = self.validator.settings, self.train.final_weights == "best"
+        metric, sign = metric_names(settings)[0], first_metric_sign(settings)
         if not math.isfinite(score := sign * metrics[metric]) and (keeps_the_best or self.train.patience):
             self.warn(
                 f"{metric} is undefined here, as when validation holds one class, so no epoch counts as the best."
@@ -61,7 +61,7 @@ class EarlyStopping:
         if len(present := np.unique(parts[readable])) > 1:
             evaluator = self.validator.evaluator(readable)
             evaluator = replace(evaluator, cases=replace(evaluator.cases, folds=parts[readable]))
-            on_others[present] = sign * evaluator.without_each_part(validation.scores[readable])[1:]
+            on_others[present] = sign * evaluator.without_each_fold(validation.scores[readable])[1:]
         for part, (best, score) in enumerate(zip(state.progress.best_by_part, on_others.tolist(), strict=True)):
             if best is None or score > best:
                 state.held_out_scores[parts == part] = validation.scores[parts == part]

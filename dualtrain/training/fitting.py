@@ -165,7 +165,7 @@ class FittedStep:
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         present = sum(tensor.nbytes for tensor in state.optimizer_tensors())
         batch = backend.place(self._phase_model.blank_batch(plan.micro_batch, backend.staging))
-        missing = sum(tensor.nbytes for tensor in batch) + max(0, plan.optimizer_bytes - present)
+        missing = sum(tensor.nbytes for tensor in batch.tensors()) + max(0, plan.optimizer_bytes - present)
         if self._target.replicas > 1 and (plan.graphed or backend.replicas == 1):
             missing += plan.gradient_bytes // 2  # The copy that is summed over the replicas, where DDP holds none yet.
         ballast = torch.empty(missing, dtype=torch.uint8, device=backend.device)
@@ -173,7 +173,9 @@ class FittedStep:
             self.current.accumulate([batch], reduce=False)
         else:
             gradients = [parameter.grad for parameter in state.model.parameters() if parameter.grad is not None]
-            with LiveBytes([*state.model.parameters(), *state.tensors(), *gradients, ballast, *batch]) as live:
+            with LiveBytes(
+                [*state.model.parameters(), *state.tensors(), *gradients, ballast, *batch.tensors()]
+            ) as live:
                 self.current.accumulate([batch], reduce=False)
             self._counted_peak = live.peak
             del gradients

@@ -16,7 +16,6 @@ from dualtrain.console import say
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.splits import each_fold
 from dualtrain.errors import UserError
-from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.page import AllFolds
@@ -24,13 +23,14 @@ from dualtrain.resolving.resolver import Resolved
 from dualtrain.runs.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder, list_checkpoints
 from dualtrain.runs.metrics_log import nulled
 from dualtrain.runs.mirror import put
-from dualtrain.runs.predictions import Predictions, read_predictions, write_predictions
+from dualtrain.runs.predictions import read_predictions, write_predictions
 from dualtrain.runs.reading import begun_runs, each_run, readable
 from dualtrain.runs.report import write_report
 from dualtrain.runs.validated import Scored, stored_fold
 from dualtrain.system.addresses import is_remote, join
 from dualtrain.system.heap import release_memory
 from dualtrain.system.outputs import write_json
+from dualtrain.tasks.predictions import Predictions
 from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica
 from dualtrain.units import format_bytes, format_metrics
@@ -118,21 +118,13 @@ class Folds:
         """The final weights' predictions, and the metrics as `evaluate` gives them. `loss` is the folds' mean."""
         scored = Scored.joined(self.recipe.run.dir, [stored_fold(job.recipe.run.dir) for job in self.jobs])
         counted = scored.take(np.flatnonzero(scored.readable))
-        evaluator = Evaluator(self.recipe.task, scored.target, counted.cases)
+        evaluator = counted.evaluator()
         metrics = evaluator.measure(counted.scores) | evaluator.tuned(counted.final_scores)
         if "loss" in summaries[0]["metrics"]:
             losses, sizes = [each["metrics"]["loss"] for each in summaries], np.bincount(counted.cases.folds)
             metrics["loss"] = math.nan if None in losses else float(np.average(losses, weights=sizes))
-        order = np.argsort(scored.cases.samples)
-        ids = scored.cases.ids[order].tolist()
-        if self.recipe.task.kind != "retrieval":
-            return Predictions.of(scored.target, ids, scored.final_scores[order]), metrics
-        parts = [read_predictions(folder.predictions_file) for folder in folders]
-        decided, scores = (
-            [text for part in parts for text in part.predictions],
-            np.vstack([part.scores for part in parts]),
-        )
-        return Predictions(ids, [decided[row] for row in order], parts[0].names, scores[order]), metrics
+        tables = [read_predictions(folder.predictions_file, scored.task.score_dtype) for folder in folders]
+        return Predictions.joined(tables, np.argsort(scored.cases.samples)), metrics
 
     def _put(self, file: Path, write: Callable[[Path], None]) -> None:
         put(self.recipe.run.dir, file.name, write)

@@ -15,7 +15,6 @@ from dualtrain.backends.eager.apart import backend_apart
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import say
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.labels import Labels
 from dualtrain.errors import RunError, one_line
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
@@ -25,6 +24,8 @@ from dualtrain.models.build import build_model
 from dualtrain.models.network import Network, place_model
 from dualtrain.models.saliency import find_saliency
 from dualtrain.recipe.schema import Recipe
+from dualtrain.tasks.labels import Labels
+from dualtrain.tasks.vector import vector_task
 
 _SECONDS, _RESERVED_SECONDS = 15, 15
 
@@ -64,6 +65,7 @@ class Explainer:
             kept[0] += tensor.nbytes * tensor.is_cpu // passes
             return tensor.detach()
 
+        task = vector_task(encoding.main, "explain")
         check()
         model = build_model(recipe.model, encoding, [recipe.train.image_size], views=shapes.views)
         model.load_state_dict(self.weights)
@@ -74,5 +76,5 @@ class Explainer:
             for batch in map(backend.place, loader.batches(requests)):
                 kept[0], passes = 0, 2 * int((batch.sizes[..., 0] > 0).sum())
                 with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-                    saliency = find_saliency(network, partial(list, [batch]), encoding.main, None, check)
-                yield encoding.main.names[saliency.name], saliency.maps
+                    saliency = find_saliency(network, partial(list, [batch]), task, None, check)
+                yield task.names[saliency.name], saliency.maps

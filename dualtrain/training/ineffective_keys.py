@@ -5,14 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.labels import Labels
 from dualtrain.data.shards import ShardSet
 from dualtrain.data.tables.numbers import is_numeric
-from dualtrain.models.losses import class_weights
 from dualtrain.models.optimizers import ignored_options
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.recipe.ineffective_keys import ineffective
 from dualtrain.recipe.schema import Recipe
+from dualtrain.tasks.encoding import WEIGHT
+from dualtrain.tasks.labels import Labels
+from dualtrain.tasks.vector import VectorTask
 from dualtrain.training.schedule import Schedule
 from dualtrain.training.state import Progress
 
@@ -26,7 +27,7 @@ def ineffective_for_data(recipe: Recipe, dataset: Dataset, labels: Labels) -> It
     fits = all(
         (sizes[:, 0] * stage.train.image_size[1] == sizes[:, 1] * stage.train.image_size[0]).all() for stage in stages
     )
-    weights = class_weights(recipe.task, labels.encoding.main)
+    weights = labels.task.class_weights(recipe.task) if isinstance(labels.task, VectorTask) else None
     worded = [
         each
         for each in labels.encoding.inputs
@@ -43,7 +44,7 @@ def ineffective_for_data(recipe: Recipe, dataset: Dataset, labels: Labels) -> It
             ("data.fraction", len(labels.training) + len(labels.validation) == len(dataset), "it keeps every sample"),
             ("data.categorical", len(worded) == len(data.categorical), "words are categories anyway"),
             ("data.blank_labels", not np.isnan(labels.truth).any(), "no label is blank"),
-            ("data.weight", (labels.targets[labels.training, -1] == 1).all(), "every weight is 1"),
+            ("data.weight", data.weight and (labels.targets[WEIGHT][labels.training] == 1).all(), "every weight is 1"),
             ("task.class_weights", weights is not None and np.allclose(weights, 1), "every weight is 1"),
             ("model.view_pool", dataset.shapes.views == 1, "each sample has one image"),
             ("augment.saturation augment.hue", dataset.shapes.channels == 1, "the images are grey"),

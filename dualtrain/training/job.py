@@ -8,23 +8,22 @@ from pathlib import Path
 import timm
 
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.label_warnings import label_warnings
-from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.lineage import Usage
 from dualtrain.errors import UserError
-from dualtrain.evaluation.metrics import check_metrics, is_built_in, try_own_metrics
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.framing import Framing
-from dualtrain.models.losses import BUILT_IN_LOSSES
 from dualtrain.planning.phase_model import PhaseModel, examine_phases
-from dualtrain.plugins import KEYS, code_of, registered, unused_entries
+from dualtrain.plugins import KEYS, Kind, code_of, registered, unused_entries
 from dualtrain.recipe.ineffective_keys import ineffective_keys
 from dualtrain.recipe.schema import MAX_VIEWS, SCHEDULES, Recipe
+from dualtrain.recipe.task import BUILT_IN_LOSSES
 from dualtrain.resolving.resolver import Resolved, resolve
 from dualtrain.runs.card import DataCard
 from dualtrain.runs.continuing import Intent
 from dualtrain.runs.lineage_file import usage_of
 from dualtrain.system.heap import returnable_tables
+from dualtrain.tasks.labels import Labels, read_labels
+from dualtrain.tasks.metrics import check_metrics, is_built_in, metric_names, try_plugin_metrics
 from dualtrain.training.ineffective_keys import ineffective_for_data, ineffective_for_model, ineffective_for_schedule
 from dualtrain.training.schedule import Schedule
 
@@ -52,7 +51,7 @@ class Job:
             _refuse_shadowing(recipe)
         check_metrics(recipe.task)
         labels, shapes = job.labels, job.dataset.shapes
-        try_own_metrics(recipe.task, labels.encoding.main, labels.truth[labels.validation])
+        try_plugin_metrics(recipe.task, labels.task, labels.truth[labels.validation])
         phase_models = examine_phases(recipe, labels.encoding, lambda stage: Canvas.holding(shapes, Framing.of(stage)))
         job.schedule.try_out()
         if (names := phase_models[0].survey.in_eval_mode) and not job.resolved.continues:
@@ -86,7 +85,7 @@ class Job:
                 f"train.batch_size {largest} exceeds the {samples} training samples that data.validation "
                 f"{'and data.fraction leave' if recipe.data.fraction < 1 else 'leaves'} of {len(data)}: lower it."
             )
-        warnings = [*data.notes, *labels.notes, *label_warnings(data, recipe.data, recipe.task, labels)]
+        warnings = [*data.notes, *labels.notes, *labels.warnings(recipe.task)]
         return cls(resolved, ancestors, labels, [], {}, warnings)
 
     @property
@@ -130,7 +129,8 @@ class Job:
 
 def _refuse_shadowing(recipe: Recipe) -> None:
     """A later command that is not given the plugin would run other code under the same name."""
-    for kind, name in recipe.plugin_names:
+    defaults: list[tuple[Kind, str]] = [("metric", name) for name in metric_names(recipe.task)]
+    for kind, name in [*recipe.plugin_names, *defaults]:
         built_in = {"loss": name in BUILT_IN_LOSSES, "metric": is_built_in(name), "schedule": name in SCHEDULES}
         if registered(kind, name) and (built_in.get(kind) or (kind == "model" and timm.is_model(name))):
             raise UserError(f"{KEYS[kind]}: the {kind} {name} is built in. Register your own under another name.")

@@ -112,7 +112,7 @@ class Loop:
 
     def _score(self, samples: np.ndarray) -> Scores | None:
         step, validator = self.phases.step, self.validator
-        forward = step.scorer(features=validator.task.kind == "retrieval")
+        forward = step.scorer(features=validator.labels.task.uses_gallery)
         work = partial(score, forward, self.backend, self.phases.loader, samples, validator.labels.inputs)
         width = carried_width(self.state.model)
         return step.within_memory(lambda micro_batch: work(micro_batch, self.flags.own, self._should_stop, width))

@@ -8,7 +8,6 @@ from typing import Any
 from dualtrain.backends.exchange import on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import say, warn
-from dualtrain.data.label_warnings import describe_labels
 from dualtrain.reporting.advice import remedy_for_overflow
 from dualtrain.reporting.display import Display
 from dualtrain.reporting.trackers import open_trackers
@@ -53,7 +52,7 @@ def run_replica(job: Job, deadline: float | None, backend: Backend, runs: int = 
         folder = claim.folder
         check_writer_is_ahead(backend, job.intent)
         if folder:
-            say(describe_labels(job.labels))
+            say(job.labels.summary())
         watch = HostWatch(machine.pids if machine.is_first_replica else [], host_budget_bytes(job.recipe.hardware))
         loop = _set_up(job, deadline, runs, backend, machine, folder, watch, resources)
         with watch.watching(), settled_heap():

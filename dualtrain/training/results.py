@@ -6,7 +6,6 @@ from typing import Any
 
 from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.console import say, tell, warn
-from dualtrain.evaluation.error_analysis import judge
 from dualtrain.loading.framing import Framing
 from dualtrain.models.lora import merged
 from dualtrain.runs.checkpoints import Snapshot, checksum, read_checkpoint
@@ -42,7 +41,7 @@ def settle(loop: Loop, final_weights: str, folder: RunFolder | None) -> str | No
         loop.validation = None
     elif goes_back:
         is_chosen = False
-    needs_validation = len(validator.labels.validation) or validator.task.kind == "retrieval"
+    needs_validation = len(validator.labels.validation) or validator.labels.task.uses_gallery
     if loop.validation is None and needs_validation and not loop.validate():
         return loop.flags.reason
     if final_weights == "best" and loop.validation is not None:
@@ -140,10 +139,10 @@ def _write_validation(folder: RunFolder, job: Job, loop: Loop, explained: Explai
         write_predictions(folder.predictions_file, validator.predictions(validation))
         write_truth(folder, validator.cases, readable, validation.held_out)
         evaluator, scores = validator.evaluator(readable), validation.scores[readable]
-        judged = judge(evaluator, scores, scores if validation.held_out is None else validation.held_out[readable])
+        analysis = evaluator.analyse(scores, scores if validation.held_out is None else validation.held_out[readable])
         cases, framing = evaluator.cases, Framing.of(job.recipe.stage_recipes()[-1])
         write_json(
-            folder.review_file, review(judged, cases.ids.tolist(), job.dataset, cases.samples, framing, explained)
+            folder.review_file, review(analysis, cases.ids.tolist(), job.dataset, cases.samples, framing, explained)
         )
 
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.randomness import Stream, random_bits
 from dualtrain.loading.batch import Batch
-from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network
 from dualtrain.models.norm import Grouping, RunningStatistics
 from dualtrain.models.optimizers import set_learning_rate, set_momentum
 from dualtrain.models.random_freezing import RandomFreezing, drop_gradients, holding
 from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.tasks.objective import Objective
 from dualtrain.training.cuda_graph import ReplayedPass
 from dualtrain.training.schedule import Pace
 from dualtrain.training.state import State

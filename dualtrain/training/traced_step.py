@@ -10,12 +10,12 @@ from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.loading.batch import Batch, batch_and_rest
-from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network
 from dualtrain.models.norm import Grouping, RunningStatistics
 from dualtrain.models.optimizers import set_learning_rate, set_momentum
 from dualtrain.models.random_freezing import RandomFreezing, holding
 from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.tasks.objective import Objective
 from dualtrain.training.ema import share_at
 from dualtrain.training.flat_optimizer import FlatOptimizer, can_be_flat, joined, parted
 from dualtrain.training.schedule import Pace
@@ -35,6 +35,7 @@ class TracedStep:
         self._state, self._backend, self._train, self._seed = state, backend, recipe.train, recipe.run.seed
         self.network = Network(model, recipe, backend)
         self._objective = Objective(recipe, phase_model.encoding, backend)
+        self._target_names = list(phase_model.encoding.target_shapes)
         settings = recipe.train.random_freeze
         self._freezing = RandomFreezing(model, settings, self._seed) if settings else None
         self._statistics = RunningStatistics(model, grouping)
@@ -60,7 +61,7 @@ class TracedStep:
         self.network.train()
         for index, batch in enumerate(batches()):
             backend.seed(step_seed(self._seed, progress.step, backend.rank, index))
-            self._pass(*batch)
+            self._pass(*batch.tensors())
         backend.seed(step_seed(self._seed, progress.step))
         share = share_at(progress.step, self._train.ema or 0)
         draws = self._freezing.draws(progress.step, pace.epoch) if self._freezing else []
@@ -77,7 +78,7 @@ class TracedStep:
         """
         model = self.network.eval().model
         scores = self._replayed(self._scoring(features), [*model.parameters(), *model.buffers()], "a validation pass")
-        return lambda batch, *carried: scores(*batch, *carried)
+        return lambda batch, *carried: scores(*batch.tensors(), *carried)
 
     def release_graph(self) -> None:
         """A compiled graph holds no memory between its runs."""
@@ -88,7 +89,7 @@ class TracedStep:
         self._state.flat = None
 
     def one_pass(self, *parts: Tensor) -> Tensor:
-        batch = Batch(*parts)
+        batch = Batch.of(parts, self._target_names)
         loss = self._objective(self.network(batch), batch) / self._train.batch_size
         loss.backward()
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._parameters]

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from dualtrain.data.labels import Labels
 from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.evaluator import Evaluator
-from dualtrain.evaluation.retrieval import Gallery, Matches, match
-from dualtrain.evaluation.scores import in_units
-from dualtrain.evaluation.scoring import Scores, to_scores
-from dualtrain.models.losses import plain_loss
-from dualtrain.recipe.task import Task
-from dualtrain.runs.predictions import Predictions
+from dualtrain.evaluation.scoring import Scores
+from dualtrain.recipe.task import TaskSection
+from dualtrain.tasks.base import Gallery
+from dualtrain.tasks.labels import Labels
+from dualtrain.tasks.objective import plain_loss
+from dualtrain.tasks.predictions import Predictions
 from dualtrain.training.monitor import check_unreadable
 
 Score = Callable[[np.ndarray], Scores | None]
@@ -26,7 +25,7 @@ Score = Callable[[np.ndarray], Scores | None]
 class ValidationResult:
     metrics: dict[str, float]
     scores: np.ndarray
-    """A row for each validation sample, with NaN for an unreadable one. For retrieval, a `Matches.table`."""
+    """A row for each validation sample, with NaN for an unreadable one."""
     readable: np.ndarray
     finite: bool
     gallery: Gallery | None = None
@@ -36,28 +35,41 @@ class ValidationResult:
 
 @dataclass(frozen=True)
 class Validator:
-    task: Task
+    settings: TaskSection
     labels: Labels
     cases: Cases
     max_unreadable: float
 
     def __call__(self, score: Score) -> ValidationResult | None:
-        samples = self.labels.validation
-        if self.task.kind == "retrieval":
-            return self._retrieve(score)
-        if (outputs := self._checked(score, samples)) is None:
+        labels, task, gallery = self.labels, self.labels.task, None
+        if task.uses_gallery:
+            if (known := self._checked(score, labels.training)) is None:
+                return None
+            gallery = Gallery(known.values[known.readable], labels.strata[labels.training][known.readable])
+        finite = gallery is None or bool(np.isfinite(gallery.features).all())
+        if not len(labels.validation):
+            return ValidationResult({}, np.empty((0, 0)), np.empty(0, bool), finite, gallery)
+        if (outputs := self._checked(score, labels.validation)) is None:
             return None
-        labels, target, readable = self.labels, self.labels.encoding.main, outputs.readable
-        scores = in_units(target, to_scores(target, torch.from_numpy(outputs.values)).numpy())
+        readable, values = outputs.readable, outputs.values
+        if gallery is None:
+            values = labels.encoding.main_part(values)
+        finite = finite and bool(np.isfinite(values[readable]).all())
+        if gallery is None:
+            scores = task.scores([task.activate(torch.from_numpy(values)).numpy()], [])
+        else:
+            scores = task.scores([np.nan_to_num(values) * readable[:, None]], [gallery])
+        evaluator = self.evaluator(readable)
+        tuned = evaluator.tuned(scores[readable])
+        scores = evaluator.stored(scores, tuned.get("threshold", math.nan))
         scores[~readable] = np.nan
-        evaluator, counted = self.evaluator(readable), scores[readable]
-        metrics = evaluator.measure(counted) | evaluator.tuned(counted)
-        logits, learned = outputs.values[readable, : target.outputs], labels.targets[samples[readable], : target.width]
-        metrics["loss"] = plain_loss(target, torch.from_numpy(logits), torch.from_numpy(learned))
-        return ValidationResult(metrics, scores, readable, bool(np.isfinite(logits).all()))
+        metrics = evaluator.measure(scores[readable] if finite else scores[readable] * np.nan) | tuned
+        if "loss" in task.metrics:
+            metrics["loss"] = plain_loss(task, values[readable], labels.truth[labels.validation[readable]])
+        return ValidationResult(metrics, scores, readable, finite, gallery)
 
     def evaluator(self, rows: np.ndarray) -> Evaluator:
-        return Evaluator(self.task, self.labels.encoding.main, self.cases.take(rows))
+        return self.labels.task.evaluator(self.settings, self.cases.take(rows))
 
     def cross_fitted(self, final: ValidationResult, held_out: np.ndarray) -> ValidationResult:
         """The final weights' result with the metrics of `held_out`. The threshold for new data stays their own."""
@@ -70,33 +82,9 @@ class Validator:
 
     def predictions(self, result: ValidationResult) -> Predictions:
         """The rows of predictions.csv."""
-        target, ids = self.labels.encoding.main, self.cases.ids.tolist()
-        if self.task.kind != "retrieval":
-            return Predictions.of(target, ids, result.scores)
-        matches = Matches.of_table(np.nan_to_num(result.scores)).with_new(result.metrics["threshold"])
-        return Predictions.of_matches(ids, matches, target.names, self.task.new_label, result.readable)
-
-    def _retrieve(self, score: Score) -> ValidationResult | None:
-        """The training samples are the gallery."""
-        labels = self.labels
-        if (known := self._checked(score, labels.training)) is None:
-            return None
-        gallery = Gallery(known.values[known.readable], labels.strata[labels.training][known.readable])
-        finite = bool(np.isfinite(gallery.features).all())
-        if not len(labels.validation):
-            return ValidationResult({}, np.empty((0, 0)), np.empty(0, bool), finite, gallery)
-        if (queries := self._checked(score, labels.validation)) is None:
-            return None
-        finite, readable = finite and bool(np.isfinite(queries.values).all()), queries.readable
-        matches, evaluator = (
-            match([np.nan_to_num(queries.values) * readable[:, None]], [gallery]),
-            self.evaluator(readable),
-        )
-        threshold = evaluator.tuned(matches.table[readable]).get("threshold", math.nan)
-        # As predictions.csv holds them, so that `evaluate` gives the same figure.
-        scores = np.where(readable[:, None], matches.as_stored(threshold).table, np.nan)
-        metrics = evaluator.measure(scores[readable]) if finite else {"map5": math.nan}
-        return ValidationResult(metrics | {"threshold": threshold}, scores, readable, finite, gallery)
+        task = self.labels.task
+        threshold = task.default_threshold or result.metrics.get("threshold", math.nan)
+        return task.predictions(self.settings, self.cases.ids.tolist(), result.scores, threshold)
 
     def _checked(self, score: Score, samples: np.ndarray) -> Scores | None:
         if (outputs := score(samples)) is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from dualtrain.loading import draws as columns
 from dualtrain.loading.batch import Batch
 from dualtrain.plugins import bound, check_plugin
-from dualtrain.recipe.schema import Augment
+from dualtrain.recipe.augment import Augment
 from dualtrain.transforms import photometric
 from dualtrain.transforms.affine import warped_by_shears
 
@@ -21,15 +21,7 @@ def augmented(images: Tensor, batch: Batch, augment: Augment, lazy: bool = False
     """`images` is [N * views, C, H, W] in float32 from 0 to 1. `lazy` does without what a TPU is slow at."""
     draws, policy = batch.draws.flatten(0, 1), augment.policy != "none"
     values = draws[..., None, None, None]  # A column of these broadcasts over an image.
-    if augment.quarter_turns:
-        turns = values[:, columns.TURNS]
-        images = torch.where((turns == 1) | (turns == 3), images.transpose(2, 3).flip(2), images)
-        images = torch.where(turns >= 2, images.flip(2, 3), images)
-    if augment.rotate or augment.shear or augment.zoom or augment.shift or policy:
-        matrix, limits = draws[:, columns.AFFINE], (augment.rotate, augment.shear, policy)
-        images = warped_by_shears(images, matrix, *limits) if lazy else _warped(images, matrix)
-    if augment.elastic:
-        images = photometric.distorted(images, draws[:, columns.ELASTIC], augment.elastic_shift, lazy)
+    images = moved(images, draws, augment, lazy)
     if augment.blur or augment.sharpen or policy:
         sigma, detail, widest = values[:, columns.BLUR], values[:, columns.SHARPEN], augment.blur_sigma
         images = photometric.filtered(images, sigma, detail, widest if augment.blur else 0, lazy).clamp(0, 1)
@@ -55,6 +47,24 @@ def augmented(images: Tensor, batch: Batch, augment: Augment, lazy: bool = False
         readable = partners(batch.weights)[:, None].expand(-1, batch.draws.shape[1]).reshape(-1, 1, 1, 1)
         others = partners(images.unflatten(0, batch.draws.shape[:2])).flatten(0, 1)
         images = images + (others - images) * (share * readable)
+    return images
+
+
+def is_affine(augment: Augment) -> bool:
+    return bool(augment.rotate or augment.shear or augment.zoom or augment.shift or augment.policy != "none")
+
+
+def moved(images: Tensor, draws: Tensor, augment: Augment, lazy: bool) -> Tensor:
+    """The geometric augmentations that follow the crop and the flip. `draws` has a row for each image."""
+    if augment.quarter_turns:
+        turns = draws[:, columns.TURNS, None, None, None]
+        images = torch.where((turns == 1) | (turns == 3), images.transpose(2, 3).flip(2), images)
+        images = torch.where(turns >= 2, images.flip(2, 3), images)
+    if is_affine(augment):
+        matrix, limits = draws[:, columns.AFFINE], (augment.rotate, augment.shear, augment.policy != "none")
+        images = warped_by_shears(images, matrix, *limits) if lazy else _warped(images, matrix)
+    if augment.elastic:
+        images = photometric.distorted(images, draws[:, columns.ELASTIC], augment.elastic_shift, lazy)
     return images
 
 

@@ -8,7 +8,7 @@ import torch
 
 import dualtrain
 from dualtrain.backends import selection
-from dualtrain.backends.eager.cuda import cuda_traits
+from dualtrain.backends.targets import cuda_traits
 from dualtrain.recipe.schema import Hardware
 from tests.support.layouts import ROOT
 from tests.support.tiny import write_recipe

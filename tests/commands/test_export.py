@@ -18,7 +18,7 @@ from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
-from dualtrain.recipe.schema import Augment
+from dualtrain.recipe.augment import Augment
 from dualtrain.transforms.resample import resample
 from tests.commands.test_load import scores_of
 from tests.support.tables import table_row, write_table

@@ -6,7 +6,7 @@ import pytest
 import dualtrain
 from dualtrain import UserError
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.labels import read_labels
+from dualtrain.tasks.labels import read_labels
 from tests.support.scans import save_set, save_table
 
 PATIENTS = ["007", "NA", "007", "9", "NA", "007"]

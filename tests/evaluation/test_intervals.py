@@ -3,24 +3,21 @@ import pytest
 from scipy.special import expit, ndtr, softmax
 
 import dualtrain
-from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.bootstrap import Draws
-from dualtrain.evaluation.bootstrap_metrics import resampled
 from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.comparing import Entry, compare
-from dualtrain.evaluation.definitions import METRICS
-from dualtrain.evaluation.evaluator import Evaluator
-from dualtrain.evaluation.metrics import one_metric
-from dualtrain.evaluation.scores import as_scores
 from dualtrain.evaluation.seeds import gaps
-from dualtrain.recipe.task import Task
+from dualtrain.recipe.task import TaskSection
+from dualtrain.tasks.classification.exclusive import Multiclass
+from dualtrain.tasks.classification.yes_or_no import Binary, Multilabel
+from dualtrain.tasks.regression.task import Regression
 
-BINARY = LabelSpace("binary", ["0", "1"])
+BINARY = Binary(["0", "1"])
 TARGETS = {
     "binary": BINARY,
-    "multiclass": LabelSpace("multiclass", list("abcdefg"), indexed=True),
-    "multilabel": LabelSpace("multilabel", list("abc")),
-    "regression": LabelSpace("regression", ["x", "y"], spreads=[1, 1]),
+    "multiclass": Multiclass(list("abcdefg"), indexed=True),
+    "multilabel": Multilabel(list("abc")),
+    "regression": Regression(["x", "y"], spreads=[1, 1]),
 }
 
 
@@ -34,11 +31,11 @@ def cases(truth, groups=None, pools=None, folds=None):
 
 
 def evaluator(truth, metrics, groups=None):
-    return Evaluator(Task(kind="binary", metrics=metrics), BINARY, cases(truth, groups))
+    return BINARY.evaluator(TaskSection(kind="binary", metrics=metrics), cases(truth, groups))
 
 
 def chances(logits):
-    return as_scores(BINARY, expit(logits)[:, None])
+    return BINARY.as_scores(expit(logits)[:, None])
 
 
 def compared(judge, *tables):
@@ -53,23 +50,28 @@ def patients(random, count, size=6):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [(name, kind) for name, (_, kinds) in METRICS.items() for kind in kinds if kind in TARGETS]
+    ("name", "kind"), [(name, kind) for kind, task in TARGETS.items() for name in task.metrics if name != "loss"]
 )
 @pytest.mark.parametrize(("blank", "classes"), [(0, 7), (0.2, 7), (0, 1)])
 def test_a_draw_gives_the_metric_of_its_rows_repeated(name, kind, blank, classes):
     random, target = np.random.default_rng(0), TARGETS[kind]
     truth = (
-        random.integers(min(classes, 7 if kind in ("multiclass", "regression") else 2), size=(90, target.width)) * 1.0
+        random.integers(
+            min(classes, 7 if kind in ("multiclass", "regression") else 2), size=(90, *target.target_shapes["label"])
+        )
+        * 1.0
     )
-    y_true = as_scores(target, truth)
+    y_true = target.as_scores(truth)
     scores = y_true + random.normal(size=y_true.shape)
     if kind != "regression":  # Rounded, for ties.
         scores = (softmax(scores, 1) if kind == "multiclass" else expit(scores)).round(2)
-    y_true = as_scores(target, np.where(random.random(truth.shape) < blank, np.nan, truth))
+    y_true = target.as_scores(np.where(random.random(truth.shape) < blank, np.nan, truth))
     draws = Draws(np.arange(90) // 3, random.poisson(1, (6, 30)).astype(np.float32))
     rows = [np.arange(90).repeat(weights.astype(int).repeat(3)) for weights in draws.weights]
-    expected = [one_metric(name, target, y_true[each], scores[each]) for each in rows]
-    assert resampled(name, target, y_true, scores, draws) == pytest.approx(expected, abs=1e-6, nan_ok=True)
+    expected = [target.value_of(target.metrics[name], name, y_true[each], scores[each]) for each in rows]
+    assert target.in_draws(target.metrics[name], name, y_true, scores, draws) == pytest.approx(
+        expected, abs=1e-6, nan_ok=True
+    )
 
 
 @pytest.mark.slow
@@ -152,7 +154,7 @@ def test_ranks_win_where_one_run_has_another_scale_and_do_not_depend_on_the_batc
     tables = [chances(1.2 * truth + random.normal(size=1500) + shift) for shift in (0, -9)]
     result, blend = compared(evaluator(truth, ["roc_auc"]), *tables)
     assert result.blend.method == "ranks" and result.blend.gain
-    assert blend(BINARY, [table[:1] for table in tables]) == pytest.approx(blend(BINARY, tables)[:1])
+    assert blend([table[:1] for table in tables]) == pytest.approx(blend(tables)[:1])
 
 
 def test_a_paired_difference_is_sharper_than_the_runs_own_intervals():
@@ -171,8 +173,8 @@ def test_the_temperature_undoes_overconfidence(kind):
     if kind == "multiclass":
         truth, scores = (logits + random.gumbel(size=logits.shape)).argmax(1), softmax(3 * logits, 1)
     else:
-        truth, scores = random.random(logits.shape) < expit(logits), as_scores(target, expit(3 * logits))
-    result, blend = compared(Evaluator(Task(kind=kind, metrics=["loss"]), target, cases(truth)), scores)
+        truth, scores = random.random(logits.shape) < expit(logits), target.as_scores(expit(3 * logits))
+    result, blend = compared(target.evaluator(TaskSection(kind=kind, metrics=["loss"]), cases(truth)), scores)
     assert blend.temperature == result.temperature.value == pytest.approx(3, rel=0.1)
     assert result.temperature.difference.high < 0
 
@@ -183,7 +185,7 @@ def test_f1_is_not_flattered_by_its_threshold():
         truth = np.arange(60) < 12
         judge, scores = evaluator(truth, ["f1"]), chances(truth + random.normal(size=60))
         honest.append(judge.estimate("f1", scores, judge.held_out_thresholds(scores)).value)
-        tuned.append(one_metric("f1", BINARY, judge.y_true, scores))
+        tuned.append(BINARY.value_of(BINARY.metrics["f1"], "f1", judge.y_true, scores))
     assert np.mean(honest) < np.mean(tuned) - 0.05
 
 

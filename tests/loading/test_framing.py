@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dualtrain.loading.framing import Framing
-from dualtrain.recipe.schema import Augment
+from dualtrain.recipe.augment import Augment
 
 COUNT = 2000
 

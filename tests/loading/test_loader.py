@@ -16,7 +16,7 @@ from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
-from dualtrain.recipe.schema import Augment
+from dualtrain.recipe.augment import Augment
 from dualtrain.transforms.resample import resample
 from tests.support.tiny import pack_tiny, tiny_pixels
 
@@ -110,6 +110,6 @@ def test_loading_needs_no_process_or_shared_memory_and_leaves_nothing_open(tiny_
         for _ in range(3):
             batches = list(islice(loader.batches(requests(source, range(80))), 10))
             assert usage() == before
-            assert not any(tensor.is_shared() for batch in batches for tensor in batch)
+            assert not any(tensor.is_shared() for batch in batches for tensor in batch.tensors())
     assert len(os.listdir("/proc/self/fd")) <= files
     assert set(threading.enumerate()) <= threads

@@ -4,7 +4,7 @@ import pytest
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.requests import TrainingRequests, scoring_requests
 from dualtrain.loading.sampler import SampleOrder, Share
-from dualtrain.recipe.schema import Augment
+from dualtrain.recipe.augment import Augment
 
 SAMPLES = np.arange(100, 203)
 SIZES = np.random.default_rng(0).integers(20, 60, (203, 2))
@@ -58,10 +58,10 @@ def test_the_order_is_splitmix64_and_so_the_same_under_any_numpy():
 
 def joined(replicas, micro_batch, first_step):
     """Steps 4 to 7, as rows of sample and window, with the replicas' micro-batches side by side."""
-    requests = TrainingRequests(SampleOrder(SAMPLES, 16, 0), FRAMING, SIZES, np.arange(203) % 7, seed=0)
+    requests = TrainingRequests(SampleOrder(SAMPLES, 16, 0), FRAMING, SIZES, {"label": np.arange(203) % 7}, seed=0)
     streams = [list(requests.between(first_step, 8, Share(rank, replicas, micro_batch))) for rank in range(replicas)]
     parts = [part for together in zip(*streams, strict=True) for part in together]
-    return np.vstack([np.column_stack([part.samples, part.targets, part.windows]) for part in parts])[-64:]
+    return np.vstack([np.column_stack([part.samples, part.targets["label"], part.windows]) for part in parts])[-64:]
 
 
 @pytest.mark.parametrize(("replicas", "micro_batch", "first_step"), [(1, 2, 0), (2, 4, 4), (8, 1, 3), (8, 2, 4)])

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import dualtrain
-from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.cases import Cases
 from dualtrain.runs.aligning import aligned
 from dualtrain.runs.validated import Scored
+from dualtrain.tasks.classification.yes_or_no import Binary
 
 ROWS = np.arange(4)
 
@@ -16,7 +16,7 @@ ROWS = np.arange(4)
 def one(recipe):
     blank = np.full(4, "", object)
     cases = Cases(np.array(list("abcd")), ROWS, (ROWS % 2.0)[:, None], blank, blank, 0 * ROWS)
-    return Scored("one", recipe, LabelSpace("binary", ["0", "1"]), cases, ROWS[:, None] / 4, np.ones(4, bool))
+    return Scored("one", recipe, Binary(["0", "1"]), cases, ROWS[:, None] / 4, np.ones(4, bool))
 
 
 def test_rows_are_matched_by_id_and_one_that_any_run_could_not_read_is_left_out(one, capsys):
@@ -30,7 +30,7 @@ def test_rows_are_matched_by_id_and_one_that_any_run_could_not_read_is_left_out(
 def test_runs_that_cannot_be_compared_are_refused(one):
     others = {
         "other has scores that are not finite": {"scores": one.scores * np.nan},
-        "other tasks or classes": {"target": LabelSpace("binary", ["no", "yes"])},
+        "other tasks or classes": {"task": Binary(["no", "yes"])},
         "different labels for 2 sample.s., such as b": {"cases": replace(one.cases, truth=0 * one.cases.truth)},
     }
     for message, changes in others.items():

@@ -5,8 +5,10 @@ import numpy as np
 import pyarrow as pa
 
 from dualtrain.data.tables.table import read_table
-from dualtrain.data.targets import LabelSpace
-from dualtrain.runs.predictions import Predictions, read_predictions, write_predictions, write_table
+from dualtrain.recipe.task import TaskSection
+from dualtrain.runs.predictions import read_predictions, write_predictions, write_table
+from dualtrain.tasks.classification.exclusive import Multiclass
+from dualtrain.tasks.predictions import Predictions
 
 
 def test_the_table_has_id_prediction_and_a_score_per_class(tmp_path):
@@ -38,8 +40,8 @@ def test_a_submissions_ids_change_only_if_they_would_call_something(tmp_path):
 def test_scores_are_read_as_numbers_and_a_blank_row_stays_blank(tmp_path):
     scores = np.random.default_rng(0).random((200, 500), np.float32)
     scores[7] = np.nan
-    target = LabelSpace("multiclass", list(map(str, range(500))), indexed=True)
-    write_predictions(tmp_path / "out.csv", Predictions.of(target, list(map(str, range(200))), scores))
+    target = Multiclass(list(map(str, range(500))), indexed=True)
+    write_predictions(tmp_path / "out.csv", target.predictions(TaskSection(), list(map(str, range(200))), scores, 0.5))
     tracemalloc.start()
     table = read_predictions(tmp_path / "out.csv", np.float32)
     peak = tracemalloc.get_traced_memory()[1]

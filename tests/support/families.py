@@ -8,10 +8,10 @@ from dualtrain.loading.noise import with_noise
 from dualtrain.memory.apply.channel_chunking import separable_front
 from dualtrain.memory.apply.policy import BLOCK, CHANNEL_CHUNKS, CheckpointPolicy, apply_policy
 from dualtrain.models.blocks import compilable_blocks, find_blocks
-from dualtrain.models.losses import Objective
 from dualtrain.models.network import Network, place_model
 from dualtrain.models.norm import RunningStatistics
 from dualtrain.planning.phase_model import PhaseModel
+from dualtrain.tasks.objective import Objective
 
 _RANDOM = {"drop_rate": 0.2, "drop_path_rate": 0.3}
 FAMILIES = {

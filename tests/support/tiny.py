@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image
 
 import dualtrain
-from dualtrain.data.labels import Encoding
-from dualtrain.data.targets import LabelSpace
 from dualtrain.recipe.loading import dump_recipe
+from dualtrain.tasks.classification.exclusive import Multiclass
+from dualtrain.tasks.encoding import Encoding
 
 CLASSES = ("blue", "green", "red")
 SIDE = 16
@@ -62,4 +62,4 @@ def write_recipe(path, recipe):
 
 
 def encoding_of(classes):
-    return Encoding([LabelSpace("multiclass", list(map(str, range(classes))), True, [1] * classes, classes)])
+    return Encoding([Multiclass(list(map(str, range(classes))), [1] * classes, classes, indexed=True)])

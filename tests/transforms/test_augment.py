@@ -6,7 +6,7 @@ from torchvision.transforms import functional as vision
 from dualtrain.loading import draws
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.loader import empty_batch
-from dualtrain.recipe.schema import Augment
+from dualtrain.recipe.augment import Augment
 from dualtrain.transforms.augment import augmented
 
 IMAGES = torch.rand(32, 3, 24, 24, generator=torch.Generator().manual_seed(0))

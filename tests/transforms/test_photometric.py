@@ -5,7 +5,7 @@ from scipy import ndimage, stats
 from torchvision.transforms import functional as vision
 
 from dualtrain.loading import draws, policies
-from dualtrain.recipe.schema import Augment
+from dualtrain.recipe.augment import Augment
 from dualtrain.transforms import photometric
 from tests.support.tasks import EFFECTS
 from tests.transforms.test_augment import IMAGES, apply

@@ -85,7 +85,7 @@ class CudaBackend(EagerBackend):
         with torch.cuda.stream(self._uploads):
             placed = batch.map(lambda tensor: tensor.to(self.device, non_blocking=True))
         compute.wait_stream(self._uploads)
-        for tensor in placed:
+        for tensor in placed.tensors():
             tensor.record_stream(compute)
         return placed
 

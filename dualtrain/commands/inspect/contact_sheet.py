@@ -7,14 +7,15 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.labels import Labels
 from dualtrain.errors import UserError
 from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Request
 from dualtrain.loading.requests import TrainingRequests, scoring_requests
 from dualtrain.loading.sampler import SampleOrder, Share, balanced_frequencies
-from dualtrain.recipe.schema import Augment, Recipe
+from dualtrain.recipe.augment import Augment
+from dualtrain.recipe.schema import Recipe
 from dualtrain.system.outputs import check_output, replacing
+from dualtrain.tasks.labels import Labels
 from dualtrain.transforms.augment import check_augment_plugins
 from dualtrain.transforms.previews import previews
 

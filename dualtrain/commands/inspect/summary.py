@@ -10,12 +10,9 @@ from dualtrain.commands.inspect import contact_sheet, integrity
 from dualtrain.commands.inspect.subject import inspected_recipe
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.groups import column_links, group_columns, shared
-from dualtrain.data.label_warnings import label_warnings
-from dualtrain.data.labels import Labels, read_labels
 from dualtrain.data.leaks import Leak
 from dualtrain.data.parts import missing_parts
 from dualtrain.errors import RunError, UserError
-from dualtrain.evaluation.scores import describe
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe import loading
@@ -25,6 +22,7 @@ from dualtrain.recipe.values import listed
 from dualtrain.resolving.resolver import resolve
 from dualtrain.system.addresses import check_paths
 from dualtrain.system.retries import reason
+from dualtrain.tasks.labels import Labels, read_labels, split_rules
 
 
 @dataclass(frozen=True)
@@ -90,9 +88,9 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
         raise UserError("--group needs a split: give a recipe, or data.validation='{column: split, value: val}'.")
     has_label = data.label != "label" or "label" in map(str.casefold, dataset.columns)
     cells = None
-    if (labels and (labels.encoding.main.kind != "multiclass" or data.label_map)) or isinstance(data.label, list):
-        cells = describe(labels.encoding.main, labels.truth) if labels else None
-    elif has_label:
+    if labels:
+        cells = labels.task.describe(labels.truth)
+    elif has_label and isinstance(data.label, str):
         cells = dataset.column(data.label).to_pylist()
 
     duplicates = integrity.duplicate_images(dataset)
@@ -100,7 +98,11 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
     if labels:
         trained[labels.training], held_out[labels.validation] = True, True
     owners = dataset.owners
-    links = column_links(dataset, [*named, *group_columns(dataset, data, recipe.task)]) if data.validation else []
+    links = (
+        column_links(dataset, [*named, *group_columns(dataset, data, split_rules(recipe.task))])
+        if data.validation
+        else []
+    )
     if sheet is not None:
         tiles = (
             contact_sheet.first_batch_tiles(dataset, labels, recipe, cells)
@@ -135,7 +137,7 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
             for link in links
             if (name := link.column)
         },
-        notes=[*notes, *([*labels.notes, *label_warnings(dataset, data, recipe.task, labels)] if labels else [])],
+        notes=[*notes, *([*labels.notes, *labels.warnings(recipe.task)] if labels else [])],
         sheet=sheet,
     )
 

@@ -47,7 +47,7 @@ def run_module(module: Callable[..., Any], inputs: Inputs) -> np.ndarray:
 def write_onnx(path: Path, module: Portable, example: Inputs, metadata: dict[str, Any]) -> Runner:
     import onnxruntime
 
-    outputs = ["scores", "matches", "features"] if module.matcher else ["scores"]
+    outputs = list(module.scores.output_names)
     with _quiet():
         program = torch.onnx.export(
             _traced(module, example), input_names=list(example), output_names=outputs, dynamo=True, verbose=False

@@ -67,8 +67,8 @@ def write_timm(folder: Path, run: TrainedRun, caller_steps: list[str]) -> nn.Mod
 
 def _output_names(run: TrainedRun) -> Iterator[str]:
     prefixes = ["", *(f"{each.label}: " for each in run.recipe.task.auxiliary)]
-    for prefix, target in zip(prefixes, run.encoding.targets, strict=True):
-        yield from (prefix + name for name in target.names[-target.outputs :])
+    for prefix, task in zip(prefixes, run.encoding.tasks, strict=True):
+        yield from (prefix + name for name in task.names[-task.outputs :])
 
 
 def _card(run: TrainedRun, config: dict[str, Any], caller_steps: list[str]) -> str:
@@ -80,7 +80,7 @@ def _card(run: TrainedRun, config: dict[str, Any], caller_steps: list[str]) -> s
     metrics = (run.folder.finished_summary() or {}).get("metrics", {})
     return template.render(
         recipe=run.recipe,
-        target=run.encoding.main,
+        task=run.encoding.main,
         scales=run.encoding.scales,
         config=config,
         steps=caller_steps,

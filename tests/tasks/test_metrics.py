@@ -2,18 +2,21 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.cases import Cases
-from dualtrain.evaluation.evaluator import Evaluator
-from dualtrain.evaluation.retrieval import NEW, Gallery, best_threshold, match
-from dualtrain.recipe.task import Task
+from dualtrain.recipe.task import TaskSection
+from dualtrain.tasks.base import Gallery
+from dualtrain.tasks.classification.exclusive import Multiclass
+from dualtrain.tasks.classification.yes_or_no import Binary
+from dualtrain.tasks.kinds import task_type
+from dualtrain.tasks.regression.task import Regression
+from dualtrain.tasks.retrieval.matching import NEW, best_threshold, match
 
 
 def measure(task, target, truth, scores, pools):
     """Rows 0, 4, 8 and so on form one of four folds."""
     rows, blank = np.arange(len(truth)), np.full(len(truth), "", object)
     pools = blank if pools is None else pools.astype(str).astype(object)
-    evaluator = Evaluator(task, target, Cases(rows.astype(str), rows, truth.astype(float), blank, pools, rows % 4))
+    evaluator = target.evaluator(task, Cases(rows.astype(str), rows, truth.astype(float), blank, pools, rows % 4))
     return evaluator.measure(scores) | evaluator.tuned(scores)
 
 
@@ -30,8 +33,9 @@ def cross_fitted_f1(truth, scores):
 
 
 def measured(kind, names, truth, scores, pools=None, **keys):
-    target = LabelSpace(kind, [str(column) for column in range(scores.shape[1])], indexed=kind == "multiclass")
-    return measure(Task(kind=kind, metrics=names, **keys), target, truth.reshape(len(scores), -1), scores, pools)
+    names_of_scores = [str(column) for column in range(scores.shape[1])]
+    target = task_type(kind).placeholder(names_of_scores, len(names_of_scores), [])
+    return measure(TaskSection(kind=kind, metrics=names, **keys), target, truth.reshape(len(scores), -1), scores, pools)
 
 
 def both(positive):
@@ -92,12 +96,12 @@ def test_a_regressions_kappa_knows_all_the_runs_grades_and_is_the_mean_over_its_
     random = np.random.default_rng(0)
     truth = random.choice(grades, (100, 2))
     values = truth + random.normal(size=truth.shape)
-    target = LabelSpace("regression", ["x", "y"], ranges=[[0, 4], [0, 4]])
+    target = Regression(["x", "y"], ranges=[[0, 4], [0, 4]])
     expected = [
         sk.cohen_kappa_score(real, said.round().clip(0, 4), labels=range(5), weights="quadratic")
         for real, said in zip(truth.T, values.T, strict=True)
     ]
-    found = measure(Task(kind="regression", metrics=["kappa"]), target, truth, values, None)
+    found = measure(TaskSection(kind="regression", metrics=["kappa"]), target, truth, values, None)
     assert found["kappa"] == pytest.approx(np.mean(expected))
 
 
@@ -178,11 +182,11 @@ def test_the_metrics_of_decisions_and_of_values_equal_their_libraries():
     numbers = {"mae": np.abs(truth - values).mean(), "correlation": np.corrcoef(truth, values)[0, 1]}
     numbers["spearman"] = stats.spearmanr(truth, values).statistic
     for target, labels, given, expected in (
-        (LabelSpace("multiclass", list("abcd"), True), truth, scores, classes),
-        (LabelSpace("binary", ["0", "1"]), yes, np.hstack([1 - chances, chances]), binary),
-        (LabelSpace("regression", ["x"]), truth, values[:, None], numbers),
+        (Multiclass(list("abcd"), indexed=True), truth, scores, classes),
+        (Binary(["0", "1"]), yes, np.hstack([1 - chances, chances]), binary),
+        (Regression(["x"]), truth, values[:, None], numbers),
     ):
         args = {"top_k": {"k": 2}, "recall": {"threshold": 0.3}}
-        task = Task(kind=target.kind, metrics=[{"name": name, "args": args.get(name)} for name in expected])
+        task = TaskSection(kind=target.kind, metrics=[{"name": name, "args": args.get(name)} for name in expected])
         found = measure(task, target, labels[:, None].astype(float), given, None)
         assert {name: found[name] for name in expected} == pytest.approx(expected)

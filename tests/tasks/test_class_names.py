@@ -8,13 +8,13 @@ import pytest
 import dualtrain
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.inputs import encode_inputs
-from dualtrain.data.known_labels import read_known
-from dualtrain.data.labels import read_labels
 from dualtrain.data.tables.numbers import numbers
 from dualtrain.data.tables.table import read_table
-from dualtrain.data.targets import LabelSpace
 from dualtrain.inference.submission import Submission
-from dualtrain.recipe.task import Task
+from dualtrain.recipe.task import TaskSection
+from dualtrain.tasks.base import INPUT, LabelColumns
+from dualtrain.tasks.classification.exclusive import Multiclass
+from dualtrain.tasks.labels import read_labels
 from tests.support.scans import save_set, save_table
 from tests.support.tiny import tiny_pixels
 
@@ -148,7 +148,7 @@ def test_several_targets_and_auxiliary_ones_take_their_listed_classes(read):
     keys = {"task.kind": "multitarget", "data.label": ["size", "side"]}
     keys["task.classes"] = ["size=S", "size=M", "size=L", "side=right", "side=left"]
     keys["task.auxiliary"] = [{"label": "size", "classes": ["L", "S"]}]
-    assert read(keys, size="LS", side=["left", "right"]).targets[:2].tolist() == [
+    assert np.hstack(list(read(keys, size="LS", side=["left", "right"]).targets.values()))[:2].tolist() == [
         [0, 0, 1, 0, 1, 0],
         [1, 0, 0, 1, 0, 1],
     ]
@@ -157,15 +157,18 @@ def test_several_targets_and_auxiliary_ones_take_their_listed_classes(read):
 def test_columns_that_differ_only_by_case_stay_apart(read):
     keys = MULTILABEL | {"data.label": ["A", "a"], "data.label_map": {"A": {"0": "0.25"}}}
     assert read(keys, A="10", a="01").truth[:2].tolist() == [[1, 0], [0.25, 1]]
-    letters = LabelSpace("multiclass", ["A", "B", "a"], indexed=True)
+    letters = Multiclass(["A", "B", "a"], indexed=True)
     assert Submission("s.csv", ["id", "a", "A", "b"], []).sources(letters, False) == [2, 0, 1]
 
 
 def test_new_data_may_spell_a_class_in_another_way_unless_that_is_another_letter():
-    animals, letters = (LabelSpace("multiclass", names, indexed=True) for names in (["1", "cat"], ["A", "b"]))
-    assert read_known(NewData(y=["Cat", "1.0"]), ["y"], animals, Task())[:, 0].tolist() == [1, 0]
+    animals, letters = (Multiclass(names, indexed=True) for names in (["1", "cat"], ["A", "b"]))
+    assert animals.read_known(LabelColumns(NewData(y=["Cat", "1.0"]), ["y"], INPUT, TaskSection()))[:, 0].tolist() == [
+        1,
+        0,
+    ]
     with pytest.raises(dualtrain.UserError, match="holds 'a'"):
-        read_known(NewData(y=["a", "b"]), ["y"], letters, Task())
+        letters.read_known(LabelColumns(NewData(y=["a", "b"]), ["y"], INPUT, TaskSection()))
 
 
 @pytest.mark.parametrize(

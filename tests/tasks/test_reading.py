@@ -6,8 +6,8 @@ import pytest
 import dualtrain
 from dualtrain.data.class_names import look_alikes
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.labels import read_labels
 from dualtrain.loading.sampler import SampleOrder, balanced_frequencies
+from dualtrain.tasks.labels import read_labels
 from tests.support.tables import table_row, write_table
 from tests.support.tiny import tiny_recipe
 
@@ -38,12 +38,12 @@ def labels(table_shards, tmp_path):
 )
 def test_binary_labels_as_people_write_them(labels, cells, overrides, classes, values):
     found = labels("task.kind=binary", "data.label=own", *overrides, cells=cells)
-    assert (found.classes, found.targets[:2, 0].tolist()) == (classes, values)
+    assert (found.classes, found.targets["label"][:2, 0].tolist()) == (classes, values)
 
 
 def test_listed_labels_equal_their_columns(labels):
     listed, columns = (labels("task.kind=multilabel", f"data.label={label}") for label in ("tags", "[is_red, is_warm]"))
-    assert listed.classes == ["red", "warm"] and np.array_equal(listed.targets, columns.targets)
+    assert listed.classes == ["red", "warm"] and np.array_equal(listed.targets["label"], columns.targets["label"])
 
 
 def test_inputs_are_standardised_on_the_training_samples_and_flag_blanks(labels):

@@ -1,21 +1,17 @@
-"""Naming an image by its nearest neighbours in a gallery."""
+"""Finding each image's nearest identities in a gallery, and the threshold below which it is new."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from dualtrain.tasks.base import Gallery
+
 TOP = 5
 RANKS = tuple(str(rank + 1) for rank in range(TOP))
 NEW, NONE = -1, -2
 """In place of an identity: one that the gallery lacks, and the filling after a small gallery's last."""
 _CELLS_AT_ONCE = 2**24
-
-
-@dataclass(frozen=True)
-class Gallery:
-    features: np.ndarray
-    identities: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ def unit(features: np.ndarray) -> np.ndarray:
     return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
 
 
-def match(queries: list[np.ndarray], galleries: list[Gallery]) -> Matches:
+def match(queries: list[np.ndarray], galleries: Sequence[Gallery]) -> Matches:
     """Find the queries' nearest identities. Each model gives its features of the queries, and its gallery.
 
     An identity is as near as its nearest image, on average over the models whose gallery holds it.

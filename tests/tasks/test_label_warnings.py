@@ -4,8 +4,7 @@ import pytest
 
 import dualtrain
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.label_warnings import describe_labels, label_warnings
-from dualtrain.data.labels import read_labels
+from dualtrain.tasks.labels import read_labels
 from tests.support.scans import save_set, save_table
 from tests.support.tiny import tiny_pixels
 
@@ -35,8 +34,7 @@ def read(shards, tmp_path):
         recipe = dualtrain.load_recipe({"data": data, "model": {"name": "none"}}, dict(keys))
         dataset = Dataset.of(recipe)
         labels = read_labels(dataset, recipe.data, recipe.task)
-        parts = dataset, recipe.data, recipe.task, labels
-        return labels, "\n".join([*dataset.notes, *labels.notes, *label_warnings(*parts)])
+        return labels, "\n".join([*dataset.notes, *labels.notes, *labels.warnings(recipe.task)])
 
     return read
 
@@ -136,6 +134,4 @@ def test_where_takes_the_forms_that_pandas_gives_a_number_and_a_blank(read):
 
 
 def test_the_classes_are_described_with_their_counts(read):
-    assert (
-        describe_labels(read(label="aab")[0]) == "2 classes, with their training/validation samples: 'a' 8/8, 'b' 4/4."
-    )
+    assert read(label="aab")[0].summary() == "2 classes, with their training/validation samples: 'a' 8/8, 'b' 4/4."

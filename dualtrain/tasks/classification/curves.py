@@ -4,20 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from dualtrain.data.targets import LabelSpace
 from dualtrain.evaluation.bootstrap import Draws
-from dualtrain.evaluation.bootstrap_metrics import ranked_counts
-from dualtrain.evaluation.definitions import yes_or_no
+from dualtrain.tasks.classification.base import Classification
+from dualtrain.tasks.classification.ranking import ranked_counts
 
 _MOST_CLASSES, _BINS = 8, 10
 
 
-def curves(target: LabelSpace, y_true: np.ndarray, scores: np.ndarray) -> dict[str, dict[str, Any]]:
+def curves(task: Classification, y_true: np.ndarray, scores: np.ndarray) -> dict[str, dict[str, Any]]:
     """The x and y of each curve, for the most frequent classes or labels, each against the rest."""
-    if target.kind == "regression" or not np.isfinite(scores).all():
+    if not np.isfinite(scores).all():
         return {}
-    truth, scores = yes_or_no(target, y_true, scores)
-    names, known = target.names[-truth.shape[1] :], ~np.isnan(y_true[:, -truth.shape[1] :])
+    truth, scores = task.each_against_the_rest(y_true, scores)
+    names, known = task.names[-truth.shape[1] :], ~np.isnan(y_true[:, -truth.shape[1] :])
     positives = (truth & known).sum(0)
     usable = [
         column for column in np.argsort(-positives, kind="stable") if 0 < positives[column] < known[:, column].sum()

@@ -6,8 +6,8 @@ from PIL import Image
 
 import dualtrain
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.labels import read_labels
 from dualtrain.recipe.schema import Data
+from dualtrain.tasks.labels import read_labels
 
 ROWS = [
     {"image": f"{i}.png", "label": "rare" if i < 10 else "common", "grade": ["10", "9", "-1"][i % 3], "family": i // 4}

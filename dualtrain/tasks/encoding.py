@@ -1,0 +1,112 @@
+"""`Encoding`: what a model's inputs and outputs stand for. A run stores it, so that predicting needs no data."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from dualtrain.data.inputs import Input
+from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.values import listed
+from dualtrain.tasks.base import Task
+from dualtrain.tasks.kinds import task_type
+from dualtrain.tasks.vector import VectorTask
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+Rows = TypeVar("Rows", np.ndarray, "Tensor")
+WEIGHT = "weight"
+"""The name under which `data.weight` travels with the targets."""
+_ALWAYS_STORED: dict[str, Any] = {"indexed": False, "spreads": [], "columns": [], "sizes": [], "ranges": []}
+"""run.json has these keys for every task."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    tasks: list[Task]
+    """The main one, then the auxiliary ones."""
+    inputs: list[Input] = field(default_factory=list)
+    weighted: bool = False
+    """Whether each sample has a weight."""
+    scales: dict[str, list[float]] | None = None
+    """Of channels that are data, as `Levels.scales` gives them."""
+
+    @property
+    def channels(self) -> int:
+        """The number of channels in the model's input."""
+        return len(self.scales["mean"]) if self.scales else 3
+
+    @property
+    def main(self) -> Task:
+        return self.tasks[0]
+
+    @property
+    def outputs(self) -> int:
+        return sum(task.outputs for task in self.tasks)
+
+    @property
+    def main_outputs(self) -> int:
+        return self.main.outputs
+
+    def main_part(self, outputs: Rows) -> Rows:
+        """The main task's columns of a model's outputs."""
+        return outputs[:, : self.main.outputs] if self.tasks[1:] else outputs
+
+    def activate(self, outputs: "Tensor", first: Task | None = None) -> "Tensor":
+        """`Task.activate` of the main task's outputs, on the scale of an ensemble's `first` task."""
+        own = self.main_part(outputs.flatten(1))
+        if isinstance(self.main, VectorTask) and isinstance(first, VectorTask):
+            return self.main.activate_like(own, first)
+        return self.main.activate(own)
+
+    def decoder(self, channels: list[int]) -> "nn.Module | None":
+        return self.main.decoder(channels)
+
+    @property
+    def has_decoder(self) -> bool:
+        return type(self.main).decoder is not Task.decoder
+
+    @property
+    def target_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of one sample's `Batch.targets`."""
+        shapes = {
+            target_name(number, name): shape
+            for number, task in enumerate(self.tasks)
+            for name, shape in task.target_shapes.items()
+        }
+        return shapes | ({WEIGHT: ()} if self.weighted else {})
+
+    @property
+    def input_width(self) -> int:
+        return sum(each.width for each in self.inputs)
+
+    def to_json(self) -> dict[str, Any]:
+        content = asdict(self)
+        stored = zip(self.tasks, content.pop("tasks"), strict=True)
+        return {"targets": [{"kind": task.kind} | _ALWAYS_STORED | own for task, own in stored], **content}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Encoding":
+        tasks, inputs = list(map(_stored_task, content["targets"])), [Input(**each) for each in content["inputs"]]
+        return cls(tasks, inputs, content.get("weighted", False), content.get("scales"))
+
+    @classmethod
+    def assumed(cls, recipe: Recipe, classes: int) -> "Encoding":
+        """An encoding of about the right shapes, for data that is not at hand."""
+        settings, weights = recipe.task, recipe.task.class_weights
+        given = [*settings.classes, *(weights if isinstance(weights, dict) else ())]
+        names = list(dict.fromkeys([*given, *map(str, range(max(2, classes)))]))
+        tasks = [task_type(settings.kind).placeholder(names, classes, listed(recipe.data.label))]
+        tasks += [task_type(each.kind).placeholder(names, 2, listed(each.label)) for each in settings.auxiliary]
+        return cls(tasks, [Input(name) for name in recipe.data.inputs], recipe.data.weight is not None)
+
+
+def target_name(task: int, name: str) -> str:
+    """The name in a batch of a target of the task at this place."""
+    return f"auxiliary {task} {name}" if task else name
+
+
+def _stored_task(content: dict[str, Any]) -> Task:
+    kind = task_type(content["kind"])
+    return kind(**{each.name: content[each.name] for each in fields(kind) if each.name in content})

@@ -1,0 +1,145 @@
+"""`read_labels`: a data set's columns as its tasks read them, with the extra inputs and the split."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dualtrain.data.dataset import Dataset
+from dualtrain.data.groups import SplitRules
+from dualtrain.data.indexed import find_column
+from dualtrain.data.inputs import encode_inputs, fit_input
+from dualtrain.data.label_cells import LabelCells
+from dualtrain.data.lineage import Usage
+from dualtrain.data.splits import split
+from dualtrain.data.tables.cells import Columns, groups, refuse_blanks
+from dualtrain.data.tables.numbers import numbers
+from dualtrain.errors import UserError
+from dualtrain.recipe.schema import Data
+from dualtrain.recipe.task import Auxiliary, TaskSection
+from dualtrain.recipe.values import listed
+from dualtrain.tasks.base import LabelColumns, Task
+from dualtrain.tasks.encoding import WEIGHT, Encoding, target_name
+from dualtrain.tasks.kinds import task_type
+from dualtrain.tasks.vector import VectorTask
+
+
+@dataclass(frozen=True)
+class Labels:
+    encoding: Encoding
+    truth: np.ndarray
+    """The main task's, a row for each sample."""
+    targets: dict[str, np.ndarray]
+    """The float32 targets of all tasks and samples, in the `Encoding.target_shapes`."""
+    inputs: np.ndarray | None
+    strata: np.ndarray
+    """Each sample's class, or what stands for one in other tasks."""
+    training: np.ndarray
+    validation: np.ndarray
+    pools: np.ndarray | None
+    """Each validation sample's group by `task.pool_by`."""
+    notes: list[str]
+    """What the split left out, and what the label map did not find."""
+
+    @property
+    def task(self) -> Task:
+        return self.encoding.main
+
+    @property
+    def classes(self) -> list[str]:
+        return self.task.names
+
+    @property
+    def labelled(self) -> np.ndarray:
+        """A mask of the training samples of whose main target anything is known."""
+        return ~np.isnan(self.truth[self.training]).all(1)
+
+    @property
+    def split_fingerprint(self) -> str:
+        return hashlib.sha256(self.validation.astype("<i8").tobytes()).hexdigest()[:16]
+
+    def summary(self) -> str:
+        """What is about to be learned, for a look before step 1."""
+        text = self.task.summary(self.truth, self.training, self.validation)
+        if share := np.isnan(self.truth).mean():
+            text += f" {share:.1%} of the labels are unknown, and add no loss and no metric."
+        return text
+
+    def warnings(self, settings: TaskSection) -> Iterator[str]:
+        """Warnings of labels that can't be learned, or that suit another kind of task."""
+        return self.task.warnings(self.truth, self.training, settings)
+
+
+def split_rules(settings: TaskSection) -> SplitRules:
+    return task_type(settings.kind).split_rules(settings)
+
+
+def read_labels(
+    dataset: Dataset, data: Data, settings: TaskSection | None = None, ancestors: Sequence[Usage] = ()
+) -> Labels:
+    """`ancestors` are the runs that the first weights come from, whose training samples are not held out."""
+    settings, columns = settings or TaskSection(), listed(data.label)
+    others = [name for each in settings.auxiliary for name in listed(each.label)]
+    stated = {*settings.classes, *(name for each in settings.auxiliary for name in each.classes)}
+    cells = LabelCells(dataset, data, columns, stated)
+    notes = list(cells.idle_entries([*columns, *others]))
+    main, truth = _read(cells, columns, settings, "data.label", settings)
+    truth = cells.masked(truth)
+    _check_blanks(cells, main, truth)
+    main.check(truth, settings)
+    main.check_metrics(settings, "task.metrics")
+    found = partial(find_column, columns=dataset.columns, where=dataset.name)
+    if leaked := set(map(found, columns)) & set(map(found, data.inputs)):
+        raise UserError(f"data.inputs holds {leaked.pop()}, which is the label. Remove it.")
+    strata = main.strata(truth)
+    training, validation = split(dataset, data, main.split_rules(settings), strata, notes, ancestors)
+    read = [(main, truth)]
+    read += [_read(cells, listed(each.label), each, "task.auxiliary", settings) for each in settings.auxiliary]
+    tasks = [task.fitted(values[training]) for task, values in read]
+    targets = {
+        target_name(number, name): target.astype(np.float32, copy=False)
+        for number, (task, (_, values)) in enumerate(zip(tasks, read, strict=True))
+        for name, target in task.targets(values).items()
+    }
+    if data.weight is not None:
+        targets[WEIGHT] = _weights(dataset, data.weight, training).astype(np.float32)
+    inputs = [fit_input(dataset, name, name in data.categorical, training, validation) for name in data.inputs]
+    pools = groups(dataset, settings.pool_by, "task.pool_by", validation)[1] if settings.pool_by else None
+    encoding = Encoding(tasks, inputs, data.weight is not None, dataset.shapes.scales)
+    return Labels(encoding, truth, targets, encode_inputs(dataset, inputs), strata, training, validation, pools, notes)
+
+
+def _read(
+    cells: LabelCells, columns: list[str], section: TaskSection | Auxiliary, key: str, settings: TaskSection
+) -> tuple[Task, np.ndarray]:
+    if len(set(columns)) < len(columns):
+        raise UserError(f"{key} names a column twice. Remove one.")
+    return task_type(section.kind).read(LabelColumns(cells, columns, key, settings, section.classes))
+
+
+def _check_blanks(cells: LabelCells, task: Task, truth: np.ndarray) -> None:
+    subtasks = task.subtasks if isinstance(task, VectorTask) else {}
+    firsts = truth[:, [place.start for place, _ in subtasks.values()]] if subtasks else truth
+    remedy = "" if task.uses_gallery else " data.blank_labels=ignore trains on what is known."
+    # The columns of one soft label are blank together.
+    together = isinstance(task, VectorTask) and not (task.independent_outputs or subtasks)
+    for name, blank in zip(cells.main, np.isnan(firsts).T, strict=False):
+        if blank.all():
+            refuse_blanks(cells, blank, name, "data.label")
+        if cells.data.blank_labels == "refuse" and blank.any():
+            causes = cells.main if together else [name]
+            refuse_blanks(cells, blank & ~np.any(list(map(cells.unknown, causes)), 0), name, "data.label", remedy)
+
+
+def _weights(table: Columns, name: str, training: np.ndarray) -> np.ndarray:
+    values, trained = numbers(table, name, "data.weight"), np.isin(np.arange(len(table.ids)), training)
+    refuse_blanks(table, np.isnan(values) & trained, name, "data.weight")
+    if len(wrong := np.flatnonzero((values < 0) & trained)):
+        raise UserError(
+            f"data.weight: {name} is {values[wrong[0]]:g} for {table.ids[wrong[0]]}, and must be 0 or more."
+        )
+    if not values[trained].any():
+        raise UserError(f"data.weight: {name} is 0 for every training sample.")
+    return np.nan_to_num(values)
