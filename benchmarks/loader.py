@@ -30,7 +30,7 @@ import dualtrain
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.data.shards import ShardSet
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import TrainingRequests
 from dualtrain.loading.sampler import SampleOrder, Share
@@ -73,10 +73,10 @@ def spread(values: np.ndarray) -> str:
 
 
 def with_dualtrain(shards: ShardSet, backend: Backend) -> list[int]:
-    framing = Framing((SIZE, SIZE), "crop", Augment(crop_scale=(0.6, 1), flip="horizontal"))
+    cropping = Cropping((SIZE, SIZE), "crop", Augment(crop_scale=(0.6, 1), flip="horizontal"))
     order = SampleOrder(np.arange(len(shards)), BATCH, seed=0)
-    requests = TrainingRequests(order, framing, shards.shapes.sizes, {}, seed=0)
-    with closing(Loader(shards, framing, workers=WORKERS, prefetch=2, allocate=backend.staging, warn=print)) as loader:
+    requests = TrainingRequests(order, cropping, shards.shapes.sizes, {}, seed=0)
+    with closing(Loader(shards, cropping, workers=WORKERS, prefetch=2, allocate=backend.staging, warn=print)) as loader:
         batches = loader.batches(requests.between(0, EPOCHS * order.steps_per_epoch, Share(0, 1, BATCH)))
         return [int(batch.weights.sum()) for batch in batches]
 

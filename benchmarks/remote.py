@@ -27,8 +27,8 @@ import torch
 import dualtrain
 from benchmarks.loader import BATCH, SIZE, write_squares
 from dualtrain.data.dataset import Dataset
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
-from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import TrainingRequests
 from dualtrain.loading.sampler import SampleOrder, Share
@@ -64,13 +64,13 @@ def pin_to(cores: list[int]) -> None:
 
 def rates(dataset: Dataset) -> tuple[float, float]:
     """Images per second, and per CPU-second of this process."""
-    framing = Framing((SIZE, SIZE), "crop", Augment())
-    sizes = {"image_bytes": Canvas.holding(dataset.shapes, framing).image_bytes, "taken_bytes": 0}
+    cropping = Cropping((SIZE, SIZE), "crop", Augment())
+    sizes = {"image_bytes": Canvas.holding(dataset.shapes, cropping).image_bytes, "taken_bytes": 0}
     plan = plan_loader(Hardware(), replicas=1, micro_batch=BATCH, accumulation=4, distant=dataset.is_distant, **sizes)
     order = SampleOrder(np.arange(len(dataset)), BATCH, seed=0)
-    requests = TrainingRequests(order, framing, dataset.shapes.sizes, {}, seed=0)
+    requests = TrainingRequests(order, cropping, dataset.shapes.sizes, {}, seed=0)
     options = {"workers": plan.workers, "prefetch": plan.prefetch, "reads": plan.reads, "warn": sys.exit}
-    loader = Loader(dataset, framing, allocate=lambda shape, dtype: torch.empty(shape, dtype=dtype), **options)
+    loader = Loader(dataset, cropping, allocate=lambda shape, dtype: torch.empty(shape, dtype=dtype), **options)
     with closing(loader), closing(loader.batches(requests.between(0, sys.maxsize, Share(0, 1, BATCH)))) as batches:
         for _ in islice(batches, WARMUP_STEPS):
             pass

@@ -34,11 +34,11 @@ def trace(case: str, path: Path) -> Any:
     import dualtrain
     from dualtrain.backends.targets import named_target
     from dualtrain.backends.xla.backend import XlaBackend
+    from dualtrain.layers.norm import Grouping
     from dualtrain.loading.decoding import Canvas
     from dualtrain.loading.noise import with_noise
     from dualtrain.memory.apply.policy import apply_policy
     from dualtrain.models.network import place_model
-    from dualtrain.models.norm import Grouping
     from dualtrain.models.optimizers import build_optimizer
     from dualtrain.planning.phase_model import PhaseModel
     from dualtrain.planning.planner import choose_phase

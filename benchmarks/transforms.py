@@ -26,7 +26,7 @@ from benchmarks.loader import BATCH, SIZE, spread, write_squares
 from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.data.shards import ShardSet
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import TrainingRequests
 from dualtrain.loading.sampler import SampleOrder, Share
@@ -58,10 +58,10 @@ def rate(batches: Iterator[object]) -> float:
 
 
 def with_dualtrain(shards: ShardSet, workers: int, backend: Backend) -> float:
-    framing = Framing((SIZE, SIZE), "crop", Augment(transforms=["pipeline"]))
+    cropping = Cropping((SIZE, SIZE), "crop", Augment(transforms=["pipeline"]))
     order = SampleOrder(np.arange(len(shards)), BATCH, seed=0)
-    requests = TrainingRequests(order, framing, shards.shapes.sizes, {}, seed=0)
-    with closing(Loader(shards, framing, workers=workers, prefetch=4, allocate=backend.staging, warn=print)) as loader:
+    requests = TrainingRequests(order, cropping, shards.shapes.sizes, {}, seed=0)
+    with closing(Loader(shards, cropping, workers=workers, prefetch=4, allocate=backend.staging, warn=print)) as loader:
         return rate(loader.batches(requests.between(0, 1000, Share(0, 1, BATCH))))
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 import dualtrain
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
+from dualtrain.layers.norm import Grouping, RunningStatistics
 from dualtrain.memory.apply.policy import CheckpointPolicy, apply_policy
-from dualtrain.models.norm import Grouping, RunningStatistics
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.planning.planner import closest_phase
 from tests.support.peak import allocated_peak

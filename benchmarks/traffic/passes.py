@@ -9,10 +9,11 @@ from benchmarks.traffic.kernels import Counter, Kernel
 from dualtrain.backends.protocol import Target
 from dualtrain.backends.tracing import TracingBackend
 from dualtrain.loading.decoding import Canvas
-from dualtrain.models.network import Network, memory_format
+from dualtrain.models.network import Network
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.planning.phase_trace import make_fake
 from dualtrain.recipe.loading import Overrides
+from dualtrain.transforms.preprocessor import memory_format
 
 CLASSES = 2
 AUGMENT = {"crop_scale": [0.6, 1], "flip": "horizontal", "rotate": 10, "brightness": 0.2, "contrast": 0.2, "erase": 0.2}

@@ -14,9 +14,9 @@ from benchmarks.traffic.lowering import Chip, Lowered, act_out, lower
 from dualtrain.backends.eager.compiling import Inductor, compile_block
 from dualtrain.backends.protocol import Target
 from dualtrain.backends.tracing import TracingBackend
+from dualtrain.layers.blocks import compilable_blocks
 from dualtrain.memory.apply.policy import apply_policy
 from dualtrain.memory.tensors import LiveBytes
-from dualtrain.models.blocks import compilable_blocks
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.planning.phase_trace import fake_model
 from dualtrain.planning.plan import PhasePlan

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from dualtrain.layers.sync_batchnorm import ReplicaGroup
 from dualtrain.loading.batch import Batch
 from dualtrain.recipe.schema import Precision
 
@@ -65,16 +66,6 @@ class Target:
 
     def tensor_budget(self, budget_bytes: int) -> int:
         return int((budget_bytes - self.overhead_bytes) / (1 + self.overhead_share))
-
-
-class ReplicaGroup(Protocol):
-    """Neighbouring replicas that share normalisation statistics."""
-
-    size: int
-    slot: Tensor
-    """bool [size], true at this replica. It is data, so that all replicas trace one graph."""
-
-    def sum(self, tensor: Tensor) -> Tensor: ...
 
 
 class Replicated(Protocol):

@@ -17,13 +17,12 @@ from dualtrain.commands.inspect.subject import NO_MODEL, inspected_recipe
 from dualtrain.console import tell, warn
 from dualtrain.errors import RunError, UserError
 from dualtrain.loading.batch import Batch
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
-from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader, Request
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
 from dualtrain.models.build import build_model, check_model, own_scales
-from dualtrain.models.network import model_input, normalisation_of
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike
 from dualtrain.system.host_budget import plan_loader
@@ -32,7 +31,7 @@ from dualtrain.tasks.vector import vector_task
 from dualtrain.training.job import Job
 from dualtrain.training.phases import training_requests
 from dualtrain.transforms.augment import blended, check_augment_plugins
-from dualtrain.transforms.normalize import scaling_of
+from dualtrain.transforms.preprocessor import Normalisation, Preprocessor, normalisation_of
 
 Split = Literal["train", "validation"]
 
@@ -41,11 +40,17 @@ class Batches:
     """Pairs of images and targets. Each `iter` gives the same ones again."""
 
     def __init__(
-        self, job: Job, split: Split, step: int, device: torch.device, place: tuple[int, int], scale: list[float]
+        self,
+        job: Job,
+        split: Split,
+        step: int,
+        device: torch.device,
+        place: tuple[int, int],
+        normalisation: Normalisation,
     ) -> None:
         self._job, self._trains, self._step, self._device = job, split == "train", step, device
         self._rank, self._replicas = place
-        self._scale, self._task = torch.tensor(scale, device=device), vector_task(job.labels.task, "batches")
+        self._normalisation, self._task = normalisation, vector_task(job.labels.task, "batches")
         self._soft = bool((np.nan_to_num(job.labels.truth[:, 0]) % 1).any())
         self.classes: list[str] = job.labels.classes
         """What a target's index, or its columns, stand for."""
@@ -67,8 +72,8 @@ class Batches:
                 first = max(self._step, starts[index])
                 yield from self._read(index, requests.between(first, starts[index + 1], self._share(index)))
         else:
-            framing, sizes = Framing.of(job.schedule.phases[-1].recipe), job.dataset.shapes.sizes
-            scored = scoring_requests(job.labels.validation, framing, sizes, self._share(-1))
+            cropping, sizes = Cropping.of(job.schedule.phases[-1].recipe), job.dataset.shapes.sizes
+            scored = scoring_requests(job.labels.validation, cropping, sizes, self._share(-1))
             yield from self._read(
                 -1, (replace(each, targets={LABEL: truth[each.samples]}) for each in scored if each.wanted.any())
             )
@@ -79,23 +84,25 @@ class Batches:
 
     def _read(self, phase: int, requests: Iterator[Request]) -> Iterator[tuple[Tensor, Tensor]]:
         recipe, data, lazy = self._job.schedule.phases[phase].recipe, self._job.dataset, self._device.type == "xla"
-        framing, traits = Framing.of(recipe), Traits("fp32", lazy=lazy, sparse_resampling=not lazy)
+        cropping, traits = Cropping.of(recipe), Traits("fp32", lazy=lazy, sparse_resampling=not lazy)
+        preprocessor = Preprocessor(cropping, self._normalisation)
+        scaling = torch.tensor(preprocessor.scaling, device=self._device)
         plan = plan_loader(
             recipe.hardware,
             replicas=1,
             micro_batch=self._share(phase).micro_batch,
             accumulation=1,
-            image_bytes=Canvas.holding(data.shapes, framing).image_bytes,
+            image_bytes=Canvas.holding(data.shapes, cropping).image_bytes,
             taken_bytes=0,
             distant=data.is_distant,
         )
         workers = max(1, plan.workers // self._replicas) if recipe.hardware.workers == "auto" else plan.workers
         options = {"workers": workers, "prefetch": plan.prefetch, "reads": plan.reads}
-        with closing(Loader(data, framing, allocate=self._staging, warn=warn, **options)) as loader:
+        with closing(Loader(data, cropping, allocate=self._staging, warn=warn, **options)) as loader:
             for host in loader.batches(requests):
                 batch = host.map(lambda part: part.to(self._device, non_blocking=True))
                 with torch.autocast(self._device.type, enabled=False):
-                    images = model_input(recipe, traits, self._trains, self._scale, batch)
+                    images = preprocessor(traits, self._trains, scaling, batch)
                 images = images.unflatten(0, batch.sizes.shape[:2]) if batch.sizes.shape[1] > 1 else images
                 yield _readable(host, images, self._targets(batch, self._trains and recipe.augment.mixes))
 
@@ -172,14 +179,14 @@ def batches(
         ]
         tell([*job.warnings, *(f"batches gives images and the main target, and leaves {key} out." for key in left_out)])
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return Batches(job, split, int(step), device, (rank, replicas), _scale(job, mean, std))
+    return Batches(job, split, int(step), device, (rank, replicas), _normalisation(job, mean, std))
 
 
-def _scale(job: Job, mean: Sequence[float] | None, std: Sequence[float] | None) -> list[float]:
+def _normalisation(job: Job, mean: Sequence[float] | None, std: Sequence[float] | None) -> Normalisation:
     """By default, what the recipe's model was trained with, and for shards ImageNet's."""
     if job.labels.encoding.scales:
         given = {key: np.ravel(each).tolist() for key, each in (("mean", mean), ("std", std)) if each is not None}
-        return scaling_of(own_scales(job.recipe.model.model_copy(update=given), job.labels.encoding))
+        return own_scales(job.recipe.model.model_copy(update=given), job.labels.encoding)
     settings = job.recipe.model
     mean, std = settings.mean if mean is None else mean, settings.std if std is None else std
     defaults: Any = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
@@ -188,8 +195,8 @@ def _scale(job: Job, mean: Sequence[float] | None, std: Sequence[float] | None) 
         sizes = [stage.train.image_size for stage in job.recipe.stage_recipes()]
         with torch.device("meta"):  # Only the built model knows a plugin's mean and std.
             model = build_model(settings, job.labels.encoding, sizes)
-        defaults = np.reshape(normalisation_of(model), (2, -1))
+        defaults = [normalisation_of(model)[key] for key in ("mean", "std")]
     means, stds = (np.ravel(usual if own is None else own) for own, usual in zip((mean, std), defaults, strict=True))
     if not {len(means), len(stds)} <= {1, 3} or not (stds > 0).all():
         raise UserError("mean and std must each be one number or three, and std above 0.")
-    return [float(value) for values in (means, stds) for value in np.broadcast_to(values, 3)]
+    return {"mean": np.broadcast_to(means, 3).tolist(), "std": np.broadcast_to(stds, 3).tolist()}

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from dualtrain.backends.eager.apart import backend_apart, exact_as
+from dualtrain.backends.eager.apart import backend_apart
+from dualtrain.backends.eager.tf32 import exact_as
 from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
 from dualtrain.dataframes import Frame, Tabular

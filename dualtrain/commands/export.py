@@ -21,7 +21,7 @@ from dualtrain.inference.exporting.trials import Trial, trials
 from dualtrain.inference.given import SAMPLE
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.trained import TrainedRun
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.schema import Hardware, Views
@@ -187,7 +187,7 @@ def _caller_steps(run: TrainedRun, bits: int, kind: str) -> Iterator[str]:
         yield f"`pack` stored {which} as JPEG of quality {packing.quality}. Without that, their scores differ a little."
     twice = np.multiply(run.recipe.train.image_size, 2 / np.sqrt(run.recipe.augment.crop_scale[0]))
     box = (roi.patch_size,) * 2 if roi and roi.patches else packing.size
-    if packing.format != "png" and (box is None or Framing.of(run.recipe).reductions(np.array([box]))[0] > 1):
+    if packing.format != "png" and (box is None or Cropping.of(run.recipe).reductions(np.array([box]))[0] > 1):
         yield (
             f"`predict` decodes a JPEG from about {twice[0]:.0f}x{twice[1]:.0f} px straight to a smaller size. Decoded "
             "whole, its scores differ a little."

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from dualtrain.backends.eager.apart import backend_apart, exact_as
+from dualtrain.backends.eager.apart import backend_apart
+from dualtrain.backends.eager.tf32 import exact_as
 from dualtrain.console import tell
 from dualtrain.dataframes import Frame
 from dualtrain.errors import UserError, quoted

@@ -41,12 +41,12 @@ class Blend:
 
 
 def best_blends(evaluator: AveragingEvaluator, tables: list[np.ndarray]) -> Iterator[tuple[Blend, np.ndarray]]:
-    """The best on all samples, and then without each part in turn. Each comes with its scores of all samples.
+    """The best on all samples, and then without each fold in turn. Each comes with its scores of all samples.
 
     Weights are fitted by least squares, which is smooth and so overfits less than a search for the metric would.
     The first metric then chooses between those, equal weights, and each run alone.
     """
-    count, parts, sign = len(tables), evaluator.cases.parts, evaluator.sign
+    count, folds, sign = len(tables), evaluator.cases.cross_folds, evaluator.sign
     scores, quantiles = np.stack(tables), _quantiles(tables, evaluator.ranked_columns)
     ranks = scores if quantiles is None else _ranks(tables, quantiles)
     errors = np.nan_to_num(evaluator.residuals(scores))
@@ -58,7 +58,7 @@ def best_blends(evaluator: AveragingEvaluator, tables: list[np.ndarray]) -> Iter
         return blend, np.nan_to_num(sign * evaluator.without_each_fold(scored(blend)), nan=-np.inf)
 
     equal, *alone = (judged(Blend(weights)) for weights in (np.full(count, 1 / count), *np.eye(count)))
-    for turn, rows in enumerate(parts != part for part in range(-1, parts.max() + 1)):
+    for turn, rows in enumerate(folds != fold for fold in range(-1, folds.max() + 1)):
         fitted = [Blend(_least_error(errors[:, rows].reshape(count, -1)))]
         if quantiles is not None:
             fitted.append(Blend(_best_fit(ranks[:, rows], evaluator.y_true[rows, -ranks.shape[2] :]), quantiles))

@@ -7,7 +7,7 @@ import numpy as np
 
 from dualtrain.data.randomness import Stream, random_bits
 
-_PARTS = 5
+_CROSS_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Cases:
         return Cases(*(getattr(self, name)[rows] for name in self.__dataclass_fields__))
 
     @classmethod
-    def joined(cls, parts: list["Cases"]) -> "Cases":
-        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in cls.__dataclass_fields__))
+    def joined(cls, several: list["Cases"]) -> "Cases":
+        return cls(*(np.concatenate([getattr(each, name) for each in several]) for name in cls.__dataclass_fields__))
 
     @cached_property
     def members(self) -> np.ndarray | None:
@@ -69,11 +69,11 @@ class Cases:
         return (order % most)[self.units]
 
     @cached_property
-    def parts(self) -> np.ndarray:
-        """What is held out in turn, from 0: the run's folds, or else fifths. A unit lies in one."""
+    def cross_folds(self) -> np.ndarray:
+        """What cross-fitting holds out in turn, from 0: the run's folds, or else fifths. A unit lies in one."""
         firsts = self.by_id[np.unique(self.units[self.by_id], return_index=True)[1]]
         folds = np.unique(self.folds[firsts], return_inverse=True)[1][self.units]
-        return folds if folds.any() else self.blocks(_PARTS)
+        return folds if folds.any() else self.blocks(_CROSS_FOLDS)
 
 
 def _codes(texts: np.ndarray) -> np.ndarray:

@@ -29,20 +29,20 @@ class Entry:
 def compare(evaluator: Evaluator, entries: list[Entry], slices: dict[str, np.ndarray]) -> tuple[Evaluation, Blend]:
     """`slices` are rows by name. The blend's weights are in the order of `entries`."""
     first, sign = str(evaluator.metric_names[0]), evaluator.sign
-    parts = {name: (rows, evaluator.among(rows)) for name, rows in slices.items()}
+    subsets = {name: (rows, evaluator.among(rows)) for name, rows in slices.items()}
     estimates = [evaluator.estimates(entry.scores, entry.thresholds) for entry in entries]
     order = np.argsort([-sign * each[first].value for each in estimates], kind="stable").tolist()
 
     def scored(entry: Entry, own: dict[str, Estimate]) -> RunScore:
         by = {
-            name: Slice(len(rows), part.intervals(part.estimates(entry.scores[rows], entry.thresholds[rows])))
-            for name, (rows, part) in parts.items()
+            name: Slice(len(rows), subset.intervals(subset.estimates(entry.scores[rows], entry.thresholds[rows])))
+            for name, (rows, subset) in subsets.items()
         }
         gaps = {name: estimate.gap(estimates[order[0]][name]) for name, estimate in own.items()}
         return RunScore(entry.name, evaluator.intervals(own), gaps, by)
 
-    # What is fitted on all samples, and then what is fitted without each part.
-    fits = [(Blend(np.eye(len(entries))[order[0]]), entries[order[0]].scores)] * (evaluator.cases.parts.max() + 2)
+    # What is fitted on all samples, and then what is fitted without each fold.
+    fits = [(Blend(np.eye(len(entries))[order[0]]), entries[order[0]].scores)] * (evaluator.cases.cross_folds.max() + 2)
     fits[0] = fits[0][0], entries[order[0]].to_fit
     blend_score = temperature = None
     if len(entries) > 1 and isinstance(evaluator, AveragingEvaluator):
@@ -91,21 +91,21 @@ def worst_first(evaluator: Evaluator, entries: list[Entry], best: str, first_fol
 
 
 def _held_out(evaluator: Evaluator, tables: list[np.ndarray]) -> np.ndarray:
-    """Each part's rows, from the table that was fitted without them."""
+    """Each fold's rows, from the table that was fitted without them."""
     scores = np.empty_like(tables[0])
-    for part, table in enumerate(tables):
-        scores[evaluator.cases.parts == part] = table[evaluator.cases.parts == part]
+    for fold, table in enumerate(tables):
+        scores[evaluator.cases.cross_folds == fold] = table[evaluator.cases.cross_folds == fold]
     return scores
 
 
 def _temperature(evaluator: AveragingEvaluator, tables: list[np.ndarray]) -> Temperature | None:
-    parts = evaluator.cases.parts
-    whole, *others = (evaluator.fit_temperature(table, parts != part) for part, table in enumerate(tables, -1))
+    folds = evaluator.cases.cross_folds
+    whole, *others = (evaluator.fit_temperature(table, folds != fold) for fold, table in enumerate(tables, -1))
     if whole is None:
         return None
     plain = _held_out(evaluator, tables[1:])
     calibrated = plain.copy()
-    for part, value in enumerate(others):
-        calibrated[parts == part] = evaluator.tempered(plain[parts == part], value or 1)
+    for fold, value in enumerate(others):
+        calibrated[folds == fold] = evaluator.tempered(plain[folds == fold], value or 1)
     before, after = (evaluator.estimate("loss", scores, np.empty(0)) for scores in (plain, calibrated))
     return Temperature(whole, after.interval(), (after - before).interval(), after.value < before.value)

@@ -48,7 +48,7 @@ class Evaluator(ABC):
     """Computes a task's metrics and their intervals on labelled samples. `Task.evaluator` makes one.
 
     In this class, each metric is the mean of a value for each sample. A threshold is *cross-fitted*: each sample is
-    decided at the one that is best on the other folds of `Cases.parts`.
+    decided at the one that is best on the other folds of `Cases.cross_folds`.
     """
 
     settings: TaskSection
@@ -109,7 +109,7 @@ class Evaluator(ABC):
         """Each sample's cross-fitted threshold. A list has scores for each fold."""
         if not self.needs_thresholds:
             return np.full(len(self.cases), 0.5)
-        folds = self.cases.parts
+        folds = self.cases.cross_folds
         tables = scores if isinstance(scores, list) else [scores] * (folds.max() + 1)
         return np.array([self.threshold(table, fold) for fold, table in enumerate(tables)])[folds]
 
@@ -151,7 +151,7 @@ class Evaluator(ABC):
 
     def without_each_fold(self, scores: np.ndarray) -> np.ndarray:
         """What a choice goes by: the first metric on all samples, and then without each fold in turn."""
-        name, draws = self.metric_names[0], Draws.leaving_out(self.cases.parts)
+        name, draws = self.metric_names[0], Draws.leaving_out(self.cases.cross_folds)
         if not self.needs_thresholds:
             return draws.means(self.sample_values(name, scores, self.held_out_thresholds(scores))[:, None])[:, 0]
         cuts = (self.threshold(scores, fold) for fold in range(-1, len(draws.weights) - 1))

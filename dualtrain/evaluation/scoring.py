@@ -43,11 +43,11 @@ def score(
     and gives `carried_width` columns, as `Network` does.
     """
     flags, share = flags or (lambda: [float(backend.interrupted())]), Share(backend.rank, backend.replicas, micro_batch)
-    requests = scoring_requests(samples, loader.framing, loader.source.shapes.sizes, share, inputs)
+    requests = scoring_requests(samples, loader.cropping, loader.source.shapes.sizes, share, inputs)
     bag, first = loader.source.shapes.bag, 2 + len(flags())
     whole, by_replica = bool(bag and bag.scores_all), [list[np.ndarray]() for _ in range(backend.replicas)]
-    with closing(loader.parts(requests, whole)) as parts:
-        outputs = _in_parts(network, backend, parts, carried_width) if whole else _at_once(network, backend, parts)
+    with closing(loader.chunks(requests, whole)) as chunks:
+        outputs = _in_chunks(network, backend, chunks, carried_width) if whole else _at_once(network, backend, chunks)
         for downloaded in _gathered(outputs, backend, flags):
             rows = downloaded().numpy()
             for kept, own in zip(by_replica, np.split(rows, backend.replicas), strict=True):
@@ -61,21 +61,21 @@ def score(
     return Scores(table[:, first:], table[:, 1] > 0)
 
 
-def _at_once(network: Callable[..., Tensor], backend: Backend, parts: Iterator[tuple[Batch, Request]]) -> _Passes:
-    for host, _ in parts:
+def _at_once(network: Callable[..., Tensor], backend: Backend, chunks: Iterator[tuple[Batch, Request]]) -> _Passes:
+    for host, _ in chunks:
         batch = backend.place(host)
         with torch.no_grad():
             outputs = network(batch)
         yield True, batch.weights, outputs
 
 
-def _in_parts(
-    network: Callable[..., Tensor], backend: Backend, parts: Iterator[tuple[Batch, Request]], width: int
+def _in_chunks(
+    network: Callable[..., Tensor], backend: Backend, chunks: Iterator[tuple[Batch, Request]], width: int
 ) -> _Passes:
     """XLA needs the same work of all replicas. So one whose bags were shorter repeats its last pass, to no end."""
     state, begins, batch = None, True, None
-    for part in chain(parts, repeat(None) if backend.replicas > 1 else ()):
-        batch = batch if part is None else backend.place(part[0])
+    for chunk in chain(chunks, repeat(None) if backend.replicas > 1 else ()):
+        batch = batch if chunk is None else backend.place(chunk[0])
         assert batch is not None
         if state is None:
             state = backend.constant([0.0] * len(batch.weights) * (1 + width)).view(-1, 1 + width)
@@ -83,8 +83,8 @@ def _in_parts(
             state = torch.where(backend.constant([begins, 0])[:1] > 0, 0, state)
             faults, outputs = state[:, 0] + (1 - batch.weights), network(batch, state[:, 1:])
             state = torch.cat([faults[:, None], outputs[:, :width]], 1)
-        begins = part is None or part[1].last
-        yield part is not None and begins, (faults == 0).float(), outputs[:, width:]
+        begins = chunk is None or chunk[1].last
+        yield chunk is not None and begins, (faults == 0).float(), outputs[:, width:]
 
 
 def _gathered(passes: _Passes, backend: Backend, flags: Callable[[], list[float]]) -> Iterator[Callable[[], Tensor]]:

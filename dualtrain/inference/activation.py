@@ -11,13 +11,10 @@ from torch import Tensor
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.errors import UserError
+from dualtrain.images.codecs import pack_pixels
 from dualtrain.inference.trained import TrainedRun
-from dualtrain.loading.batch import Batch
-from dualtrain.loading.decoding import Canvas
-from dualtrain.loading.framing import Framing
-from dualtrain.loading.loader import empty_batch
 from dualtrain.models.heads import needs_task_head
-from dualtrain.packing.regions.maps import Region, bounds, thumbnail
+from dualtrain.packing.regions.maps import Region, bounds
 from dualtrain.reporting.heat import laid_over
 from dualtrain.system.addresses import absolute
 from dualtrain.tasks.vector import vector_task
@@ -47,7 +44,7 @@ class ActivationMaps:
         if needs_task_head(run.recipe.model, run.encoding, 1):
             raise UserError(f"--roi-run {address} has GeM, an embedding, ArcFace or extra inputs. Use a plain head.")
         self._backend = EagerBackend(torch.device("cpu"), cpu_traits("fp32"), "cpu", bool)
-        self._network, self._framing = run.network(self._backend), Framing.of(run.recipe)
+        self._network = run.network(self._backend)
         try:
             self(0, np.zeros((8, 8), np.uint8))
         except (RuntimeError, AttributeError, TypeError, ValueError) as error:
@@ -56,7 +53,7 @@ class ActivationMaps:
             ) from None
 
     def __call__(self, index: int, pixels: np.ndarray) -> Region | None:
-        batch = self._batch(pixels)
+        batch = self._network.preprocessor.batch_of(pack_pixels(pixels, self._run.packing), self._backend.staging)
         with torch.no_grad():
             logits = self._local_logits(self._network.images(batch))
         # Evidence for any class over the others, beyond what the image shows everywhere. No label enters.
@@ -69,15 +66,6 @@ class ActivationMaps:
             return None
         shapes, _ = ndimage.label(interest >= _SHARE_OF_PEAK * interest.max())
         return Region(bounds(shapes == shapes.flat[interest.argmax()], pixels.shape), interest)
-
-    def _batch(self, pixels: np.ndarray) -> Batch:
-        small = thumbnail(pixels, 2 * max(self._framing.frame)).round().astype(pixels.dtype)
-        height, width, channels = small.shape
-        batch = empty_batch(Canvas(channels, height, width, 8 * small.itemsize), 1, self._backend.staging)
-        batch.pixels.numpy().view(small.dtype)[0, 0] = small.transpose(2, 0, 1)
-        batch.sizes.numpy()[:] = height, width
-        batch.windows.numpy()[:] = self._framing.centred(np.array([[height, width]]))
-        return batch
 
     def _local_logits(self, images: Tensor) -> Tensor:
         """[rows, columns, classes]. Each position goes through the head as an image of its own."""

@@ -52,17 +52,17 @@ def drawings(inference_job: InferenceJob, name: int | None, backend: Backend) ->
     whole, is_data = bool(source.shapes.bag and source.shapes.bag.scores_all), members[0].packing.bands is not None
     with closing(loader_for(source, members, Hardware(), backend, 1)) as loader:
 
-        def parts(request: Request, member: int) -> Iterator[Batch]:
-            for batch, _ in loader.parts([request], whole):
+        def chunks(request: Request, member: int) -> Iterator[Batch]:
+            for batch, _ in loader.chunks([request], whole):
                 yield backend.place(batch._replace(inputs=batch.inputs[:, edges[member] : edges[member + 1]]))
 
         for request in scoring_requests(
-            inference_job.samples, loader.framing, source.shapes.sizes, Share(0, 1, 1), group.inputs
+            inference_job.samples, loader.cropping, source.shapes.sizes, Share(0, 1, 1), group.inputs
         ):
             sample, windows = int(request.samples[0]), _windows(loader, request, whole)
             if not windows:
                 continue
-            own, chosen = [partial(parts, request, member) for member in range(len(members))], name
+            own, chosen = [partial(chunks, request, member) for member in range(len(members))], name
             if chosen is None and len(members) > 1 and task.explained_name is None:
                 tables = [
                     members[0].encoding.activate(logits_of(network, each))
@@ -84,13 +84,13 @@ def drawings(inference_job: InferenceJob, name: int | None, backend: Backend) ->
 
 
 def _windows(loader: Loader, request: Request, whole: bool) -> dict[int, np.ndarray]:
-    """By the views that the model sees: the frame's place in each, as shares. Empty if the sample is unreadable."""
+    """By the views that the model sees: the input's place in each, as shares. Empty if the sample is unreadable."""
     windows: dict[int, np.ndarray] = {}
-    with closing(loader.parts([request], whole)) as parts:
-        for batch, part in parts:
+    with closing(loader.chunks([request], whole)) as chunks:
+        for batch, chunk in chunks:
             if not batch.weights[0]:
                 return {}
-            views = range(batch.sizes.shape[1]) if part.views is None else part.views[0].tolist()
+            views = range(batch.sizes.shape[1]) if chunk.views is None else chunk.views[0].tolist()
             shares = (batch.windows[0] / batch.sizes[0].tile(2)).numpy()
             windows |= {view: shares[at] for at, view in enumerate(views) if batch.sizes[0, at, 0]}
     return windows
@@ -111,12 +111,12 @@ def _drawn(
     for place, (window, *maps) in seen:
         saliency, spans = np.mean(maps, 0), np.array([[each.start, each.stop] for each in place[:2]])
         edges = spans * np.divide(heat.shape, original.size)[:, None]
-        part = heat[tuple(slice(int(start), max(int(start) + 1, round(stop))) for start, stop in edges)]
+        region = heat[tuple(slice(int(start), max(int(start) + 1, round(stop))) for start, stop in edges)]
         fine, coarse = (
-            laid_over(saliency, window, size)[:, :: 1 - 2 * place.mirrored] for size in ((256, 256), part.shape)
+            laid_over(saliency, window, size)[:, :: 1 - 2 * place.mirrored] for size in ((256, 256), region.shape)
         )
         # In so few pixels, the peak could be missed.
-        np.maximum(part, fine.max() if max(part.shape) < _FEW_PIXELS else coarse, out=part)
+        np.maximum(region, fine.max() if max(region.shape) < _FEW_PIXELS else coarse, out=region)
         y, x = spans[:, 0] + (np.array(np.unravel_index(fine.argmax(), fine.shape)) + 0.5) / 256 * np.diff(spans)[:, 0]
         peaks.append((fine.max(), (int(x), int(y))))
     return Image.fromarray(in_colour(stretched(small) if is_data else small)), heat, max(peaks)[1]

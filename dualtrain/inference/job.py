@@ -20,7 +20,7 @@ from dualtrain.inference.inputs import RawOptions, open_input
 from dualtrain.inference.raw import RawLoader, RawSamples
 from dualtrain.inference.trained import Member
 from dualtrain.loading.batch import Batch, batch_and_rest
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader
 from dualtrain.models.heads import carried_width
 from dualtrain.models.network import Network
@@ -28,7 +28,6 @@ from dualtrain.recipe.loading import check
 from dualtrain.recipe.schema import Hardware
 from dualtrain.system.cgroups import usable_cores
 from dualtrain.system.host_budget import concurrent_reads
-from dualtrain.transforms.resample import centred
 
 FLIPS: dict[str, list[tuple[int, ...]]] = {
     "none": [()],
@@ -55,13 +54,13 @@ class Outputs:
 
 
 @dataclass(frozen=True)
-class _FinestFraming(Framing):
+class _FinestCropping(Cropping):
     """Decodes finely enough for all members."""
 
-    others: tuple[Framing, ...] = ()
+    others: tuple[Cropping, ...] = ()
 
     def reductions(self, sizes: np.ndarray) -> np.ndarray:
-        return np.minimum.reduce([framing.reductions(sizes) for framing in self.others])
+        return np.minimum.reduce([cropping.reductions(sizes) for cropping in self.others])
 
 
 @dataclass(frozen=True)
@@ -167,8 +166,7 @@ class InferenceJob:
             start, earlier, left = 0, iter(() if carried is None else carried.split(carried_widths, 1)), []
             for member, network, team in zip(members, networks, teams, strict=True):
                 stop = start + member.encoding.input_width
-                windows = centred(batch.sizes, member.recipe.train.image_size, member.recipe.data.fit)
-                own, start = batch._replace(windows=windows, inputs=batch.inputs[:, start:stop]), stop
+                own, start = network.preprocessor.centred(batch)._replace(inputs=batch.inputs[:, start:stop]), stop
                 outputs = [
                     network(own, next(earlier, None), features=features, flip=axes) for axes in FLIPS[self.flips]
                 ]
@@ -206,11 +204,11 @@ class InferenceJob:
 def loader_for(
     source: Dataset | RawSamples, members: list[Member], hardware: Hardware, backend: Backend, micro_batch: int
 ) -> Loader:
-    framings = tuple(Framing.of(member.recipe) for member in members)
+    croppings = tuple(Cropping.of(member.recipe) for member in members)
     workers = min(16, max(1, usable_cores() // backend.replicas))
     reads = concurrent_reads(hardware, isinstance(source, Dataset) and source.is_distant)
     loading = {"workers": workers, "reads": reads, "prefetch": max(2, max(2 * workers, reads) // micro_batch)}
     kind: Any = RawLoader if isinstance(source, RawSamples) else Loader
     return kind(
-        source, _FinestFraming(**vars(framings[0]), others=framings), allocate=backend.staging, warn=warn, **loading
+        source, _FinestCropping(**vars(croppings[0]), others=croppings), allocate=backend.staging, warn=warn, **loading
     )

@@ -24,8 +24,8 @@ from dualtrain.inference.activation import ActivationMaps
 from dualtrain.inference.given import SAMPLE
 from dualtrain.inference.originals import PICTURE_SIDE, Original
 from dualtrain.loading.batch import Batch
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
-from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Loader, Request
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
 from dualtrain.packing.regions.tissue import overview, slide_of
@@ -115,8 +115,8 @@ class RawSamples:
             np.ones(len(samples), bool),
         )
 
-    def canvas(self, framing: Framing) -> Canvas:
-        canvas = Canvas.holding(self.shapes, framing)
+    def canvas(self, cropping: Cropping) -> Canvas:
+        canvas = Canvas.holding(self.shapes, cropping)
         if self._packing.roi is None:
             return canvas
         # A region below its bound may be decoded with less reduction than the bound would be.
@@ -208,16 +208,16 @@ class RawSamples:
 class RawLoader(Loader):
     """Cuts samples ahead of the loader, which needs their sizes before it decodes them."""
 
-    def __init__(self, source: RawSamples, framing: Framing, *, workers: int, **options: Any) -> None:
-        super().__init__(source, framing, workers=workers, **options)
-        self.canvas, self._raw = source.canvas(framing), source
+    def __init__(self, source: RawSamples, cropping: Cropping, *, workers: int, **options: Any) -> None:
+        super().__init__(source, cropping, workers=workers, **options)
+        self.canvas, self._raw = source.canvas(cropping), source
         self._cutters = ThreadPoolExecutor(workers, thread_name_prefix="dualtrain-cutter")
         self._held: set[int] = set()
 
-    def parts(self, requests: Iterable[Request], whole: bool) -> Generator[tuple[Batch, Request], None, None]:
+    def chunks(self, requests: Iterable[Request], whole: bool) -> Generator[tuple[Batch, Request], None, None]:
         """The last samples stay cut, for a caller that asks for them again."""
-        with closing(super().parts(self._with_true_sizes(iter(requests)), whole)) as parts:
-            for batch, request in parts:
+        with closing(super().chunks(self._with_true_sizes(iter(requests)), whole)) as chunks:
+            for batch, request in chunks:
                 self._hold(set(request.samples[request.wanted].tolist()))
                 yield batch, request
 
@@ -242,4 +242,4 @@ class RawLoader(Loader):
             request, works = pending.popleft()
             for work in works:
                 work.result()
-            yield replace(request, windows=self.framing.centred(self._raw.shapes.sizes[request.samples]))
+            yield replace(request, windows=self.cropping.centred(self._raw.shapes.sizes[request.samples]))

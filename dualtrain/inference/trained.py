@@ -20,6 +20,7 @@ from dualtrain.recipe.values import ImageSizeLike, parse_image_size
 from dualtrain.runs.initial_weights import load_initial_weights
 from dualtrain.runs.trained_weights import trained_run
 from dualtrain.tasks.encoding import Encoding
+from dualtrain.transforms.preprocessor import set_normalisation
 
 
 class TrainedRun:
@@ -55,6 +56,8 @@ class TrainedRun:
             model.load_state_dict(self._weights.read())
         except RuntimeError as error:
             raise UserError(f"{self.weights_file} is damaged or not this run's: {error}") from None
+        if self.card.normalisation:
+            set_normalisation(model, self.card.normalisation)
         if self.recipe.train.image_size != self._trained_size:
             resize_model(model, self.recipe.model.name, self.recipe.train.image_size, self.encoding.channels)
         return model.eval()

@@ -7,7 +7,7 @@ from dualtrain.data.randomness import Stream, random_bits
 
 def picked(lengths: np.ndarray, count: int, pick: str, place: tuple[int, int, np.ndarray] | None) -> np.ndarray:
     """[samples, count]. `place` is as in `Request`. Without it, as in validation, a random pick is an even one."""
-    views = part(lengths, count, 0)
+    views = chunk(lengths, count, 0)
     for row in np.flatnonzero(lengths > count) if pick != "first" else ():
         if pick == "random" and place is not None:
             keys = random_bits(Stream.BAG, place[0], place[1], place[2][row], np.arange(lengths[row]))
@@ -17,6 +17,6 @@ def picked(lengths: np.ndarray, count: int, pick: str, place: tuple[int, int, np
     return views
 
 
-def part(lengths: np.ndarray, count: int, number: int) -> np.ndarray:
+def chunk(lengths: np.ndarray, count: int, number: int) -> np.ndarray:
     views = number * count + np.arange(count)
     return np.where(views < lengths[:, None], views, -1)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from dualtrain.images.bands import by_plane, is_beyond_pillow, unpack_bands
 from dualtrain.images.shapes import ImageShapes, UnreadableImage
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Canvas:
     views: int = 1
 
     @classmethod
-    def holding(cls, shapes: ImageShapes, framing: Framing) -> "Canvas":
+    def holding(cls, shapes: ImageShapes, cropping: Cropping) -> "Canvas":
         sizes = shapes.all_sizes.reshape(-1, 2)
-        height, width = (-(-sizes // framing.reductions(sizes)[:, None])).max(axis=0).tolist()
-        if framing.augment.transforms:  # One may turn the image.
+        height, width = (-(-sizes // cropping.reductions(sizes)[:, None])).max(axis=0).tolist()
+        if cropping.augment.transforms:  # One may turn the image.
             height = width = max(height, width)
         # Multiples of 8 keep the resampling products on a GPU's matrix units.
         return cls(shapes.channels, -(-height // 8) * 8, -(-width // 8) * 8, shapes.bits, shapes.views)

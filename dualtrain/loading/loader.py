@@ -22,8 +22,8 @@ from dualtrain.errors import RunError, UserError
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.loading import bags, draws
 from dualtrain.loading.batch import Batch
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas, decode_into
-from dualtrain.loading.framing import Framing
 from dualtrain.loading.transform_workers import TransformWorkers
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
@@ -47,7 +47,7 @@ class Request:
     views: np.ndarray | None = None
     """Of a bag, as in `bags`. The loader fills it in."""
     last: bool = True
-    """False while more parts of the same samples follow."""
+    """False while more chunks of the same samples follow."""
 
 
 def empty_batch(
@@ -74,7 +74,7 @@ class Loader:
     def __init__(
         self,
         source: ImageSource,
-        framing: Framing,
+        cropping: Cropping,
         *,
         workers: int,
         prefetch: int,
@@ -83,8 +83,8 @@ class Loader:
         reads: int = 0,
     ) -> None:
         """`workers` threads decode at a time. Up to `reads` wait for their bytes."""
-        self.source, self.framing = source, framing
-        self.canvas = Canvas.holding(source.shapes, framing)
+        self.source, self.cropping = source, cropping
+        self.canvas = Canvas.holding(source.shapes, cropping)
         self.prefetch = prefetch
         """Micro-batches decoded ahead. It may be lowered at any time."""
         self._allocate, self._warn = allocate, warn
@@ -96,10 +96,10 @@ class Loader:
         self._transform_workers: TransformWorkers | None = None
 
     def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
-        with closing(self.parts(requests, whole=False)) as parts:
-            yield from map(itemgetter(0), parts)
+        with closing(self.chunks(requests, whole=False)) as chunks:
+            yield from map(itemgetter(0), chunks)
 
-    def parts(self, requests: Iterable[Request], whole: bool) -> Generator[tuple[Batch, Request], None, None]:
+    def chunks(self, requests: Iterable[Request], whole: bool) -> Generator[tuple[Batch, Request], None, None]:
         """Yield each batch with its request. With `whole`, a request gives as many as it takes to hold all of a bag."""
         remaining = (each for request in requests for each in self._of_bag(request, whole))
         pending: deque[tuple[Batch, list[Future[None]], Request]] = deque()
@@ -129,12 +129,14 @@ class Loader:
             yield request
             return
         lengths = (bag.sizes[request.samples, :, 0] > 0).sum(1) * request.wanted
-        parts = max(1, -(-int(lengths.max()) // count)) if whole else 1
-        for number in range(parts):
-            views = bags.part(lengths, count, number) if whole else bags.picked(lengths, count, bag.pick, request.place)
+        chunks = max(1, -(-int(lengths.max()) // count)) if whole else 1
+        for number in range(chunks):
+            views = (
+                bags.chunk(lengths, count, number) if whole else bags.picked(lengths, count, bag.pick, request.place)
+            )
             sizes = self._sizes(request.samples, views)
-            windows = self.framing.augmented(sizes, *request.place) if request.place else self.framing.centred(sizes)
-            yield replace(request, windows=windows, views=views, last=number == parts - 1)
+            windows = self.cropping.augmented(sizes, *request.place) if request.place else self.cropping.centred(sizes)
+            yield replace(request, windows=windows, views=views, last=number == chunks - 1)
 
     def _sizes(self, samples: np.ndarray, views: np.ndarray | None) -> np.ndarray:
         sizes = self.source.shapes.all_sizes
@@ -144,7 +146,7 @@ class Loader:
 
     def _start(self, request: Request) -> tuple[Batch, list[Future[None]]]:
         sizes = self._sizes(request.samples, request.views)
-        reductions = self.framing.reductions(sizes)
+        reductions = self.cropping.reductions(sizes)
         shapes = {name: values.shape[1:] for name, values in request.targets.items()}
         inputs = 0 if request.inputs is None else request.inputs.shape[1]
         batch = empty_batch(self.canvas, len(sizes), self._allocate, shapes, inputs)
@@ -158,7 +160,7 @@ class Loader:
         slots = np.flatnonzero(request.wanted)
         filled[slots], weights[slots] = sizes[slots] / reductions[slots, :, None], 1
 
-        transforms = request.place is not None and self.framing.augment.transforms
+        transforms = request.place is not None and self.cropping.augment.transforms
         if transforms and not self._transform_workers:
             self._transform_workers = TransformWorkers(transforms, self.canvas, self._workers)
 
@@ -179,7 +181,7 @@ class Loader:
                 self._transform_workers.warn_unrepeatable(unsteady)
             if (height, width) != before:
                 filled[slot, view] = height, width
-                window = self.framing.augmented(np.array([[height, width]]), seed, step, np.array([position]))
+                window = self.cropping.augmented(np.array([[height, width]]), seed, step, np.array([position]))
                 batch.windows.numpy()[slot, view] = window[0]
 
         def load(some: list[int]) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.draws import draw
-from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import Request
 from dualtrain.loading.sampler import SampleOrder, Share
 
@@ -14,18 +14,18 @@ from dualtrain.loading.sampler import SampleOrder, Share
 @dataclass(frozen=True)
 class TrainingRequests:
     order: SampleOrder
-    framing: Framing
+    cropping: Cropping
     sizes: np.ndarray
     targets: dict[str, np.ndarray]
     seed: int
     inputs: np.ndarray | None = None
 
     def between(self, first_step: int, last_step: int, share: Share) -> Iterator[Request]:
-        framing, views = self.framing, self.sizes.shape[1] if self.sizes.ndim == 3 else 1
+        cropping, views = self.cropping, self.sizes.shape[1] if self.sizes.ndim == 3 else 1
         for step in range(first_step, last_step):
             batch = self.order.batch(step)
-            windows = framing.augmented(self.sizes[batch], self.seed, step, np.arange(len(batch)))
-            draws = draw(framing.augment, framing.frame, self.seed, step, len(batch), views)
+            windows = cropping.augmented(self.sizes[batch], self.seed, step, np.arange(len(batch)))
+            draws = draw(cropping.augment, cropping.size, self.seed, step, len(batch), views)
             for index in range(share.passes(len(batch))):
                 mine = share.positions(index)
                 samples, inputs = batch[mine], None if self.inputs is None else self.inputs[batch[mine]]
@@ -35,11 +35,11 @@ class TrainingRequests:
 
 
 def scoring_requests(
-    samples: np.ndarray, framing: Framing, sizes: np.ndarray, share: Share, inputs: np.ndarray | None = None
+    samples: np.ndarray, cropping: Cropping, sizes: np.ndarray, share: Share, inputs: np.ndarray | None = None
 ) -> Iterator[Request]:
     """Every sample once over all replicas. The last pass is filled up, so that shapes stay fixed."""
     for index in range(share.passes(len(samples))):
         positions = share.positions(index)
         mine = samples[positions.clip(max=len(samples) - 1)]
         extra = None if inputs is None else inputs[mine]
-        yield Request(mine, framing.centred(sizes[mine]), {}, positions < len(samples), extra)
+        yield Request(mine, cropping.centred(sizes[mine]), {}, positions < len(samples), extra)

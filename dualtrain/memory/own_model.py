@@ -12,9 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
-from dualtrain.backends.eager.recompute import recompute
-from dualtrain.backends.protocol import Target, Traits
 from dualtrain.errors import UserError, one_line
+from dualtrain.layers.checkpointing import recompute
 from dualtrain.memory.apply.patching import patch_methods, unpatch_all
 from dualtrain.memory.apply.policy import CheckpointPolicy, apply_policy
 from dualtrain.memory.apply.recompute import OwnCheckpoints, casts_uncached
@@ -22,14 +21,12 @@ from dualtrain.memory.apply.snapshot import Snapshot, swap_tensors
 from dualtrain.memory.apply.upsampled_loss import forwards_with_lean_loss
 from dualtrain.memory.solver.solve import solve
 from dualtrain.memory.tensors import Shape, tensors_in
-from dualtrain.memory.trace.fusion import FusingBackend
+from dualtrain.memory.trace.fusion import SimulatedDevice
 from dualtrain.memory.trace.meter import total_bytes
 from dualtrain.memory.trace.tracer import Subject, Tracer
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 """A call's positional and keyword arguments."""
-# Its fake tensors lie on the model's own device, so no other device's rules are acted out.
-_AS_IT_IS = Target("this device", 1, 0, Traits("fp32"), shares_host_memory=True)
 
 
 class EagerRecomputer:
@@ -127,6 +124,6 @@ def _subject(model: nn.Module, inputs: Inputs, fake: bool) -> Iterator[Subject]:
             return vars(result) if is_dataclass(result) else result
 
         with torch.random.fork_rng(sorted(gpus)), casts_uncached():
-            yield Subject(model, forward, FusingBackend(_AS_IT_IS), mode, fake, given=tensors_in(twins), checked=True)
+            yield Subject(model, forward, SimulatedDevice(), mode, fake, given=tensors_in(twins), checked=True)
     finally:
         before.restore()

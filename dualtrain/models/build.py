@@ -12,11 +12,12 @@ from timm.models import get_pretrained_cfg, split_model_name_tag
 from torch import nn
 
 from dualtrain.errors import RunError, UserError, one_line, suggest
-from dualtrain.models.blocks import SkipPixels
+from dualtrain.layers.blocks import SkipPixels
 from dualtrain.models.heads import DECODER, TASK_HEAD, ModelInterface, TaskHead, needs_task_head
 from dualtrain.models.origins import RESERVED_ARGUMENTS, as_architecture, is_stored, timm_name
 from dualtrain.plugins import check_plugin, registered
 from dualtrain.recipe.schema import Model, Recipe
+from dualtrain.transforms.preprocessor import set_normalisation
 
 # Initialisation draws from the process's one CPU generator, and replicas may be threads.
 _GENERATOR_LOCK = threading.Lock()
@@ -137,9 +138,7 @@ def build_model(
                 + (". This model takes only one size, in all stages." if "dynamic_img_size" in str(error) else "")
             ) from error
     if scales := own_scales(settings if encoding.scales else plain, encoding):
-        vars(model).update(
-            dict.fromkeys(("pretrained_cfg", "default_cfg"), getattr(model, "pretrained_cfg", {}) | scales)
-        )
+        set_normalisation(model, scales)
     _unstride_narrow_convolutions(model)
     return model
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from torch import nn
 
 from dualtrain.errors import UserError
+from dualtrain.layers.norm import mark_frozen_norms
 from dualtrain.models.heads import head_names
-from dualtrain.models.norm import mark_frozen_norms
 from dualtrain.models.patterns import matching
 from dualtrain.recipe.values import Freeze
 

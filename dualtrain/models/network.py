@@ -9,19 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dualtrain.backends.protocol import DTYPES, Backend, Traits
+from dualtrain.backends.protocol import DTYPES, Backend
 from dualtrain.errors import UserError
 from dualtrain.loading.batch import Batch
 from dualtrain.models.heads import DECODER, feature_cells, task_head
 from dualtrain.models.int8 import int8_activations
 from dualtrain.recipe.schema import Recipe
-from dualtrain.transforms.augment import augmented, blended
-from dualtrain.transforms.normalize import normalised, scaling_of, stretched
-from dualtrain.transforms.resample import resample
-
-
-def memory_format(traits: Traits) -> torch.memory_format:
-    return torch.channels_last if traits.channels_last else torch.contiguous_format
+from dualtrain.transforms.augment import blended
+from dualtrain.transforms.preprocessor import Preprocessor, memory_format, some_views
 
 
 def place_model(model: nn.Module, backend: Backend) -> nn.Module:
@@ -33,10 +28,6 @@ def place_model(model: nn.Module, backend: Backend) -> nn.Module:
     return model.to(backend.device)
 
 
-def normalisation_of(model: nn.Module) -> list[float]:
-    return scaling_of(getattr(model, "pretrained_cfg", {}))
-
-
 class Network(nn.Module):
     """Wraps a model that is already on the device, for one stage's recipe. It adds no state of its own."""
 
@@ -46,17 +37,18 @@ class Network(nn.Module):
         super().__init__()
         self._images_at_once = images_at_once
         self.model, self._recipe, self._backend = model, recipe, backend
-        self._normalisation = backend.constant(normalisation_of(model))
-        self._compiled_images = (
-            backend.compile(partial(model_input, recipe, backend.traits, True)) if compiled else None
-        )
+        self.preprocessor = Preprocessor.of(recipe, model)
+        self._scaling = backend.constant(self.preprocessor.scaling)
+        augmenting = partial(Preprocessor.__call__, self.preprocessor, backend.traits, True)
+        self._compiled_images = backend.compile(augmenting) if compiled else None
 
     def forward(
         self, batch: Batch, carried: Tensor | None = None, *, features: bool = False, flip: tuple[int, ...] = ()
     ) -> Tensor:
         """Logits, or the `features` that they are made from. `flip` names the images' axes to mirror.
 
-        For a part of a bag, `carried` is what the earlier parts left, or zeros. What this one leaves then comes first.
+        For a chunk of a bag, `carried` is what the earlier chunks left, or zeros. The result then starts with what this
+        one leaves.
         """
         images = self.images(batch).flip(flip) if flip else self.images(batch)
         if carried is None:
@@ -78,42 +70,31 @@ class Network(nn.Module):
         traits, (count, views) = self._backend.traits, batch.sizes.shape[:2]
         if not 0 < self._images_at_once < count * views:
             return self._images_of(batch)
-        channels = len(getattr(self.model, "pretrained_cfg", {}).get("mean", range(3)))
+        channels = len(self.preprocessor.normalisation["mean"])
         shape, dtype = (count * views, channels, *self._recipe.train.image_size), DTYPES[traits.precision]
         images = torch.empty(shape, dtype=dtype, device=batch.pixels.device, memory_format=memory_format(traits))
-        for place, part in self.cut(batch, self._images_at_once):
-            images.unflatten(0, (count, views))[place] = self._images_of(part).unflatten(0, part.sizes.shape[:2])
+        for place, chunk in self.cut(batch, self._images_at_once):
+            images.unflatten(0, (count, views))[place] = self._images_of(chunk).unflatten(0, chunk.sizes.shape[:2])
         return images
 
     def cut(self, batch: Batch, size: int) -> Iterator[tuple[tuple[slice, slice], Batch]]:
-        """Parts of about `size` images, each with its samples and views. Samples that are mixed stay together."""
+        """Chunks of about `size` images, each with its samples and views. Samples that are mixed stay together."""
         (count, views), least = batch.sizes.shape[:2], 1 + self._recipe.augment.mixes
         samples, width = max(size // views // least, 1) * least, min(max(size // least, 1), views)
         for rows in (slice(start, start + samples) for start in range(0, count, samples)):
             whole = batch.map(itemgetter(rows))
             for some in (slice(start, start + width) for start in range(0, views, width)):
-                yield (rows, some), _views(whole, some)
+                yield (rows, some), some_views(whole, some)
 
     def _images_of(self, batch: Batch) -> Tensor:
         if self.training and self._compiled_images:
-            return self._compiled_images(self._normalisation, batch)
-        return model_input(self._recipe, self._backend.traits, self.training, self._normalisation, batch)
+            return self._compiled_images(self._scaling, batch)
+        return self.preprocessor(self._backend.traits, self.training, self._scaling, batch)
 
     @contextmanager
     def _narrow(self) -> Iterator[None]:
         with self._backend.autocast(), int8_activations() if self._recipe.train.int8_activations else nullcontext():
             yield
-
-
-def model_input(recipe: Recipe, traits: Traits, augmenting: bool, normalisation: Tensor, batch: Batch) -> Tensor:
-    batch = _views(batch, slice(None))
-    images = resample(batch, recipe.train.image_size, traits.resample_dtype, traits.sparse_resampling)
-    images = stretched(images, normalisation)
-    if augmenting:
-        images = augmented(images, batch, recipe.augment, traits.lazy)
-    images = normalised(images, normalisation)
-    # Autocast would narrow them for the first layer anyway; doing it here frees the wide copy.
-    return images.to(DTYPES[traits.precision], memory_format=memory_format(traits), copy=True)
 
 
 def run_model(
@@ -151,13 +132,3 @@ def run_head(model: nn.Module, output: Tensor, present: Tensor, inputs: Tensor, 
     # An unreadable sample has no view. Its blank first one keeps the pooling finite.
     output = head.features(output, present | (torch.arange(present.shape[1], device=present.device) == 0), inputs)
     return output if features else head(output)
-
-
-def _views(batch: Batch, some: slice) -> Batch:
-    """The first stands in for those that are missing. Pooling leaves them out, but blanks would shift BatchNorm."""
-    if batch.sizes.shape[1] == 1:
-        return batch
-    present = batch.sizes[:, some, :1] > 0
-    sizes, windows = (torch.where(present, part[:, some], part[:, :1]) for part in (batch.sizes, batch.windows))
-    pixels = torch.where(present[..., None, None], batch.pixels[:, some], batch.pixels[:, :1])
-    return batch._replace(pixels=pixels, sizes=sizes, windows=windows, draws=batch.draws[:, some])

@@ -18,8 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dualtrain.layers.blocks import find_blocks
 from dualtrain.loading.batch import Batch
-from dualtrain.models.blocks import find_blocks
 from dualtrain.models.heads import TASK_HEAD, task_head
 from dualtrain.models.network import Network, run_backbone, run_head
 
@@ -29,7 +29,7 @@ _FIRST_DEPTH = 0.25
 _FINEST_CELLS, _MAP_SIDE = 64, 256
 _SPECKLE = 15
 _MOST_MAPS = 16
-Parts = Callable[[], Iterable[Batch]]
+Chunks = Callable[[], Iterable[Batch]]
 """One sample's views, in one batch or several, as often as it is called."""
 _SPOT_SHARE = 0.025
 _FADED = 0.2
@@ -55,11 +55,11 @@ class Saliency:
     """The place among the target's names of what is explained."""
     logits: Tensor
     maps: list[np.ndarray]
-    """For each view, stretched over the model's frame. What speaks against the output is 0."""
+    """For each view, stretched over the model's input. What speaks against the output is 0."""
 
 
 def find_saliency(
-    network: Network, parts: Parts, target: Explainable, name: int | None, check: Callable[[], None] = lambda: None
+    network: Network, chunks: Chunks, target: Explainable, name: int | None, check: Callable[[], None] = lambda: None
 ) -> Saliency:
     """`check` is called after each block, and may raise.
 
@@ -68,7 +68,7 @@ def find_saliency(
     model = network.model.requires_grad_(False)
     blocks = [model.get_submodule(each) for each in find_blocks(model) if not each.startswith(TASK_HEAD)]
     with _hooked([(block, lambda *_: check()) for block in blocks]):
-        outputs, logits = _through_the_head(network, parts)
+        outputs, logits = _through_the_head(network, chunks)
         with torch.enable_grad():
             own, name = logits[0, : target.outputs], target.explained_name if name is None else name
             if name is None:
@@ -77,7 +77,7 @@ def find_saliency(
             # In a large bag, each view's share of the saliency sets its brightness, and only the strongest get a map.
             shares = ((outputs - outputs.median(0).values) * pulls).flatten(1).sum(1).detach().relu().cpu().numpy()
             maps, strongest = [], np.argsort(-shares)[:_MOST_MAPS].tolist()
-            for view, image in enumerate(_each_view(network, parts)):
+            for view, image in enumerate(_each_view(network, chunks)):
                 if view not in strongest:
                     maps.append(np.broadcast_to(shares[view], _map_size(image)))
                     continue
@@ -88,21 +88,21 @@ def find_saliency(
     return Saliency(name, logits.detach(), maps)
 
 
-def logits_of(network: Network, parts: Parts) -> Tensor:
-    return _through_the_head(network, parts)[1].detach()
+def logits_of(network: Network, chunks: Chunks) -> Tensor:
+    return _through_the_head(network, chunks)[1].detach()
 
 
-def _through_the_head(network: Network, parts: Parts) -> tuple[Tensor, Tensor]:
+def _through_the_head(network: Network, chunks: Chunks) -> tuple[Tensor, Tensor]:
     """Each view's output, and the logits that follow from those."""
     with torch.no_grad():
-        outputs = torch.cat([_backbone(network.model, image) for image in _each_view(network, parts)])
-    present, inputs = torch.ones(1, len(outputs), dtype=torch.bool, device=outputs.device), next(iter(parts())).inputs
+        outputs = torch.cat([_backbone(network.model, image) for image in _each_view(network, chunks)])
+    present, inputs = torch.ones(1, len(outputs), dtype=torch.bool, device=outputs.device), next(iter(chunks())).inputs
     with torch.enable_grad():
         return outputs, run_head(network.model, outputs.requires_grad_(), present, inputs)
 
 
-def _each_view(network: Network, parts: Parts) -> Iterator[Tensor]:
-    for batch in parts():
+def _each_view(network: Network, chunks: Chunks) -> Iterator[Tensor]:
+    for batch in chunks():
         for _, one in islice(network.cut(batch, 1), int((batch.sizes[..., 0] > 0).sum())):
             yield network.images(one)
 
@@ -164,8 +164,8 @@ def _proposals(
     model: nn.Module, image: Tensor, calls: list[tuple[nn.Module, torch.Size]], pull: Tensor
 ) -> list[Tensor]:
     """A map for each depth."""
-    frame = image.shape[2], image.shape[3]
-    spatial = [(block, planes) for block, shape in calls if (planes := _as_planes(model, shape, frame))]
+    image_size = image.shape[2], image.shape[3]
+    spatial = [(block, planes) for block, shape in calls if (planes := _as_planes(model, shape, image_size))]
     places = np.linspace(_FIRST_DEPTH * (len(spatial) - 1), len(spatial) - 1, _DEPTHS * bool(spatial)).round()
     size, maps = _map_size(image), []
 
@@ -196,16 +196,20 @@ def _spread(cells: Tensor, size: list[int]) -> Tensor:
     return F.interpolate(cells, size, mode="bicubic")[0, 0]
 
 
-def _as_planes(model: nn.Module, shape: torch.Size, frame: tuple[int, int]) -> _AsPlanes | None:
-    """None unless a tensor of this shape lies over the frame."""
+def _as_planes(model: nn.Module, shape: torch.Size, image_size: tuple[int, int]) -> _AsPlanes | None:
+    """None unless a tensor of this shape lies over the input."""
     if shape[0] != 1:
         return None
-    strides = range(1, max(frame))
-    grids = [(rounded(frame[0] / each), rounded(frame[1] / each)) for each in strides for rounded in (int, math.ceil)]
+    strides = range(1, max(image_size))
+    grids = [
+        (rounded(image_size[0] / each), rounded(image_size[1] / each))
+        for each in strides
+        for rounded in (int, math.ceil)
+    ]
     grids = [grid for grid in grids if math.prod(grid) > 1]
 
     def covers(rows: int, columns: int) -> bool:
-        return rows * columns > 1 and abs(rows * frame[1] - columns * frame[0]) <= 2 * max(frame)
+        return rows * columns > 1 and abs(rows * image_size[1] - columns * image_size[0]) <= 2 * max(image_size)
 
     if len(shape) == 4:
         last = covers(*shape[1:3]) and (not covers(*shape[2:]) or getattr(model, "output_fmt", "") == "NHWC")

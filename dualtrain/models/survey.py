@@ -11,6 +11,7 @@ from dualtrain.models.int8 import finds_activations
 from dualtrain.models.optimizers import lr_factors
 from dualtrain.plugins import registered
 from dualtrain.recipe.schema import Recipe
+from dualtrain.transforms.preprocessor import normalisation_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Survey:
     packs_activations: bool = True
     in_eval_mode: tuple[str, ...] = ()
     """Modules that its maker left so, although the rest is in training mode."""
+    normalisation: dict[str, list[float]] | None = None
 
 
 def modules_in_eval_mode(model: nn.Module) -> tuple[str, ...]:
@@ -57,4 +59,5 @@ def survey(
         scales_rates=any(name in trained and each != 1 for name, each in lr_factors(model, train.lr_scale).items()),
         packs_activations=train.int8_activations and finds_activations(forward),
         in_eval_mode=tuple(name for name in in_eval_mode if f"{name}.weight" not in frozen),
+        normalisation=normalisation_of(model),
     )

@@ -12,10 +12,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from dualtrain.errors import UserError
+from dualtrain.layers.norm import GroupedNorm
 from dualtrain.memory.apply.isolation import apart
 from dualtrain.memory.apply.recompute import ForwardState
 from dualtrain.memory.apply.snapshot import Snapshot
-from dualtrain.models.norm import GroupedNorm
 
 _KNOWN_NORMS = [kind.forward for kind in (_BatchNorm, nn.SyncBatchNorm, BatchNormAct2d, SyncBatchNormAct)]
 _SMALL_SIZE = (64, 64)

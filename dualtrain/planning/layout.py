@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.errors import UserError
-from dualtrain.models.norm import Grouping
+from dualtrain.layers.norm import Grouping
 
 
 @dataclass(frozen=True)

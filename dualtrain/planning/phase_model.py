@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from dualtrain.backends.protocol import Traits
 from dualtrain.errors import UserError
+from dualtrain.layers.blocks import is_users_code, reached_leaves
+from dualtrain.layers.norm import live_norms, regroup_norms
 from dualtrain.loading import draws
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.loader import Allocate, empty_batch
-from dualtrain.models.blocks import is_users_code, reached_leaves
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.freezing import frozen_names, set_frozen
 from dualtrain.models.lora import add_lora
 from dualtrain.models.network import run_backbone, run_model
-from dualtrain.models.norm import live_norms, regroup_norms
 from dualtrain.models.optimizers import check_optimizer
 from dualtrain.models.survey import Survey, modules_in_eval_mode, survey
 from dualtrain.planning.batch_dependence import depends_on_batch, refuse_custom_norms

@@ -9,23 +9,24 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dualtrain.backends.protocol import DTYPES, Target
 from dualtrain.backends.tracing import TracingBackend
+from dualtrain.layers.blocks import compilable_blocks, is_users_code
+from dualtrain.layers.norm import RunningStatistics
 from dualtrain.memory.apply.isolation import quiet_fakes
 from dualtrain.memory.apply.policy import BLOCK, CheckpointPolicy, apply_policy
 from dualtrain.memory.apply.recompute import OwnCheckpoints
 from dualtrain.memory.apply.snapshot import swap_tensors
 from dualtrain.memory.solver.solve import MOST_NORMS, Candidate, solve
 from dualtrain.memory.tensors import LiveBytes
-from dualtrain.memory.trace.fusion import FusingBackend
+from dualtrain.memory.trace.fusion import SimulatedDevice
 from dualtrain.memory.trace.meter import Meter
 from dualtrain.memory.trace.tracer import PassCost, Subject, Tracer
-from dualtrain.models.blocks import compilable_blocks, is_users_code
-from dualtrain.models.network import Network, memory_format
-from dualtrain.models.norm import RunningStatistics
+from dualtrain.models.network import Network
 from dualtrain.models.optimizers import toy_optimizer
 from dualtrain.planning.large_tensors import MOST_ELEMENTS, LargeTensorWatch, broken_operators
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.planning.speedups import demanded
 from dualtrain.tasks.objective import Objective
+from dualtrain.transforms.preprocessor import memory_format
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class PhaseTracer:
 
     def __init__(self, phase_model: PhaseModel, target: Target, micro_batch: int) -> None:
         self._phase_model, self._target, self.micro_batch = phase_model, target, micro_batch
-        backend, mode = self._backend, self._mode = FusingBackend(target), FakeTensorMode(allow_non_fake_inputs=True)
+        backend, mode = self._backend, self._mode = TracingBackend(target), FakeTensorMode(allow_non_fake_inputs=True)
         recipe, layout = phase_model.recipe, phase_model.layout(target.replicas)
         self.accumulation = layout.batch_size // target.replicas // micro_batch
         model, speedups = fake_model(phase_model, backend, mode), demanded(phase_model, target, micro_batch)
@@ -70,7 +71,7 @@ class PhaseTracer:
         subject = Subject(
             model,
             self._forward,
-            backend,
+            SimulatedDevice(target.flops_per_byte, target.traits.lazy, backend.rules),
             mode,
             True,
             lasting,

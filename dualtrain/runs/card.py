@@ -19,6 +19,8 @@ class DataCard:
     split_fingerprint: str
     bits: int | None = None
     """Of its deepest image, if that is on record."""
+    normalisation: dict[str, list[float]] | None = None
+    """Of the model's input, if that is on record. It holds even if timm's or a plugin's own changes."""
 
     @property
     def classes(self) -> list[str]:

@@ -20,7 +20,7 @@ from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.foreign_weights import Section, read_torch_file, sections
 from dualtrain.runs.trained_weights import trained_run, validated_weights
 from dualtrain.runs.weights import read_weights_file
-from dualtrain.transforms.normalize import scaling_of
+from dualtrain.transforms.preprocessor import scaling_of
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from PIL import Image
 from dualtrain.data.source import ImageSource
 from dualtrain.errors import RunError
 from dualtrain.evaluation.evaluator import ErrorAnalysis
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
 from dualtrain.recipe.augment import Augment
@@ -21,7 +21,7 @@ from dualtrain.transforms.previews import previews
 
 FORMAT, VERSION = "dualtrain-review", 4
 MISTAKES, _SIDE = 12, 224
-_SQUARE = Framing((_SIDE, _SIDE), "pad", Augment())
+_SQUARE = Cropping((_SIDE, _SIDE), "pad", Augment())
 Explained = Callable[[np.ndarray], Iterator[tuple[str, list[np.ndarray]]]]
 """For each of these samples, until it gives up: the class that it explains, and each view's saliency."""
 
@@ -31,7 +31,7 @@ def review(
     ids: Sequence[str],
     source: ImageSource,
     samples: np.ndarray,
-    framing: Framing,
+    cropping: Cropping,
     explained: Explained,
 ) -> dict[str, Any]:
     """`ids` are those of the `samples`."""
@@ -43,16 +43,16 @@ def review(
         if place < len(saliency):
             name, maps = saliency[place]
             view = int(np.argmax([each.max() for each in maps]))
-            heat = _on_the_square(maps[view], framing, source.shapes.sizes[samples[row]].reshape(-1, 2)[view])
+            heat = _on_the_square(maps[view], cropping, source.shapes.sizes[samples[row]].reshape(-1, 2)[view])
             mistakes[-1] |= {"explained": name, "heat": _jpeg(coloured(views[view], heat / (heat.max() or 1)))}
         mistakes[-1]["jpeg"] = _jpeg(views[view])
     content = {"mistakes": mistakes, "confusion": analysis.confusion, "curves": analysis.curves}
     return {"format": FORMAT, "version": VERSION, **content}
 
 
-def _on_the_square(heat: np.ndarray, framing: Framing, size: np.ndarray) -> np.ndarray:
-    frame, square = framing.centred(size), _SQUARE.centred(size)
-    return laid_over(heat, (frame - [*square[:2], 0, 0]) / square[2], _SQUARE.frame)
+def _on_the_square(heat: np.ndarray, cropping: Cropping, size: np.ndarray) -> np.ndarray:
+    window, square = cropping.centred(size), _SQUARE.centred(size)
+    return laid_over(heat, (window - [*square[:2], 0, 0]) / square[2], _SQUARE.size)
 
 
 def _pictures(source: ImageSource, samples: np.ndarray) -> list[list[Image.Image]]:

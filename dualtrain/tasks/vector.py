@@ -274,7 +274,7 @@ class VectorEvaluator(AveragingEvaluator):
         )
 
     def without_each_fold(self, scores: np.ndarray) -> np.ndarray:
-        name, draws = self.metric_names[0], Draws.leaving_out(self.cases.parts)
+        name, draws = self.metric_names[0], Draws.leaving_out(self.cases.cross_folds)
         if name == "loss":
             return draws.means(self.losses(scores, np.empty(0))[:, None])[:, 0]
         return self.task.in_draws(self.metric(name), name, *self.compared(scores), draws.of_rows(self.firsts))

@@ -48,21 +48,21 @@ class EarlyStopping:
         return progress.best_step == progress.step
 
     def _cross_fit(self, validation: ValidationResult, sign: int) -> None:
-        """Keep, for each part of the validation samples, its scores from the epoch that is best on the other parts.
+        """Keep, for each fold of the validation samples, its scores from the epoch that is best on the other folds.
 
         The best epoch's own metric is the greatest of several noisy ones, and so is too good. That of these scores is
-        not, since no sample had a say in its own epoch. Where the other parts can't choose, the last epoch is kept.
+        not, since no sample had a say in its own epoch. Where the other folds can't choose, the last epoch is kept.
         """
-        state, parts, readable = self.state, self.validator.cases.parts, validation.readable
-        if state.held_out_scores is None or len(state.progress.best_by_part) != parts.max() + 1:
+        state, folds, readable = self.state, self.validator.cases.cross_folds, validation.readable
+        if state.held_out_scores is None or len(state.progress.best_by_part) != folds.max() + 1:
             state.held_out_scores = validation.scores.copy()
-            state.progress.best_by_part = [None] * (parts.max() + 1)
-        on_others = np.full(parts.max() + 1, np.nan)
-        if len(present := np.unique(parts[readable])) > 1:
+            state.progress.best_by_part = [None] * (folds.max() + 1)
+        on_others = np.full(folds.max() + 1, np.nan)
+        if len(present := np.unique(folds[readable])) > 1:
             evaluator = self.validator.evaluator(readable)
-            evaluator = replace(evaluator, cases=replace(evaluator.cases, folds=parts[readable]))
+            evaluator = replace(evaluator, cases=replace(evaluator.cases, folds=folds[readable]))
             on_others[present] = sign * evaluator.without_each_fold(validation.scores[readable])[1:]
-        for part, (best, score) in enumerate(zip(state.progress.best_by_part, on_others.tolist(), strict=True)):
+        for fold, (best, score) in enumerate(zip(state.progress.best_by_part, on_others.tolist(), strict=True)):
             if best is None or score > best:
-                state.held_out_scores[parts == part] = validation.scores[parts == part]
-                state.progress.best_by_part[part] = score if math.isfinite(score) else None
+                state.held_out_scores[folds == fold] = validation.scores[folds == fold]
+                state.progress.best_by_part[fold] = score if math.isfinite(score) else None

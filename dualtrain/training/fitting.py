@@ -14,11 +14,11 @@ from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend, Target
 from dualtrain.console import warn
 from dualtrain.errors import RunError, one_line
+from dualtrain.layers.blocks import compilable_blocks, is_users_code
 from dualtrain.loading.batch import Batch
 from dualtrain.memory.apply.policy import apply_policy
 from dualtrain.memory.apply.recompute import ForwardState
 from dualtrain.memory.tensors import LiveBytes
-from dualtrain.models.blocks import compilable_blocks, is_users_code
 from dualtrain.models.freezing import set_frozen
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.planning.plan import PhasePlan

@@ -16,7 +16,7 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.console import say
 from dualtrain.data.dataset import Dataset
 from dualtrain.errors import RunError, one_line
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
@@ -69,9 +69,9 @@ class Explainer:
         check()
         model = build_model(recipe.model, encoding, [recipe.train.image_size], views=shapes.views)
         model.load_state_dict(self.weights)
-        network, framing = Network(place_model(model, backend), recipe, backend).eval(), Framing.of(recipe)
-        requests = scoring_requests(samples, framing, shapes.sizes, Share(0, 1, 1), self.labels.inputs)
-        loader = Loader(self.dataset, framing, workers=1, prefetch=0, allocate=backend.staging, warn=lambda _: None)
+        network, cropping = Network(place_model(model, backend), recipe, backend).eval(), Cropping.of(recipe)
+        requests = scoring_requests(samples, cropping, shapes.sizes, Share(0, 1, 1), self.labels.inputs)
+        loader = Loader(self.dataset, cropping, workers=1, prefetch=0, allocate=backend.staging, warn=lambda _: None)
         with closing(loader):
             for batch in map(backend.place, loader.batches(requests)):
                 kept[0], passes = 0, 2 * int((batch.sizes[..., 0] > 0).sum())

@@ -39,7 +39,7 @@ def ineffective_for_data(recipe: Recipe, dataset: Dataset, labels: Labels) -> It
             (
                 "data.fit",
                 fits and all(stage.augment.crop_scale == (1, 1) for stage in stages),
-                "every image has the frame's aspect",
+                "every image has the input's aspect",
             ),
             ("data.fraction", len(labels.training) + len(labels.validation) == len(dataset), "it keeps every sample"),
             ("data.categorical", len(worded) == len(data.categorical), "words are categories anyway"),

@@ -10,8 +10,8 @@ import timm
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.lineage import Usage
 from dualtrain.errors import UserError
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
-from dualtrain.loading.framing import Framing
 from dualtrain.planning.phase_model import PhaseModel, examine_phases
 from dualtrain.plugins import KEYS, Kind, code_of, registered, unused_entries
 from dualtrain.recipe.ineffective_keys import ineffective_keys
@@ -52,7 +52,7 @@ class Job:
         check_metrics(recipe.task)
         labels, shapes = job.labels, job.dataset.shapes
         try_plugin_metrics(recipe.task, labels.task, labels.truth[labels.validation])
-        phase_models = examine_phases(recipe, labels.encoding, lambda stage: Canvas.holding(shapes, Framing.of(stage)))
+        phase_models = examine_phases(recipe, labels.encoding, lambda stage: Canvas.holding(shapes, Cropping.of(stage)))
         job.schedule.try_out()
         if (names := phase_models[0].survey.in_eval_mode) and not job.resolved.continues:
             raise UserError(
@@ -124,6 +124,7 @@ class Job:
             fingerprint=self.dataset.fingerprint,
             split_fingerprint=self.labels.split_fingerprint,
             bits=self.dataset.shapes.bits,
+            normalisation=self.phase_models[0].survey.normalisation if self.phase_models else None,
         )
 
 

@@ -11,7 +11,7 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.console import warn
 from dualtrain.errors import RunError, Shortage, UserError, one_line
 from dualtrain.loading.batch import Batch
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import TrainingRequests
 from dualtrain.loading.sampler import SampleOrder, Share, balanced_frequencies
@@ -122,7 +122,7 @@ class Phases:
         loading, requests = self._loading[index], training_requests(job, index)
         self.loader = Loader(
             job.dataset,
-            requests.framing,
+            requests.cropping,
             workers=loading.workers,
             prefetch=0 if self._sheds else loading.prefetch,
             allocate=self._backend.staging,
@@ -188,7 +188,7 @@ class Phases:
         )
         # Training itself will name any image that is unreadable.
         loader = Loader(
-            job.dataset, requests.framing, workers=2, prefetch=1, allocate=backend.staging, warn=lambda _: None
+            job.dataset, requests.cropping, workers=2, prefetch=1, allocate=backend.staging, warn=lambda _: None
         )
         with closing(loader):
             return list(loader.batches(first))
@@ -210,9 +210,9 @@ class Phases:
 
 
 def training_requests(job: Job, index: int) -> TrainingRequests:
-    framing, labels = Framing.of(job.schedule.phases[index].recipe), job.labels
+    cropping, labels = Cropping.of(job.schedule.phases[index].recipe), job.labels
     sizes, seed = job.dataset.shapes.sizes, job.recipe.run.seed
-    return TrainingRequests(sample_order(job, index), framing, sizes, labels.targets, seed, labels.inputs)
+    return TrainingRequests(sample_order(job, index), cropping, sizes, labels.targets, seed, labels.inputs)
 
 
 def sample_order(job: Job, index: int) -> SampleOrder:

@@ -6,7 +6,7 @@ from typing import Any
 
 from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.console import say, tell, warn
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.models.lora import merged
 from dualtrain.runs.checkpoints import Snapshot, checksum, read_checkpoint
 from dualtrain.runs.claiming import drop_checkpoints
@@ -140,9 +140,9 @@ def _write_validation(folder: RunFolder, job: Job, loop: Loop, explained: Explai
         write_truth(folder, validator.cases, readable, validation.held_out)
         evaluator, scores = validator.evaluator(readable), validation.scores[readable]
         analysis = evaluator.analyse(scores, scores if validation.held_out is None else validation.held_out[readable])
-        cases, framing = evaluator.cases, Framing.of(job.recipe.stage_recipes()[-1])
+        cases, cropping = evaluator.cases, Cropping.of(job.recipe.stage_recipes()[-1])
         write_json(
-            folder.review_file, review(analysis, cases.ids.tolist(), job.dataset, cases.samples, framing, explained)
+            folder.review_file, review(analysis, cases.ids.tolist(), job.dataset, cases.samples, cropping, explained)
         )
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.data.randomness import Stream, random_bits
+from dualtrain.layers.norm import Grouping, RunningStatistics
 from dualtrain.loading.batch import Batch
 from dualtrain.models.network import Network
-from dualtrain.models.norm import Grouping, RunningStatistics
 from dualtrain.models.optimizers import set_learning_rate, set_momentum
 from dualtrain.models.random_freezing import RandomFreezing, drop_gradients, holding
 from dualtrain.planning.phase_model import PhaseModel

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
+from dualtrain.layers.norm import Grouping, RunningStatistics
 from dualtrain.loading.batch import Batch, batch_and_rest
 from dualtrain.models.network import Network
-from dualtrain.models.norm import Grouping, RunningStatistics
 from dualtrain.models.optimizers import set_learning_rate, set_momentum
 from dualtrain.models.random_freezing import RandomFreezing, holding
 from dualtrain.planning.phase_model import PhaseModel

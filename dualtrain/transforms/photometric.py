@@ -47,7 +47,7 @@ def noisy(images: Tensor, sigma: Tensor, key: Tensor) -> Tensor:
 
 
 def distorted(images: Tensor, waves: Tensor, shift: float, lazy: bool) -> Tensor:
-    """Down and then across, by fields of sines that leave the frame's edges in place. `waves` is as `draws.ELASTIC`."""
+    """Down and then across, by fields of sines that leave the input's edges in place. `waves` is as `draws.ELASTIC`."""
     down, across = (_sines(side, images) for side in images.shape[2:])
     for axis, heights in enumerate(waves.view(-1, 2, WAVES, WAVES, 1).unbind(1), 2):
         rows, size = (heights * across).sum(2), images.shape[axis]

@@ -6,33 +6,30 @@ from contextlib import closing
 import torch
 from PIL import Image
 
+from dualtrain.backends.protocol import Traits
 from dualtrain.data.source import ImageSource
 from dualtrain.images.false_colour import in_colour
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader, Request
-from dualtrain.transforms.augment import augmented
-from dualtrain.transforms.normalize import scaling_of, stretched
-from dualtrain.transforms.resample import resample
+from dualtrain.transforms.preprocessor import Preprocessor
 
 
 def previews(
-    source: ImageSource, framing: Framing, requests: list[Request], side: int
+    source: ImageSource, cropping: Cropping, requests: list[Request], side: int
 ) -> Iterator[tuple[int, list[Image.Image]]]:
     """Each sample with its views."""
 
     def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype)
 
-    scaling, white = None, torch.ones(1)
-    if scales := source.shapes.scales:
-        scaling = torch.tensor(scaling_of(scales))
+    preprocessor = Preprocessor(cropping, source.shapes.scales or {})
+    scaling, white = torch.tensor(preprocessor.scaling), torch.ones(1)
+    if source.shapes.scales:
         mean, std = scaling.view(4, -1)[:2]
         white = (mean + 4 * std).clamp(max=1)  # Or one hot pixel would leave all pictures dark.
-    with closing(Loader(source, framing, workers=2, prefetch=0, allocate=allocate, warn=lambda _: None)) as loader:
+    with closing(Loader(source, cropping, workers=2, prefetch=0, allocate=allocate, warn=lambda _: None)) as loader:
         for request, batch in zip(requests, loader.batches(requests), strict=True):
-            images = resample(batch, framing.frame, torch.float32)
-            images = augmented(images if scaling is None else stretched(images, scaling), batch, framing.augment)
-            images = images.permute(0, 2, 3, 1) / white
+            images = preprocessor.unnormalised(Traits("fp32"), True, scaling, batch).permute(0, 2, 3, 1) / white
             counts = (batch.sizes[..., 0] > 0).sum(1).clamp(min=1).tolist()
             for sample, views, count in zip(request.samples.tolist(), images.chunk(len(counts)), counts, strict=True):
                 pictures = [Image.fromarray(in_colour(view.numpy())) for view in views[:count]]

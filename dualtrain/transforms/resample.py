@@ -11,11 +11,11 @@ from torch import Tensor
 from dualtrain.loading.batch import Batch
 
 
-def resample(batch: Batch, frame: tuple[int, int], dtype: torch.dtype, sparse: bool = False) -> Tensor:
-    """Each view's window as [N * views, C, *frame] in float32 from 0 to 1, black outside the image.
+def resample(batch: Batch, image_size: tuple[int, int], dtype: torch.dtype, sparse: bool = False) -> Tensor:
+    """Each view's window as [N * views, C, *image_size] in float32 from 0 to 1, black outside the image.
 
     `dtype` is used for the products where it holds the pixels exactly. `sparse` skips their zeros, so that the
-    cost grows with the pixels. It needs windows that shrink no more than the canvas would, as all of `Framing` do.
+    cost grows with the pixels. It needs windows that shrink no more than the canvas would, as all of `Cropping` do.
     """
     pixels, sizes, windows = (part.flatten(0, 1) for part in (batch.pixels, batch.sizes, batch.windows))
     count, channels, height, width = pixels.shape
@@ -25,15 +25,17 @@ def resample(batch: Batch, frame: tuple[int, int], dtype: torch.dtype, sparse: b
     else:
         images, white = (pixels.int() & 0xFFFF).float(), 65535
     if sparse:
-        most = max(1, height / frame[0], width / frame[1])
+        most = max(1, height / image_size[0], width / image_size[1])
         for axis in (0, 1):
-            images = _summed(images, windows[:, axis], windows[:, axis + 2], sizes[:, axis], frame[axis], most)
+            images = _summed(images, windows[:, axis], windows[:, axis + 2], sizes[:, axis], image_size[axis], most)
         return images.float().div_(white)  # After both turns the channels come first.
     product = torch.matmul if white == 255 else _product_of_16_bits
-    columns = interpolation(windows[:, 1], windows[:, 3], sizes[:, 1], frame[1], width).to(images.dtype)
+    columns = interpolation(windows[:, 1], windows[:, 3], sizes[:, 1], image_size[1], width).to(images.dtype)
     images = product(columns, images.reshape(count, channels * height, width).transpose(1, 2))
-    rows = interpolation(windows[:, 0], windows[:, 2], sizes[:, 0], frame[0], height).to(images.dtype)
-    return product(rows[:, None], images.transpose(1, 2).reshape(count, channels, height, frame[1])).float() / white
+    rows = interpolation(windows[:, 0], windows[:, 2], sizes[:, 0], image_size[0], height).to(images.dtype)
+    return (
+        product(rows[:, None], images.transpose(1, 2).reshape(count, channels, height, image_size[1])).float() / white
+    )
 
 
 def _product_of_16_bits(weights: Tensor, levels: Tensor) -> Tensor:
@@ -44,13 +46,13 @@ def _product_of_16_bits(weights: Tensor, levels: Tensor) -> Tensor:
     )
 
 
-def centred(sizes: Tensor, frame: tuple[int, int], fit: str) -> Tensor:
-    """`Framing.centred` on the device, for models with different frames that share a batch."""
+def centred(sizes: Tensor, image_size: tuple[int, int], fit: str) -> Tensor:
+    """`Cropping.centred` on the device, for models with different frames that share a batch."""
     extents = sizes
     if fit != "stretch":
-        zooms = sizes[..., 0] / frame[0], sizes[..., 1] / frame[1]
+        zooms = sizes[..., 0] / image_size[0], sizes[..., 1] / image_size[1]
         zoom = torch.maximum(*zooms) if fit == "pad" else torch.minimum(*zooms)
-        extents = torch.stack([zoom * frame[0], zoom * frame[1]], -1)
+        extents = torch.stack([zoom * image_size[0], zoom * image_size[1]], -1)
     return torch.cat([(sizes - extents) / 2, extents], -1)
 
 

@@ -5,9 +5,10 @@ import pytest
 import dualtrain
 from benchmarks.padding import padded_tensors
 from dualtrain.backends.targets import xla_traits
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.loader import empty_batch
-from dualtrain.models.network import model_input
+from dualtrain.transforms.preprocessor import Preprocessor
 from tests.support.layouts import ROOT
 from tests.support.on_xla import on_xla
 
@@ -28,7 +29,7 @@ def _input_handling(name, channels, bits, count, backend):
 
     recipe = dualtrain.load_recipe(ROOT / f"configs/{name}.yaml")
     batch = backend.place(empty_batch(Canvas(channels, 1024, 1024, bits), count, backend.staging))
-    images = model_input(recipe, xla_traits("bf16"), True, backend.constant([1] * 6), batch)
+    images = Preprocessor(Cropping.of(recipe), {})(xla_traits("bf16"), True, backend.constant([1] * 6), batch)
     hlo = torch_xla._XLAC._get_xla_tensors_hlo([images])
     torch_xla._XLAC._clear_pending_irs(str(backend.device))
     return hlo

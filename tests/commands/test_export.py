@@ -13,8 +13,8 @@ from dualtrain.cli.main import app
 from dualtrain.images.codecs import pack_pixels
 from dualtrain.images.settings import Packing
 from dualtrain.inference.exporting import graphs
-from dualtrain.inference.exporting.framer import Framer
-from dualtrain.loading.framing import Framing
+from dualtrain.inference.exporting.resizing import Resizer
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
@@ -53,12 +53,12 @@ def by_onnxruntime(path, **inputs):
 
 @pytest.mark.parametrize("bits", [8, 16])
 @pytest.mark.parametrize("fit", ["pad", "crop", "stretch"])
-def test_the_framing_is_packs_and_the_loaders_for_any_size(fit, bits):
+def test_the_cropping_is_packs_and_the_loaders_for_any_size(fit, bits):
     from types import SimpleNamespace
 
     from dualtrain.images.shapes import ImageShapes
 
-    random, framing = np.random.default_rng(0), Framing((12, 16), fit, Augment(crop_scale=(0.8, 1)))
+    random, cropping = np.random.default_rng(0), Cropping((12, 16), fit, Augment(crop_scale=(0.8, 1)))
     for box in (None, (20, 20), (90, 70)):
         for size in [*random.integers(3, 200, (4, 2)), np.array([149, 49])]:
             pixels = random.integers(2**bits, size=(*size, 3 if bits == 8 else 1), dtype=f"uint{bits}")
@@ -66,11 +66,11 @@ def test_the_framing_is_packs_and_the_loaders_for_any_size(fit, bits):
             shapes = ImageShapes(np.array([[packed.shape.height, packed.shape.width]]), pixels.shape[2], bits)
             source = SimpleNamespace(shapes=shapes, read=lambda _, data=packed.data: data)
             loader = Loader(
-                source, framing, workers=1, prefetch=0, allocate=lambda s, t: torch.empty(s, dtype=t), warn=print
+                source, cropping, workers=1, prefetch=0, allocate=lambda s, t: torch.empty(s, dtype=t), warn=print
             )
-            (batch,) = loader.batches(scoring_requests(np.arange(1), framing, shapes.sizes, Share(0, 1, 1)))
-            ours = Framer(framing, box, bits)(torch.from_numpy(pixels)[None], torch.tensor(size[None]).double())
-            errors = (ours - resample(batch, framing.frame, torch.float32)).abs()
+            (batch,) = loader.batches(scoring_requests(np.arange(1), cropping, shapes.sizes, Share(0, 1, 1)))
+            ours = Resizer(cropping, box, bits)(torch.from_numpy(pixels)[None], torch.tensor(size[None]).double())
+            errors = (ours - resample(batch, cropping.size, torch.float32)).abs()
             assert errors.max() < (1e-5 if bits == 8 else 1e-4), (box, size)
 
 
@@ -139,7 +139,7 @@ def test_an_export_that_is_wrong_or_would_replace_another_file_leaves_nothing(re
         dualtrain.export(run.dir, run.dir, format="timm")
     with pytest.raises(dualtrain.UserError, match="choose another name"):
         dualtrain.export(run.dir, run.dir / "model.safetensors", format="torch")
-    monkeypatch.setattr(Framer, "__call__", lambda *given, frame=Framer.__call__: frame(*given) * 0.9)
+    monkeypatch.setattr(Resizer, "__call__", lambda *given, frame=Resizer.__call__: frame(*given) * 0.9)
     with pytest.raises(dualtrain.RunError, match="differ from predict's"):
         dualtrain.export(run.dir, tmp_path / "out/model.pt2")
     assert not list((tmp_path / "out").iterdir())

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 
 import dualtrain
+from dualtrain.inference.activation import ActivationMaps
 from tests.support.tables import table_row
 from tests.support.tiny import pack_tiny, tiny_pixels, tiny_recipe
 
@@ -85,3 +87,24 @@ def test_a_transformer_takes_another_size(tiny_shards, tmp_path):
     run = dualtrain.train(tiny_recipe(tiny_shards, tmp_path / "run", keys | {"train.epochs": 1}))
     larger = dualtrain.load(run.dir, image_size=48)
     assert larger.module.pos_embed.shape[1] == 10 and larger([tiny_pixels(0)]).sum() == pytest.approx(1)
+
+
+def test_a_run_keeps_its_normalisation_when_timms_changes(tiny_shards, tmp_path, monkeypatch):
+    run = dualtrain.train(tiny_recipe(tiny_shards, tmp_path / "run", {"model.name": "test_resnet", "train.epochs": 1}))
+    images = sorted((tiny_shards.parent / "images").iterdir())[:4]
+    before, config = dualtrain.load(run.dir)(images), timm.get_pretrained_cfg("test_resnet")
+    monkeypatch.setattr(timm.models._registry._model_pretrained_cfgs["test_resnet"], "mean", (0.1, 0.2, 0.3))
+    assert timm.create_model("test_resnet").pretrained_cfg["mean"] != config.mean
+    assert np.array_equal(dualtrain.load(run.dir)(images), before)
+
+
+def test_roi_run_shows_its_model_what_predict_does(tmp_path):
+    shards = pack_tiny(tmp_path, 16, 4, pixels=lambda index: tiny_pixels(index, 150))
+    small = dualtrain.pack(shards.parent / "labels.csv", tmp_path / "small", size=70, format="png").path
+    run = dualtrain.train(tiny_recipe(small, tmp_path / "run", {"model.name": "test_resnet", "train.epochs": 1})).dir
+    finder, predictor, seen = ActivationMaps(str(run), None), dualtrain.load(run, precision="fp32"), []
+    for model in (finder._network.model, predictor.module):
+        model.conv1.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    finder(0, tiny_pixels(0, 150))
+    predictor([tiny_pixels(0, 150)])
+    assert len(seen) == 2 and torch.allclose(*seen, atol=1e-5)

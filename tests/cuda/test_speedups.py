@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dualtrain
-from dualtrain.models.sync_batchnorm import SyncBatchNormByKernels
+from dualtrain.layers.sync_batchnorm import SyncBatchNormByKernels
 from tests.support.joining import CASES, assert_joined_equals_whole
 from tests.support.results import largest_difference, read_weights
 from tests.support.tiny import tiny_recipe

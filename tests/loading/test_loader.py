@@ -12,7 +12,7 @@ from PIL import Image
 
 import dualtrain
 from dualtrain.data.shards import ShardSet
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
@@ -20,18 +20,18 @@ from dualtrain.recipe.augment import Augment
 from dualtrain.transforms.resample import resample
 from tests.support.tiny import pack_tiny, tiny_pixels
 
-FRAMING = Framing((16, 16), "stretch", Augment())
+CROPPING = Cropping((16, 16), "stretch", Augment())
 
 
 def loader_of(source, workers=2, prefetch=2, warn=pytest.fail):
     def allocate(shape, dtype):
         return torch.full(shape, 77, dtype=dtype)
 
-    return Loader(source, FRAMING, workers=workers, prefetch=prefetch, allocate=allocate, warn=warn)
+    return Loader(source, CROPPING, workers=workers, prefetch=prefetch, allocate=allocate, warn=warn)
 
 
 def requests(source, samples, micro_batch=4):
-    return scoring_requests(np.array(samples), FRAMING, source.shapes.sizes, Share(0, 1, micro_batch))
+    return scoring_requests(np.array(samples), CROPPING, source.shapes.sizes, Share(0, 1, micro_batch))
 
 
 def seen(source, samples, **options):
@@ -39,7 +39,7 @@ def seen(source, samples, **options):
     with closing(loader_of(source, **options)) as loader:
         batches = list(loader.batches(requests(source, samples)))
     assert len({batch.pixels.shape for batch in batches}) == 1
-    images = torch.cat([resample(batch, FRAMING.frame, torch.float32) for batch in batches])
+    images = torch.cat([resample(batch, CROPPING.size, torch.float32) for batch in batches])
     return images.permute(0, 2, 3, 1).numpy() * 255, torch.cat([batch.weights for batch in batches]).tolist()
 
 

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.requests import TrainingRequests, scoring_requests
 from dualtrain.loading.sampler import SampleOrder, Share
 from dualtrain.recipe.augment import Augment
 
 SAMPLES = np.arange(100, 203)
 SIZES = np.random.default_rng(0).integers(20, 60, (203, 2))
-FRAMING = Framing((16, 16), "crop", Augment(crop_scale=(0.3, 1), flip="both"))
+CROPPING = Cropping((16, 16), "crop", Augment(crop_scale=(0.3, 1), flip="both"))
 
 
 def epoch(order, number):
@@ -58,7 +58,7 @@ def test_the_order_is_splitmix64_and_so_the_same_under_any_numpy():
 
 def joined(replicas, micro_batch, first_step):
     """Steps 4 to 7, as rows of sample and window, with the replicas' micro-batches side by side."""
-    requests = TrainingRequests(SampleOrder(SAMPLES, 16, 0), FRAMING, SIZES, {"label": np.arange(203) % 7}, seed=0)
+    requests = TrainingRequests(SampleOrder(SAMPLES, 16, 0), CROPPING, SIZES, {"label": np.arange(203) % 7}, seed=0)
     streams = [list(requests.between(first_step, 8, Share(rank, replicas, micro_batch))) for rank in range(replicas)]
     parts = [part for together in zip(*streams, strict=True) for part in together]
     return np.vstack([np.column_stack([part.samples, part.targets["label"], part.windows]) for part in parts])[-64:]
@@ -74,7 +74,7 @@ def test_samples_and_augmentation_depend_on_neither_layout_nor_resume(replicas, 
 @pytest.mark.parametrize(("count", "replicas", "micro_batch"), [(101, 1, 4), (101, 2, 4), (101, 8, 3), (3, 8, 2)])
 def test_scoring_wants_each_sample_once_in_passes_of_one_shape(count, replicas, micro_batch):
     shares = [Share(rank, replicas, micro_batch) for rank in range(replicas)]
-    streams = [list(scoring_requests(SAMPLES[:count], FRAMING, SIZES, share)) for share in shares]
+    streams = [list(scoring_requests(SAMPLES[:count], CROPPING, SIZES, share)) for share in shares]
     parts = [part for together in zip(*streams, strict=True) for part in together]
     assert {len(part.samples) for part in parts} == {micro_batch}
     assert np.concatenate([part.samples[part.wanted] for part in parts]).tolist() == SAMPLES[:count].tolist()

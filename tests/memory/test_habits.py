@@ -90,7 +90,7 @@ def test_a_chunked_block_that_starts_to_mix_for_a_hidden_reason_is_refused():
 def test_dropout_on_a_grid_of_tokens_is_chunked_with_the_plain_masks():
     plain, saving = net_and_copy(["drops on a grid of tokens"], each_block([0], "parts-1"))
     assert_same(after_loop(saving, "is plain", IMAGES), after_loop(plain, "is plain", IMAGES))
-    assert saving.blocks[0](IMAGES).grad_fn.name() == "_InPartsBackward"
+    assert saving.blocks[0](IMAGES).grad_fn.name() == "_InChunksBackward"
 
 
 def test_an_input_that_a_chunked_block_ignores_gets_no_gradient():

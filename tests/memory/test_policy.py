@@ -3,9 +3,9 @@ import torch
 
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
+from dualtrain.layers.blocks import find_blocks
 from dualtrain.memory.apply.channel_chunking import separable_front
 from dualtrain.memory.apply.policy import BLOCK, NORMS, CheckpointPolicy, apply_policy
-from dualtrain.models.blocks import find_blocks
 from dualtrain.planning.planner import closest_phase
 from tests.support.families import FAMILIES, assert_same_pass, family_phase_model, one_pass, policy_for
 from tests.support.peak import allocated_peak

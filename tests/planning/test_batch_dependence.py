@@ -7,9 +7,9 @@ from torch import nn
 
 import dualtrain
 from dualtrain.backends.protocol import Traits
+from dualtrain.layers.norm import Grouping, RunningStatistics, regroup_norms
 from dualtrain.memory.apply.policy import BLOCK, CheckpointPolicy, apply_policy
 from dualtrain.memory.own_model import EagerRecomputer
-from dualtrain.models.norm import Grouping, RunningStatistics, regroup_norms
 from dualtrain.planning.batch_dependence import depends_on_batch
 from tests.memory.test_batch_chunking import ONE_BY_ONE, TOGETHER
 from tests.support.habits import Renorm

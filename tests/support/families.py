@@ -3,13 +3,13 @@
 import torch
 
 import dualtrain
+from dualtrain.layers.blocks import compilable_blocks, find_blocks
+from dualtrain.layers.norm import RunningStatistics
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.noise import with_noise
 from dualtrain.memory.apply.channel_chunking import separable_front
 from dualtrain.memory.apply.policy import BLOCK, CHANNEL_CHUNKS, CheckpointPolicy, apply_policy
-from dualtrain.models.blocks import compilable_blocks, find_blocks
 from dualtrain.models.network import Network, place_model
-from dualtrain.models.norm import RunningStatistics
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.tasks.objective import Objective
 

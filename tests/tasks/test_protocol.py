@@ -17,9 +17,9 @@ from dualtrain.backends.protocol import Traits
 from dualtrain.data.tables.numbers import numbers
 from dualtrain.evaluation.evaluator import Evaluator, SampleRows
 from dualtrain.evaluation.metric import Metric
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.draws import draw
-from dualtrain.loading.framing import Framing
 from dualtrain.loading.loader import empty_batch
 from dualtrain.recipe.augment import Augment
 from dualtrain.recipe.task import TaskKind
@@ -51,7 +51,7 @@ def test_points_and_masks_move_with_their_image(size, turns):
     batch.pixels[..., 22:26, 50:54] = 255
     batch.sizes[:] = torch.tensor([height, width])
     sizes = np.tile([height, width], (count, 1))
-    batch.windows[:, 0] = torch.from_numpy(Framing(size, "pad", augment).augmented(sizes, 0, 0, np.arange(count)))
+    batch.windows[:, 0] = torch.from_numpy(Cropping(size, "pad", augment).augmented(sizes, 0, 0, np.arange(count)))
     batch.draws[:] = torch.from_numpy(draw(augment, size, 0, 0, count, 1))
     images = augmented(resample(batch, size, torch.float32), batch, augment)
     geometry = Geometry(batch, size, augment, Traits("fp32"))

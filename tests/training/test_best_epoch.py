@@ -45,7 +45,11 @@ def epochs(table_shards, tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(best, epochs):
     """The loss, when each part is scored at the epoch that has the least loss on the other parts."""
-    parts, tables, held_out = read_truth(RunFolder(best.dir)).cases.parts, list(map(chances, epochs)), np.zeros(32)
+    parts, tables, held_out = (
+        read_truth(RunFolder(best.dir)).cases.cross_folds,
+        list(map(chances, epochs)),
+        np.zeros(32),
+    )
     for rows in (parts == part for part in range(5)):
         held_out[rows] = min(tables, key=lambda each: log_loss(TRUTH[~rows], each[~rows]))[rows]
     return pytest.approx(log_loss(TRUTH, held_out), abs=1e-5)

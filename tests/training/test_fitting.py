@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dualtrain
-from dualtrain.models.norm import GroupedNorm
+from dualtrain.layers.norm import GroupedNorm
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
 from tests.support.tiny import tiny_recipe
 

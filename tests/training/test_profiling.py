@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dualtrain
-from dualtrain.backends.eager.winograd import convolve
+from dualtrain.layers.winograd import convolve
 from dualtrain.loading.loader import Loader
 from dualtrain.training.profiling import profiled
 from tests.support.results import largest_difference, read_weights

@@ -9,8 +9,8 @@ import torch
 import dualtrain
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.protocol import Traits
+from dualtrain.layers.norm import Grouping
 from dualtrain.loading.noise import with_noise
-from dualtrain.models.norm import Grouping
 from dualtrain.models.optimizers import build_optimizer, set_learning_rate, set_momentum
 from dualtrain.recipe.schema import Train
 from dualtrain.training.flat_optimizer import FlatOptimizer, joined

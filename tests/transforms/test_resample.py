@@ -4,7 +4,7 @@ import torch
 from PIL import Image, ImageOps
 
 from dualtrain.loading.batch import Batch
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.recipe.augment import Augment
 from dualtrain.transforms.resample import resample
 
@@ -36,9 +36,9 @@ def resampled(images, windows, dtype=torch.float32, sparse=False):
     ],
 )
 def test_mixed_sizes_come_out_as_pillow_resizes_and_mirrors_them(fit, pillow, flip):
-    framing, mirrors_seen = Framing(FRAME, fit, Augment(flip=flip)), set()
+    cropping, mirrors_seen = Cropping(FRAME, fit, Augment(flip=flip)), set()
     for step in range(6):
-        windows = framing.augmented(np.array(SIZES), 0, step, np.arange(len(SIZES)))
+        windows = cropping.augmented(np.array(SIZES), 0, step, np.arange(len(SIZES)))
         for image, window, result in zip(IMAGES, windows, resampled(IMAGES, windows), strict=True):
             expected = pillow(Image.fromarray(image))
             expected = ImageOps.flip(expected) if window[2] < 0 else expected
@@ -49,15 +49,15 @@ def test_mixed_sizes_come_out_as_pillow_resizes_and_mirrors_them(fit, pillow, fl
 
 
 def test_random_crops_equal_pillows_resize_of_the_same_box():
-    framing = Framing(FRAME, "stretch", Augment(crop_scale=(0.2, 0.9)))
-    windows = framing.augmented(np.array(SIZES), 0, 0, np.arange(len(SIZES)))
+    cropping = Cropping(FRAME, "stretch", Augment(crop_scale=(0.2, 0.9)))
+    windows = cropping.augmented(np.array(SIZES), 0, 0, np.arange(len(SIZES)))
     for image, (top, left, height, width), result in zip(IMAGES, windows, resampled(IMAGES, windows), strict=True):
         expected = Image.fromarray(image).resize(FRAME[::-1], BILINEAR, box=(left, top, left + width, top + height))
         assert np.abs(result - np.asarray(expected)).max() <= 1.01
 
 
 def test_half_precision_products_stay_within_half_a_grey_level():
-    windows = Framing(FRAME, "pad", Augment()).centred(np.array(SIZES))
+    windows = Cropping(FRAME, "pad", Augment()).centred(np.array(SIZES))
     assert np.abs(resampled(IMAGES, windows, torch.float16) - resampled(IMAGES, windows)).max() < 0.5
 
 
@@ -70,10 +70,10 @@ def test_a_16_bit_ramp_keeps_every_level(dtype):
 @pytest.mark.parametrize("fit", ["pad", "crop", "stretch"])
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 def test_skipping_the_zeros_changes_no_pixel(fit, dtype):
-    random, framing = np.random.default_rng(0), Framing(FRAME, fit, Augment(crop_scale=(0.05, 1), flip="both"))
+    random, cropping = np.random.default_rng(0), Cropping(FRAME, fit, Augment(crop_scale=(0.05, 1), flip="both"))
     sizes = np.array([(80, 104), (80, 1), (1, 104), (1, 1), *random.integers(1, (81, 105), (28, 2))])
     images = [random.integers(0, np.iinfo(dtype).max, (*size, 3), dtype) for size in sizes]
-    for windows in (framing.centred(sizes), *(framing.augmented(sizes, 0, step, np.arange(32)) for step in range(8))):
+    for windows in (cropping.centred(sizes), *(cropping.augmented(sizes, 0, step, np.arange(32)) for step in range(8))):
         assert np.abs(resampled(images, windows, sparse=True) - resampled(images, windows)).max() < 1e-3
 
 

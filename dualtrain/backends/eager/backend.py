@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from dualtrain.backends.eager.compiling import Inductor, compile_block, keep_compiled
 from dualtrain.backends.eager.cpu import adapt_to_cpu
 from dualtrain.backends.eager.groups import RankGroup, silence, sum_over_ranks
-from dualtrain.backends.eager.recompute import recompute
 from dualtrain.backends.eager.replicating import Alone, DataParallel, SummedAfterwards
 from dualtrain.backends.protocol import DTYPES, Launcher, Target, Traits
 from dualtrain.backends.targets import cpu_target
+from dualtrain.layers.checkpointing import recompute
 from dualtrain.loading.batch import Batch
 from dualtrain.system.cache import cache_folder
 

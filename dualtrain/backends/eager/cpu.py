@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from torch import nn
 
-from dualtrain.backends.eager.winograd import suits_this_cpu, use_winograd
+from dualtrain.layers.winograd import suits_this_cpu, use_winograd
 from dualtrain.recipe.schema import Precision
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's numbers for mallopt.

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.errors import UserError
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Request
 from dualtrain.loading.requests import TrainingRequests, scoring_requests
 from dualtrain.loading.sampler import SampleOrder, Share, balanced_frequencies
@@ -29,27 +29,27 @@ Tile = tuple[Image.Image, str]
 def stored_tiles(dataset: Dataset, captions: list[str] | None) -> list[Tile]:
     """Whole images, from all over the data set."""
     samples = np.unique(np.linspace(0, len(dataset) - 1, max(1, MAX_TILES // dataset.shapes.views)).astype(int))
-    framing = Framing((_SIDE, _SIDE), "pad", Augment())
+    cropping = Cropping((_SIDE, _SIDE), "pad", Augment())
     return _tiles(
-        dataset, framing, list(scoring_requests(samples, framing, dataset.shapes.sizes, Share(0, 1, 1))), captions
+        dataset, cropping, list(scoring_requests(samples, cropping, dataset.shapes.sizes, Share(0, 1, 1))), captions
     )
 
 
 def first_batch_tiles(dataset: Dataset, labels: Labels, recipe: Recipe, captions: list[str] | None) -> list[Tile]:
     stage, seed = recipe.stage_recipes()[0], recipe.run.seed
     check_augment_plugins(stage.augment)
-    framing, pair = Framing.of(stage), 1 + stage.augment.mixes
+    cropping, pair = Cropping.of(stage), 1 + stage.augment.mixes
     frequencies = balanced_frequencies(labels.strata[labels.training], recipe.train.balance, labels.labelled)
     batch_size = min(stage.train.batch_size, len(labels.training) // pair * pair)
     order = SampleOrder(labels.training, batch_size, seed, frequencies=frequencies)
-    requests = TrainingRequests(order, framing, dataset.shapes.sizes, labels.targets, seed)
+    requests = TrainingRequests(order, cropping, dataset.shapes.sizes, labels.targets, seed)
     shown = list(requests.between(0, 1, Share(0, 1, pair)))[: max(1, MAX_TILES // dataset.shapes.views // pair)]
-    return _tiles(dataset, framing, shown, captions)
+    return _tiles(dataset, cropping, shown, captions)
 
 
-def _tiles(dataset: Dataset, framing: Framing, requests: list[Request], captions: list[str] | None) -> list[Tile]:
+def _tiles(dataset: Dataset, cropping: Cropping, requests: list[Request], captions: list[str] | None) -> list[Tile]:
     tiles = []
-    for sample, views in previews(dataset, framing, requests, _SIDE):
+    for sample, views in previews(dataset, cropping, requests, _SIDE):
         name = dataset.ids[sample].as_py()[-30:]
         tiles += [(view, f"{captions[sample]}: {name}" if captions else name) for view in views]
     return tiles

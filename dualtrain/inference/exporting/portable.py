@@ -7,13 +7,12 @@ from torch import Tensor, nn
 
 from dualtrain.data.inputs import FURTHEST_DEVIATIONS, Input
 from dualtrain.inference.ensemble import Ensemble
-from dualtrain.inference.exporting.framer import Framer
+from dualtrain.inference.exporting.resizing import Resizer
 from dualtrain.inference.job import FLIPS
-from dualtrain.loading.framing import Framing
-from dualtrain.models.network import normalisation_of, run_model
+from dualtrain.models.network import run_model
 from dualtrain.tasks.exporting import mean_of
 from dualtrain.tasks.vector import vector_task
-from dualtrain.transforms.normalize import normalised, stretched
+from dualtrain.transforms.preprocessor import Preprocessor, normalised, stretched
 
 
 class Portable(nn.Module):
@@ -22,9 +21,10 @@ class Portable(nn.Module):
     def __init__(self, ensemble: Ensemble, bits: int) -> None:
         super().__init__()
         first, self._ensemble = ensemble.runs[0], ensemble
-        self._framer = Framer(Framing.of(first.recipe), first.packing.size, bits)
         self.models = nn.ModuleList(run.model() for run in ensemble.runs)
-        self.normalisation = nn.Buffer(torch.tensor(normalisation_of(self.models[0])))
+        preprocessor = Preprocessor.of(first.recipe, self.models[0])
+        self._resizer = Resizer(preprocessor.cropping, first.packing.size, bits)
+        self.scaling = nn.Buffer(torch.tensor(preprocessor.scaling))
         self.number_columns = [each.column for each in first.encoding.inputs if each.categories is None]
         self.category_columns: dict[str, list[str]] = {}
         for each in (each for run in ensemble.runs for each in run.encoding.inputs if each.categories is not None):
@@ -44,13 +44,13 @@ class Portable(nn.Module):
             sizes = torch.stack(
                 [torch.ones(images.shape[:2], dtype=torch.int64) * side for side in images.shape[2:4]], 2
             )
-        framed = self._framer(images.flatten(0, 1), sizes.flatten(0, 1).clamp(min=1).double())
-        framed = normalised(stretched(framed, self.normalisation), self.normalisation)
+        resized = self._resizer(images.flatten(0, 1), sizes.flatten(0, 1).clamp(min=1).double())
+        resized = normalised(stretched(resized, self.scaling), self.scaling)
         task, results = self._ensemble.task, []
         for run, model in zip(self._ensemble.runs, self.models, strict=True):
             columns = [self._encoded(each, numbers, categories) for each in run.encoding.inputs]
-            inputs = torch.cat(columns, 1) if columns else framed
-            flipped = [framed.flip(axes) if axes else framed for axes in FLIPS[self._ensemble.flips]]
+            inputs = torch.cat(columns, 1) if columns else resized
+            flipped = [resized.flip(axes) if axes else resized for axes in FLIPS[self._ensemble.flips]]
             outputs = [run_model(model, each, sizes[..., 0] > 0, inputs, task.uses_gallery) for each in flipped]
             results.append(
                 mean_of([each if task.uses_gallery else run.encoding.activate(each, task) for each in outputs])

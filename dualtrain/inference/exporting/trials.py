@@ -18,7 +18,7 @@ class Trial:
 
 
 def trials(
-    frame: tuple[int, int],
+    image_size: tuple[int, int],
     bits: int,
     scales: dict[str, list[float]] | None,
     views: int,
@@ -29,7 +29,7 @@ def trials(
     random = np.random.default_rng(0)
     low, span = (np.array(scales[key]) for key in ("low", "span")) if scales else ([0] * (3 if bits == 8 else 1), 1)
     for count, shares, most in ((2, (0.9, 1.3), 3), (1, (2.3, 2.1), 1), (3, (0.7, 0.4), 2), (1, (3.1, 0.6), 1)):
-        height, width = (max(9, round(side * share)) | 1 for side, share in zip(frame, shares, strict=True))
+        height, width = (max(9, round(side * share)) | 1 for side, share in zip(image_size, shares, strict=True))
         sizes = np.array([height, width]) - 2 * np.arange(min(most, views))[:, None] + np.zeros((count, 1, 1), int)
         sizes[1:, -1] *= sizes.shape[1] == 1  # A sample that lacks a view.
         pixels = np.zeros((*sizes.shape[:2], height, width, len(low)), f"uint{bits}")
@@ -40,7 +40,7 @@ def trials(
                 random.random((5, 5, image.shape[2])), np.divide(image.shape, (5, 5, image.shape[2])), order=1
             )
             image[:] = (low + span * (0.8 * coarse + 0.2 * random.random(image.shape))).clip(max=1) * (2**bits - 1)
-            bags[sample].append(image[None] if scales else image)  # As a frame, which leaves no doubt of its axes.
+            bags[sample].append(image[None] if scales else image)  # As a image_size, which leaves no doubt of its axes.
         inputs: dict[str, np.ndarray] = {"images": pixels, "sizes": sizes} if views > 1 else {"images": pixels[:, 0]}
         table: dict[str, list[Any]] = {}
         if numbers:

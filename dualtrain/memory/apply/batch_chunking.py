@@ -18,12 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dualtrain.backends.eager.norm_kernels import other_axes
-from dualtrain.backends.eager.recompute import held
-from dualtrain.backends.protocol import ReplicaGroup
+from dualtrain.layers.blocks import SkipPixels
+from dualtrain.layers.checkpointing import held
+from dualtrain.layers.norm_kernels import other_axes
+from dualtrain.layers.sync_batchnorm import ReplicaGroup, of_each_replica, sync_batch_norm
 from dualtrain.memory.apply.recompute import AutocastState, CheckSchedule, ForwardState, TreeTemplate, layers_of
-from dualtrain.models.blocks import SkipPixels
-from dualtrain.models.sync_batchnorm import of_each_replica, sync_batch_norm
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _FILLS = (Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_)
@@ -48,10 +47,10 @@ def drawn_shape(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
     return None
 
 
-def widened(part: Tensor, length: int) -> Tensor:
+def widened(chunk: Tensor, length: int) -> Tensor:
     """An empty tensor with a longer first axis, and the same order of axes in memory."""
-    order = [0, *sorted(range(1, part.dim()), key=lambda axis: -part.stride()[axis])]
-    return torch.empty_permuted((length, *part.shape[1:]), order, dtype=part.dtype, device=part.device)
+    order = [0, *sorted(range(1, chunk.dim()), key=lambda axis: -chunk.stride()[axis])]
+    return torch.empty_permuted((length, *chunk.shape[1:]), order, dtype=chunk.dtype, device=chunk.device)
 
 
 class Gathered(BaseException):
@@ -64,7 +63,7 @@ class Norm:
 
     eps: float
     group: ReplicaGroup | None
-    parts: list[tuple[int, Tensor]] = field(default_factory=list)
+    chunks: list[tuple[int, Tensor]] = field(default_factory=list)
     """Each chunk's count of values in a channel, with its mean and variance."""
     weight: Tensor | None = None
     correction: tuple[Tensor, Tensor] | None = None
@@ -73,19 +72,19 @@ class Norm:
     def gather(self, x: Tensor) -> None:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         variance, mean = torch.var_mean(wide, other_axes(x), correction=0)
-        self.parts.append((x.numel() // x.shape[1], torch.stack([mean, variance])))
+        self.chunks.append((x.numel() // x.shape[1], torch.stack([mean, variance])))
 
     def settle(self) -> None:
-        self.count = sum(count for count, _ in self.parts)
-        shares, parts = [count / self.count for count, _ in self.parts], [moments for _, moments in self.parts]
-        self.mean, self.variance = _pooled(torch.stack(parts, 1), shares)
+        self.count = sum(count for count, _ in self.chunks)
+        shares, chunks = [count / self.count for count, _ in self.chunks], [moments for _, moments in self.chunks]
+        self.mean, self.variance = _pooled(torch.stack(chunks, 1), shares)
         if self.group is not None:
             own = torch.stack([self.mean, self.variance])
             self.mean, self.variance = _pooled(
                 of_each_replica(own, self.group), [1 / self.group.size] * self.group.size
             )
             self.count *= self.group.size
-        self.unbiased, self.parts = self.variance * (self.count / (self.count - 1)), []
+        self.unbiased, self.chunks = self.variance * (self.count / (self.count - 1)), []
 
     def correct(self, sums: Tensor) -> None:
         """`sums` are the whole batch's gradients of the layer's weight and bias."""
@@ -243,7 +242,7 @@ class Passes:
 
     def start(self, inputs: list[Tensor]) -> Any:
         count, size = len(inputs[0]), self._size
-        self.parts = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        self.chunks = [range(start, min(start + size, count)) for start in range(0, count, size)]
         self._autocast_state, self.whole = AutocastState.now(inputs[0].device.type), self.mode_type(count)
         self.state = ForwardState(self._modules, self._checks.checked)
         self._samples = self._checks.samples(inputs, self.state.name)
@@ -251,17 +250,17 @@ class Passes:
         self.parameters = [parameter for parameter in everything if parameter.requires_grad]
         # The inputs are saved before the work, so that an enclosing recomputation can end there.
         learns = self.parameters or any(x.requires_grad for x in inputs)
-        outputs = _InParts.apply(self, held(inputs, attached=True) if learns else None, *inputs, *self.parameters)
+        outputs = _InChunks.apply(self, held(inputs, attached=True) if learns else None, *inputs, *self.parameters)
         return self._results.filled(outputs)
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         outputs: list[Tensor] = []
         while not outputs:
-            for index, rows in enumerate(self.parts):
+            for index, rows in enumerate(self.chunks):
                 with suppress(Gathered):
                     # Only after the first chunk is it known that this pass is the last.
                     found = self._run(_cut(inputs, rows), rows, bool(outputs) and index == 1)
-                    outputs = outputs or [widened(part, len(inputs[0])) for part in found]
+                    outputs = outputs or [widened(chunk, len(inputs[0])) for chunk in found]
                     for whole in outputs:
                         whole[rows.start : rows.stop] = found.pop(0)
             if not outputs:
@@ -281,7 +280,7 @@ class Passes:
         args, kwargs = self._call.filled(inputs)
         with self.state.buffers_restored(), self._autocast_state.casting(), self.whole.begin(range(len(inputs[0]))):
             TreeTemplate(self._function(*args, **kwargs), outputs)
-            for rows in self.parts:
+            for rows in self.chunks:
                 self._check(rows, [y[rows.start : rows.stop] for y in outputs], first=False)
         pairs = [(y, dy) for y, dy in zip(outputs, gradients, strict=True) if y.requires_grad and dy is not None]
         sources = [*compress(inputs, needed), *self.parameters]
@@ -297,22 +296,22 @@ class Passes:
     def last_pass(self, inputs: Sequence[Tensor], gradients: Gradients, needed: Sequence[bool]) -> list[Tensor | None]:
         of_inputs = [torch.zeros_like(x) if wanted else None for x, wanted in zip(inputs, needed, strict=True)]
         totals: list[Tensor | None] = [None] * len(self.parameters)
-        for rows in self.parts:
-            parts = [x.requires_grad_(wanted) for x, wanted in zip(_cut(inputs, rows), needed, strict=True)]
-            sources = [*(part for part in parts if part.requires_grad), *self.parameters]
-            found = list(self._gradients(parts, rows, gradients, sources.copy))
+        for rows in self.chunks:
+            chunks = [x.requires_grad_(wanted) for x, wanted in zip(_cut(inputs, rows), needed, strict=True)]
+            sources = [*(chunk for chunk in chunks if chunk.requires_grad), *self.parameters]
+            found = list(self._gradients(chunks, rows, gradients, sources.copy))
             for place in compress(range(len(inputs)), needed):
-                if (part := found.pop(0)) is None:
+                if (chunk := found.pop(0)) is None:
                     of_inputs[place] = None  # As in the plain model: zeros would let weight decay act on unused layers.
                 elif (whole := of_inputs[place]) is not None:
-                    whole[rows.start : rows.stop] = part
+                    whole[rows.start : rows.stop] = chunk
             _add(totals, found)
-            found = part = None  # type: ignore[assignment]
+            found = chunk = None  # type: ignore[assignment]
         return [*of_inputs, *totals]
 
     def _sums(self, norm: Norm, inputs: Sequence[Tensor], gradients: Gradients) -> Tensor:
         self.whole.probed, sums = norm, norm.mean.new_zeros(2, len(norm.mean))
-        for rows in self.parts:
+        for rows in self.chunks:
             found = self._gradients(_cut(inputs, rows), rows, gradients, lambda: self.whole.probes)
             if found[0] is not None:
                 sums += torch.stack(found)  # type: ignore[arg-type]
@@ -324,18 +323,18 @@ class Passes:
         return nullcontext()
 
     def _gradients(
-        self, parts: list[Tensor], rows: range, gradients: Gradients, sources: Callable[[], Sequence[Tensor]]
+        self, chunks: list[Tensor], rows: range, gradients: Gradients, sources: Callable[[], Sequence[Tensor]]
     ) -> Gradients:
         with torch.enable_grad():
-            pairs = zip(self._run(parts, rows), gradients, strict=True)
+            pairs = zip(self._run(chunks, rows), gradients, strict=True)
             seeds = [
                 _Seeded.apply(y, dy[rows.start : rows.stop]) for y, dy in pairs if y.requires_grad and dy is not None
             ]
         del pairs
         return torch.autograd.grad(seeds, sources(), allow_unused=True) if seeds else [None] * len(sources())
 
-    def _run(self, parts: Sequence[Tensor], rows: range, counts: bool = False) -> list[Tensor]:
-        (args, kwargs), outputs = self._call.filled(parts), list[Tensor]()
+    def _run(self, chunks: Sequence[Tensor], rows: range, counts: bool = False) -> list[Tensor]:
+        (args, kwargs), outputs = self._call.filled(chunks), list[Tensor]()
         # The one run that `counts` leaves its changes in the buffers.
         with nullcontext() if counts else self.state.buffers_restored(), self._autocast_state.casting(), self.rules():
             with self.whole.begin(rows):
@@ -366,7 +365,7 @@ def is_watched(modules: Sequence[nn.Module]) -> bool:
     return not all(isinstance(hook, SkipPixels) for hook in hooks) or any(each._backward_hooks for each in weights)
 
 
-class _InParts(torch.autograd.Function):
+class _InChunks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, holder: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -400,9 +399,11 @@ def _cut(inputs: Sequence[Tensor], rows: range) -> list[Tensor]:
 
 
 def _add(totals: list[Tensor | None], found: list[Tensor | None]) -> None:
-    pairs = [(total, part) for total, part in zip(totals, found, strict=True) if total is not None and part is not None]
+    pairs = [
+        (total, chunk) for total, chunk in zip(totals, found, strict=True) if total is not None and chunk is not None
+    ]
     if pairs:
-        torch._foreach_add_([total for total, _ in pairs], [part for _, part in pairs])
-    for index, part in enumerate(found):
-        if totals[index] is None and part is not None:
-            totals[index] = part.clone() if part._is_view() else part
+        torch._foreach_add_([total for total, _ in pairs], [chunk for _, chunk in pairs])
+    for index, chunk in enumerate(found):
+        if totals[index] is None and chunk is not None:
+            totals[index] = chunk.clone() if chunk._is_view() else chunk

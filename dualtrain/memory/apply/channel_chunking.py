@@ -14,8 +14,8 @@ from timm.layers import Conv2dSame
 from torch import Tensor, nn
 
 from dualtrain.console import warn_of_change
-from dualtrain.models.blocks import pass_on
-from dualtrain.models.norm import GroupedNorm
+from dualtrain.layers.blocks import pass_on
+from dualtrain.layers.norm import GroupedNorm
 
 _CHANNEL_MULTIPLE = 8  # Anything else leaves a GPU's fast kernels.
 
@@ -51,15 +51,17 @@ def chunked_forwards(block: nn.Module, chunks: int, recompute: Callable[..., Any
 
     def front(x: Tensor) -> Tensor:
         inputs = [x] * len(slices) if len(layers) == 4 else x.split(width, dim=1)
-        return torch.cat([recompute(partial(_run, layers, s), part) for s, part in zip(slices, inputs, strict=True)], 1)
+        return torch.cat(
+            [recompute(partial(_run, layers, s), chunk) for s, chunk in zip(slices, inputs, strict=True)], 1
+        )
 
     return {layer: front if layer is layers[-1] else pass_on for layer in layers}
 
 
 def _run(layers: list[Any], channels: slice, x: Tensor) -> Tensor:
     for conv, norm in zip(layers[::2], layers[1::2], strict=True):
-        part = copy.copy(conv)
-        part._parameters = {name: None if p is None else p[channels] for name, p in conv._parameters.items()}
-        part.groups = min(conv.groups, len(part.weight))
-        x = GroupedNorm.forward(norm, type(conv).forward(part, x), channels)
+        chunk = copy.copy(conv)
+        chunk._parameters = {name: None if p is None else p[channels] for name, p in conv._parameters.items()}
+        chunk.groups = min(conv.groups, len(chunk.weight))
+        x = GroupedNorm.forward(norm, type(conv).forward(chunk, x), channels)
     return x

@@ -24,14 +24,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dualtrain.errors import UserError
+from dualtrain.layers.blocks import backward_nodes, is_users_code
+from dualtrain.layers.norm import GroupedNorm, Grouping, Moments
+from dualtrain.layers.sync_batchnorm import sync_batch_norm
 from dualtrain.memory.apply.batch_chunking import Passes, can_cut, drawn_shape, is_watched, normalises
 from dualtrain.memory.apply.isolation import apart, forward_of, isolated
 from dualtrain.memory.apply.recompute import AutocastState, CheckSchedule, TreeTemplate, has_values, layers_of
 from dualtrain.memory.apply.snapshot import Purity, Snapshot, swap_tensors
 from dualtrain.memory.tensors import Shape, Tree, tensors_in
-from dualtrain.models.blocks import backward_nodes, is_users_code
-from dualtrain.models.norm import GroupedNorm, Grouping, Moments
-from dualtrain.models.sync_batchnorm import sync_batch_norm
 
 PRIME = 1009
 _REARRANGING = {

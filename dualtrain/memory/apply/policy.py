@@ -9,12 +9,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from dualtrain.layers.blocks import Chain, layers_fused_with, pass_on
+from dualtrain.layers.drop_path import forwards_with_rates_as_data
 from dualtrain.memory.apply.channel_chunking import chunked_forwards, separable_front
 from dualtrain.memory.apply.chunking_check import Chunked
 from dualtrain.memory.apply.patching import Forwards, chained_forwards, method_of, patch_methods
 from dualtrain.memory.apply.recompute import AutocastState, CheckSchedule, ForwardState, TreeTemplate, casts_uncached
-from dualtrain.models.blocks import Chain, layers_fused_with, pass_on
-from dualtrain.models.drop_path import forwards_with_rates_as_data
 
 KEEP = "keep"
 NORMS = "norms"

@@ -21,10 +21,10 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from dualtrain.console import warn_of_change
 from dualtrain.errors import UserError
+from dualtrain.layers.blocks import backward_nodes
+from dualtrain.layers.norm import GroupedNorm, Moments
 from dualtrain.memory.apply.snapshot import Snapshot
 from dualtrain.memory.tensors import tensors_in
-from dualtrain.models.blocks import backward_nodes
-from dualtrain.models.norm import GroupedNorm, Moments
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from dualtrain.models.norm import Grouping, Moments
+from dualtrain.layers.norm import Grouping, Moments
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _STORES = ("_parameters", "_buffers", "_modules", *_HOOKS, *(f"{hooks}_with_kwargs" for hooks in _HOOKS))

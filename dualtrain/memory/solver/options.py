@@ -48,7 +48,7 @@ class Options:
     def __init__(self, tracer: Tracer, most_norms: int) -> None:
         """Nothing with more BatchNorm layers than `most_norms` runs in batch chunks."""
         self._tracer, self._model, self._most_norms = tracer, tracer.subject.model, most_norms
-        self._lazy = tracer.subject.backend.traits.lazy
+        self._lazy = tracer.subject.device.lazy
         self._times = sorted(tracer.busy | {0})
         self.steps = [Step(time) for time in self._times]
         self._weigh(tracer.plain)
@@ -144,7 +144,7 @@ class Options:
                 yield option(
                     strategy, 0, plain.peak_bytes * (0.4 + 0.6 / count), plain.work + (2 + count / 20) * forward
                 )
-        yield from self._in_parts([call], index, index + 1, step.kept - plain.kept_bytes)
+        yield from self._in_batch_chunks([call], index, index + 1, step.kept - plain.kept_bytes)
 
     def _of_span(self, span: list[Call]) -> Iterator[Option]:
         start, stop = bisect_right(self._times, span[0].first - 1), bisect_right(self._times, span[-1].last)
@@ -155,9 +155,9 @@ class Options:
             if kept < inside:
                 segment = replace(span[0].segment, names=tuple(call.name for call in span), strategy=BLOCK)
                 yield Option(start, stop, kept, sum(step.forward_work for step in steps), None, segment)
-            yield from () if self._lazy else self._in_parts(span, start, stop, kept)
+            yield from () if self._lazy else self._in_batch_chunks(span, start, stop, kept)
 
-    def _in_parts(self, span: list[Call], start: int, stop: int, kept: float) -> Iterator[Option]:
+    def _in_batch_chunks(self, span: list[Call], start: int, stop: int, kept: float) -> Iterator[Option]:
         original, norms, steps = span[0].segment, self._norms[stop] - self._norms[start], self.steps[start:stop]
         if not original or original.arguments.samples < 2 or norms > self._most_norms:
             return

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from dualtrain.layers.blocks import layers_fused_with
 from dualtrain.memory.apply.policy import BATCH_CHUNKS, BLOCK, CHANNEL_CHUNKS, NORMS, CheckpointPolicy, batch_chunk_size
 from dualtrain.memory.solver.options import Options
 from dualtrain.memory.solver.search import Option, Search
 from dualtrain.memory.trace.segments import Segment
 from dualtrain.memory.trace.tracer import PassCost, Tracer
-from dualtrain.models.blocks import layers_fused_with
 
 Choice = list[tuple[Option, float]]
 """The options taken, each with the bytes that earlier steps keep meanwhile."""

@@ -5,6 +5,7 @@ their operands and results exist in memory. `python -m benchmarks.traffic` sets 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from dualtrain.backends.eager.recompute import PRODUCTS
-from dualtrain.backends.tracing import TracingBackend
+from dualtrain.layers.checkpointing import PRODUCTS, recompute
 from dualtrain.memory.tensors import tensors_in
 from dualtrain.memory.trace.meter import Meter, total_bytes
 
@@ -24,11 +24,25 @@ _GRADIENTS_AT_ONCE = 2
 """Of the size of a block's largest tensor. Recomputing norms adds their two results."""
 
 
-class FusingBackend(TracingBackend):
-    """Acts out `compile` too."""
+@dataclass
+class SimulatedDevice:
+    """The device that a trace acts out. As a `Recomputer`, it estimates what compiling does."""
 
-    meter = Meter(1)
+    flops_per_byte: float = 100.0
+    """The arithmetic that takes as long as moving one byte."""
+    lazy: bool = False
+    """Whether a graph compiler takes the whole pass, as on XLA."""
+    rules: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """A context in which operators keep the tensors that they would on that device."""
+    meter: Meter = field(default_factory=lambda: Meter(1))
     """That of the trace which is running."""
+
+    def recompute(self, function: Callable[..., Any], *args: Any, keep_products: bool = False) -> Any:
+        def by_the_rules(*args: Any) -> Any:  # The backward pass restores autocast, but not the other rules.
+            with self.rules():
+                return function(*args)
+
+        return recompute(by_the_rules, *args, keep_products=keep_products)
 
     def compile(self, function: Callable[..., Any], recompute_norms: bool = False) -> Callable[..., Any]:
         block = getattr(function, "__self__", None)

@@ -14,8 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _mode_utils
 from torch.utils.flop_counter import flop_registry
 
-from dualtrain.backends.eager.recompute import PRODUCTS
 from dualtrain.console import warn_of_change
+from dualtrain.layers.checkpointing import PRODUCTS
 from dualtrain.memory.tensors import LiveBytes, tensors_in
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]

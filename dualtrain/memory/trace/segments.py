@@ -15,6 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
+from dualtrain.layers.blocks import layers_fused_with
+from dualtrain.layers.norm import GroupedNorm, Grouping, Moments
 from dualtrain.memory.apply.batch_chunking import Gradients, Norm, Passes, WholeBatch, can_cut
 from dualtrain.memory.apply.chunking_check import can_chunk
 from dualtrain.memory.apply.isolation import apart, forward_of, isolated
@@ -23,10 +25,8 @@ from dualtrain.memory.apply.policy import KEEP, batch_chunk_size, fused_forwards
 from dualtrain.memory.apply.recompute import AutocastState, CheckSchedule, TreeTemplate, without_checkpoints
 from dualtrain.memory.apply.snapshot import Purity, lasting_tensors, swap_tensors
 from dualtrain.memory.tensors import Shape, Sink, Tree, tensors_in
-from dualtrain.memory.trace.fusion import FusingBackend
+from dualtrain.memory.trace.fusion import SimulatedDevice
 from dualtrain.memory.trace.meter import Meter, QuickFakes
-from dualtrain.models.blocks import layers_fused_with
-from dualtrain.models.norm import GroupedNorm, Grouping, Moments
 
 _OF_ANY_MODULE = {*vars(nn.Module()), "forward", "forward_features", "survival_chance"} - {"training"}
 
@@ -119,11 +119,11 @@ def work_in_batch_chunks(forward_work: float, work: float, norms: int) -> tuple[
 
 class SegmentTracer:
     def __init__(
-        self, model: nn.Module, backend: FusingBackend, mode: FakeTensorMode, lasting: bool, checked: bool
+        self, model: nn.Module, device: SimulatedDevice, mode: FakeTensorMode, lasting: bool, checked: bool
     ) -> None:
         """`lasting` gradients are there before the pass, which adds to them. `checked` code is a user's."""
         self._checked = checked
-        self._model, self._backend, self._mode, self._lasting = model, backend, mode, lasting
+        self._model, self._device, self._mode, self._lasting = model, device, mode, lasting
         self.fakes = QuickFakes(mode)
         self._costs: dict[Any, SegmentCost | None] = {}
         self._verdicts: dict[Any, bool] = {}
@@ -138,7 +138,7 @@ class SegmentTracer:
 
     def is_separable(self, segment: Segment) -> bool:
         if (key := (segment.names, segment.arguments)) not in self._verdicts:
-            modules, rules = [self._model.get_submodule(name) for name in segment.names], self._backend.rules
+            modules, rules = [self._model.get_submodule(name) for name in segment.names], self._device.rules
             self._verdicts[key] = can_chunk(
                 modules, segment.arguments, segment.autocast_state, 1, compare=self._checked, rules=rules
             )
@@ -164,21 +164,21 @@ class SegmentTracer:
             yield modules[: len(segment.names)], layers
 
     def _trace(self, segment: Segment) -> SegmentCost | None:
-        outer, meter = self._backend.meter, Meter(self._backend.target().flops_per_byte, self.fakes)
-        self._backend.meter = meter
+        outer, meter = self._device.meter, Meter(self._device.flops_per_byte, self.fakes)
+        self._device.meter = meter
         try:
             with self._isolated(segment) as (modules, layers), accumulating(modules, self._lasting):
                 name = segment.names[0]
                 patch_methods(
-                    fused_forwards(self._model, {name: segment.strategy}, self._backend, [name] * segment.compiled)
+                    fused_forwards(self._model, {name: segment.strategy}, self._device, [name] * segment.compiled)
                 )
                 function = forward_of(modules)
                 if size := batch_chunk_size(segment.strategy):
-                    function = partial(_in_parts, _abridged(self._backend.rules), modules, size, function)
+                    function = partial(_in_batch_chunks, _abridged(self._device.rules), modules, size, function)
                 with self._mode:
                     return self._measure(segment, function, layers, meter)
         finally:
-            self._backend.meter = outer
+            self._device.meter = outer
 
     def _measure(self, segment: Segment, function: Any, layers: list[nn.Module], meter: Meter) -> SegmentCost | None:
         with Meter(1, self.fakes):  # For its speed.
@@ -190,7 +190,7 @@ class SegmentTracer:
         given, purity = [meter.follow(x, counted=False) for x in inputs], Purity(layers)
         call = partial(function, *args, **kwargs)
         with meter, torch.set_grad_enabled(segment.autocast_state.gradients):
-            with segment.autocast_state.casting(), self._backend.rules():
+            with segment.autocast_state.casting(), self._device.rules():
                 result = without_checkpoints(call) if segment.strategy == KEEP else call()
             results, outputs = Tree.of(result), [x for x in tree_leaves(result) if isinstance(x, Tensor)]
             repeats = purity.holds() and meter.drew_apart < 0 and len(tensors_in((args, kwargs))) == len(inputs)
@@ -243,7 +243,7 @@ def _forget(parameter: Tensor) -> None:
     parameter.grad = None
 
 
-def _in_parts(
+def _in_batch_chunks(
     passes: type[Passes], modules: list[nn.Module], size: int, function: Any, *args: Any, **kwargs: Any
 ) -> Any:
     inputs: list[Tensor] = []
@@ -259,19 +259,19 @@ def _abridged(rules_of_target: Callable[[], AbstractContextManager[Any]]) -> typ
     class Hasty(WholeBatch):
         def meet_unknown(self, norm: Norm, x: Tensor) -> None:
             norm.gather(x)
-            norm.mean = norm.variance = norm.unbiased = norm.parts.pop()[1][0]
+            norm.mean = norm.variance = norm.unbiased = norm.chunks.pop()[1][0]
 
     class Abridged(Passes):
         mode_type, rules = Hasty, staticmethod(rules_of_target)
 
         def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-            del self.parts[2:]
+            del self.chunks[2:]
             return super().forward(inputs)
 
         def backward(self, inputs: Sequence[Tensor], gradients: Gradients, needed: Any) -> list[Tensor | None]:
             for norm in self.whole.norms:
                 norm.correction = norm.mean, norm.mean
-            del self.parts[1:]
+            del self.chunks[1:]
             earlier = [torch.empty(sum(each.nbytes for each in self.parameters), dtype=torch.uint8)]  # Chunks' sums.
             found = self.last_pass(inputs, gradients, needed)
             earlier.clear()

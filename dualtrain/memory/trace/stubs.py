@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualtrain.backends.eager.recompute import held
+from dualtrain.layers.checkpointing import held
 from dualtrain.memory.tensors import Shape
 from dualtrain.memory.trace.meter import Meter
 from dualtrain.memory.trace.segments import SegmentCost
@@ -17,7 +17,7 @@ from dualtrain.memory.trace.segments import SegmentCost
 class Stub:
     cost: SegmentCost
     meter: Meter
-    in_parts: bool
+    in_batch_chunks: bool
     fake: bool
     """Otherwise the code between the segments reads the values."""
     around_backward: Callable[[bool], None]
@@ -26,7 +26,7 @@ class Stub:
     def __call__(self, inputs: list[Tensor]) -> Any:
         if not self.cost.learns:
             return self.cost.results.filled(self.outputs()[0])
-        anchor = held(inputs) if self.in_parts else torch.empty(0, requires_grad=True)
+        anchor = held(inputs) if self.in_batch_chunks else torch.empty(0, requires_grad=True)
         return self.cost.results.filled(_Acted.apply(self, anchor, *inputs))
 
     def outputs(self) -> tuple[list[Tensor], Tensor]:
@@ -53,7 +53,7 @@ class _Acted(torch.autograd.Function):
         ctx.mark_non_differentiable(
             *(y for y, s in zip(outputs, act.cost.results.shapes, strict=True) if not s.requires_grad)
         )
-        if act.in_parts:
+        if act.in_batch_chunks:
             ctx.holder, ctx.ballast = anchor.grad_fn, ballast
         else:
             kept = (x for x, holds in zip((*inputs, *outputs), act.cost.holds, strict=True) if holds)
@@ -63,7 +63,7 @@ class _Acted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Tensor | None) -> Any:
         act = ctx.act
-        meter, cost, _saved = act.meter, act.cost, (ctx.holder if act.in_parts else ctx).saved_tensors
+        meter, cost, _saved = act.meter, act.cost, (ctx.holder if act.in_batch_chunks else ctx).saved_tensors
         act.around_backward(True)
         peak = meter.current + max(0, cost.backward_peak - cost.backward_start)
         work = meter.work + cost.work - cost.forward_work

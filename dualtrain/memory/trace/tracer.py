@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
+from dualtrain.layers.blocks import is_block, layers_fused_with, pass_on
 from dualtrain.memory.apply.isolation import quiet_fakes
 from dualtrain.memory.apply.patching import Forwards, chained_forwards, patch_methods
 from dualtrain.memory.apply.policy import BLOCK, KEEP, CheckpointPolicy, batch_chunk_size, still_compiled, wrapped
@@ -23,11 +24,10 @@ from dualtrain.memory.apply.recompute import AutocastState, without_checkpoints
 from dualtrain.memory.apply.snapshot import Purity, lasting_tensors
 from dualtrain.memory.tensors import Sink, Stored, Tree, tensors_in
 from dualtrain.memory.trace.call_graph import Call, Uses
-from dualtrain.memory.trace.fusion import FusingBackend
+from dualtrain.memory.trace.fusion import SimulatedDevice
 from dualtrain.memory.trace.meter import Meter, total_bytes
 from dualtrain.memory.trace.segments import Segment, SegmentCost, SegmentTracer, accumulating
 from dualtrain.memory.trace.stubs import Stub
-from dualtrain.models.blocks import is_block, layers_fused_with, pass_on
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Subject:
     model: nn.Module
     forward: Callable[[], Any]
     """Makes the inputs and calls the model. The backward pass starts from what it returns."""
-    backend: FusingBackend
+    device: SimulatedDevice
     mode: FakeTensorMode
     fake: bool = True
     """Or else only the blocks run on fake tensors, for a model whose other code reads values."""
@@ -77,7 +77,7 @@ class Tracer:
         """The `opened` modules are looked into, though they are small enough for blocks."""
         self.subject, self.opened = subject, opened
         self.segments = segments or SegmentTracer(
-            subject.model, subject.backend, subject.mode, subject.lasting, subject.checked
+            subject.model, subject.device, subject.mode, subject.lasting, subject.checked
         )
         self.root, self.calls = Call("", 0), defaultdict[str, list[Call]](list)
         survey = _Survey(self, CheckpointPolicy())
@@ -92,13 +92,13 @@ class _Pass:
     def __init__(self, tracer: Tracer, policy: CheckpointPolicy) -> None:
         self.tracer, self.subject, self.policy = tracer, tracer.subject, policy
         fakes = tracer.segments.fakes if self.subject.fake else None
-        self.meter, self.cost = Meter(self.subject.backend.target().flops_per_byte, fakes), PassCost()
+        self.meter, self.cost = Meter(self.subject.device.flops_per_byte, fakes), PassCost()
         self.compiled = set(still_compiled(self.subject.model, policy, self.subject.compiled))
         self._counts = Counter[str]()
 
     def run(self) -> PassCost:
         subject, meter, model = self.subject, self.meter, self.subject.model
-        subject.backend.meter = meter
+        subject.device.meter = meter
         self.state = [meter.follow(tensor, counted=False) for tensor in lasting_tensors(model.modules())]
         for tensor in (*model.buffers(), *subject.given):
             meter.follow(tensor, counted=False)
@@ -158,8 +158,8 @@ class _Pass:
             names, arguments, AutocastState.now(arguments.shapes[0].device.type), KEEP, names[0] in self.compiled
         )
 
-    def stub(self, cost: SegmentCost, time: int, in_parts: bool, args: Any, kwargs: Any) -> Any:
-        act = Stub(cost, self.meter, in_parts, self.subject.fake, lambda starts: self.go(time - (not starts)))
+    def stub(self, cost: SegmentCost, time: int, in_batch_chunks: bool, args: Any, kwargs: Any) -> Any:
+        act = Stub(cost, self.meter, in_batch_chunks, self.subject.fake, lambda starts: self.go(time - (not starts)))
         return act([leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)])
 
     def _next(self, name: str) -> Call:
@@ -170,9 +170,9 @@ class _Pass:
 
     def _wrapped(self, names: tuple[str, ...], strategy: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if not batch_chunk_size(strategy):
-            return wrapped(self.subject.model, self.subject.backend, names, strategy, function)
+            return wrapped(self.subject.model, self.subject.device, names, strategy, function)
 
-        def in_parts(*args: Any, **kwargs: Any) -> Any:
+        def in_batch_chunks(*args: Any, **kwargs: Any) -> Any:
             segment = self.segment(names, args, kwargs)
             if segment is None or (cost := self.tracer.segments.cost(replace(segment, strategy=strategy))) is None:
                 return function(*args, **kwargs)
@@ -182,7 +182,7 @@ class _Pass:
             self.go(calls[-1].last + 1)
             return result
 
-        return in_parts
+        return in_batch_chunks
 
 
 class _Survey(_Pass):

@@ -79,7 +79,7 @@ class ThresholdEvaluator(ClassEvaluator):
         return "f1" in self.metric_names
 
     def threshold(self, scores: np.ndarray, without: int | None = None) -> float:
-        if not (rows := self.cases.parts != without).any():
+        if not (rows := self.cases.cross_folds != without).any():
             return 0.5
         y_true, scores = (each[rows[self.firsts]] for each in self.compared(scores))
         known = ~np.isnan(y_true[:, -self.task.outputs :])

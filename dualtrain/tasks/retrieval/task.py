@@ -110,7 +110,7 @@ class RetrievalEvaluator(Evaluator):
         return True
 
     def threshold(self, scores: np.ndarray, without: int | None = None) -> float:
-        if not (rows := self.cases.parts != without).any():
+        if not (rows := self.cases.cross_folds != without).any():
             return 0.5
         return best_threshold(Matches.of_table(scores[rows]), self.cases.truth[rows, 0])
 

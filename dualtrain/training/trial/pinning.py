@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from dualtrain.models.blocks import compilable_blocks
+from dualtrain.layers.blocks import compilable_blocks
 
 _PERIOD, _GRADIENT_OFFSET = 1_000_003, 2**16
 _SPREAD = 1 / 8

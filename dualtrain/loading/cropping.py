@@ -12,21 +12,21 @@ _MAX_LOG_ASPECT = np.log(4 / 3)
 
 
 @dataclass(frozen=True)
-class Framing:
-    frame: tuple[int, int]
+class Cropping:
+    size: tuple[int, int]
     fit: Fit
     augment: Augment
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Framing":
+    def of(cls, recipe: Recipe) -> "Cropping":
         return cls(recipe.train.image_size, recipe.data.fit, recipe.augment)
 
     def reductions(self, sizes: np.ndarray) -> np.ndarray:
         """The factor (1, 2, 4 or 8) by which each image can shrink while decoding, with no crop needing enlarging.
 
-        This keeps the canvas near the frame's size when some images are far larger.
+        This keeps the canvas near the input's size when some images are far larger.
         """
-        spare = (self._extents(sizes) / self.frame).min(axis=-1) * np.sqrt(self.augment.crop_scale[0])
+        spare = (self._extents(sizes) / self.size).min(axis=-1) * np.sqrt(self.augment.crop_scale[0])
         return 2 ** np.log2(spare.clip(1, 8)).astype(np.int32)
 
     def centred(self, sizes: np.ndarray) -> np.ndarray:
@@ -56,5 +56,5 @@ class Framing:
     def _extents(self, sizes: np.ndarray) -> np.ndarray:
         if self.fit == "stretch":
             return sizes.astype(np.float64)
-        zoom = sizes / self.frame
-        return (zoom.max(axis=-1) if self.fit == "pad" else zoom.min(axis=-1))[..., None] * self.frame
+        zoom = sizes / self.size
+        return (zoom.max(axis=-1) if self.fit == "pad" else zoom.min(axis=-1))[..., None] * self.size

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from dualtrain.backends.eager.winograd import OPERATOR
 from dualtrain.console import warn_of_change
+from dualtrain.layers.winograd import OPERATOR
 
 _aten = torch.ops.aten
 PRODUCTS = {_aten.convolution.default, _aten.mm.default, _aten.addmm.default, _aten.bmm.default, OPERATOR}

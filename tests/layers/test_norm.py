@@ -6,8 +6,8 @@ from torch import nn
 from benchmarks.traffic.kernels import Counter
 from dualtrain.backends.eager.groups import RankGroup
 from dualtrain.backends.targets import cuda_traits
-from dualtrain.models.norm import GroupedNorm, Grouping, RunningStatistics
-from dualtrain.models.sync_batchnorm import SyncBatchNormByFormula, SyncBatchNormByKernels
+from dualtrain.layers.norm import GroupedNorm, Grouping, RunningStatistics
+from dualtrain.layers.sync_batchnorm import SyncBatchNormByFormula, SyncBatchNormByKernels
 from tests.support.joining import CASES, assert_joined_equals_whole
 
 

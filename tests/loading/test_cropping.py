@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.recipe.augment import Augment
 
 COUNT = 2000
@@ -9,14 +9,14 @@ COUNT = 2000
 
 def drawn(fit, size=(300, 400), step=0, **augment):
     sizes = np.tile(size, (COUNT, 1))
-    return Framing((64, 64), fit, Augment(**augment)).augmented(sizes, 0, step, np.arange(COUNT))
+    return Cropping((64, 64), fit, Augment(**augment)).augmented(sizes, 0, step, np.arange(COUNT))
 
 
 @pytest.mark.parametrize(
     ("fit", "window"), [("pad", [-50, 0, 400, 400]), ("stretch", [0, 0, 300, 400]), ("crop", [0, 50, 300, 300])]
 )
 def test_without_augmentation_training_sees_the_validation_window(fit, window):
-    assert Framing((64, 64), fit, Augment()).centred(np.array([[300, 400]])).tolist() == [window]
+    assert Cropping((64, 64), fit, Augment()).centred(np.array([[300, 400]])).tolist() == [window]
     assert (drawn(fit) == window).all()
 
 
@@ -47,4 +47,4 @@ def test_each_step_draws_other_crops():
 
 def test_decoding_shrinks_an_image_only_as_far_as_the_smallest_crop_allows():
     sizes = np.array([[40, 40], [255, 255], [256, 256], [512, 900], [9000, 9000]])
-    assert Framing((64, 64), "crop", Augment(crop_scale=(0.25, 1))).reductions(sizes).tolist() == [1, 1, 2, 4, 8]
+    assert Cropping((64, 64), "crop", Augment(crop_scale=(0.25, 1))).reductions(sizes).tolist() == [1, 1, 2, 4, 8]

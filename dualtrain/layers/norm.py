@@ -1,22 +1,32 @@
 """BatchNorm whose batch is `train.norm_batch` samples, however the hardware divides them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dualtrain.backends.eager.norm_kernels import normalise
-from dualtrain.backends.protocol import ReplicaGroup, Traits
 from dualtrain.errors import UserError
-from dualtrain.models.sync_batchnorm import sync_batch_norm
+from dualtrain.layers.norm_kernels import normalise
+from dualtrain.layers.sync_batchnorm import ReplicaGroup, sync_batch_norm
 
 _KEEP_THEIR_INPUT = (nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid, nn.Hardtanh)
 """In place, each of these activations first clones its input for the backward pass."""
 _ALIGNED_VALUES = 4
 """cuDNN's half-precision BatchNorm reads its fp32 statistics 16 bytes at a time, so each must start at a multiple."""
+
+
+class NormKernels(Protocol):
+    """What a device's own BatchNorm kernels do. A backend's `Traits` explains each."""
+
+    @property
+    def biased_norm_variance(self) -> bool: ...
+    @property
+    def frozen_norm_backward(self) -> bool: ...
+    @property
+    def sync_batch_norm_kernels(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class GroupedNorm(nn.Module):
     running_var: Tensor
     num_batches_tracked: Tensor
 
-    def __init__(self, layer: _BatchNorm, traits: Traits) -> None:
+    def __init__(self, layer: _BatchNorm, traits: NormKernels) -> None:
         super().__init__()
         self.register_parameter("weight", layer.weight)
         self.register_parameter("bias", layer.bias)
@@ -119,7 +129,7 @@ class GroupedNorm(nn.Module):
         return output, mean, variance
 
 
-def regroup_norms(model: nn.Module, traits: Traits) -> None:
+def regroup_norms(model: nn.Module, traits: NormKernels) -> None:
     """Replace every BatchNorm layer."""
     replacements: dict[nn.Module, GroupedNorm] = {}
     for name, module in list(model.named_modules(remove_duplicate=False)):

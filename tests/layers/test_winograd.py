@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from dualtrain.backends.eager import winograd
-from dualtrain.backends.eager.recompute import recompute
+from dualtrain.layers import winograd
+from dualtrain.layers.checkpointing import recompute
 
 
 def error(found, exact):

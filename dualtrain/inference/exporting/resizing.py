@@ -9,29 +9,29 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from dualtrain.loading.framing import Framing
+from dualtrain.loading.cropping import Cropping
 from dualtrain.transforms.resample import centred, interpolation
 
 
 @dataclass(frozen=True)
-class Framer:
-    framing: Framing
+class Resizer:
+    cropping: Cropping
     box: tuple[int, int] | None
     """What `pack` fits an image into."""
     bits: int
 
     def __call__(self, pixels: Tensor, sizes: Tensor) -> Tensor:
-        """From [N, H, W, C], of which each image fills float64 `sizes` [N, 2], to [N, C, *frame] from 0 to 1."""
-        images, frame = pixels.permute(0, 3, 1, 2).float(), self.framing.frame
+        """From [N, H, W, C], of which each image fills float64 `sizes` [N, 2], to [N, C, *image_size] from 0 to 1."""
+        images, image_size = pixels.permute(0, 3, 1, 2).float(), self.cropping.size
         if self.box:
             images, sizes = self._shrunk(images, sizes)
-        if self.box is None or self.framing.reductions(np.array([self.box]))[0] > 1:
+        if self.box is None or self.cropping.reductions(np.array([self.box]))[0] > 1:
             images, sizes = self._reduced(images, sizes)
         sizes = sizes.float()
-        windows = centred(sizes, frame, self.framing.fit)
+        windows = centred(sizes, image_size, self.cropping.fit)
         for axis in (1, 0):
             weights = interpolation(
-                windows[:, axis], windows[:, axis + 2], sizes[:, axis], frame[axis], images.shape[3]
+                windows[:, axis], windows[:, axis + 2], sizes[:, axis], image_size[axis], images.shape[3]
             )
             images = weights[:, None] @ images.transpose(2, 3)
         return images / (2**self.bits - 1)
@@ -63,9 +63,9 @@ class Framer:
         return images.float()
 
     def _reduced(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        """As `Framing.reductions`, and the averaging of whole pixels by which a PNG is decoded smaller."""
-        (height, width), pick = self.framing.frame, torch.maximum if self.framing.fit == "pad" else torch.minimum
-        spare = pick(sizes[:, :1] / height, sizes[:, 1:] / width) * self.framing.augment.crop_scale[0] ** 0.5
+        """As `Cropping.reductions`, and the averaging of whole pixels by which a PNG is decoded smaller."""
+        (height, width), pick = self.cropping.size, torch.maximum if self.cropping.fit == "pad" else torch.minimum
+        spare = pick(sizes[:, :1] / height, sizes[:, 1:] / width) * self.cropping.augment.crop_scale[0] ** 0.5
         factor = (1 + (spare >= 2).long() + 2 * (spare >= 4).long() + 4 * (spare >= 8).long()).double()
         sums, counts = images.long(), []
         for axis in (1, 0):

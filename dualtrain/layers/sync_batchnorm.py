@@ -3,14 +3,23 @@
 It keeps only its input for the backward pass.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from dualtrain.backends.eager.norm_kernels import normalise, other_axes, per_channel, stand_in_off_the_gpu
-from dualtrain.backends.protocol import ReplicaGroup
+from dualtrain.layers.norm_kernels import normalise, other_axes, per_channel, stand_in_off_the_gpu
+
+
+class ReplicaGroup(Protocol):
+    """Neighbouring replicas that share normalisation statistics."""
+
+    size: int
+    slot: Tensor
+    """bool [size], true at this replica. It is data, so that all replicas trace one graph."""
+
+    def sum(self, tensor: Tensor) -> Tensor: ...
 
 
 def sync_batch_norm(x: Tensor, *, weight: Any, bias: Any, eps: float, group: ReplicaGroup, kernels: bool) -> Any:
