@@ -45,6 +45,7 @@ nav:
       - Speed up a GPU: speed.md
       - Train on a TPU: tpu.md
       - Compare and blend runs: comparing.md
+      - Pseudo-label and average weights: improving.md
       - Predict: predicting.md
       - Draw heat maps: explaining.md
       - Deploy: deploying.md

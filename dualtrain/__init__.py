@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dualtrain.system.collector import collection_paused
 
 if TYPE_CHECKING:
+    from dualtrain.commands.average import average as average
     from dualtrain.commands.batches import Batches as Batches
     from dualtrain.commands.batches import batches as batches
     from dualtrain.commands.demo import DemoResult as DemoResult
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from dualtrain.commands.predict import predict as predict
     from dualtrain.commands.probe import ProbeResult as ProbeResult
     from dualtrain.commands.probe import probe as probe
+    from dualtrain.commands.pseudo_label import PseudoLabelResult as PseudoLabelResult
+    from dualtrain.commands.pseudo_label import pseudo_label as pseudo_label
     from dualtrain.commands.report import report as report
     from dualtrain.commands.sweep import SweepResult as SweepResult
     from dualtrain.commands.sweep import sweep as sweep
@@ -67,6 +70,8 @@ _EXPORTS = {
     "commands.probe": ("probe", "ProbeResult"),
     "plugins": ("register",),
     "commands.find_lr": ("find_lr", "RateResult"),
+    "commands.average": ("average",),
+    "commands.pseudo_label": ("pseudo_label", "PseudoLabelResult"),
     "commands.report": ("report",),
     "commands.doctor.checkup": ("doctor",),
     "commands.doctor.findings": ("Finding",),

@@ -6,6 +6,7 @@ from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
 from dualtrain.errors import UserError
+from dualtrain.notebook_display import MOST_COLUMNS, MOST_ROWS, Shown, table_html
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -47,11 +48,16 @@ def _as_cell(value: object) -> object:
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
 
 
-class Tabular(ABC):
+class Tabular(Shown, ABC):
     """A result with rows."""
 
     @abstractmethod
     def to_arrow(self) -> "pa.Table": ...
+
+    def _repr_html_(self) -> str:
+        table = self.to_arrow()
+        rows = zip(*(column.to_pylist() for column in table.slice(0, MOST_ROWS).columns[:MOST_COLUMNS]), strict=True)
+        return table_html(table.column_names, rows, len(table))
 
     def to_pandas(self) -> Frame:
         _library("pandas")

@@ -76,6 +76,13 @@ def test_each_command_works_or_says_what_it_needs(page, files, tmp_path, monkeyp
     text = "\n".join(commands(page))
     if page.name != "README.md":  # The other pages go on from its shards and run.
         dualtrain.pack("labels.csv", "shards/mine")
+    if "shards/unlabelled" in text:
+        for index in range(4):
+            Path("unlabelled").mkdir(exist_ok=True)
+            Image.fromarray((mammogram(99 + index, 60, 48)[0] // 16).astype(np.uint8)).save(
+                f"unlabelled/new-{index}.png"
+            )
+        dualtrain.pack("unlabelled", "shards/unlabelled")
     for run in set(re.findall(r" (runs/(?:mine|small|breasts))", text)):
         if page.name != "README.md":
             dualtrain.train("recipe.yaml", {"run.dir": run})

@@ -9,7 +9,6 @@ import dualtrain
 from dualtrain.cli.evaluate_text import aligned_rows, evaluate_text
 from dualtrain.cli.inference import (
     Backend,
-    Flips,
     ImageColumn,
     Images,
     ImageSize,
@@ -116,10 +115,10 @@ def explain(
 
 
 def export(
-    run: Run,
+    run: Annotated[str, typer.Argument(help="A finished run, a run of all folds, or a saved blend.")],
     out: Annotated[str, typer.Argument(help="A file such as model.onnx or model.pt2, or a folder for timm.")],
     format: Annotated[str | None, typer.Option(metavar="onnx|torch|timm", help="Default: by OUT's extension.")] = None,
-    flips: Flips = "none",
+    flips: SavedFlips = None,
     image_size: ImageSize = None,
     plugins: PluginFiles = None,
 ) -> None:

@@ -12,6 +12,7 @@ import typer
 
 import dualtrain
 from dualtrain.cli.comparing import evaluate, explain, export, sweep
+from dualtrain.cli.improving import average, pseudo_label
 from dualtrain.cli.inference import embed, predict, probe
 from dualtrain.cli.loading import load_command, load_with_recipe
 from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
@@ -146,6 +147,8 @@ def find_lr(
 
 app.command()(sweep)
 app.command()(evaluate)
+app.command()(pseudo_label)
+app.command()(average)
 app.command()(predict)
 app.command()(explain)
 app.command()(export)

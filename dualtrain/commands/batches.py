@@ -51,7 +51,7 @@ class Batches:
         self._job, self._trains, self._step, self._device = job, split == "train", step, device
         self._rank, self._replicas = place
         self._normalisation, self._task = normalisation, vector_task(job.labels.task, "batches")
-        self._soft = bool((np.nan_to_num(job.labels.truth[:, 0]) % 1).any())
+        self._soft = bool((np.nan_to_num(job.labels.soft_truth[:, 0]) % 1).any())
         self.classes: list[str] = job.labels.classes
         """What a target's index, or its columns, stand for."""
         self.steps_per_epoch: int = len(job.labels.training) // job.schedule.phases[0].recipe.train.batch_size
@@ -65,7 +65,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         job, starts = self._job, self._job.schedule.starts
-        truth = job.labels.truth
+        truth = job.labels.soft_truth
         if self._trains:
             for index in (index for index, stop in enumerate(starts[1:]) if stop > self._step):
                 requests = replace(training_requests(job, index), targets={LABEL: truth})

@@ -15,6 +15,7 @@ from dualtrain.commands.train import RunResult, train
 from dualtrain.data.shards import MANIFEST
 from dualtrain.errors import RunError, UserError
 from dualtrain.inference.destination import PREDICTIONS
+from dualtrain.notebook_display import Shown
 from dualtrain.planning.planner import closest_phase
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.system.outputs import Written, check_output, write_text
@@ -30,7 +31,7 @@ _MARKER, _KIND = ".dualtrain-demo", "a file of the demo"
 
 
 @dataclass(frozen=True)
-class DemoResult:
+class DemoResult(Shown):
     """What `demo` made: its recipe, its run and its predictions."""
 
     recipe: Path

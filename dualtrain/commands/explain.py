@@ -20,6 +20,7 @@ from dualtrain.inference.ensemble import Ensemble
 from dualtrain.inference.heat_maps import drawings
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.job import InferenceJob
+from dualtrain.notebook_display import picture_html
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.reporting.heat import coloured
@@ -61,6 +62,13 @@ class ExplainResult(Tabular):
     maps: list[HeatMap]
     unreadable: list[str] = field(default_factory=list)
     """The ids of the samples that could not be read, and have no map."""
+
+    def _repr_html_(self) -> str:
+        shown = [each for each in self.maps[:MISTAKES] if each.path.exists()]
+        pictures = (
+            picture_html(m.path.read_bytes(), "image/jpeg", f"{m.image}: {m.label} {m.score:.3g}") for m in shown
+        )
+        return "".join(pictures) + super()._repr_html_()
 
     def to_arrow(self) -> pa.Table:
         rows = [(m.id, m.image, m.label, m.score, *m.peak, float(m.heat.max()), m.path.name) for m in self.maps]

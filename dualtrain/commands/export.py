@@ -14,7 +14,7 @@ from dualtrain.commands.load import Predictor
 from dualtrain.errors import RunError, UserError, one_line
 from dualtrain.images.instruments import Bands
 from dualtrain.images.settings import Packing
-from dualtrain.inference.ensemble import Ensemble
+from dualtrain.inference.ensemble import Ensemble, Runs
 from dualtrain.inference.exporting import graphs, timm_folder
 from dualtrain.inference.exporting.portable import Portable
 from dualtrain.inference.exporting.trials import Trial, trials
@@ -22,11 +22,11 @@ from dualtrain.inference.given import SAMPLE
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.trained import TrainedRun
 from dualtrain.loading.cropping import Cropping
+from dualtrain.notebook_display import Shown
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.schema import Hardware, Views
 from dualtrain.recipe.values import ImageSizeLike
-from dualtrain.runs.blend_file import is_blend
 from dualtrain.runs.validated import own_data
 from dualtrain.system.addresses import check_paths
 from dualtrain.system.atomic import writing
@@ -40,7 +40,7 @@ _BY_EXTENSION = {".onnx": "onnx", ".pt2": "torch", ".pt": "torch", "": "timm"}
 
 
 @dataclass(frozen=True)
-class ExportResult:
+class ExportResult(Shown):
     """What `export` wrote, and what its caller must do to an image first."""
 
     path: Path
@@ -56,35 +56,38 @@ class ExportResult:
 
 @naming_plugin_lines()
 def export(
-    run: str | Path,
+    run: Runs,
     out: str | Path,
     *,
     format: Literal["onnx", "torch", "timm"] | None = None,
-    flips: str = "none",
+    flips: str | None = None,
     image_size: ImageSizeLike | None = None,
     plugins: Plugins = (),
 ) -> ExportResult:
-    """Write a run, or the mean of its folds, so that it works without dualtrain. By default `out` tells the format."""
-    check_paths(run=run, out=out)
+    """Write a run, the mean of several runs or folds, or a saved blend, as one model that works without dualtrain.
+
+    By default the extension of `out` tells the format.
+    """
+    check_paths(out=out)
     path = Path(out).expanduser()
     kind = format or _BY_EXTENSION.get(path.suffix.lower())
     if kind not in ("onnx", "torch", "timm"):
         raise UserError("Give --format onnx, torch or timm.")
     if kind == "onnx":
         graphs.check_onnx()
-    if is_blend(str(run)):
-        raise UserError(f"{run} is a file. export takes one run's folder, also for a blend: export each of its runs.")
     path = _checked_destination(out, kind)
     load_plugins(plugins)
     given = Ensemble.open(run, flips, image_size)
-    if kind == "timm" and (len(given.runs) > 1 or flips != "none"):
+    if kind == "timm" and (len(given.runs) > 1 or given.flips != "none" or given.saved):
         raise UserError(
             f"--format timm holds one bare model: name one, such as {given.runs[0].address}, without --flips."
         )
     ensemble, bits = replace(given, runs=list(map(_after_cutting, given.runs))), _bits(given.runs[0])
-    steps, module = list(_caller_steps(given.runs[0], bits, kind)), Portable(ensemble, bits)
+    _check_one_input(given.runs)
+    steps = list(dict.fromkeys(step for each in given.runs for step in _caller_steps(each, bits, kind)))
+    module = Portable(ensemble, bits)
     first = ensemble.runs[0]
-    numbers = [each for each in first.encoding.inputs if each.categories is None]
+    numbers = list(module.numbers.values())
     tried = list(
         trials(
             first.recipe.train.image_size,
@@ -111,11 +114,9 @@ def export(
         inputs = {}
     else:
         about = {"format": FORMAT, "version": VERSION, "task": ensemble.task.kind, "inputs": inputs, "steps": steps}
-        about |= {"numbers": module.number_columns, "categories": module.category_columns, "flips": flips}
-        about |= {
-            "threshold": (first.folder.finished_summary() or {}).get("metrics", {}).get("threshold")
-            and ensemble.threshold("saved")
-        }
+        about |= {"numbers": list(module.numbers), "categories": module.category_columns, "flips": given.flips}
+        tuned = all((each.folder.finished_summary() or {}).get("metrics", {}).get("threshold") for each in given.runs)
+        about["threshold"] = ensemble.threshold("saved") if tuned else None
         with replacing(path, _KIND) as partial:
             runner = _written(kind, partial, module, tried[0], {"classes": predictor.classes, "dualtrain": about})
             difference = _checked(predictor, ensemble, tried, runner)
@@ -130,6 +131,28 @@ def _checked_destination(out: str | Path, kind: str) -> Path:
     for name in timm_folder.FILES:
         check_output(folder / name, _KIND, "OUT")
     return folder
+
+
+def _check_one_input(runs: list[TrainedRun]) -> None:
+    """The runs may shrink and normalise the caller's images each in its own way, but must take the same ones."""
+
+    def taken(run: TrainedRun) -> object:
+        packing, views = run.packing, run.recipe.data.views
+        return (
+            packing.roi,
+            packing.levels_mean,
+            packing.frames,
+            views,
+            run.card.views,
+            run.encoding.channels,
+            _bits(run),
+        )
+
+    if others := [run.address for run in runs[1:] if taken(run) != taken(runs[0])]:
+        raise UserError(
+            f"{runs[0].address} and {others[0]} take other regions, views, channels or depths, so no one input serves "
+            "both. Export each by itself."
+        )
 
 
 def _after_cutting(run: TrainedRun) -> TrainedRun:

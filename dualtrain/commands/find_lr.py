@@ -13,6 +13,7 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.console import tell
 from dualtrain.errors import RunError, UserError
+from dualtrain.notebook_display import Shown, paragraph_html, picture_html
 from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import Overrides, RecipeLike, load_recipe
@@ -34,7 +35,7 @@ _BELOW_MINIMUM = 3
 
 
 @dataclass(frozen=True)
-class RateResult:
+class RateResult(Shown):
     """The learning rates that `find_lr` tried, their losses, and the one that it suggests."""
 
     suggestion: float | None
@@ -42,6 +43,14 @@ class RateResult:
     rates: list[float]
     losses: list[float]
     plot: Path
+
+    def _repr_html_(self) -> str:
+        caption = f"Suggested: train.lr={self.suggestion:g}" if self.suggestion else "The loss did not fall clearly."
+        return (
+            picture_html(self.plot.read_bytes(), "image/png", caption)
+            if self.plot.exists()
+            else paragraph_html(caption)
+        )
 
 
 @naming_plugin_lines()

@@ -19,6 +19,7 @@ from dualtrain.images.instruments import Bands, PairsLike, Tiling, parse_pairs
 from dualtrain.images.roi import Roi
 from dualtrain.images.settings import Packing
 from dualtrain.images.survey import Wishes, surveyed
+from dualtrain.notebook_display import Shown
 from dualtrain.packing import unreadable
 from dualtrain.packing.bucket import Bucket
 from dualtrain.packing.destination import check_free, claim
@@ -37,7 +38,7 @@ from dualtrain.system.cgroups import usable_cores
 
 
 @dataclass(frozen=True)
-class PackResult:
+class PackResult(Shown):
     """The shards that `pack` wrote."""
 
     path: Path

@@ -16,6 +16,7 @@ from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.noise import with_noise
 from dualtrain.models.network import place_model
+from dualtrain.notebook_display import Shown, fields_html, table_html
 from dualtrain.planning.phase_model import PhaseModel, examine_phases
 from dualtrain.planning.plan import PhasePlan, Plan
 from dualtrain.planning.planner import choose_phases, whole_plan
@@ -32,6 +33,7 @@ from dualtrain.training.job import Job
 from dualtrain.training.machines import agreed_target
 from dualtrain.training.schedule import Pace
 from dualtrain.training.startup import new_state
+from dualtrain.units import format_bytes
 
 _ASSUMED_CLASSES = 10
 _WARM_STEPS, _TIMED_STEPS = 2, 3
@@ -47,11 +49,19 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class PlanResult:
+class PlanResult(Shown):
     """How a recipe fits a device, as `plan` worked it out."""
 
     plan: Plan
     speed: Speed | None = None
+
+    def _repr_html_(self) -> str:
+        rows = [
+            (number, each.micro_batch, each.accumulation, format_bytes(each.predicted_bytes), each.policy.describe())
+            for number, each in enumerate(self.plan.stages, 1)
+        ]
+        header = ("phase", "micro-batch", "gradient accumulation", "device memory", "recomputed")
+        return table_html(header, rows, len(rows)) + (fields_html(vars(self.speed)) if self.speed else "")
 
     def to_json(self) -> dict[str, Any]:
         return self.plan.to_json() | ({"measured": vars(self.speed)} if self.speed else {})

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import add
 from typing import Any
@@ -16,8 +17,10 @@ from dualtrain.data.copies import copy_codes, may_be_blank
 from dualtrain.data.indexed import find_column
 from dualtrain.data.opening import open_sources
 from dualtrain.data.path_columns import path_columns
+from dualtrain.data.pseudo_labels import PseudoLabels
 from dualtrain.data.roles import role_in, role_of
 from dualtrain.data.source import IndexedSource
+from dualtrain.data.tables.cells import Columns
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
 from dualtrain.data.views import ViewTable, group_patches, group_views, with_bag
@@ -55,6 +58,9 @@ class Dataset:
         self.is_distant = any(is_distant(source.path) for source in data.sources)
         self._starts = np.cumsum([0, *map(len, self.sources)])
         self.image_ids = _chained([source.ids for source in self.sources])
+        self.pseudo_labels = _pseudo_labels(data, self.sources)
+        """By the place of their source. `data.where` and `data.table_missing` leave such a source whole."""
+        unlabelled = np.repeat([bool(each.pseudo_labels) for each in data.sources], np.diff(self._starts))
         self._joined: dict[str, pa.Array] = {}
         self._kept: np.ndarray | None = None
         self._named_split = _split_by_names(self.sources)
@@ -64,8 +70,11 @@ class Dataset:
             self._joined, self._in_table = join_table(
                 read_table(data.table), data.table_key, self.image_ids, self._packed_columns(), self.notes
             )
-        kept = self._sound(data, labelled and data.table is None) & (self._in_table | (data.table_missing != "drop"))
-        kept &= chosen_rows(data.where, self.image_ids, self.image_column, self.notes)
+        self._in_table = self._in_table | unlabelled
+        kept = self._sound(data, (labelled and data.table is None) & ~unlabelled) & (
+            self._in_table | (data.table_missing != "drop")
+        )
+        kept &= chosen_rows(data.where, self.image_ids, self.image_column, self.notes) | unlabelled
         if not kept.all():
             self._kept, self.image_ids = np.flatnonzero(kept), self.image_ids.filter(kept)
         self.views = self._group(data)
@@ -120,6 +129,20 @@ class Dataset:
         return self._of_kept(np.repeat(np.arange(len(self.sources)), np.diff(self._starts)))
 
     @property
+    def sample_sources(self) -> np.ndarray:
+        return self.image_sources if self.views is None else self.image_sources[self.views.images[:, 0]]
+
+    @property
+    def pseudo_labelled(self) -> np.ndarray:
+        """A mask of the samples whose source has `pseudo_labels`."""
+        return np.isin(self.sample_sources, list(self.pseudo_labels))
+
+    @property
+    def label_columns(self) -> Columns:
+        """The columns as labels are read from them: blank for the samples that have pseudo-labels instead."""
+        return _Blanked(self, self.pseudo_labelled) if self.pseudo_labels else self
+
+    @property
     def owners(self) -> np.ndarray:
         """Each image's sample, or -1 for a view that is left out."""
         return np.arange(len(self)) if self.views is None else self.views.owners(len(self.image_ids))
@@ -168,15 +191,12 @@ class Dataset:
             return values
         return values[self._kept] if isinstance(values, np.ndarray) else values.take(self._kept)
 
-    def _sound(self, data: Data, labelled: bool) -> np.ndarray:
+    def _sound(self, data: Data, labelled: np.ndarray) -> np.ndarray:
         """A mask without the few images whose label files are missing. Too many bad samples are refused."""
         faults, images = [fault for source in self.sources for fault in source.faults], len(self.image_ids)
         allowed = math.ceil(round(data.max_unreadable * (images + len(faults)), 6))
-        bare = _chained(
-            [
-                each.bare & labelled if isinstance(each, ForeignSet) else np.zeros(len(each), bool)
-                for each in self.sources
-            ]
+        bare = labelled & _chained(
+            [each.bare if isinstance(each, ForeignSet) else np.zeros(len(each), bool) for each in self.sources]
         )
         if bare.sum() + len(faults) > allowed or 2 * bare.sum() > images:
             bare = np.zeros(images, bool)  # They may have labels from elsewhere, or be left out by data.where.
@@ -231,9 +251,35 @@ class Dataset:
         if marks == [False] and not self._joined:
             return self.sources[0].fingerprint
         content = hashlib.sha256(repr([[each.fingerprint for each in self.sources], marks]).encode())
+        for labels in self.pseudo_labels.values():
+            content.update(labels.fingerprint.encode())
         for name, cells in sorted(self._joined.items()):
             content.update(repr([name, cells.to_pylist()]).encode())
         return content.hexdigest()
+
+
+@dataclass(frozen=True)
+class _Blanked:
+    table: Columns
+    blank: np.ndarray
+
+    @property
+    def ids(self) -> pa.Array:
+        return self.table.ids
+
+    def column(self, name: str) -> pa.Array:
+        return pc.if_else(self.blank, "", self.table.column(name))
+
+
+def _pseudo_labels(data: Data, sources: list[IndexedSource]) -> dict[int, PseudoLabels]:
+    found = {at: PseudoLabels.read(each.pseudo_labels) for at, each in enumerate(data.sources) if each.pseudo_labels}
+    for at, labels in found.items():
+        if labels.source != sources[at].fingerprint:
+            raise UserError(
+                f"{data.sources[at].pseudo_labels} was made for other images than {data.sources[at].path} holds. Run "
+                "`dualtrain pseudo-label` again."
+            )
+    return found
 
 
 def _check_alike(sources: list[IndexedSource]) -> None:
@@ -273,7 +319,11 @@ def _chained(parts: list[Any]) -> Any:
 
 def absolute_addresses(data: Data) -> dict[str, Any]:
     """Overrides with which a recipe finds the same data from any working directory."""
-    sources = [source.model_dump() | {"path": absolute(source.path)} for source in data.sources]
+    sources = [
+        each.model_dump()
+        | {"path": absolute(each.path), "pseudo_labels": each.pseudo_labels and absolute(each.pseudo_labels)}
+        for each in data.sources
+    ]
     return {
         "data.path": sources[0]["path"] if isinstance(data.path, str) else sources,
         "data.table": data.table and absolute(data.table),

@@ -4,8 +4,9 @@ import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +22,26 @@ from dualtrain.images.formats import EXTENSIONS
 from dualtrain.images.provenance import hashed, pseudonym
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UnreadableImage
+from dualtrain.redaction import redacted
 
 THUMBNAIL_SIDE = 8
 _THUMBNAILS, _THUMBNAIL_BYTES = (8, 128), 20_000_000
 """The fewest and the most that a run keeps, and how much of its data it reads for them."""
 _READERS = 8
+_HASHES = pa.list_(pa.int64())
+_KEYS = pa.struct(dict.fromkeys(("ids", "contents", "groups"), _HASHES))
+_SCHEMA = pa.schema(
+    {
+        "run": pa.string(),
+        "trained": _KEYS,
+        "validated": _KEYS,
+        "folds": pa.list_(pa.int32()),
+        "group_columns": pa.list_(pa.string()),
+        "regions": pa.string(),
+        "thumbnail_ids": _HASHES,
+        "thumbnails": pa.list_(pa.float32()),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +73,47 @@ class Usage:
     thumbnail_ids: np.ndarray
     thumbnails: np.ndarray
     """Of a few samples. They show whether another data set means the same pictures by the same ids."""
+
+    def having_learned_from(self, teachers: Sequence["Usage"]) -> "Usage":
+        """What other runs were trained on counts as this one's too, if it took their predictions or their weights."""
+        if not teachers:
+            return self
+        keys = [each.trained for each in (self, *teachers) if each.trained]
+        trained = Keys(*(_distinct([vars(each)[name] for each in keys]) for name in vars(self.validated)))
+        groups = list(dict.fromkeys(name for each in (self, *teachers) for name in each.group_columns))
+        return replace(self, trained=trained, group_columns=groups)
+
+
+def lineage_table(lineage: Sequence[Usage]) -> pa.Table:
+    rows = [
+        vars(each)
+        | {"trained": each.trained and vars(each.trained), "validated": vars(each.validated)}
+        | {"run": redacted(each.run), "thumbnails": each.thumbnails.ravel()}
+        for each in lineage
+    ]
+    return pa.Table.from_pylist(rows, _SCHEMA)
+
+
+def lineage_in(table: pa.Table) -> list[Usage]:
+    """Undo `lineage_table`."""
+    return [_usage({name: table[name][row] for name in _SCHEMA.names}) for row in range(len(table))]
+
+
+def _usage(row: dict[str, Any]) -> Usage:
+    def keys(cell: Any) -> Keys:
+        return Keys(*(cell[name].values.to_numpy() for name in ("ids", "contents", "groups")))
+
+    folds = row["folds"].as_py()
+    return Usage(
+        row["run"].as_py(),
+        keys(row["trained"]) if row["trained"].is_valid else None,
+        keys(row["validated"]),
+        folds and tuple(folds),
+        row["group_columns"].as_py(),
+        row["regions"].as_py(),
+        row["thumbnail_ids"].values.to_numpy(),
+        row["thumbnails"].values.to_numpy().reshape(-1, THUMBNAIL_SIDE**2),
+    )
 
 
 @dataclass(frozen=True)

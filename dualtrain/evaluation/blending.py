@@ -80,10 +80,15 @@ def _levels(quantiles: np.ndarray) -> np.ndarray:
     return np.linspace(0, 1, len(quantiles))
 
 
+def rank_curve(quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct scores among one label's quantiles, and the rank of each, from 0 to 1."""
+    values, places, counts = np.unique(quantiles, return_inverse=True, return_counts=True)
+    return values, np.bincount(places, _levels(quantiles)) / counts
+
+
 def _ranks(tables: Sequence[np.ndarray], quantiles: np.ndarray) -> np.ndarray:
     def ranked(column: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        values, places, counts = np.unique(scale, return_inverse=True, return_counts=True)
-        return np.interp(column, values, np.bincount(places, _levels(scale)) / counts)
+        return np.interp(column, *rank_curve(scale))
 
     return np.array(
         [list(map(ranked, table.T[-len(own) :], own)) for table, own in zip(tables, quantiles, strict=True)]

@@ -87,9 +87,18 @@ class Validation(Section):
 
 class Source(Section):
     path: Name = Field(description="Shards, WebDataset tars or TFRecords: a path, a pattern or an fsspec address.")
-    training_only: bool = Field(False, description="Never validate on this source, as for pseudo-labels.")
+    training_only: bool = Field(False, description="Never validate on this source.")
+    pseudo_labels: Name | None = Field(
+        None, description="The file of [pseudo-labels](improving.md#pseudo-labels) that stand in for this source's own."
+    )
     image_feature: Name | None = Field(None, description="The feature of a TFRecord that holds the image.")
     id_feature: Name | None = Field(None, description="The feature of a TFRecord that holds the id.")
+
+    @model_validator(mode="after")
+    def _never_validated(self) -> "Source":
+        if self.pseudo_labels:
+            vars(self)["training_only"] = True
+        return self
 
 
 class Views(Section):
@@ -449,6 +458,8 @@ class Recipe(Section):
             raise ValueError("train.patience and train.final_weights=best need data.validation")
         if kind == "retrieval" and self.data.masks_labels:
             raise ValueError("retrieval needs every sample's identity: leave the others out with data.where")
+        if any(each.pseudo_labels for each in self.data.sources) and (kind == "retrieval" or self.model.arcface):
+            raise ValueError("pseudo_labels are soft, which suits neither retrieval nor model.arcface")
         if self.model.arcface and (kind not in ("multiclass", "retrieval") or isinstance(self.data.label, list)):
             raise ValueError("model.arcface needs one column of classes, and task.kind multiclass or retrieval")
         return self

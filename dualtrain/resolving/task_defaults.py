@@ -98,7 +98,7 @@ def choose_task(draft: Draft, dataset: Dataset) -> None:
     recipe = draft.recipe
     if not isinstance(label := recipe.data.label, str):
         return
-    cells = LabelCells(dataset, recipe.data, [label], recipe.task.classes).column(label)
+    cells = LabelCells(dataset.label_columns, recipe.data, [label], recipe.task.classes).column(label)
     names, codes = read_classes(cells)
     if not names:
         return  # Reading the labels says what is wrong.

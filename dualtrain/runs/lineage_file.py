@@ -8,7 +8,6 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,11 +17,10 @@ from safetensors import SafetensorError, safe_open
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.groups import group_columns
 from dualtrain.data.indexed import find_column
-from dualtrain.data.lineage import THUMBNAIL_SIDE, Identities, Keys, Usage
+from dualtrain.data.lineage import THUMBNAIL_SIDE, Identities, Keys, Usage, lineage_in, lineage_table
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.schema import Recipe
-from dualtrain.redaction import redacted
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.predictions import read_predictions
 from dualtrain.runs.reading import begun_runs, readable
@@ -31,20 +29,6 @@ from dualtrain.system.outputs import replacing
 from dualtrain.tasks.labels import Labels, read_labels, split_rules
 
 FORMAT, VERSION = b"dualtrain-lineage", 1
-_HASHES = pa.list_(pa.int64())
-_KEYS = pa.struct(dict.fromkeys(("ids", "contents", "groups"), _HASHES))
-_SCHEMA = pa.schema(
-    {
-        "run": pa.string(),
-        "trained": _KEYS,
-        "validated": _KEYS,
-        "folds": pa.list_(pa.int32()),
-        "group_columns": pa.list_(pa.string()),
-        "regions": pa.string(),
-        "thumbnail_ids": _HASHES,
-        "thumbnails": pa.list_(pa.float32()),
-    }
-)
 _MOST_GENERATIONS = 20
 _NO_THUMBNAILS = np.empty(0, np.int64), np.empty((0, THUMBNAIL_SIDE**2), np.float32)
 
@@ -55,7 +39,8 @@ def usage_of(recipe: Recipe, dataset: Dataset, labels: Labels) -> Usage:
     folds = _drawn_fold(recipe)
     image_bytes = sum(each.image_bytes for each in dataset.sources) / sum(map(len, dataset.sources))
     groups = list(dict.fromkeys([*named, *group_columns(dataset, recipe.data, split_rules(recipe.task))]))
-    return Identities.of(dataset).usage(recipe.run.dir, labels.training, labels.validation, folds, groups, image_bytes)
+    own = Identities.of(dataset).usage(recipe.run.dir, labels.training, labels.validation, folds, groups, image_bytes)
+    return own.having_learned_from(labels.teachers)
 
 
 def _drawn_fold(recipe: Recipe) -> tuple[int, int] | None:
@@ -65,15 +50,9 @@ def _drawn_fold(recipe: Recipe) -> tuple[int, int] | None:
 
 
 def write_lineage(folder: RunFolder, lineage: list[Usage]) -> None:
-    rows = [
-        vars(each)
-        | {"trained": each.trained and vars(each.trained), "validated": vars(each.validated)}
-        | {"run": redacted(each.run), "thumbnails": each.thumbnails.ravel()}
-        for each in lineage
-    ]
     metadata = {b"format": FORMAT, b"version": str(VERSION), b"run": str(folder.run_id())}
     with replacing(folder.lineage_file) as partial:
-        table = pa.Table.from_pylist(rows, _SCHEMA.with_metadata(metadata))
+        table = lineage_table(lineage).replace_schema_metadata(metadata)
         pq.write_table(table, partial, use_dictionary=False, write_page_checksum=True)
 
 
@@ -81,7 +60,7 @@ def read_lineage(folder: RunFolder) -> list[Usage] | None:
     """Read a run's lineage. None if the file is missing, damaged or another run's."""
     try:
         table = folder.read_parquet(folder.lineage_file, VERSION)
-        own, *ancestors = (_usage({name: table[name][row] for name in _SCHEMA.names}) for row in range(len(table)))
+        own, *ancestors = lineage_in(table)
     except (OSError, KeyError, ValueError, pa.ArrowException):
         return None
     return [replace(own, run=folder.address), *ancestors]
@@ -182,20 +161,3 @@ def _run_of(address: str) -> tuple[RunFolder, bool] | None:
         folder.card()
         return folder, first != address
     return None
-
-
-def _usage(row: dict[str, Any]) -> Usage:
-    def keys(cell: Any) -> Keys:
-        return Keys(*(cell[name].values.to_numpy() for name in ("ids", "contents", "groups")))
-
-    folds = row["folds"].as_py()
-    return Usage(
-        row["run"].as_py(),
-        keys(row["trained"]) if row["trained"].is_valid else None,
-        keys(row["validated"]),
-        folds and tuple(folds),
-        row["group_columns"].as_py(),
-        row["regions"].as_py(),
-        row["thumbnail_ids"].values.to_numpy(),
-        row["thumbnails"].values.to_numpy().reshape(-1, THUMBNAIL_SIDE**2),
-    )

@@ -16,6 +16,7 @@ from dualtrain.data.lineage import Usage
 from dualtrain.data.splits import split
 from dualtrain.data.tables.cells import Columns, groups, refuse_blanks
 from dualtrain.data.tables.numbers import numbers
+from dualtrain.data.teachers import taught
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Data
 from dualtrain.recipe.task import Auxiliary, TaskSection
@@ -23,7 +24,7 @@ from dualtrain.recipe.values import listed
 from dualtrain.tasks.base import LabelColumns, Task
 from dualtrain.tasks.encoding import WEIGHT, Encoding, target_name
 from dualtrain.tasks.kinds import task_type
-from dualtrain.tasks.vector import VectorTask
+from dualtrain.tasks.vector import VectorTask, vector_task
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Labels:
     encoding: Encoding
     truth: np.ndarray
     """The main task's, a row for each sample."""
+    soft_truth: np.ndarray
+    """The same, or with pseudo-labels of classes a share for each class."""
     targets: dict[str, np.ndarray]
     """The float32 targets of all tasks and samples, in the `Encoding.target_shapes`."""
     inputs: np.ndarray | None
@@ -42,6 +45,8 @@ class Labels:
     """Each validation sample's group by `task.pool_by`."""
     notes: list[str]
     """What the split left out, and what the label map did not find."""
+    teachers: list[Usage]
+    """The runs behind its pseudo-labels."""
 
     @property
     def task(self) -> Task:
@@ -63,7 +68,7 @@ class Labels:
     def summary(self) -> str:
         """What is about to be learned, for a look before step 1."""
         text = self.task.summary(self.truth, self.training, self.validation)
-        if share := np.isnan(self.truth).mean():
+        if share := np.isnan(self.truth[np.append(self.training, self.validation)]).mean():
             text += f" {share:.1%} of the labels are unknown, and add no loss and no metric."
         return text
 
@@ -83,11 +88,12 @@ def read_labels(
     settings, columns = settings or TaskSection(), listed(data.label)
     others = [name for each in settings.auxiliary for name in listed(each.label)]
     stated = {*settings.classes, *(name for each in settings.auxiliary for name in each.classes)}
-    cells = LabelCells(dataset, data, columns, stated)
+    cells = LabelCells(dataset.label_columns, data, columns, stated)
     notes = list(cells.idle_entries([*columns, *others]))
     main, truth = _read(cells, columns, settings, "data.label", settings)
-    truth = cells.masked(truth)
-    _check_blanks(cells, main, truth)
+    pseudo = dataset.pseudo_labelled
+    truth = _blanked(cells.masked(truth), pseudo)
+    _check_blanks(cells, main, truth, pseudo)
     main.check(truth, settings)
     main.check_metrics(settings, "task.metrics")
     found = partial(find_column, columns=dataset.columns, where=dataset.name)
@@ -95,20 +101,33 @@ def read_labels(
         raise UserError(f"data.inputs holds {leaked.pop()}, which is the label. Remove it.")
     strata = main.strata(truth)
     training, validation = split(dataset, data, main.split_rules(settings), strata, notes, ancestors)
-    read = [(main, truth)]
-    read += [_read(cells, listed(each.label), each, "task.auxiliary", settings) for each in settings.auxiliary]
-    tasks = [task.fitted(values[training]) for task, values in read]
+    learned, teachers = truth, list[Usage]()
+    if dataset.pseudo_labels:
+        main = vector_task(main, "pseudo_labels")
+        samples, scores, teachers = taught(dataset, data, main.names, validation, notes)
+        training = training[~pseudo[training] | np.isin(training, samples)]
+        main, truth, learned = main.with_pseudo_labels(truth, samples, scores)
+        strata[samples] = main.strata(truth)[samples]
+    auxiliary = [_read(cells, listed(each.label), each, "task.auxiliary", settings) for each in settings.auxiliary]
+    auxiliary = [(task, _blanked(values, pseudo)) for task, values in auxiliary]
+    tasks = [task.fitted(values[training]) for task, values in [(main, truth), *auxiliary]]
     targets = {
         target_name(number, name): target.astype(np.float32, copy=False)
-        for number, (task, (_, values)) in enumerate(zip(tasks, read, strict=True))
+        for number, (task, values) in enumerate(zip(tasks, [learned, *(each for _, each in auxiliary)], strict=True))
         for name, target in task.targets(values).items()
     }
     if data.weight is not None:
-        targets[WEIGHT] = _weights(dataset, data.weight, training).astype(np.float32)
+        targets[WEIGHT] = _weights(dataset, data.weight, training, pseudo).astype(np.float32)
     inputs = [fit_input(dataset, name, name in data.categorical, training, validation) for name in data.inputs]
     pools = groups(dataset, settings.pool_by, "task.pool_by", validation)[1] if settings.pool_by else None
     encoding = Encoding(tasks, inputs, data.weight is not None, dataset.shapes.scales)
-    return Labels(encoding, truth, targets, encode_inputs(dataset, inputs), strata, training, validation, pools, notes)
+    encoded = encode_inputs(dataset, inputs)
+    return Labels(encoding, truth, learned, targets, encoded, strata, training, validation, pools, notes, teachers)
+
+
+def _blanked(truth: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Also where a blank cell would otherwise mean no."""
+    return np.where(rows[:, None], np.nan, truth) if rows.any() else truth
 
 
 def _read(
@@ -119,22 +138,24 @@ def _read(
     return task_type(section.kind).read(LabelColumns(cells, columns, key, settings, section.classes))
 
 
-def _check_blanks(cells: LabelCells, task: Task, truth: np.ndarray) -> None:
+def _check_blanks(cells: LabelCells, task: Task, truth: np.ndarray, pseudo: np.ndarray) -> None:
     subtasks = task.subtasks if isinstance(task, VectorTask) else {}
     firsts = truth[:, [place.start for place, _ in subtasks.values()]] if subtasks else truth
     remedy = "" if task.uses_gallery else " data.blank_labels=ignore trains on what is known."
     # The columns of one soft label are blank together.
     together = isinstance(task, VectorTask) and not (task.independent_outputs or subtasks)
-    for name, blank in zip(cells.main, np.isnan(firsts).T, strict=False):
-        if blank.all():
+    for name, blank in zip(cells.main, np.isnan(firsts).T & ~pseudo, strict=False):
+        if (blank | pseudo).all():
             refuse_blanks(cells, blank, name, "data.label")
         if cells.data.blank_labels == "refuse" and blank.any():
             causes = cells.main if together else [name]
             refuse_blanks(cells, blank & ~np.any(list(map(cells.unknown, causes)), 0), name, "data.label", remedy)
 
 
-def _weights(table: Columns, name: str, training: np.ndarray) -> np.ndarray:
+def _weights(table: Columns, name: str, training: np.ndarray, pseudo: np.ndarray) -> np.ndarray:
+    """A sample with a pseudo-label and no weight gets 1."""
     values, trained = numbers(table, name, "data.weight"), np.isin(np.arange(len(table.ids)), training)
+    values = np.where(pseudo & np.isnan(values), 1, values)
     refuse_blanks(table, np.isnan(values) & trained, name, "data.weight")
     if len(wrong := np.flatnonzero((values < 0) & trained)):
         raise UserError(

@@ -99,6 +99,14 @@ class VectorTask(Task):
         """The scores of a model that is never wrong. NaN where a label is blank."""
         return truth
 
+    def with_pseudo_labels(
+        self, truth: np.ndarray, samples: np.ndarray, scores: np.ndarray
+    ) -> tuple[VectorTask, np.ndarray, np.ndarray]:
+        """Give these samples a model's scores as labels. Returns the task, the truth, and what `targets` is given."""
+        truth = truth.copy()
+        truth[samples] = scores[:, -truth.shape[1] :]
+        return self, truth, truth
+
     @abstractmethod
     def decide(self, scores: np.ndarray, threshold: float | np.ndarray = 0.5) -> list[str]:
         """The column `prediction`. An array holds a threshold for each row."""
@@ -195,7 +203,7 @@ class VectorTask(Task):
         """
         return named
 
-    def exported(self, galleries: Sequence[Gallery], threshold: float) -> nn.Module:
+    def exported(self, galleries: Sequence[Gallery], threshold: float, temperature: float) -> nn.Module:
         """For `export`: `scores` as a module, which takes each model's average and names its `output_names`."""
         from dualtrain.tasks.exporting import MeanScores
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 import dualtrain
 from dualtrain.cli.main import app
+from dualtrain.evaluation.blending import Blend
 from dualtrain.images.codecs import pack_pixels
 from dualtrain.images.settings import Packing
 from dualtrain.inference.exporting import graphs
@@ -19,6 +20,7 @@ from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
 from dualtrain.recipe.augment import Augment
+from dualtrain.runs.blend_file import SavedBlend, write_blend
 from dualtrain.transforms.resample import resample
 from tests.commands.test_load import scores_of
 from tests.support.tables import table_row, write_table
@@ -69,7 +71,9 @@ def test_the_cropping_is_packs_and_the_loaders_for_any_size(fit, bits):
                 source, cropping, workers=1, prefetch=0, allocate=lambda s, t: torch.empty(s, dtype=t), warn=print
             )
             (batch,) = loader.batches(scoring_requests(np.arange(1), cropping, shapes.sizes, Share(0, 1, 1)))
-            ours = Resizer(cropping, box, bits)(torch.from_numpy(pixels)[None], torch.tensor(size[None]).double())
+            ours = Resizer(cropping, box, bits, (cropping,))(
+                torch.from_numpy(pixels)[None], torch.tensor(size[None]).double()
+            )
             errors = (ours - resample(batch, cropping.size, torch.float32)).abs()
             assert errors.max() < (1e-5 if bits == 8 else 1e-4), (box, size)
 
@@ -194,3 +198,24 @@ def test_the_command_says_what_packing_did_and_the_caller_must_repeat(tmp_path, 
     steps = capsys.readouterr().out.split("Left to the caller:\n")[1].splitlines()
     expected = ["--roi-foreground", "lie on the left", "to fit 64x64 px", "JPEG of quality 90", "to a smaller size"]
     assert [words in step for words, step in zip(expected, steps, strict=True)] == [True] * 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "name"), [("scores", "model.pt2"), ("ranks", "model.onnx")])
+def test_a_blend_of_unlike_runs_is_one_model(table_shards, tmp_path, method, name):
+    keys = {"train.epochs": 1} | ({"data.label": "is_warm"} if method == "ranks" else {})
+    others = {"train.image_size": 8, "data.fit": "crop", "model.mean": [0.2], "model.std": [0.4]}
+    runs = [
+        str(dualtrain.train(tiny_recipe(table_shards, tmp_path / str(number), keys | own)).dir)
+        for number, own in enumerate((HALVES if method == "scores" else {}, others))
+    ]
+    quantiles = np.stack([[np.linspace(0, 1, 9) ** power] for power in (1, 2)]) if method == "ranks" else None
+    blend = SavedBlend(runs, Blend(np.array([0.7, 0.3]), quantiles, 1.6), 0.4, "none", None)
+    write_blend(tmp_path / "blend.json", blend)
+    path, images = dualtrain.export(tmp_path / "blend.json", tmp_path / name).path, tiny_pixels(1, 41)[None]
+    if method == "ranks":
+        scores = by_onnxruntime(path, images=images)[0]
+    else:
+        scores = torch.export.load(path).module()(torch.from_numpy(images)).numpy()
+    assert scores == pytest.approx(dualtrain.load(tmp_path / "blend.json")(list(images)), abs=1e-4)
+    assert scores != pytest.approx(dualtrain.load(runs)(list(images)), abs=1e-3)

@@ -13,6 +13,7 @@ from dualtrain.data.groups import column_links, group_columns, shared
 from dualtrain.data.leaks import Leak
 from dualtrain.data.parts import missing_parts
 from dualtrain.errors import RunError, UserError
+from dualtrain.notebook_display import Shown
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe import loading
@@ -26,7 +27,7 @@ from dualtrain.tasks.labels import Labels, read_labels, split_rules
 
 
 @dataclass(frozen=True)
-class InspectResult:
+class InspectResult(Shown):
     """What `inspect` found in a data set."""
 
     samples: int

@@ -1,6 +1,7 @@
 """What `pack` and the loader do to an image's size, as operators that take any size and can be exported."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,15 @@ class Resizer:
     box: tuple[int, int] | None
     """What `pack` fits an image into."""
     bits: int
+    decoded_for: tuple[Cropping, ...]
+    """Those of all models that share the decoded image, which is fine enough for each."""
 
     def __call__(self, pixels: Tensor, sizes: Tensor) -> Tensor:
         """From [N, H, W, C], of which each image fills float64 `sizes` [N, 2], to [N, C, *image_size] from 0 to 1."""
         images, image_size = pixels.permute(0, 3, 1, 2).float(), self.cropping.size
         if self.box:
             images, sizes = self._shrunk(images, sizes)
-        if self.box is None or self.cropping.reductions(np.array([self.box]))[0] > 1:
+        if self.box is None or min(each.reductions(np.array([self.box]))[0] for each in self.decoded_for) > 1:
             images, sizes = self._reduced(images, sizes)
         sizes = sizes.float()
         windows = centred(sizes, image_size, self.cropping.fit)
@@ -64,8 +67,11 @@ class Resizer:
 
     def _reduced(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         """As `Cropping.reductions`, and the averaging of whole pixels by which a PNG is decoded smaller."""
-        (height, width), pick = self.cropping.size, torch.maximum if self.cropping.fit == "pad" else torch.minimum
-        spare = pick(sizes[:, :1] / height, sizes[:, 1:] / width) * self.cropping.augment.crop_scale[0] ** 0.5
+        spares = []
+        for cropping in self.decoded_for:
+            (height, width), pick = cropping.size, torch.maximum if cropping.fit == "pad" else torch.minimum
+            spares.append(pick(sizes[:, :1] / height, sizes[:, 1:] / width) * cropping.augment.crop_scale[0] ** 0.5)
+        spare = reduce(torch.minimum, spares)
         factor = (1 + (spare >= 2).long() + 2 * (spare >= 4).long() + 4 * (spare >= 8).long()).double()
         sums, counts = images.long(), []
         for axis in (1, 0):

@@ -40,7 +40,7 @@ def trials(
                 random.random((5, 5, image.shape[2])), np.divide(image.shape, (5, 5, image.shape[2])), order=1
             )
             image[:] = (low + span * (0.8 * coarse + 0.2 * random.random(image.shape))).clip(max=1) * (2**bits - 1)
-            bags[sample].append(image[None] if scales else image)  # As a image_size, which leaves no doubt of its axes.
+            bags[sample].append(image[None] if scales else image)  # As a frame, which leaves no doubt of its axes.
         inputs: dict[str, np.ndarray] = {"images": pixels, "sizes": sizes} if views > 1 else {"images": pixels[:, 0]}
         table: dict[str, list[Any]] = {}
         if numbers:

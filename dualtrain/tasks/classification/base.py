@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from scipy import special
@@ -12,8 +12,11 @@ from scipy import special
 from dualtrain.errors import UserError, quoted, shortened, suggest
 from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.task import TaskSection
-from dualtrain.tasks.base import Choice
+from dualtrain.tasks.base import Choice, Gallery
 from dualtrain.tasks.vector import VectorTask
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _SHOWN_CLASSES = 30
 
@@ -83,6 +86,14 @@ class Classification(VectorTask):
 
     def tempered(self, scores: np.ndarray, temperature: float) -> np.ndarray:
         return scores if temperature == 1 else self.probabilities_of(self.logits_of(scores) / temperature)
+
+    def exported(self, galleries: Sequence[Gallery], threshold: float, temperature: float) -> nn.Module:
+        from dualtrain.tasks.exporting import MeanScores, TemperedScores
+
+        if temperature == 1:
+            return MeanScores()
+        sizes = [len(task.names) for _, task in self.subtasks.values()] or [len(self.names)]
+        return TemperedScores(temperature, None if self.independent_outputs else sizes)
 
 
 def rarest_labels(truth: np.ndarray) -> np.ndarray:

@@ -43,6 +43,8 @@ class Multiclass(Classification):
 
     indexed: bool = False
     """Whether a sample's truth is one number, its class's place among the names. Otherwise it is a soft label."""
+    soft_targets: bool = False
+    """Whether the targets are soft labels even so, as they are beside pseudo-labels."""
 
     @classmethod
     def read(cls, columns: LabelColumns) -> tuple[Task, np.ndarray]:
@@ -109,7 +111,19 @@ class Multiclass(Classification):
 
     @property
     def target_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {LABEL: (1 if self.indexed else len(self.names),)}
+        return {LABEL: (1 if self.indexed and not self.soft_targets else len(self.names),)}
+
+    def targets(self, truth: np.ndarray) -> dict[str, np.ndarray]:
+        return {LABEL: self.as_scores(truth) if self.soft_targets and truth.shape[1] == 1 else truth}
+
+    def with_pseudo_labels(
+        self, truth: np.ndarray, samples: np.ndarray, scores: np.ndarray
+    ) -> tuple[VectorTask, np.ndarray, np.ndarray]:
+        if not self.indexed:
+            return super().with_pseudo_labels(truth, samples, scores)
+        truth, soft = truth.copy(), self.as_scores(truth)
+        truth[samples, 0], soft[samples] = scores.argmax(1), scores
+        return replace(self, soft_targets=True), truth, soft
 
     def loss(self, options: LossOptions) -> Loss:
         from dualtrain.tasks.classification.loss import SoftmaxLoss
@@ -150,7 +164,7 @@ class Multiclass(Classification):
     def for_pytorch(self, truth: Tensor, soft: bool) -> Tensor:
         from dualtrain.tasks.classification.loss import one_hot
 
-        if not self.indexed:
+        if truth.shape[1] > 1:
             return truth
         return one_hot(truth, len(self.names)) + 0 * truth if soft else truth[:, 0].nan_to_num(IGNORE_INDEX).long()
 

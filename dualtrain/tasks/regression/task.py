@@ -131,7 +131,7 @@ class Regression(VectorTask):
             raise LookupError
         return named
 
-    def exported(self, galleries: Sequence[Gallery], threshold: float) -> nn.Module:
+    def exported(self, galleries: Sequence[Gallery], threshold: float, temperature: float) -> nn.Module:
         from dualtrain.tasks.regression.layers import MeanInUnits
 
         return MeanInUnits(self.prior.tolist(), self.spreads)

@@ -93,7 +93,7 @@ class Retrieval(Multiclass):
         texts = [text or "" for text in predictions.predictions]
         return Matches.of_texts(texts, predictions.scores, self.names, settings.new_label).table
 
-    def exported(self, galleries: Sequence[Gallery], threshold: float) -> nn.Module:
+    def exported(self, galleries: Sequence[Gallery], threshold: float, temperature: float) -> nn.Module:
         from dualtrain.tasks.retrieval.exporting import Matcher
 
         return Matcher(galleries, threshold)
