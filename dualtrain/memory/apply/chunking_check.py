@@ -325,7 +325,11 @@ def _results(
             if tensor.dim() > 1:
                 return drawn(tensor, tensor.shape, (3 * len(tensor) / tensor.numel()) ** 0.5)
             return drawn(tensor, tensor.shape, 0.5) + 0.7
-        own = tensor.detach().clone() if has_values(tensor) else torch.ones(tensor.shape, dtype=tensor.dtype)
+        own = (
+            tensor.detach().clone()
+            if has_values(tensor)
+            else torch.ones(tensor.shape, dtype=tensor.dtype, device=device)
+        )
         return own.to(dtype) if own.is_floating_point() else own
 
     gpus = [device.index] if device.type == "cuda" else []
