@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -33,6 +34,8 @@ Key = tuple[int, int, int]
 _REPEATED_IMAGES = 4
 _ORPHAN_SECONDS = 0.5
 _FORKING = threading.Lock()
+_PARENTS_ENDS: WeakSet[Connection] = WeakSet()
+"""Of all workers' pipes. A fork inherits them, and a pipe ends only once every copy is closed."""
 
 
 class TransformWorker:
@@ -45,6 +48,7 @@ class TransformWorker:
         with _FORKING, warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # Of forking beside threads.
             self._pipe, other = Pipe()
+            _PARENTS_ENDS.add(self._pipe)
             if not (pid := os.fork()):
                 try:
                     self._serve(other, parent)
@@ -75,6 +79,9 @@ class TransformWorker:
         self._pipe.close()
 
     def _serve(self, pipe: Connection, parent: int) -> None:
+        """Until its pipe ends. A parent that starts again in place keeps its id, and needs the lock that this holds."""
+        for end in _PARENTS_ENDS:
+            end.close()
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
             signal.signal(number, signal.SIG_IGN)  # A run that is asked to stop still finishes its step.
@@ -85,9 +92,10 @@ class TransformWorker:
             cv2.setNumThreads(0)
         while os.getppid() == parent:
             if pipe.poll(_ORPHAN_SECONDS):
+                request = pipe.recv()  # Its EOFError ends this process.
                 try:
                     with naming_plugin_lines():
-                        pipe.send(self._transform(*pipe.recv()))
+                        pipe.send(self._transform(*request))
                 except Exception as error:
                     pipe.send(str(error) if isinstance(error, UserError) else f"augment.transforms: {one_line(error)}.")
 

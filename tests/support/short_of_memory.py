@@ -5,7 +5,7 @@ import os
 import torch
 
 from dualtrain.training.fitting import FittedStep
-from tests.support import network  # noqa: F401  It registers the model in each replica.
+from tests.support import mirroring, network  # noqa: F401  They register the transform and the model in each replica.
 
 # By micro-batch: the step, and the error.
 ON_A_TPU = {

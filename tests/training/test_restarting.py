@@ -5,7 +5,7 @@ import json
 import pytest
 
 import dualtrain
-from tests.support import layouts
+from tests.support import layouts, mirroring  # noqa: F401  It registers the transform.
 from tests.support.results import largest_difference, read_log, read_weights
 from tests.support.tiny import tiny_recipe, write_recipe
 
@@ -18,6 +18,7 @@ KEYS = {
     "train.freeze": ["plain", "fused", "flat"],
     "train.norm_batch": "auto",
     "run.checkpoint_every": "0.001s",
+    "augment.transforms": ["mirrored"],  # Its forked workers hold the run's lock for as long as they live.
 }
 
 
