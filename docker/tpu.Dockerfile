@@ -6,9 +6,9 @@ FROM python:3.11.15-slim-bookworm
 WORKDIR /opt/dualtrain
 COPY docker/tpu.txt ./
 RUN pip install --no-cache-dir --no-deps --requirement tpu.txt
-# The release that this torch-xla names.
-# hadolint ignore=DL3059
-RUN pip install --no-cache-dir libtpu==0.0.21
+# The release that this torch-xla names. An empty value leaves it out, for an image that only rehearses on the CPU.
+ARG LIBTPU=0.0.21
+RUN if [ -n "$LIBTPU" ]; then pip install --no-cache-dir "libtpu==$LIBTPU"; fi
 
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
