@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test first-part second-part test-eager test-xla lint docs manual bench peers bench-tpu-memory
 .PHONY: gpu-present gpu-check gpu-race gpu-profile
-.PHONY: dist wheels docker-pins check-installs check-images check-versions
+.PHONY: dist wheels docker-pins check-installs check-images check-slurm check-versions
 
 demo: .venv/.installed
 	.venv/bin/dualtrain demo
@@ -49,7 +49,7 @@ lint: .venv/.installed .venv-lint/.installed manual
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	.venv-lint/bin/shellcheck .ci/run launch/*.sh tests/support/*.sh
+	.venv-lint/bin/shellcheck .ci/run launch/*.sh launch/*.sbatch release/*.sh tests/support/*.sh
 	.venv-lint/bin/actionlint -shellcheck .venv-lint/bin/shellcheck .github/workflows/*.yml
 	.venv/bin/hadolint docker/*.Dockerfile
 
@@ -110,12 +110,17 @@ check-installs: wheels .venv-build/.installed
 	.venv-build/bin/python -m pytest release/test_installs.py $(ARGS)
 
 check-images: .venv-build/.installed
-	.venv-build/bin/python -m pytest release/test_images.py $(ARGS)
+	.venv-build/bin/python -m pytest -s release/test_images.py $(ARGS)
 
-check-versions: .venv-oldest/.installed .venv-newest/.installed
+check-versions: .venv-oldest/.installed .venv-newest/.installed .venv-newest-xla/.installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest @release/quick-tests.txt
 	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU .venv-oldest/bin/python -m pytest -m xla @release/quick-xla-tests.txt
 	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest @release/quick-tests.txt
+	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU .venv-newest-xla/bin/python -m pytest -m xla @release/quick-xla-tests.txt
+
+# On a real Slurm, which needs root and the packages that the script names.
+check-slurm: .venv/.installed
+	OMP_NUM_THREADS=1 release/slurm.sh .venv/bin/python -m pytest release/test_slurm.py $(ARGS)
 
 .venv-lint/.installed: requirements/conda-lint.txt
 	$(CONDA_CREATE) "$(CURDIR)/$(@D)" --file $<
@@ -138,8 +143,9 @@ check-versions: .venv-oldest/.installed .venv-newest/.installed
 .venv-oldest/.installed: requirements/oldest.txt requirements/dicom.txt | $(filter .venv-%,$(OLDEST_PYTHON))
 .venv-oldest/.installed: override PYTHON = $(OLDEST_PYTHON)
 .venv-newest/.installed: requirements/eager.txt requirements/dicom.txt | $(filter .venv-%,$(NEWEST_PYTHON))
-.venv-newest/.installed: override PYTHON = $(NEWEST_PYTHON)
-$(addsuffix /.installed,.venv .venv-xla .venv-oldest .venv-newest): requirements/runtime.txt pyproject.toml
+.venv-newest-xla/.installed: requirements/xla.txt | $(filter .venv-%,$(NEWEST_PYTHON))
+.venv-newest/.installed .venv-newest-xla/.installed: override PYTHON = $(NEWEST_PYTHON)
+$(addsuffix /.installed,.venv .venv-xla .venv-oldest .venv-newest .venv-newest-xla): requirements/runtime.txt pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --disable-pip-version-check $(addprefix -r ,$(filter %.txt,$^)) -e .
 	touch $@

@@ -43,6 +43,7 @@ nav:
       - Start from pretrained weights: weights.md
       - Stop and resume: resuming.md
       - Speed up a GPU: speed.md
+      - Use several GPUs and Slurm: clusters.md
       - Train on a TPU: tpu.md
       - Compare and blend runs: comparing.md
       - Pseudo-label and average weights: improving.md

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 
 from dualtrain.errors import readable_length
@@ -27,7 +28,8 @@ def is_the_command() -> bool:
 
 
 def say(message: str) -> None:
-    print(readable_length(message), file=sys.stderr, flush=True)
+    with suppress(OSError):  # A run whose terminal has closed must still get as far as its checkpoint.
+        print(f"{readable_length(message)}\n", end="", file=sys.stderr, flush=True)  # One write, for threads.
 
 
 def warn(message: str) -> None:

@@ -188,7 +188,7 @@ class Backend(Protocol):
         ...
 
     def interrupted(self) -> bool:
-        """Whether SIGTERM or Ctrl-C has reached this replica."""
+        """Whether a signal has asked this replica to stop."""
         ...
 
 

@@ -7,9 +7,11 @@ import torch
 
 from dualtrain.backends.presence import ONLY_TORCH_TPU, has_gpu, has_tpu
 from dualtrain.backends.processes.launcher import ProcessLauncher
+from dualtrain.backends.processes.signals import SUPERVISED
 from dualtrain.backends.protocol import Launcher
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Hardware
+from dualtrain.system import slurm
 from dualtrain.system.notebooks import in_notebook
 
 
@@ -30,6 +32,8 @@ def choose_launcher(hardware: Hardware) -> Launcher:
         )
     from dualtrain.backends.eager.launcher import EagerLauncher
 
+    if not {"RANK", "LOCAL_RANK", SUPERVISED} & os.environ.keys():  # Within a task, another launcher has the say.
+        os.environ.update(slurm.rank_variables())
     launcher = EagerLauncher(name, hardware.precision, hardware.cache_dir)
     ranks = _ranks_to_start(name, hardware)
     return ProcessLauncher(launcher, ranks) if ranks > 1 else launcher

@@ -21,7 +21,7 @@ from dualtrain.cli.inference import (
     fail_for_unreadable,
 )
 from dualtrain.cli.loading import load_command, load_with_recipe
-from dualtrain.cli.options import PluginFiles, RecipeFile, is_first_rank
+from dualtrain.cli.options import PluginFiles, RecipeFile, StoppedStatus, exit_if_cut_short, is_first_rank
 from dualtrain.redaction import redacted
 from dualtrain.system.clock import command_start
 
@@ -78,6 +78,7 @@ def sweep(
     seeds: Annotated[int, typer.Option(help="Runs of each setting.")] = 3,
     halve: Annotated[bool, typer.Option("--halve", help="Stop the worse half after half the epochs.")] = False,
     plugins: PluginFiles = None,
+    stopped_status: StoppedStatus = 0,
 ) -> None:
     """Train several settings with several seeds, and say which differ. The same command again resumes."""
     from dualtrain.recipe.grid import split_values
@@ -88,8 +89,12 @@ def sweep(
     if is_first_rank():
         print("\n".join(aligned_rows(result.cells)), result.conclusion, sep="\n\n")
         print(f"Wrote sweep.csv and report.html in {redacted(result.address)}.")
-        if result.status != "finished":
+        if result.stop_reason == "other_tasks":
+            then = "Once all have ended, submit the array again" if halve else "The last one completes the table"
+            print(f"Other tasks of the job array have runs left. {then}.")
+        elif result.status != "finished":
             print("The sweep has stopped before its end. To go on, run the same command again.")
+    exit_if_cut_short(result.stop_reason, stopped_status)
 
 
 def explain(

@@ -15,7 +15,7 @@ from dualtrain.cli.comparing import evaluate, explain, export, sweep
 from dualtrain.cli.improving import average, pseudo_label
 from dualtrain.cli.inference import embed, predict, probe
 from dualtrain.cli.loading import load_command, load_with_recipe
-from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, is_first_rank
+from dualtrain.cli.options import Overrides, PluginFiles, RecipeFile, StoppedStatus, exit_if_cut_short, is_first_rank
 from dualtrain.cli.pack import pack
 from dualtrain.commands.doctor.findings import as_table
 from dualtrain.console import mark_as_the_command, say
@@ -118,13 +118,16 @@ def plan(
 
 
 @app.command()
-def train(recipe: RecipeFile, overrides: Overrides = None, plugins: PluginFiles = None) -> None:
+def train(
+    recipe: RecipeFile, overrides: Overrides = None, plugins: PluginFiles = None, stopped_status: StoppedStatus = 0
+) -> None:
     """Train a recipe. The same command again resumes it."""
     from dualtrain.commands.doctor.checkup import warn_of_faults
 
     warn_of_faults()  # Before torch is imported, which is what a mismatch breaks.
     checked = load_with_recipe("train", recipe, overrides)
-    dualtrain.train(checked, started=command_start(), plugins=plugins or ())
+    result = dualtrain.train(checked, started=command_start(), plugins=plugins or ())
+    exit_if_cut_short(result.summary["stop_reason"], stopped_status)
 
 
 @app.command()

@@ -87,7 +87,11 @@ def pack(
     print(f"Columns: {', '.join(result.columns) or 'none'}")
     if result.part:
         number, count = result.part
-        print(f"This is part {number} of {count}. To train, list every part's folder in data.path, in order.")
+        if result.whole:
+            then = f"The last task to finish joins them all in {redacted(result.whole)}"
+        else:
+            then = "To train, list every part's folder in data.path, in order"
+        print(f"This is part {number} of {count}. {then}.")
     if result.unreadable:
         named = "".join(f"\n  {name}: {reason}" for name, reason in islice(result.unreadable.items(), _FAULTS_TO_SHOW))
         warn(f"{len(result.unreadable)} unreadable left out. {result.address}/unreadable.jsonl lists all.{named}")

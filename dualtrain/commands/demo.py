@@ -79,7 +79,7 @@ def prepare_demo(folder: Path) -> Path:
     recipe = folder / "recipe.yaml"
     if not recipe.exists():
         if not (folder / "shards" / MANIFEST).exists():
-            pack(_draw_data_set(folder), folder / "shards")
+            pack(_draw_data_set(folder), folder / "shards", part="1/1")  # All of it, also in a Slurm job array.
         write_text(recipe, yaml.safe_dump(_recipe(folder), sort_keys=False), _KIND)
     return recipe
 

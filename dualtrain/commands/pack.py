@@ -4,11 +4,11 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from dualtrain.console import warn
+from dualtrain.console import say, warn
 from dualtrain.data.parts import Part, parse_part, part_positions
 from dualtrain.data.shards import Manifest
 from dualtrain.data.tables.table import FRAME
@@ -24,6 +24,7 @@ from dualtrain.packing import unreadable
 from dualtrain.packing.bucket import Bucket
 from dualtrain.packing.destination import check_free, claim
 from dualtrain.packing.filling import Filling
+from dualtrain.packing.job_array import check_holds_only_parts, finished_manifest, join_parts, part_name
 from dualtrain.packing.journal import Journal
 from dualtrain.packing.listing import list_samples
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
@@ -33,8 +34,9 @@ from dualtrain.packing.templates import channel_templates
 from dualtrain.packing.wholes import leading_files
 from dualtrain.packing.writer import ShardSetWriter
 from dualtrain.recipe.values import listed
-from dualtrain.system.addresses import check_paths, check_tables, checked, is_remote
+from dualtrain.system.addresses import check_paths, check_tables, checked, is_remote, join
 from dualtrain.system.cgroups import usable_cores
+from dualtrain.system.slurm import ArrayTask
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class PackResult(Shown):
     unreadable: dict[str, str]
     """The id of each image that was left out, with the reason."""
     part: Part | None
+    whole: str | None = None
+    """In a Slurm job array, all the above is of this task's part, and this is the address of the whole packing."""
 
 
 def pack(
@@ -93,6 +97,7 @@ def pack(
     `size` is the box that images are fitted into: N, "HxW" or (H, W). `shard_size` counts samples;
     without it a shard holds about 1 GB. `part` is "I/N" or (I, N). Unreadable images are left out, up to
     the share `max_unreadable`. `workers` defaults to all cores. The same call resumes an unfinished pack.
+    Without `part`, the tasks of a Slurm job array each pack one, and the last joins them.
     Bands, frames and levels are kept without being asked for. docs/instruments.md has the options from `channels` on.
     """
     check_tables(source=source)
@@ -112,9 +117,9 @@ def pack(
     for option, value, most in (("--shard-size", shard_size, 10**12), ("--workers", workers, 4096)):
         if value is not None and (type(value) is not int or not 1 <= value <= most):
             raise UserError(f"{option} {value} is not a count: use 1 to {most:,}.")
-    bucket = Bucket(str(out)) if is_remote(out) else None
-    folder = bucket.staging if bucket else Path(checked(out))
-    check_free(folder)
+    task = ArrayTask() if part else ArrayTask.here()
+    if task.count == 1:
+        _free_destination(out)  # Before the source is read, which may take long.
     path = FRAME if is_frame(source) else Path(source).expanduser()
     samples = list_samples(
         source if is_frame(source) else path,
@@ -132,37 +137,7 @@ def pack(
     cutter = Cutter(samples, surveyed(samples, headers, packing, wishes, workers), _activation_maps, workers)
     # The workers share each slide.
     order = _Order(path, samples, cutter, part, shard_size, max_unreadable, 1 if tiling else workers)
-    try:
-        with claim(folder) as manifest_file:
-            if bucket:
-                bucket.reserve()
-            manifest, filling = _write(order, folder)
-            manifest_file.write(manifest.text().encode())
-            if bucket:
-                manifest_file.flush()
-                bucket.publish()
-    except OSError as error:
-        raise RunError(
-            f"Writing to {folder} failed: {error.strerror}. Mend that, and the same command goes on from there."
-        ) from error
-    if bucket:
-        shutil.rmtree(folder)
-    for note in dropped_notes({kind: [samples.ids[at] for at in each] for kind, each in filling.dropped.items()}):
-        warn(note)
-    return PackResult(
-        path=folder,
-        address=bucket.address if bucket else str(folder),
-        samples=sum(shard.samples for shard in manifest.shards),
-        shards=len(manifest.shards),
-        bytes=sum(shard.bytes for shard in manifest.shards),
-        columns=tuple(samples.columns),
-        images=samples.folder,
-        image_column=samples.image_column,
-        fingerprint=manifest.fingerprint,
-        kept_whole=filling.kept_whole,
-        unreadable={samples.ids[index]: reason for index, reason in filling.unreadable.items()},
-        part=part,
-    )
+    return _pack_as_a_task(order, str(out), task) if task.count > 1 else _pack_into(order, out)
 
 
 def _bands(
@@ -211,6 +186,69 @@ class _Order:
     shard_size: int | None
     max_unreadable: float
     workers: int
+
+
+def _free_destination(out: str | Path) -> tuple[Path, Bucket | None]:
+    """The folder to write to, and the bucket that it is then uploaded to."""
+    bucket = Bucket(str(out)) if is_remote(out) else None
+    check_free(folder := bucket.staging if bucket else Path(checked(out)))
+    return folder, bucket
+
+
+def _pack_into(order: _Order, out: str | Path) -> PackResult:
+    (folder, bucket), samples = _free_destination(out), order.samples
+    try:
+        with claim(folder) as manifest_file:
+            if bucket:
+                bucket.reserve()
+            manifest, filling = _write(order, folder)
+            manifest_file.write(manifest.text().encode())
+            if bucket:
+                manifest_file.flush()
+                bucket.publish()
+    except OSError as error:
+        raise RunError(
+            f"Writing to {folder} failed: {error.strerror}. Mend that, and the same command goes on from there."
+        ) from error
+    if bucket:
+        shutil.rmtree(folder)
+    for note in dropped_notes({kind: [samples.ids[at] for at in each] for kind, each in filling.dropped.items()}):
+        warn(note)
+    left_out = {samples.ids[index]: reason for index, reason in filling.unreadable.items()}
+    result = _result(order, bucket.address if bucket else str(folder), manifest)
+    return replace(result, path=folder, kept_whole=filling.kept_whole, unreadable=left_out)
+
+
+def _pack_as_a_task(order: _Order, out: str, task: ArrayTask) -> PackResult:
+    """One part, unless an earlier submission has packed it, or the array has more tasks than there are images."""
+    count = min(task.count, len(order.samples))
+    check_holds_only_parts(out, count)
+    if task.position >= count:
+        return _result(order, checked(out), None)
+    order = replace(order, part=(part := (task.position + 1, count)))
+    own = join(checked(out), part_name(part))
+    result = _result(order, own, manifest) if (manifest := finished_manifest(own)) else _pack_into(order, own)
+    if join_parts(out, count):
+        say(f"All {count} parts are packed and joined. To train, set data.path={out}.")
+    return replace(result, whole=checked(out))
+
+
+def _result(order: _Order, address: str, manifest: Manifest | None) -> PackResult:
+    shards = manifest.shards if manifest else []
+    return PackResult(
+        path=Path(address),
+        address=address,
+        samples=sum(shard.samples for shard in shards),
+        shards=len(shards),
+        bytes=sum(shard.bytes for shard in shards),
+        columns=tuple(order.samples.columns),
+        images=order.samples.folder,
+        image_column=order.samples.image_column,
+        fingerprint=manifest.fingerprint if manifest else "",
+        kept_whole=0,
+        unreadable={},
+        part=order.part,
+    )
 
 
 def _write(order: _Order, folder: Path) -> tuple[Manifest, Filling]:

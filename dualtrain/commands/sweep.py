@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from dualtrain.backends.eager.restarting import first_start
-from dualtrain.commands.train import RunResult, train
+from dualtrain.commands.doctor.checkup import warn_of_faults
 from dualtrain.console import speaks_for_all, tell
 from dualtrain.dataframes import Tabular
-from dualtrain.errors import Diverged, UserError
+from dualtrain.errors import Diverged, RunError, UserError
 from dualtrain.evaluation.seeds import gaps, seed_noise
 from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
@@ -25,7 +24,7 @@ from dualtrain.redaction import redacted
 from dualtrain.reporting.standings import Standing, Standings
 from dualtrain.resolving.resolver import resolve
 from dualtrain.runs.metrics_log import MetricsLog
-from dualtrain.runs.mirror import put
+from dualtrain.runs.mirror import in_turn, put
 from dualtrain.runs.predictions import write_table
 from dualtrain.runs.reading import each_run, readable
 from dualtrain.runs.report import KIND as REPORT
@@ -33,11 +32,16 @@ from dualtrain.runs.report import read_if_there, write_report
 from dualtrain.runs.selection import cross_fitted_best
 from dualtrain.system.addresses import is_remote, join
 from dualtrain.system.clock import call_start
-from dualtrain.system.outputs import check_output
+from dualtrain.system.outputs import check_output, write_text
+from dualtrain.system.slurm import ArrayTask
+from dualtrain.system.transfer import describe
 from dualtrain.tasks.metrics import first_metric_sign, metric_names
 from dualtrain.training.job import Job
+from dualtrain.training.scheduling import Request, joint_error, train_all
+from dualtrain.training.stopping import ENDS_THE_COMMAND, OTHER_TASKS
 
 _TABLE, _KIND = "sweep.csv", "the table of a sweep"
+_DIVERGED = "diverged.txt"
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class SweepResult(Standings, Tabular):
     """`finished`, or `stopped` by the time limit or a signal."""
     address: str
     """The folder of its runs, sweep.csv and report.html."""
+    stop_reason: str | None = None
+    """As in a run's summary.json."""
 
     def to_arrow(self) -> pa.Table:
         rows = [
@@ -97,25 +103,26 @@ def sweep(
     started = first_start(call_start() if started is None else started)
     if type(seeds) is not int or seeds < 1:
         raise UserError(f"--seeds is {seeds!r}: expected a count from 1.")
+    warn_of_faults()
     base, files = load_recipe(recipe, overrides), load_plugins(plugins)
     _check_folder(address := base.run.dir)
     if base.run.stop_at_step:
         raise UserError("run.stop_at_step would leave each run of the sweep unfinished. Lower train.epochs instead.")
     entrants = _entrants(settings(base, values, seeds), range(base.run.seed, base.run.seed + seeds), halve, files)
     metric = entrants[0].metric
-    sign, go = (
-        first_metric_sign(entrants[0].setting.recipe.task),
-        partial(_train_all, entrants, partial(train, started=started, plugins=files)),
-    )
-    finished = True
-    if halve and (finished := go(to_the_middle=True)):
+    sign, go = first_metric_sign(entrants[0].setting.recipe.task), partial(_train_all, entrants, files, started)
+    reason = (go(to_the_middle=True) or _waiting(entrants, to_the_middle=True)) if halve else None
+    if halve and reason is None:
         _stop_the_worse_half(entrants, metric, sign)
-    finished = finished and go(to_the_middle=False)
-    standings = _standings(entrants, metric, sign)
-    result = SweepResult(**vars(standings), status="finished" if finished else "stopped", address=address)
-    if speaks_for_all():
-        put(address, _TABLE, partial(write_table, table=result.to_arrow(), kind=_KIND))
-        put(address, "report.html", partial(_write_report, entrants, standings))
+    reason = reason or go(to_the_middle=False)
+    with in_turn(address):  # Each task of a job array writes what it finds, so the last one writes all.
+        reason = reason or _waiting(entrants, to_the_middle=False)
+        standings = _standings(entrants, metric, sign)
+        status = "stopped" if reason else "finished"
+        result = SweepResult(**vars(standings), status=status, address=address, stop_reason=reason)
+        if speaks_for_all():
+            put(address, _TABLE, partial(write_table, table=result.to_arrow(), kind=_KIND))
+            put(address, "report.html", partial(_write_report, entrants, standings))
     return result
 
 
@@ -154,33 +161,73 @@ def _entrants(given: list[Setting], seeds: range, halve: bool, plugins: tuple[Pa
     return entrants
 
 
-def _train_all(entrants: list[_Entrant], run: Callable[..., RunResult], to_the_middle: bool) -> bool:
-    """False if it was stopped. Seed by seed, so that a sweep which is cut short has tried every setting."""
-    for seed in entrants[0].runs:
-        for entrant in (each for each in entrants if each.out is None):
-            address, recipe = entrant.runs[seed], entrant.setting.recipe
-            if to_the_middle and any(row["step"] >= entrant.middle_step for row in _validations(address)):
-                continue
-            earlier = recipe.run.resume_from and join(
-                join(recipe.run.resume_from, entrant.setting.folder), f"seed-{seed}"
-            )
-            keys = {
-                "run.dir": address,
-                "run.seed": seed,
-                "run.stop_at_step": entrant.middle_step if to_the_middle else None,
-            }
-            keys["run.resume_from"] = (
-                earlier if earlier and readable(each_run(earlier)[0], lambda _: []).is_run() else None
-            )
-            tell([], [f"Sweep: {entrant.setting.title}, seed {seed}" + ", to the middle" * to_the_middle + "."])
-            try:
-                reason = run(recipe, keys).summary["stop_reason"]
-            except Diverged as error:
-                tell([f"{entrant.setting.title} is left out of the sweep. {error}"])
-                entrant.out, reason = "diverged", None
-            if reason not in (None, "stop_at_step"):
-                return False
-    return True
+def _train_all(entrants: list[_Entrant], plugins: tuple[Path, ...], started: float, to_the_middle: bool) -> str | None:
+    """Returns why it stopped, if it did. Seed by seed, so that a sweep which is cut short has tried every setting."""
+    runs = [(entrant, seed) for seed in entrants[0].runs for entrant in entrants]
+    requests = (
+        _request(entrant, seed, to_the_middle, number, len(runs))
+        for number, (entrant, seed) in enumerate(runs)
+        if entrant.out is None and not (to_the_middle and _is_past_the_middle(entrant, seed))
+    )
+    errors, reason = dict[str, UserError | RunError](), None
+    for request, outcome in train_all(requests, plugins, started):
+        entrant, seed = runs[request.number]
+        if isinstance(outcome, Diverged):
+            _leave_out(entrant, seed, outcome)
+        elif isinstance(outcome, Exception):
+            errors[request.title] = outcome
+        elif outcome["stop_reason"] in ENDS_THE_COMMAND:
+            reason = outcome["stop_reason"]
+    if errors:
+        raise joint_error(errors)
+    return reason
+
+
+def _request(entrant: _Entrant, seed: int, to_the_middle: bool, number: int, among: int) -> Request:
+    recipe = entrant.setting.recipe
+    earlier = recipe.run.resume_from and join(join(recipe.run.resume_from, entrant.setting.folder), f"seed-{seed}")
+    keys = {
+        "run.dir": entrant.runs[seed],
+        "run.seed": seed,
+        "run.stop_at_step": entrant.middle_step if to_the_middle else None,
+        "run.resume_from": earlier if earlier and readable(each_run(earlier)[0], lambda _: []).is_run() else None,
+    }
+    title = f"{entrant.setting.title}, seed {seed}"
+    return Request(load_recipe(recipe, keys), f"{title}, to the middle" if to_the_middle else title, number, among)
+
+
+def _leave_out(entrant: _Entrant, seed: int, error: Diverged) -> None:
+    tell([f"{entrant.setting.title} is left out of the sweep. {error}"])
+    entrant.out = "diverged"
+    if ArrayTask.here().count > 1 and speaks_for_all():  # Or the other tasks would take the run for unfinished.
+        put(entrant.runs[seed], _DIVERGED, partial(write_text, text=f"{error}\n"))
+
+
+def _waiting(entrants: list[_Entrant], to_the_middle: bool) -> str | None:
+    """The reason to stop while other tasks of a job array have runs left. It also notes those that diverged there."""
+    if ArrayTask.here().count == 1:
+        return None
+    reason = None
+    for entrant in (each for each in entrants if each.out is None):
+        is_done = _is_past_the_middle if to_the_middle else _is_finished
+        left = [run for seed, run in entrant.runs.items() if not is_done(entrant, seed)]
+        if any(describe(join(run, _DIVERGED)) for run in left):
+            entrant.out = "diverged"
+        elif left:
+            reason = OTHER_TASKS
+    return reason
+
+
+def _is_finished(entrant: _Entrant, seed: int) -> bool:
+    return _finished_summary(entrant.runs[seed]) is not None
+
+
+def _finished_summary(address: str) -> dict[str, Any] | None:
+    return readable(address, lambda each: [each.summary_file, each.folds_file]).finished_summary()
+
+
+def _is_past_the_middle(entrant: _Entrant, seed: int) -> bool:
+    return any(row["step"] >= entrant.middle_step for row in _validations(entrant.runs[seed]))
 
 
 def _validations(address: str) -> list[dict[str, Any]]:
@@ -205,7 +252,7 @@ def _stop_the_worse_half(entrants: list[_Entrant], metric: str, sign: int) -> No
 def _standings(entrants: list[_Entrant], metric: str, sign: int) -> Standings:
     for entrant in entrants:
         for run in entrant.runs.values():
-            summary = readable(run, lambda each: [each.summary_file, each.folds_file]).finished_summary()
+            summary = _finished_summary(run)
             if summary and summary["metrics"].get(metric) is None:
                 entrant.out = entrant.out or "undefined"
             elif summary:

@@ -22,7 +22,7 @@ from dualtrain.system.retries import reason
 from dualtrain.system.transfer import Entry, describe, describe_all, read_file
 
 FORMAT = "dualtrain-shards"
-VERSION = 4
+VERSION = 5
 """Each version has only added to the one before, so all are read alike."""
 MANIFEST = "manifest.json"
 UNFINISHED_MANIFEST = "manifest.json.unfinished"
@@ -32,8 +32,8 @@ _REMEDY = "Copy it again, or pack again into a new folder."
 
 
 class ShardEntry(BaseModel):
-    # A bare file name: a manifest can't point outside its folder.
-    name: str = Field(pattern=r"^\w[\w.-]*\.tar$")
+    # A file name, or one in a part that a job array packed: a manifest can't point outside its folder.
+    name: str = Field(pattern=r"^(part-\d+-of-\d+/)?\w[\w.-]*\.tar$")
     bytes: int = Field(gt=0)
     samples: int = Field(gt=0)
     images: int | None = Field(None, gt=0)

@@ -350,6 +350,11 @@ class Hardware(Section):
     replicas: WorkersOrAuto = Field(
         "auto", description="GPU or CPU processes to start. `auto` is all GPUs. Launchers and XLA set their own."
     )
+    side_by_side: Switch = Field(
+        "auto",
+        description="Give each fold or run of a sweep [a GPU of its own](clusters.md#folds-side-by-side). `auto` does "
+        "where it fits and is faster.",
+    )
     micro_batch: CountOrAuto = Field("auto", description="Images per forward pass on one replica.")
     workers: WorkersOrAuto = Field("auto", description="Decoding threads per replica.")
     memory: DeviceMemory = Field(
@@ -387,7 +392,9 @@ class Run(Section):
         description="The run folder, local or in a bucket. The same command again resumes it.",
     )
     seed: int = Field(0, ge=0, lt=2**63, description="Sets initial weights, order, augmentation and dropout.")
-    time_limit: Duration | None = Field(None, description="Save and exit within this time, such as `8h30m`.")
+    time_limit: Duration | None = Field(
+        None, description="Save and exit within this time, such as `8h30m`. A Slurm job's own limit holds too."
+    )
     stop_at_step: int | None = Field(None, ge=1, le=MAX_STEP, description="Stop here, with the schedule unchanged.")
     resume_from: Name | None = Field(None, description="An earlier run folder to continue. It is only read.")
     checkpoint_every: Duration = Field("10m", description="Time between checkpoints.")

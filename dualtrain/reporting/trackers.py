@@ -1,40 +1,78 @@
-"""Where the rows of metrics.jsonl also go: TensorBoard, and accelerate's trackers."""
+"""Where the rows of metrics.jsonl also go: TensorBoard's file, and the tracking services of services.py."""
 
+import importlib.util
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
-from dualtrain.backends.trackers import start_tracker, tracker_class
+from dualtrain.backends.trackers import tracker_class
 from dualtrain.console import warn
+from dualtrain.errors import UserError, one_line
 from dualtrain.recipe.comparison import learning_settings
 from dualtrain.recipe.schema import Recipe
+from dualtrain.redaction import redacted_values
+from dualtrain.reporting.services import Tracked, open_service
 from dualtrain.system.atomic import writing
 from dualtrain.system.outputs import Written
 
 Row = dict[str, Any]
 TENSORBOARD = "tensorboard"
+_RESUMABLE = ("wandb", "mlflow")
+_PATIENCE_SECONDS = 60
+"""How long the end of a run waits for its services."""
 
 
 def check_trackers(recipe: Recipe) -> None:
     for name in set(recipe.run.trackers) - {TENSORBOARD}:
-        tracker_class(name)
+        if name not in _RESUMABLE:
+            tracker_class(name)
+        elif importlib.util.find_spec(name) is None:
+            raise UserError(f"run.trackers: {name} is not installed. Run pip install {name}, or remove it.")
 
 
-@contextmanager
-def open_trackers(recipe: Recipe, folder: Path, earlier: list[Row]) -> Iterator[list[Callable[[Row], None]]]:
-    """`earlier` are the rows from before a resume."""
-    with ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                closing(
-                    _TensorBoard(folder / TENSORBOARD, earlier) if name == TENSORBOARD else _Other(name, recipe, folder)
-                )
-            ).log
-            for name in dict.fromkeys(recipe.run.trackers)
-        ]
+class Trackers:
+    """All of a run's trackers. `record` is its trackers.jsonl, and `earlier` are the rows from before a resume."""
+
+    def __init__(self, recipe: Recipe, record: Path, earlier: list[Row], validates: bool) -> None:
+        names, self._validates = list(dict.fromkeys(recipe.run.trackers)), validates
+        self._board = _TensorBoard(record.parent / TENSORBOARD, earlier) if TENSORBOARD in names else None
+        run = Tracked(recipe.run.dir, record, redacted_values(learning_settings(recipe)), recipe.hardware.cache_dir)
+        if set(names) & set(_RESUMABLE):
+            run.begin_record()
+        self._senders = [_Sender(name, run) for name in names if name != TENSORBOARD]
+        self._held: dict[str, float] = {}
+        for row in earlier:
+            self._send(row)
+
+    def log(self, row: Row) -> None:
+        if self._board is not None:
+            self._board.log(row)
+        self._send(row)
+
+    def _send(self, row: Row) -> None:
+        """A service takes each step once. So an epoch's last step waits for its validation, also over a resume."""
+        scalars, self._held = self._held | _scalars(row), {}
+        if self._validates and row["kind"] == "train" and float(row["epoch"]).is_integer():
+            self._held = scalars
+            return
+        for sender in self._senders:
+            sender.send(row["step"], scalars)
+
+    def close(self, summary: Row | None = None) -> None:
+        """Without the content of summary.json, the run counts as failed. Only the first call counts."""
+        status = summary["status"] if summary else "failed"
+        metrics = summary["metrics"] if summary and status == "finished" else {}
+        senders, self._senders, board, self._board = self._senders, [], self._board, None
+        for sender in senders:
+            sender.finish(status, {f"final/{name}": value for name, value in metrics.items() if value is not None})
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for sender in senders:
+            sender.wait_until(deadline)
+        if board is not None:
+            board.close()
 
 
 def _scalars(row: Row) -> dict[str, float]:
@@ -79,26 +117,39 @@ class _TensorBoard:
             self._writer.close()
 
 
-class _Other:
-    """A service that fails costs its own rows, not the run."""
+class _Sender:
+    """Talks to a service from a thread of its own, so that one which fails or hangs costs its rows and not the run."""
 
-    def __init__(self, name: str, recipe: Recipe, folder: Path) -> None:
-        self._name, self._tracker = name, None
-        settings = {key: str(value) for key, value in learning_settings(recipe).items()}
-        self._tracker = self._guarded(partial(start_tracker, name, folder, settings))
+    def __init__(self, name: str, run: Tracked) -> None:
+        self._name, self._run, self._has_failed = name, run, False
+        self._steps: SimpleQueue[tuple[int, dict[str, float]] | None] = SimpleQueue()
+        self._end: tuple[str, dict[str, float]] = "failed", {}
+        if name in _RESUMABLE:
+            with suppress(Exception):  # Threads that import at once can deadlock. The thread reports a failure.
+                importlib.import_module(name)
+        self._thread = threading.Thread(target=self._serve, name=f"dualtrain-{name}", daemon=True)
+        self._thread.start()
 
-    def log(self, row: Row) -> None:
-        if self._tracker is not None:
-            self._guarded(partial(self._tracker.log, _scalars(row), step=row["step"]))
+    def send(self, step: int, scalars: dict[str, float]) -> None:
+        if not self._has_failed:
+            self._steps.put((step, scalars))
 
-    def close(self) -> None:
-        if self._tracker is not None:
-            self._guarded(self._tracker.finish)
+    def finish(self, status: str, scores: dict[str, float]) -> None:
+        self._end = status, scores
+        self._steps.put(None)
 
-    def _guarded(self, work: Callable[[], Any]) -> Any:
+    def wait_until(self, deadline: float) -> None:
+        self._thread.join(max(0, deadline - time.monotonic()))
+        if self._thread.is_alive():
+            warn(f"{self._name} has not taken all rows within {_PATIENCE_SECONDS} s. metrics.jsonl has them.")
+
+    def _serve(self) -> None:
         try:
-            return work()
+            service = open_service(self._name, self._run)
+            for step, scalars in iter(self._steps.get, None):
+                if step > service.last_step:
+                    service.log(step, scalars)
+            service.finish(*self._end)
         except Exception as error:
-            self._tracker = None
-            warn(f"Going on without {self._name}, which failed: {type(error).__name__}: {error}")
-            return None
+            self._has_failed = True
+            warn(f"Going on without {self._name}, which failed: {one_line(error)}.")

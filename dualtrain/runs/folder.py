@@ -58,6 +58,7 @@ class RunFolder:
         self.recipe_file = self.path / "recipe.yaml"
         self.plan_file = self.path / "plan.json"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.trackers_file = self.path / "trackers.jsonl"
         self.summary_file = self.path / "summary.json"
         self.weights_file = self.path / "model.safetensors"
         self.predictions_file = self.path / "predictions.csv"
@@ -78,6 +79,7 @@ class RunFolder:
             self.plugins_file,
             self.lineage_file,
             self.metrics_file,
+            self.trackers_file,
             self.weights_file,
             self.predictions_file,
             self.truth_file,

@@ -6,16 +6,18 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from dualtrain.errors import RunError, UserError
 from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.system import transfer
 from dualtrain.system.addresses import checked, is_remote, join
+from dualtrain.system.atomic import exclusively
 from dualtrain.system.cache import cache_folder
 from dualtrain.system.outputs import KEPT, RECORD
 from dualtrain.system.retries import reason
+from dualtrain.system.slurm import ArrayTask
 
 WRITTEN, READ = "runs", "models"
 """Below `hardware.cache_dir`: the copies that runs work in, and those that `predict` reads."""
@@ -79,7 +81,7 @@ class Mirror:
                 del self._sent[path]
 
     def _upload(self, path: Path) -> None:
-        if path == self.folder.metrics_file:  # It grows meanwhile.
+        if path in (self.folder.metrics_file, self.folder.trackers_file):  # They grow meanwhile.
             transfer.write_file(self._address_of(path), path.read_bytes())
         else:
             transfer.upload(path, self._address_of(path))
@@ -96,6 +98,11 @@ class Mirror:
                 f"Can't {verb} {self.address}: {reason(error)}. Check the address and the credentials, and run the "
                 "same command again."
             ) from error
+
+
+def in_turn(address: str) -> AbstractContextManager[None]:
+    """For the tasks of a job array, which all write into the folder that holds their runs. A bucket has no locks."""
+    return nullcontext() if is_remote(address) or ArrayTask.here().count == 1 else exclusively(Path(checked(address)))
 
 
 def put(address: str, name: str, write: Callable[[Path], None]) -> None:

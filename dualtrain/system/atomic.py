@@ -1,5 +1,6 @@
 """Files that are either whole or absent, whenever the process dies."""
 
+import fcntl
 import os
 import shutil
 import zlib
@@ -42,6 +43,18 @@ def atomically(path: Path) -> Iterator[Path]:
     # The new name must outlive a power cut before an older file is pruned. Some mounts can't sync a folder.
     with suppress(OSError):
         _sync(path.parent)
+
+
+@contextmanager
+def exclusively(folder: Path) -> Iterator[None]:
+    """Wait until no other process is within this context for the folder. Where the disk has no locks, none waits."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".turn").open("a")
+    with lock:
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def remove_unfinished(folder: Path) -> None:

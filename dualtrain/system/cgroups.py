@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+LANES = "DUALTRAIN_LANES"
+
 
 @dataclass(frozen=True)
 class MemoryLimit:
@@ -47,9 +49,18 @@ class Cgroups:
                 yield from (self.mount / controllers / folder for folder in (below, *below.parents))
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *Cgroups().core_limits()])
+def lanes() -> int:
+    """How many runs share this host's cores and RAM, because they train side by side."""
+    return int(os.environ.get(LANES, 1))
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def usable_cores(allowed: set[int] | None = None) -> int:
+    """This run's share of the `allowed` cores, which are by default those of this process."""
+    return max(1, min([len(allowed or allowed_cores()), *Cgroups().core_limits()]) // lanes())
 
 
 def _read(path: Path) -> str:

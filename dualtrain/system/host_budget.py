@@ -6,7 +6,7 @@ import psutil
 
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Hardware
-from dualtrain.system.cgroups import Cgroups, usable_cores
+from dualtrain.system.cgroups import Cgroups, lanes, usable_cores
 from dualtrain.units import format_bytes, parse_bytes
 
 SHED_AT, STOP_AT = 0.85, 0.95
@@ -20,7 +20,8 @@ def host_limit_bytes() -> int:
 
 
 def host_budget_bytes(hardware: Hardware) -> int:
-    return host_limit_bytes() if hardware.host_memory == "auto" else parse_bytes(hardware.host_memory)
+    """Runs that train side by side each get an equal share."""
+    return (host_limit_bytes() if hardware.host_memory == "auto" else parse_bytes(hardware.host_memory)) // lanes()
 
 
 def concurrent_reads(hardware: Hardware, distant: bool) -> int:
@@ -46,8 +47,12 @@ def plan_loader(
     image_bytes: int,
     taken_bytes: int,
     distant: bool = False,
+    cores: int | None = None,
 ) -> LoaderPlan:
-    """Workers and prefetch for each of a machine's `replicas`, in the budget beyond `taken_bytes`."""
+    """Workers and prefetch for each of a machine's `replicas`, in the budget beyond `taken_bytes`.
+
+    They share the `cores`, which are by default those of this process.
+    """
     budget, reads = host_budget_bytes(hardware), concurrent_reads(hardware, distant)
 
     def plan(workers: int, prefetch: int) -> LoaderPlan:
@@ -58,7 +63,8 @@ def plan_loader(
         images = workers + max(workers, readers)
         return LoaderPlan(workers, prefetch, readers, replicas * ((prefetch + 2) * batch_bytes + images * image_bytes))
 
-    workers = min(16, max(1, usable_cores() // replicas)) if hardware.workers == "auto" else hardware.workers
+    cores = cores or usable_cores()
+    workers = min(16, max(1, cores // replicas)) if hardware.workers == "auto" else hardware.workers
     prefetch = max(2, min(accumulation, 8), -(-max(2 * workers, reads) // micro_batch))
     room = (SHED_AT * budget - taken_bytes) / 2  # The other half is for compilers and checkpoints.
     while plan(workers, prefetch).host_bytes > room and prefetch > 1:

@@ -20,9 +20,10 @@ from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.page import AllFolds
 from dualtrain.resolving.resolver import Resolved
+from dualtrain.runs.continuing import check_continues
 from dualtrain.runs.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder, list_checkpoints
 from dualtrain.runs.metrics_log import nulled
-from dualtrain.runs.mirror import put
+from dualtrain.runs.mirror import in_turn, put
 from dualtrain.runs.predictions import read_predictions, write_predictions
 from dualtrain.runs.reading import begun_runs, each_run, readable
 from dualtrain.runs.report import write_report
@@ -33,6 +34,7 @@ from dualtrain.system.outputs import write_json
 from dualtrain.tasks.predictions import Predictions
 from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica
+from dualtrain.training.stopping import OTHER_TASKS
 from dualtrain.units import format_bytes, format_metrics
 
 
@@ -56,17 +58,47 @@ class Folds:
         }
         return list(kinds.values())
 
-    def run(self, deadline: float | None, backend: Backend) -> dict[str, Any]:
-        on_writer(backend, self._begin)
-        summaries: list[dict[str, Any]] = []
-        for job in self.jobs:
+    def run(self, numbers: list[int], deadline: float | None, backend: Backend) -> dict[str, Any]:
+        """Train these folds one after another, on all replicas."""
+        on_writer(backend, self.begin)
+        summaries: dict[int, dict[str, Any]] = {}
+        for number in numbers:
             if backend.rank == 0:
-                say(f"{_name(len(summaries))}, {len(summaries) + 1} of {len(self.jobs)}:")
-            summaries.append(run_replica(job, deadline, backend, len(self.jobs) - len(summaries)))
+                say(f"{_name(number)}, {number + 1} of {len(self.jobs)}:")
+            summaries[number] = run_replica(self.jobs[number], deadline, backend, len(numbers) - len(summaries))
             release_memory()
-            if summaries[-1]["status"] != "finished":
+            if summaries[number]["status"] != "finished":
                 break
-        return on_writer(backend, partial(self._conclude, summaries))
+        return on_writer(backend, partial(self.conclude, summaries))
+
+    def begin(self) -> None:
+        with in_turn(self.recipe.run.dir):
+            self._begin()
+
+    def conclude(self, own: dict[int, dict[str, Any]], stop_reason: str | None = None) -> dict[str, Any]:
+        """Write the joint results, from the summaries of the folds that this command trained and from the others'."""
+        reasons = [*(each["stop_reason"] for each in own.values()), stop_reason, OTHER_TASKS]
+        summary: dict[str, Any]
+        with in_turn(self.recipe.run.dir):
+            summaries = [own.get(number) or _finished_summary(job) for number, job in enumerate(self.jobs)]
+            finished = [each for each in summaries if each and each["status"] == "finished"]
+            if len(finished) == len(self.jobs):
+                summary = {"status": "finished", "stop_reason": None, "metrics": self._write_results(finished)}
+            else:
+                summary = {"status": "stopped", "stop_reason": next(filter(None, reasons)), "metrics": {}}
+            while summaries and summaries[-1] is None:
+                summaries.pop()
+            summary |= {"step": sum(each["step"] for each in summaries if each), "folds": summaries}
+            self._put(RunFolder(self.recipe.run.dir).summary_file, partial(write_json, content=summary))
+        if summary["stop_reason"] == OTHER_TASKS:
+            say("This task's folds are finished. The last task of the job array to finish writes the joint results.")
+        return summary
+
+    def as_others_left_it(self) -> dict[str, Any]:
+        """The summary for a task of a job array that has no fold."""
+        folder = readable(self.recipe.run.dir, lambda each: [each.folds_file, each.summary_file])
+        waiting = {"status": "stopped", "stop_reason": OTHER_TASKS, "step": 0, "metrics": {}, "folds": []}
+        return folder.finished_summary() or waiting
 
     def _begin(self) -> None:
         folder = readable(self.recipe.run.dir, lambda each: [each.folds_file, *each.results])
@@ -82,27 +114,21 @@ class Folds:
                 partial(write_json, content={"format": FOLDS_FORMAT, "version": FOLDS_VERSION, "folds": names}),
             )
 
-    def _conclude(self, summaries: list[dict[str, Any]]) -> dict[str, Any]:
-        whole, last = RunFolder(self.recipe.run.dir), summaries[-1]
-        summary = {name: last[name] for name in ("status", "stop_reason")}
-        summary |= {"step": sum(each["step"] for each in summaries), "metrics": {}, "folds": summaries}
-        if last["status"] == "finished":
-            folders = [readable(job.recipe.run.dir, _read_of_a_fold) for job in self.jobs]
-            table, metrics = self._out_of_fold(folders, summaries)
-            self._put(whole.predictions_file, partial(write_predictions, table=table))
-            if self.recipe.run.report:
-                folds = AllFolds(
-                    self.recipe.run.dir, nulled(metrics), {_name(at): each for at, each in enumerate(summaries)}
-                )
-                self._put(
-                    whole.report_file,
-                    partial(write_report, runs=list(zip(folders, summaries, strict=True)), wholes=[folds]),
-                )
-            summary["metrics"] = nulled(metrics)
-            say(f"Out of fold: {format_metrics(metrics)}")
-            self._offer_to_drop_checkpoints()
-        self._put(whole.summary_file, partial(write_json, content=summary))
-        return summary
+    def _write_results(self, summaries: list[dict[str, Any]]) -> dict[str, Any]:
+        """Returns the out-of-fold metrics."""
+        whole = RunFolder(self.recipe.run.dir)
+        folders = [readable(job.recipe.run.dir, _read_of_a_fold) for job in self.jobs]
+        table, metrics = self._out_of_fold(folders, summaries)
+        self._put(whole.predictions_file, partial(write_predictions, table=table))
+        if self.recipe.run.report:
+            folds = AllFolds(
+                self.recipe.run.dir, nulled(metrics), {_name(at): each for at, each in enumerate(summaries)}
+            )
+            runs = list(zip(folders, summaries, strict=True))
+            self._put(whole.report_file, partial(write_report, runs=runs, wholes=[folds]))
+        say(f"Out of fold: {format_metrics(metrics)}")
+        self._offer_to_drop_checkpoints()
+        return nulled(metrics)
 
     def _offer_to_drop_checkpoints(self) -> None:
         folders = [] if is_remote(self.recipe.run.dir) else [RunFolder(job.recipe.run.dir) for job in self.jobs]
@@ -155,6 +181,14 @@ def fold_recipes(recipe: Recipe, dataset: Dataset) -> list[Recipe]:
         }
         recipes.append(load_recipe(recipe, changes))
     return recipes
+
+
+def _finished_summary(job: Job) -> dict[str, Any] | None:
+    """Of a fold that another task or command has trained. It is refused if that was with another recipe."""
+    folder = readable(job.recipe.run.dir, lambda each: [each.summary_file])
+    if summary := folder.finished_summary():
+        check_continues(folder, job.intent)
+    return summary
 
 
 def _is_damaged(folder: RunFolder) -> bool:

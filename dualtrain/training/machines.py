@@ -17,6 +17,7 @@ from dualtrain.runs.card import DataCard
 from dualtrain.runs.continuing import Intent, check_continues
 from dualtrain.runs.folder import RunFolder
 from dualtrain.system.addresses import is_remote
+from dualtrain.system.cgroups import allowed_cores, usable_cores
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Machine:
     pids: list[int]
     """Of its replicas, and of the launcher that started them."""
     is_first_replica: bool
+    cores: int
+    """Of all its replicas together. Slurm may bind each to cores of its own."""
 
 
 def meet(backend: Backend, recipe: Recipe, card: DataCard) -> Machine:
@@ -43,13 +46,16 @@ def meet(backend: Backend, recipe: Recipe, card: DataCard) -> Machine:
         bool({"TORCHELASTIC_RUN_ID", SUPERVISED} & os.environ.keys()) or multiprocessing.parent_process() is not None
     )
     pids, host = [os.getpid(), *[os.getppid()] * launched], _host()
-    everyone = gather_json(backend, {"host": host, "pids": pids, "settings": settings})
+    everyone = gather_json(
+        backend, {"host": host, "pids": pids, "cores": sorted(allowed_cores()), "settings": settings}
+    )
     for rank, other in enumerate(everyone):
         form = f"{{}} is {{}} on rank 0 and {{}} on rank {rank}"
         if changes := list(differences(everyone[0]["settings"], other["settings"], form)):
             raise UserError(f"The ranks were given different work: {'; '.join(changes)}. Make them equal.")
     here = [rank for rank, other in enumerate(everyone) if other["host"] == host]
-    return Machine(len(here), sorted({pid for rank in here for pid in everyone[rank]["pids"]}), here[0] == backend.rank)
+    all_pids, cores = ({each for rank in here for each in everyone[rank][key]} for key in ("pids", "cores"))
+    return Machine(len(here), sorted(all_pids), here[0] == backend.rank, usable_cores(cores))
 
 
 def agreed_target(backend: Backend) -> Target:

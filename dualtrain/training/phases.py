@@ -204,6 +204,7 @@ class Phases:
                 image_bytes=phase_model.canvas.image_bytes,
                 taken_bytes=taken,
                 distant=self._job.dataset.is_distant,
+                cores=self._machine.cores,
             )
             for phase_model, plan in zip(self._job.phase_models, self.plans, strict=True)
         ]

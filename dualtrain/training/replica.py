@@ -10,7 +10,7 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.console import say, warn
 from dualtrain.reporting.advice import remedy_for_overflow
 from dualtrain.reporting.display import Display
-from dualtrain.reporting.trackers import open_trackers
+from dualtrain.reporting.trackers import Trackers
 from dualtrain.runs.checkpoints import CheckpointWriter
 from dualtrain.runs.claiming import Claim
 from dualtrain.runs.folder import RunFolder
@@ -54,10 +54,15 @@ def run_replica(job: Job, deadline: float | None, backend: Backend, runs: int = 
         if folder:
             say(job.labels.summary())
         watch = HostWatch(machine.pids if machine.is_first_replica else [], host_budget_bytes(job.recipe.hardware))
-        loop = _set_up(job, deadline, runs, backend, machine, folder, watch, resources)
+        loop, trackers = _set_up(job, deadline, runs, backend, machine, folder, watch, resources)
         with watch.watching(), settled_heap():
             reason = loop.run() or settle(loop, job.recipe.train.final_weights, folder)
-        return conclude(job, loop, reason, folder, watch)
+        summary = conclude(job, loop, reason, folder, watch)
+        if trackers and folder:
+            trackers.close(summary)
+            if folder.trackers_file.exists():
+                folder.publish()
+        return summary
 
 
 def _set_up(
@@ -69,7 +74,7 @@ def _set_up(
     folder: RunFolder | None,
     watch: HostWatch,
     resources: ExitStack,
-) -> Loop:
+) -> tuple[Loop, Trackers | None]:
     recipe, schedule, started = job.recipe, job.schedule, time.perf_counter()
     state = initial_state(backend, job.phase_models, state_to_go_on_from(folder) if folder else None)
     progress = state.progress
@@ -79,7 +84,7 @@ def _set_up(
     phases.stay_below(job.shortages)
     validates = len(job.labels.validation) and progress.validated_step < progress.step
     phases.enter(schedule.phase_at(progress.step - bool(validates and schedule.ends_epoch(progress.step))))
-    checkpoints, log = _start_writing(folder, job, state, phases, resources) if folder else (None, None)
+    checkpoints, log, trackers = _start_writing(folder, job, state, phases, resources) if folder else (None,) * 3
     display = Display(schedule.total_steps, visible=folder is not None)
     display.say(
         f"Training {recipe.model.name} on {backend.replicas} x {backend.description} in {backend.traits.precision}: "
@@ -113,12 +118,12 @@ def _set_up(
     )
     if recipe.hardware.profile and folder:
         loop.after_step = resources.enter_context(profiled(folder.path, display.say))
-    return loop
+    return loop, trackers
 
 
 def _start_writing(
     folder: RunFolder, job: Job, state: State, phases: Phases, resources: ExitStack
-) -> tuple[CheckpointWriter, MetricsLog]:
+) -> tuple[CheckpointWriter, MetricsLog, Trackers]:
     run, run_id = job.recipe.run, (folder.is_run() and folder.run_id()) or job.intent.digest
     checkpoints = CheckpointWriter(
         folder.checkpoints,
@@ -134,6 +139,7 @@ def _start_writing(
     phases.record_plan()
     log = MetricsLog(folder.metrics_file)
     rows = log.rewind(state.progress.step, state.progress.validated_step)
-    log.listeners = resources.enter_context(open_trackers(job.recipe, folder.path, rows))
+    trackers = Trackers(job.recipe, folder.trackers_file, rows, validates=len(job.labels.validation) > 0)
+    log.listeners = [resources.enter_context(closing(trackers)).log]
     resources.enter_context(checkpoints.open())
-    return checkpoints, log
+    return checkpoints, log, trackers

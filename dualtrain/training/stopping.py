@@ -16,6 +16,10 @@ ADVICE = {
     "host_memory": "Host RAM was nearly full. To go on, free some or raise hardware.host_memory, and run again.",
 }
 """By the reason for a stop."""
+ENDS_THE_COMMAND = ("signal", "time_limit", "host_memory")
+"""The reasons after which no further run begins."""
+OTHER_TASKS = "other_tasks"
+"""The reason of a task of a job array that has done its share, while others have not."""
 
 
 class Flag(Enum):

@@ -1,8 +1,6 @@
 import html
 import re
 import struct
-import sys
-from types import SimpleNamespace
 
 import pytest
 from tensorboardX.proto.event_pb2 import Event
@@ -50,27 +48,3 @@ def test_tensorboard_holds_each_row_once_after_a_resume(recipe):
         event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
         losses += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "train/loss"]
     assert losses == [(row["step"], pytest.approx(row["loss"])) for row in read_log(run)]
-
-
-def test_accelerates_trackers_get_the_rows_and_one_that_fails_does_not_end_the_run(recipe, monkeypatch, capsys):
-    from accelerate import tracking
-
-    with pytest.raises(dualtrain.UserError, match="pip install wandb"):
-        dualtrain.train(recipe, {"run.trackers": "wandb"})
-    rows = []
-
-    def log(values, step):
-        rows.append((step, values))
-        if step == 3:
-            raise ConnectionError("no network")
-
-    service = SimpleNamespace(
-        init=lambda **_: SimpleNamespace(log=log), config=SimpleNamespace(update=lambda *_, **__: None)
-    )
-    monkeypatch.setitem(sys.modules, "wandb", service)
-    monkeypatch.setattr(tracking, "get_available_trackers", lambda: ["wandb"])
-    run = dualtrain.train(recipe, {"run.trackers": "wandb"})
-    assert [(step, values["train/loss"]) for step, values in rows] == [
-        (row["step"], row["loss"]) for row in read_log(run.dir)[:3]
-    ]
-    assert run.status == "finished" and "Going on without wandb" in capsys.readouterr().err

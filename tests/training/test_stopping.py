@@ -41,10 +41,11 @@ def test_the_same_command_after_stop_at_step_takes_no_step_and_says_how_to_go_on
     [
         ("single", signal.SIGTERM, "command"),
         ("single", signal.SIGINT, "group"),
-        ("ranks", signal.SIGTERM, "last rank"),
+        ("single", signal.SIGHUP, "group"),
+        ("ranks", signal.SIGUSR1, "last rank"),
         ("accelerate", signal.SIGTERM, "command"),
         ("torchrun", signal.SIGINT, "group"),
-        pytest.param("tpu.sh", signal.SIGTERM, "command", marks=XLA),
+        pytest.param("tpu.sh", signal.SIGUSR1, "command", marks=XLA),
         pytest.param("xla", signal.SIGINT, "group", marks=XLA),
     ],
 )

@@ -6,7 +6,6 @@ import torch
 
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.eager.launcher import EagerLauncher
-from dualtrain.backends.eager.tf32 import exact_as as exact_as
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.errors import UserError
 from dualtrain.recipe.schema import Precision

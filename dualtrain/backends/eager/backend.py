@@ -19,6 +19,7 @@ from dualtrain.backends.targets import cpu_target
 from dualtrain.layers.checkpointing import recompute
 from dualtrain.loading.batch import Batch
 from dualtrain.system.cache import cache_folder
+from dualtrain.system.cgroups import lanes
 
 _OUT_OF_MEMORY = (
     "can't allocate memory",
@@ -138,8 +139,8 @@ class EagerBackend:
         """Nothing is deferred."""
 
     def target(self) -> Target:
-        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return cpu_target(self.traits, self.replicas, psutil.virtual_memory().total // ranks_here)
+        sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * lanes()
+        return cpu_target(self.traits, self.replicas, psutil.virtual_memory().total // sharing)
 
     def limit_memory(self, budget_bytes: int) -> None:
         """The CPU's allocator has no limit to set."""

@@ -1,4 +1,4 @@
-"""Joining CUDA's ranks with NCCL and the CPU's with gloo, alone or under `accelerate launch` and `torchrun`."""
+"""Joining CUDA's ranks with NCCL and the CPU's with gloo, alone or under `accelerate launch`, `torchrun` and `srun`."""
 
 import atexit
 import gc
@@ -24,6 +24,7 @@ from dualtrain.backends.protocol import Backend, Result
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.schema import Precision
+from dualtrain.system.slurm import gpus_of_the_step
 
 _FAREWELL_SECONDS = 20
 _PATIENCE = timedelta(minutes=20)
@@ -64,8 +65,8 @@ class EagerLauncher:
         if "LOCAL_RANK" not in os.environ and "RANK" not in os.environ:
             return torch.device("cuda", torch.cuda.current_device()) if self.kind == "cuda" else torch.device("cpu")
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if self.kind == "cuda" and ranks_here > torch.cuda.device_count():
-            raise UserError(f"{ranks_here} processes were launched for {torch.cuda.device_count()} GPUs: use fewer.")
+        if self.kind == "cuda" and ranks_here > (gpus := max(torch.cuda.device_count(), gpus_of_the_step())):
+            raise UserError(f"{ranks_here} processes were launched for {gpus} GPUs: use fewer.")
         if self.kind == "cuda" and "LOCAL_RANK" not in os.environ:  # As under Kubeflow. accelerate needs it to join.
             os.environ["LOCAL_RANK"] = str(int(os.environ["RANK"]) % torch.cuda.device_count())
         if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():

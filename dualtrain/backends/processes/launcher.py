@@ -19,14 +19,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from dualtrain.backends.processes.mailbox import fetch, post, post_failure, raise_first_failure
-from dualtrain.backends.processes.signals import STOP_SIGNALS, SUPERVISED, exit_with_launcher, stop_requests
+from dualtrain.backends.processes.signals import SUPERVISED, exit_with_launcher, stop_requests, stop_signals
 from dualtrain.backends.processes.supervising import supervise
 from dualtrain.backends.protocol import Backend, Launcher, Result
 from dualtrain.errors import RunError
 from dualtrain.system.cgroups import usable_cores
 from dualtrain.system.notebooks import in_notebook
 
-_CHILD = "import sys; from dualtrain.backends.processes.launcher import serve; serve(*sys.argv[1:])"
+_CHILD = "import sys; from {module} import serve; serve(*sys.argv[1:])"
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class ProcessLauncher:
             variables |= {name: str(value) for name, value in place.items()}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
             variables.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // self.ranks)))
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if in_notebook() else {}
+        output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if in_notebook() else {}
         child = start_child(mailbox, rank, variables, **output)
         if child.stdout is not None:  # A cell shows sys.stderr, not the process's descriptors.
             relay = threading.Thread(target=_relay, args=(child.stdout,), daemon=True)
@@ -79,11 +79,13 @@ def child_variables() -> dict[str, str]:
     return variables
 
 
-def start_child(mailbox: Path, rank: int, variables: dict[str, str], **output: Any) -> subprocess.Popen[str]:
-    """Start a process that does the mailbox's work, in a process group of its own."""
-    command = [sys.executable, "-c", _CHILD, str(mailbox), str(rank), str(os.getpid())]
+def start_child(
+    mailbox: Path, rank: int, variables: dict[str, str], module: str = __name__, **output: Any
+) -> subprocess.Popen[str]:
+    """Start a process in which the module's `serve` does the mailbox's work, in a process group of its own."""
+    command = [sys.executable, "-c", _CHILD.format(module=module), str(mailbox), str(rank), str(os.getpid())]
     # The child inherits the mask, so a request to stop waits until it can be honoured.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     try:
         return subprocess.Popen(command, env=variables, text=True, errors="replace", start_new_session=True, **output)
     finally:

@@ -1,26 +1,36 @@
-"""SIGTERM and Ctrl-C as a request to stop, and a launcher's death as the end of its replicas."""
+"""Signals as a request to stop, and a launcher's death as the end of its replicas."""
 
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SUPERVISED = "DUALTRAIN_SUPERVISED"
 """Set in the processes that dualtrain starts."""
 _ECHO_SECONDS = 3.0  # Launchers forward what they receive, so one Ctrl-C may arrive twice.
 _POLL_SECONDS = 0.2
+_LISTENING: list[threading.Event] = []
+"""The event of the outermost `stop_requests`. Like a signal's handler, it is one for the process."""
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Ctrl-C, `kill`, a scheduler's warning and a closed terminal, though not the last under nohup."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *hang_up]
 
 
 @contextmanager
 def stop_requests(quiet: bool = False) -> Iterator[threading.Event]:
-    """An event that the signals set. A later Ctrl-C raises KeyboardInterrupt, for a run that hangs."""
+    """An event that the signals set. A later Ctrl-C raises KeyboardInterrupt, for a run that hangs.
+
+    Within another such context it is the same event, so that no request is lost between two runs.
+    """
     requested = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield requested
+    if _LISTENING or threading.current_thread() is not threading.main_thread():
+        yield _LISTENING[0] if _LISTENING else requested
         return
     first: float | None = None
 
@@ -34,11 +44,13 @@ def stop_requests(quiet: bool = False) -> Iterator[threading.Event]:
         elif number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
             raise KeyboardInterrupt
 
-    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
-    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # A supervisor starts its children with them held.
+    previous = {number: signal.signal(number, handle) for number in stop_signals()}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, previous)  # A supervisor starts its children with them held.
+    _LISTENING.append(requested)
     try:
         yield requested
     finally:
+        _LISTENING.clear()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -59,5 +71,7 @@ def exit_with_launcher(launcher_pid: int, clean_up: Callable[[], None] = lambda:
 
 def _tell(message: str) -> None:
     # Past sys.stderr, whose lock the code that a signal interrupts may hold.
-    with suppress(OSError):
+    try:
         os.write(2, f"{message}\n".encode())
+    except OSError:  # The terminal has closed. No later message may fail, or the run would end without saving.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -25,7 +25,7 @@ import psutil
 
 from dualtrain.backends.presence import has_tpu, tpu_chips
 from dualtrain.backends.processes.mailbox import fetch, post, post_failure, raise_first_failure
-from dualtrain.backends.processes.signals import STOP_SIGNALS, exit_with_launcher, stop_requests
+from dualtrain.backends.processes.signals import exit_with_launcher, stop_requests, stop_signals
 from dualtrain.backends.processes.supervising import supervise
 from dualtrain.backends.protocol import Backend, Result, Traits
 from dualtrain.backends.targets import xla_traits
@@ -110,7 +110,7 @@ def _spawn(replica: "_Summons") -> None:
     # Replicas inherit this thread's mask, so these signals never kill one, not even while it starts.
     # Starting the resource tracker later would lift the mask.
     resource_tracker.ensure_running()
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     xmp.spawn(replica)
 
 
@@ -194,7 +194,7 @@ def _set_up_compiler(precision: Precision) -> None:
 
 def _stop_is_pending() -> bool:
     """The signals are blocked in a replica, so they stay pending, where each of its threads sees them."""
-    return not signal.sigpending().isdisjoint(STOP_SIGNALS)
+    return not signal.sigpending().isdisjoint(stop_signals())
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from dualtrain.errors import RunError, UserError
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Hardware, Recipe
 from dualtrain.runs.folder import RunFolder
+from dualtrain.system import slurm
 from dualtrain.training.job import Job
 from dualtrain.training.replica import run_replica
 
@@ -35,8 +36,8 @@ _SECONDS = 540
 
 
 def run_selftest(hardware: Hardware, timeout: float) -> list[Finding]:
-    if "LOCAL_RANK" in os.environ:
-        raise UserError("doctor --full starts its own replicas: run it without accelerate or torchrun.")
+    if "LOCAL_RANK" in os.environ or slurm.rank_variables():
+        raise UserError("doctor --full starts its own replicas: run it without accelerate or torchrun, as one task.")
     deadline, name, findings = time.monotonic() + _SECONDS, backend_name(hardware), list[Finding]()
     devices, variables = getattr(choose_launcher(hardware), "ranks", 1), dict[str, str]()
     if name == "xla" and is_rehearsal():
