@@ -27,8 +27,11 @@ def press_stop():
     os.killpg(0, signal.SIGINT)
 
 threading.Thread(target=press_stop, daemon=True).start()
-stopped = dualtrain.train(recipe, {"run.dir": "endless", "train.epochs": 100000, "run.report": False})
-print(stopped.summary["stop_reason"], "torch_xla" in __import__("sys").modules)
+try:
+    for folder in ("endless", "next"):
+        dualtrain.train(recipe, {"run.dir": folder, "train.epochs": 100000, "run.report": False})
+except KeyboardInterrupt as interrupt:
+    print(interrupt, "torch_xla" in __import__("sys").modules)
 """
 
 
@@ -37,7 +40,7 @@ print(stopped.summary["stop_reason"], "torch_xla" in __import__("sys").modules)
     [({"replicas": 2}, "2 x cpu"), pytest.param({"backend": "xla"}, "2 x xla", marks=pytest.mark.xla)],
     ids=["ranks", "xla"],
 )
-def test_it_trains_on_replicas_shows_progress_and_a_second_run_stops_on_an_interrupt(
+def test_it_trains_on_replicas_shows_progress_and_a_loop_of_runs_stops_on_an_interrupt(
     tmp_path, monkeypatch, hardware, where
 ):
     monkeypatch.setenv("CPU_NUM_DEVICES", "2")
@@ -49,6 +52,10 @@ def test_it_trains_on_replicas_shows_progress_and_a_second_run_stops_on_an_inter
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
     shown = ["".join(output.get("text", "") for output in cell.get("outputs", [])) for cell in notebook.cells]
     assert where in shown[6] and "step 1/24" in shown[6] and "Epoch 3: validation" in shown[6]
-    assert "signal False" in shown[-1] and any((tmp_path / "endless/checkpoints").iterdir())
+    assert "Run the cell again to go on. False" in shown[-1] and not (tmp_path / "next").exists()
+    assert read_summary(tmp_path / "endless")["stop_reason"] == "signal"
+    assert any((tmp_path / "endless/checkpoints").iterdir())
+    result = notebook.cells[6].outputs[-1]["data"]["text/html"]
+    assert "<th>accuracy</th>" in result and "Validation accuracy</figcaption>" in result
     assert read_summary(tmp_path / "run")["metrics"]["accuracy"] > 0.9
     assert len(read_table(tmp_path / "predictions.csv")) == 160

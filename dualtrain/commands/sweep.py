@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dualtrain.backends.eager.restarting import first_start
+from dualtrain.backends.processes.signals import stopping_the_cell
 from dualtrain.commands.doctor.checkup import warn_of_faults
 from dualtrain.console import speaks_for_all, tell
 from dualtrain.dataframes import Tabular
@@ -85,6 +86,7 @@ class _Entrant:
     scores: dict[str, float] = field(default_factory=dict)
 
 
+@stopping_the_cell()
 @naming_plugin_lines()
 def sweep(
     recipe: RecipeLike,

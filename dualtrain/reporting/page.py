@@ -15,7 +15,10 @@ from dualtrain.reporting.charts import COLOURS, Line, line_chart
 from dualtrain.reporting.standings import Standings
 from dualtrain.units import format_bytes, format_figure, format_seconds
 
+Log = list[dict[str, Any]]
+"""The rows of a run's metrics.jsonl."""
 _MOST_POINTS = 1000
+_OF_THE_OPTIMIZER = {"Learning rate": [("train", "lr")], "Gradient norm": [("train", "grad_norm")]}
 _CURVES = {
     "roc": ("ROC: the share of positives found", "the share of negatives taken for positive"),
     "precision": ("Precision", "recall"),
@@ -29,7 +32,7 @@ class RunRecord:
     settings: dict[str, Any]
     summary: dict[str, Any]
     plan: dict[str, Any]
-    rows: list[dict[str, Any]]
+    rows: Log
     review: dict[str, Any]
 
 
@@ -71,6 +74,7 @@ def render(runs: list[RunRecord], wholes: Sequence[AllFolds] = (), standings: St
     environment.filters |= {"bytes": format_bytes, "seconds": format_seconds, "figure": format_figure}
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
     colours = [colour for colour, _ in zip(cycle(COLOURS), runs)]
+    logs = [run.rows for run in runs]
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     return "<!doctype html>" + template.render(
         runs=[
@@ -78,7 +82,7 @@ def render(runs: list[RunRecord], wholes: Sequence[AllFolds] = (), standings: St
         ],
         metrics=list(dict.fromkeys(name for run in runs for name in run.summary.get("metrics", {}))),
         differing=[key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)],
-        charts=_charts(runs, colours),
+        charts=score_charts(logs) | _charts(logs, _OF_THE_OPTIMIZER),
         wholes=wholes,
         standings=standings,
         curves=_curves,
@@ -86,18 +90,22 @@ def render(runs: list[RunRecord], wholes: Sequence[AllFolds] = (), standings: St
     )
 
 
-def _charts(runs: list[RunRecord], colours: list[str]) -> dict[str, str]:
-    names = dict.fromkeys(name for run in runs for row in run.rows if row["kind"] == "validation" for name in row)
+def score_charts(logs: list[Log]) -> dict[str, str]:
+    """The loss and each validation metric by epoch, with a colour for each run."""
+    names = dict.fromkeys(name for log in logs for row in log if row["kind"] == "validation" for name in row)
     series = {"Loss: training, and validation with dots": [("train", "loss"), ("validation", "loss")]}
     series |= {
         f"Validation {name}": [("validation", name)]
         for name in names
         if name not in ("step", "kind", "epoch", "loss", "threshold")
     }
-    series |= {"Learning rate": [("train", "lr")], "Gradient norm": [("train", "grad_norm")]}
+    return _charts(logs, series)
+
+
+def _charts(logs: list[Log], series: dict[str, list[tuple[str, str]]]) -> dict[str, str]:
     charts = {}
     for title, parts in series.items():
-        lines = [_line(run, *part, colour) for run, colour in zip(runs, colours, strict=True) for part in parts]
+        lines = [_line(log, *part, colour) for log, colour in zip(logs, cycle(COLOURS)) for part in parts]
         charts[title] = _svg([line for line in lines if line.x], "epoch")
     return charts
 
@@ -118,7 +126,7 @@ def _svg(lines: list[Line], x_label: str) -> str:
     return base64.b64encode(svg.getvalue()).decode()
 
 
-def _line(run: RunRecord, kind: str, name: str, colour: str) -> Line:
-    rows = [row for row in run.rows if row["kind"] == kind and row.get(name) is not None]
+def _line(log: Log, kind: str, name: str, colour: str) -> Line:
+    rows = [row for row in log if row["kind"] == kind and row.get(name) is not None]
     rows = rows[:: 1 + len(rows) // _MOST_POINTS]
     return Line([row["epoch"] for row in rows], [row[name] for row in rows], colour, dotted=kind == "validation")

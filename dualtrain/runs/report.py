@@ -7,7 +7,7 @@ from typing import Any
 from dualtrain.console import warn
 from dualtrain.errors import UserError
 from dualtrain.recipe.comparison import learning_settings
-from dualtrain.reporting.page import AllFolds, RunRecord, render
+from dualtrain.reporting.page import AllFolds, RunRecord, render, score_charts
 from dualtrain.reporting.standings import Standings
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.metrics_log import MetricsLog
@@ -35,6 +35,12 @@ def write_report(
         for folder, summary in runs
     ]
     write_text(path, render(records, wholes, standings), KIND)
+
+
+def training_curves(folders: list[RunFolder]) -> dict[str, str]:
+    """The report's charts of the loss and of each metric, by title, as SVG in base 64."""
+    logs = [rows for folder in folders if (rows := MetricsLog(folder.metrics_file).rows())]
+    return score_charts(logs) if logs else {}
 
 
 def read_if_there(folder: RunFolder, path: Path) -> dict[str, Any]:

@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from dualtrain.system.notebooks import in_notebook
+
 SUPERVISED = "DUALTRAIN_SUPERVISED"
 """Set in the processes that dualtrain starts."""
 _ECHO_SECONDS = 3.0  # Launchers forward what they receive, so one Ctrl-C may arrive twice.
 _POLL_SECONDS = 0.2
 _LISTENING: list[threading.Event] = []
 """The event of the outermost `stop_requests`. Like a signal's handler, it is one for the process."""
+_INTERRUPTED = threading.Event()
+"""Set when `stop_requests` takes a Ctrl-C or a notebook's stop button for a request."""
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -36,6 +40,8 @@ def stop_requests(quiet: bool = False) -> Iterator[threading.Event]:
 
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal first
+        if number == signal.SIGINT:
+            _INTERRUPTED.set()
         if first is None:
             first = time.monotonic()
             requested.set()
@@ -54,6 +60,15 @@ def stop_requests(quiet: bool = False) -> Iterator[threading.Event]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def stopping_the_cell() -> Iterator[None]:
+    """In a notebook, raise the stop button's KeyboardInterrupt once the run is saved, so that a loop ends too."""
+    _INTERRUPTED.clear()
+    yield
+    if _INTERRUPTED.is_set() and in_notebook():
+        raise KeyboardInterrupt("Training stopped, and its progress is saved. Run the cell again to go on.")
 
 
 def exit_with_launcher(launcher_pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
