@@ -38,6 +38,7 @@ nav:
       - Read TFRecords, tars and buckets: sources.md
       - Split for validation: validation.md
       - Choose a task and its metrics: tasks.md
+      - Take the defaults, or give it hours: defaults.md
       - Set the batch, learning rate and stages: training.md
       - Augment: augmenting.md
       - Start from pretrained weights: weights.md

@@ -9,27 +9,19 @@
 data:
   path: shards/mine
   label: label               # The column that holds the class.
-  fit: pad                   # Keeps the whole image. Or crop, stretch.
   # The data's own split is used. Without one, a fifth is held out, with each patient and each copy on one side.
   # To choose it yourself, add `validation: {column: split, value: val}` or `validation: {folds: 5, fold: all}`.
 
 model:
-  name: resnet18.a1_in1k     # Any timm model, such as efficientnet_b2.ra_in1k.
+  name: convnext_tiny.fb_in22k_ft_in1k  # Any timm model, such as efficientnet_b2.ra_in1k.
   pretrained: true           # Downloaded on first use.
 
 augment:
-  crop_scale: [0.6, 1.0]
-  flip: horizontal           # `both` where there is no up, `none` where left and right differ.
+  flip: none                 # `horizontal` if a mirror image has the same label, `both` if there is no up either.
 
 train:
-  image_size: 512            # Pack a little larger than this, so that crops keep their detail.
-  batch_size: 32             # Over all devices. It is accumulated where it does not fit at once.
-  epochs: 10
-  optimizer: adamw
-  lr: 2e-3                   # Suits this model. Most others want less, such as 3e-4.
-  weight_decay: 0.05
-  warmup_epochs: 1
-  label_smoothing: 0.1
+  epochs: 10                 # You can raise it later, and the run goes on.
+  # The image size, the batch and the learning rates are chosen for the data and the model, and printed.
 
 run:
   dir: runs/mine             # The same command again resumes it. Give each experiment its own.

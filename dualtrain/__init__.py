@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from dualtrain.commands.find_lr import find_lr as find_lr
     from dualtrain.commands.fit_memory import MemoryPlan as MemoryPlan
     from dualtrain.commands.fit_memory import fit_memory as fit_memory
-    from dualtrain.commands.init import init as init
+    from dualtrain.commands.init.recipe_file import init as init
     from dualtrain.commands.inspect.summary import InspectResult as InspectResult
     from dualtrain.commands.inspect.summary import inspect as inspect
     from dualtrain.commands.load import Predictor as Predictor
@@ -84,7 +84,7 @@ _EXPORTS = {
     "commands.explain": ("explain", "ExplainResult", "HeatMap"),
     "commands.load": ("load", "Predictor"),
     "commands.export": ("export", "ExportResult"),
-    "commands.init": ("init",),
+    "commands.init.recipe_file": ("init",),
     "commands.train": ("train", "RunResult"),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -20,6 +20,7 @@ _DEFAULTS_OF_VERSION_3: dict[str, Any] = {
     "train.image_size": [224, 224],
     "train.batch_size": 32,
     "train.balance": 0,
+    "train.schedule": "cosine",
 }
 """Of the keys whose default has changed since, or is now chosen from the data."""
 _WORDS_TAKEN_AS_TRUE = ("true", "yes", "on", "false", "no", "off")
@@ -43,8 +44,11 @@ def migrate_run(record: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
 
 
 def migrate_checkpoint(outline: dict[str, Any]) -> dict[str, Any]:
-    """The JSON beside a checkpoint's tensors. Version 1 did not follow the gradient's norm."""
-    return outline | {"progress": {"largest_grad_norm": None} | outline.get("progress", {})}
+    """The JSON beside a checkpoint's tensors.
+
+    Version 1 did not follow the gradient's norm. Up to version 3, no schedule allowed more epochs later.
+    """
+    return {"before_decay": False} | outline | {"progress": {"largest_grad_norm": None} | outline.get("progress", {})}
 
 
 def migrate_features(table: Any) -> Any:

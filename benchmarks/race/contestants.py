@@ -71,7 +71,9 @@ def dualtrain(heat: Heat) -> Commands:
             "epochs": workload.epochs,
             "lr": LR,
             "weight_decay": WEIGHT_DECAY,
+            "schedule": "cosine",
             "warmup_epochs": 1,
+            "clip_grad": None,
             "label_smoothing": SMOOTHING,
         },
         "hardware": {

@@ -68,9 +68,13 @@ def init(
     source: Annotated[str, typer.Argument(metavar="SHARDS|NAME", help="Packed data, or a shipped recipe's name.")],
     out: Annotated[str, typer.Option(help="The recipe to write.")] = "recipe.yaml",
     label: Annotated[str | None, typer.Option(help="The column to learn.")] = None,
+    hours: Annotated[float | None, typer.Option(help="Choose the model, size and epochs to fit this time.")] = None,
+    target: Annotated[
+        str | None, typer.Option(help="The hardware for --hours, such as t4. By default, this machine is timed.")
+    ] = None,
 ) -> None:
     """Write a commented recipe to start from."""
-    print(f"Wrote {dualtrain.init(source, out, label=label)}.")
+    print(f"Wrote {dualtrain.init(source, out, label=label, hours=hours, target=target)}.")
 
 
 @app.command()

@@ -4,16 +4,16 @@ from typing import Literal
 
 from pydantic import Field
 
-from dualtrain.recipe.section import Section
+from dualtrain.recipe.section import Section, chosen
 from dualtrain.recipe.values import Chance, NamedList, ShareRange
 
 MOST_BOXES = 8
 
 
 class Augment(Section):
-    crop_scale: ShareRange = Field(
+    crop_scale: ShareRange = chosen(
         (1.0, 1.0),
-        description="A random crop keeps this share of the area, and changes the aspect ratio by up to 4:3.",
+        "A random crop keeps this share of the area, and changes the aspect ratio by up to 4:3.",
     )
     flip: Literal["none", "horizontal", "vertical", "both"] = Field(
         "none", description="Mirror half of the images along these axes."

@@ -62,6 +62,7 @@ def ineffective_keys(recipe: Recipe) -> Iterator[str]:
         ("model.init_ema", model.init_from is None, "there is no model.init_from"),
         ("train.step_at train.step_factor", train.schedule != "step", "train.schedule is not step"),
         ("train.step_at", train.schedule == "step" and train.step_factor == 1, "train.step_factor is 1"),
+        ("train.decay_share", train.schedule != "wsd", "train.schedule is not wsd"),
         ("train.cycle_momentum", train.schedule != "one_cycle", "train.schedule is not one_cycle"),
         ("train.schedule_per_stage", len(recipe.stages) < 2, "there is only one stage"),
         (

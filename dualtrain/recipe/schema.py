@@ -44,7 +44,7 @@ MAX_VIEWS = 256
 DEFAULT_FOLDS = 5
 Fit = Literal["pad", "stretch", "crop"]
 Precision = Literal["bf16", "fp16", "fp32"]
-SCHEDULES = ("cosine", "constant", "step", "one_cycle")
+SCHEDULES = ("wsd", "cosine", "constant", "step", "one_cycle")
 
 
 class Validation(Section):
@@ -157,9 +157,9 @@ class Data(Section):
     inputs: NameList = Field([], description="Columns that the model gets beside the image, such as `[age, sex]`.")
     categorical: NameList = Field([], description="Those of `inputs` whose numbers stand for categories.")
     fraction: Share = Field(1.0, description="Use only this share, stratified and in whole groups, for a quick trial.")
-    fit: Fit = Field(
+    fit: Fit = chosen(
         "pad",
-        description="How another aspect ratio fills the frame: `pad` with black, `stretch`, or `crop` the centre.",
+        "How another aspect ratio fills the frame: `pad` with black, `stretch`, or `crop` the centre.",
     )
     validation: Validation | None = chosen(
         Validation(), "The [samples held out](validation.md). With `null`, nothing is validated."
@@ -253,27 +253,33 @@ class Train(Section):
         description="Images that share BatchNorm statistics. `auto` is the largest divisor of the batch up "
         "to 32 at 512 px, falling with the area to 8 at 1024 px.",
     )
-    epochs: int = Field(10, ge=1, le=MAX_COUNT, description="Passes over the training samples.")
+    epochs: int = Field(
+        10,
+        ge=1,
+        le=MAX_COUNT,
+        description="Passes over the training samples. You can [raise it later](resuming.md#more-epochs-later).",
+    )
     optimizer: Name = Field("adamw", description="A timm optimizer, or a plugin's.")
     optimizer_args: Arguments = Field({}, description="Passed to the optimizer, such as `{eps: 1e-6}`.")
-    lr: float = Field(1e-3, gt=0, description="The learning rate after warm-up.")
+    lr: float = chosen(1e-3, "The learning rate after warm-up.", gt=0)
     weight_decay: float = Field(0.01, ge=0, description="Not applied to biases and normalisation layers.")
     layer_decay: Share | None = Field(None, description="Each layer's learning rate is this share of the next one's.")
-    lr_scale: dict[Name, PositiveFloat] = Field(
+    lr_scale: dict[Name, PositiveFloat] = chosen(
         {},
-        description="[Learning rate factors](training.md#a-learning-rate-for-each-layer), as in `{backbone: 0.1}`.",
+        "[Learning rate factors](training.md#a-learning-rate-for-each-layer), as in `{backbone: 0.1}`.",
     )
     schedule: Named = Field(
-        "cosine",
-        description="The [learning rate](training.md#learning-rate-schedules) after warm-up: `cosine`, `constant`, "
-        "`step`, `one_cycle`, or a plugin's.",
+        "wsd",
+        description="The [learning rate's course](training.md#learning-rate-schedules): `wsd` (warm-up, stable, "
+        "decay), `cosine`, `constant`, `step`, `one_cycle`, or a plugin's.",
     )
+    decay_share: Share = Field(0.4, description="The last share of the epochs, over which `wsd` falls to 0.")
     schedule_per_stage: bool = Field(False, description="Start warm-up and schedule afresh in each stage.")
     step_at: list[Share] = Field([0.6, 0.85], description="The shares of the epochs after which `step` falls.")
     step_factor: Share = Field(0.1, description="What it multiplies the learning rate by.")
     cycle_momentum: ShareRange = Field((0.85, 0.95), description="`one_cycle`'s momentum at its peak, and at its ends.")
-    warmup_epochs: float = Field(0, ge=0, description="The learning rate rises linearly over these epochs.")
-    clip_grad: float | None = Field(None, gt=0, description="The largest norm of the whole gradient.")
+    warmup_epochs: float = chosen(0, "The learning rate rises linearly over these epochs.", ge=0)
+    clip_grad: float | None = chosen(None, "The largest norm of the whole gradient.", gt=0)
     label_smoothing: float = Field(0, ge=0, lt=1, description="The share of the target spread over classes.")
     freeze: Freeze = Field(
         0,
@@ -399,7 +405,9 @@ class Run(Section):
     resume_from: Name | None = Field(None, description="An earlier run folder to continue. It is only read.")
     checkpoint_every: Duration = Field("10m", description="Time between checkpoints.")
     keep_checkpoints: int = Field(2, ge=1, le=MAX_STEP, description="Recent checkpoints kept, beside the best one.")
-    drop_checkpoints: bool = Field(False, description="Delete the checkpoints once the run has finished.")
+    drop_checkpoints: bool = Field(
+        False, description="Delete the checkpoints once the run has finished. It can then not be given more epochs."
+    )
     edited_plugins: Literal["refuse", "accept"] = Field(
         "refuse", description="What a resume does if a [plugin](plugins.md#resuming) has been edited since."
     )
@@ -451,7 +459,10 @@ class Recipe(Section):
     def _consistent(self) -> "Recipe":
         train, kind, stages = self.train, self.task.kind, self.stage_recipes()
         if (epochs := sum(stage.train.epochs for stage in stages)) != train.epochs:
-            raise ValueError(f"the stages add up to {epochs} epochs, and train.epochs is {train.epochs}: remove it")
+            raise ValueError(
+                f"the stages add up to {epochs} epochs, and train.epochs is {train.epochs}: remove it. To train for "
+                f"longer, raise stages.{len(stages) - 1}.epochs"
+            )
         for stage in stages:
             if stage.augment.quarter_turns and len(set(stage.train.image_size)) > 1:
                 raise ValueError("augment.quarter_turns needs a square train.image_size")

@@ -13,7 +13,7 @@ from dualtrain.errors import UserError, shortened
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.loading import as_yaml
 from dualtrain.recipe.schema import Recipe
-from dualtrain.resolving import split_defaults, task_defaults
+from dualtrain.resolving import split_defaults, task_defaults, training_defaults
 from dualtrain.resolving.draft import Draft, leaves
 from dualtrain.runs.folder import Resolution, RunFolder
 from dualtrain.runs.lineage_file import ancestors_of
@@ -70,11 +70,12 @@ def resolve(recipe: Recipe, *, resumes: bool = False, learns: bool = True) -> Re
         task_defaults.settle_table(draft, opened.images(draft.recipe))
     task_defaults.choose_views(draft, opened.images(draft.recipe))
     dataset = opened.samples(draft.recipe)
-    task_defaults.choose_image_size(draft, dataset)
+    training_defaults.choose_input(draft, dataset)
     if learns:
         task_defaults.choose_task(draft, dataset)
         split_defaults.choose_validation(draft, dataset)
-        task_defaults.choose_batch(draft, dataset)
+        training_defaults.choose_batch(draft, dataset)
+        training_defaults.choose_fine_tuning(draft)
     return Resolved(draft.recipe, dataset, begun or Resolution(given, draft.reasons), begun is not None)
 
 

@@ -1,7 +1,5 @@
-"""Choosing the label, the task, the views, and the sizes of the input and the batch."""
+"""Choosing the label, the task and the views."""
 
-import re
-from contextlib import suppress
 from functools import cache, partial
 
 import numpy as np
@@ -12,7 +10,6 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.tables.cells import categories
 from dualtrain.errors import UserError, quoted
-from dualtrain.plugins import registered
 from dualtrain.recipe.schema import Recipe, Views
 from dualtrain.resolving.draft import Draft
 from dualtrain.runs.lineage_file import parent_run
@@ -21,7 +18,6 @@ from dualtrain.tasks.guessing import guess_kind, suits_the_recipe
 from dualtrain.tasks.kinds import task_type
 
 _LABELS = ("label", "target", "class", "category", "labels", "tags")
-_LARGEST_SIDE = 1024
 _CORRECTED_SHARE = 0.25
 """A table that has rows for more of the images was probably meant to have them for all."""
 
@@ -83,17 +79,6 @@ def choose_views(draft: Draft, images: Dataset) -> None:
             draft.choose("model.view_pool", "attention", "A few of a sample's images may hold the answer.")
 
 
-def choose_image_size(draft: Draft, dataset: Dataset) -> None:
-    recipe = draft.recipe
-    if not draft.leaves_out("train.image_size") or (recipe.stages and all(each.image_size for each in recipe.stages)):
-        return
-    sizes = dataset.shapes.all_sizes.reshape(-1, 2)
-    usual, step = int(np.median(sizes[sizes[:, 0] > 0].max(1))), _size_step(recipe.model.name)
-    limit = f", and the default is at most {_LARGEST_SIDE}" if usual > _LARGEST_SIDE else ""
-    reason = f"The images' longer side is usually {usual:,} px{limit}. Half the size is four times as fast."
-    draft.choose("train.image_size", max(1, min(usual, _LARGEST_SIDE) // step) * step, reason)
-
-
 def choose_task(draft: Draft, dataset: Dataset) -> None:
     recipe = draft.recipe
     if not isinstance(label := recipe.data.label, str):
@@ -116,26 +101,6 @@ def choose_task(draft: Draft, dataset: Dataset) -> None:
     for key, value, reason in task_type(draft.recipe.task.kind).defaults(draft.recipe, counts, parent):
         if draft.leaves_out(key):
             draft.choose(key, value, reason)
-
-
-def choose_batch(draft: Draft, dataset: Dataset) -> None:
-    samples = round(len(dataset) * draft.recipe.data.fraction)
-    size, norm_batch = 32 if samples >= 128 else 8, draft.recipe.train.norm_batch
-    if draft.leaves_out("train.batch_size") and (norm_batch == "auto" or size % norm_batch == 0):
-        draft.choose("train.batch_size", size, f"For {samples:,} samples. It is accumulated where it does not fit.")
-
-
-def _size_step(model: str) -> int:
-    """What the model's input must be a multiple of."""
-    if patch := re.search(r"patch(\d+)", model):
-        return int(patch[1]) if 32 % int(patch[1]) else 32
-    from timm.models import get_pretrained_cfg, is_model
-
-    with suppress(RuntimeError, ValueError):
-        config = get_pretrained_cfg(model) if is_model(model) and not registered("model", model) else None
-        if config is not None and config.fixed_input_size:  # Its windows must tile each feature map.
-            return max(config.input_size[1:])
-    return 32
 
 
 def _parents_task(recipe: Recipe, dataset: Dataset) -> Task | None:

@@ -1,12 +1,13 @@
 """Checkpoints: one safetensors file each, written in the background and checked when read."""
 
 import json
+import math
 import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,11 @@ from torch import Tensor
 from dualtrain.console import warn
 from dualtrain.errors import UserError
 from dualtrain.migrations import migrate_checkpoint
-from dualtrain.runs.folder import list_checkpoints
+from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.system.outputs import Written
 from dualtrain.units import format_bytes
 
-FORMAT, VERSION = "dualtrain-checkpoint", 3
+FORMAT, VERSION = "dualtrain-checkpoint", 4
 _ASSUMED_BYTES_PER_SECOND = 100e6
 
 
@@ -107,6 +108,25 @@ def read_newest(folder: Path, run_id: str | None = None) -> Snapshot | None:
     return None
 
 
+def steps_to_extend_from(folder: Path, last: float = math.inf) -> list[int]:
+    """The checkpoints that a longer run would go on with: the newest from before the decay, after its best one."""
+    present = {step: path for step, path in list_checkpoints(folder).items() if step <= last}
+    for step, path in reversed(present.items()):
+        with suppress(SafetensorError, OSError, KeyError, TypeError, ValueError), safe_open(path, "pt") as file:
+            outline = migrate_checkpoint(json.loads(file.metadata()["outline"]))
+            if outline["before_decay"]:
+                return sorted({outline["progress"]["best_step"], step} & present.keys())
+    return []
+
+
+def copy_unmarked(path: Path, folder: RunFolder) -> None:
+    """Copy a checkpoint into a run without the mark of its own run, since a run of another length shares it."""
+    with suppress(ValueError):  # A damaged best checkpoint is reported if it is ever needed.
+        tensors, metadata = read_tensors(path)
+        metadata.pop("run", None)
+        save_tensors(folder.checkpoints / path.name, tensors, metadata, folder.path)
+
+
 class CheckpointWriter:
     def __init__(
         self,
@@ -128,8 +148,8 @@ class CheckpointWriter:
         self._pending: Future[None] | None = None
 
     def check_space(self) -> None:
-        # The recent ones, the best, and the one being written; the final weights come on top.
-        count = self._keep + 2
+        # The recent ones, the best, two from before the decay, and the one being written. Final weights come on top.
+        count = self._keep + 4
         needed = (max(1, count - len(list_checkpoints(self._folder))) + 0.5) * self._state_bytes
         free = shutil.disk_usage(self._folder.parent).free
         if needed > free:
@@ -145,7 +165,9 @@ class CheckpointWriter:
         self.wait()
         return time.monotonic() - self._last_saved >= self._interval_seconds
 
-    def save(self, snapshot: Snapshot) -> None:
+    def save(self, snapshot: Snapshot, before_decay: bool = False) -> None:
+        """The newest checkpoint that is `before_decay` is kept, so that the run can be given more epochs."""
+        snapshot = Snapshot(snapshot.tensors, snapshot.outline | {"before_decay": before_decay})
         self.wait()
         self._last_saved = time.monotonic()
         self._pending = self._thread.submit(self._write, snapshot)
@@ -172,7 +194,7 @@ class CheckpointWriter:
         # Files of later steps are damaged ones that the resume passed over; they count for nothing.
         present = list_checkpoints(self._folder)
         kept = {best_step, *[other for other in present if other <= step][-self._keep :]}
-        for other in present.keys() - kept:
+        for other in present.keys() - kept - set(steps_to_extend_from(self._folder, step)):
             Written(self._folder.parent).remove(present[other])
         self._publish()
         self.save_seconds = max(self.save_seconds, time.monotonic() - started)

@@ -7,7 +7,9 @@ from typing import Any
 
 from dualtrain.console import say, warn
 from dualtrain.errors import UserError
+from dualtrain.runs.checkpoints import steps_to_extend_from
 from dualtrain.runs.continuing import Intent, check_continues
+from dualtrain.runs.extending import carry_before_decay, is_shorter, rewind
 from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.mirror import WRITTEN, Mirror
 from dualtrain.runs.repairing import damaged_results, marked_run_ids
@@ -34,7 +36,7 @@ class Claim:
             self._resources.enter_context(folder.claimed())
             mirror.fetch_all()
         self._check(folder)
-        summary = _whole_summary(folder, validated)
+        summary = None if is_shorter(folder, self._recipe) else _whole_summary(folder, validated)
         if not summary or (run.drop_checkpoints and folder.newest_step() >= 0):
             earlier = None if summary else self._earlier_folder(folder)
             if mirror:
@@ -43,6 +45,10 @@ class Claim:
             else:
                 self._resources.enter_context(folder.claimed())
                 check_continues(folder, self._intent)  # Again, now that nobody else can change it.
+            if is_shorter(folder, self._recipe):
+                say(f"Extending {folder.address} to {self._recipe.train.epochs} epochs.")
+                rewind(folder)
+                self._intent.begin(folder, self._intent.digest)
             if self._go_on_from(earlier, folder):
                 summary = _whole_summary(folder, validated)
         if summary:
@@ -69,10 +75,18 @@ class Claim:
         check_continues(folder, self._intent)
 
     def _go_on_from(self, earlier: RunFolder | None, folder: RunFolder) -> bool:
-        if earlier is None or not (earlier.finished_summary() or earlier.newest_step() > folder.newest_step()):
+        if earlier is None:
             return False
-        self._intent.begin(folder, earlier.run_id())
-        _carry(earlier, folder)
+        if is_shorter(earlier, self._recipe):
+            if max(steps_to_extend_from(earlier.checkpoints), default=-1) <= folder.newest_step():
+                return False
+            self._intent.begin(folder, self._intent.digest)
+            carry_before_decay(earlier, folder)
+        elif earlier.finished_summary() or earlier.newest_step() > folder.newest_step():
+            self._intent.begin(folder, earlier.run_id())
+            _carry(earlier, folder)
+        else:
+            return False
         folder.publish()
         return True
 

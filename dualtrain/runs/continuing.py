@@ -15,6 +15,7 @@ from dualtrain.models.origins import origin_of
 from dualtrain.recipe.comparison import differences, learning_settings
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.card import DataCard
+from dualtrain.runs.extending import check_extendable, is_shorter
 from dualtrain.runs.folder import Resolution, RunFolder
 from dualtrain.runs.lineage_file import read_lineage, write_lineage
 from dualtrain.tasks.encoding import Encoding
@@ -50,7 +51,7 @@ class Intent:
 
 
 def check_continues(folder: RunFolder, intent: Intent) -> None:
-    """Refuse a folder that holds anything but an earlier part of this same run."""
+    """Refuse a folder that holds anything but an earlier part of this same run, or this run with fewer epochs."""
     if folder.folds():
         raise UserError(f"{folder.address} holds a run of all folds. Set data.validation.fold=all, or a new run.dir.")
     if not folder.is_run():
@@ -62,6 +63,8 @@ def check_continues(folder: RunFolder, intent: Intent) -> None:
         return
     saved, card = folder.card(), intent.card
     changes = list(differences(learning_settings(folder.recipe()), learning_settings(intent.recipe)))
+    if is_longer := is_shorter(folder, intent.recipe):
+        changes = []
     if saved.fingerprint != card.fingerprint:
         changes.append(f"data.path holds other images or labels ({saved.samples} samples then, {card.samples} now)")
     elif not changes and saved.split_fingerprint != card.split_fingerprint:
@@ -74,6 +77,8 @@ def check_continues(folder: RunFolder, intent: Intent) -> None:
         raise UserError(
             f"{folder.address} holds another run: {'; '.join(changes)}. Undo that, or set a new run.dir.{start}"
         )
+    if is_longer:
+        check_extendable(folder)
     if (
         has_weights
         and intent.recipe.run.edited_plugins == "refuse"

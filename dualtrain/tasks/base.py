@@ -100,6 +100,8 @@ class Task(ABC):
     """Whether it has one score for each name, so that samples can be pooled and runs blended."""
     uses_gallery: ClassVar[bool] = False
     """Whether its scores come from comparing a sample's features with a `Gallery`, and not from the model's outputs."""
+    survives_cropping: ClassVar[bool] = True
+    """Whether a mild crop leaves its labels true. It may change a count or a size."""
     threshold_range: ClassVar[tuple[int, int] | None] = None
     """What `--threshold` may be. None if its predictions take no threshold."""
     default_threshold: ClassVar[float | None] = 0.5

@@ -21,6 +21,7 @@ from dualtrain.recipe.schema import Recipe
 from dualtrain.reporting.page import AllFolds
 from dualtrain.resolving.resolver import Resolved
 from dualtrain.runs.continuing import check_continues
+from dualtrain.runs.extending import is_shorter
 from dualtrain.runs.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder, list_checkpoints
 from dualtrain.runs.metrics_log import nulled
 from dualtrain.runs.mirror import in_turn, put
@@ -187,6 +188,8 @@ def _finished_summary(job: Job) -> dict[str, Any] | None:
     """Of a fold that another task or command has trained. It is refused if that was with another recipe."""
     folder = readable(job.recipe.run.dir, lambda each: [each.summary_file])
     if summary := folder.finished_summary():
+        if is_shorter(folder, job.recipe):
+            return None
         check_continues(folder, job.intent)
     return summary
 

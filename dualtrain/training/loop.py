@@ -57,7 +57,7 @@ class Loop:
             if not self._log(result):
                 continue  # A lazy device is read only now and then, and nothing is decided in between.
             is_best = self._validate_if_due()
-            if is_best or self._checkpoint_is_due():
+            if is_best or progress.step == self.schedule.decay_start or self._checkpoint_is_due():
                 self._save()
         if self._is_finished():
             self.divergence.check_last_steps()
@@ -147,4 +147,4 @@ class Loop:
                 if self.divergence.is_sound(
                     {name.removeprefix("model/"): each for name, each in snapshot.tensors.items()}
                 ):
-                    self.checkpoints.save(snapshot)
+                    self.checkpoints.save(snapshot, self.schedule.is_before_decay(self.state.progress.step))

@@ -58,7 +58,8 @@ class Monitor:
         self._waited += waited
         step, run = self._progress.step, self._recipe.run
         logs = step == 1 or step % run.log_every == 0 or self._schedule.ends_epoch(step)
-        if not (reads_are_free or logs or step == run.stop_at_step or step == self._first_step + 1):
+        decides = step in (run.stop_at_step, self._first_step + 1, self._schedule.decay_start)
+        if not (reads_are_free or logs or decides):
             return None
         outcomes, self._unread = [unread.read() for unread in self._unread], []
         for number, outcome in enumerate(outcomes, step - len(outcomes) + 1):

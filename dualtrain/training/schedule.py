@@ -4,12 +4,13 @@ import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from itertools import accumulate
 from numbers import Real
 
 from dualtrain.errors import UserError
 from dualtrain.plugins import bound
-from dualtrain.recipe.phases import phases
+from dualtrain.recipe.phases import Phase, phases
 from dualtrain.recipe.schema import SCHEDULES, Recipe
 
 _CYCLE_RISE, _CYCLE_START = 0.3, 1 / 25
@@ -52,11 +53,22 @@ class Schedule:
     def ends_epoch(self, step: int) -> bool:
         return step > 0 and self.epochs(step).denominator == 1
 
+    @cached_property
+    def decay_start(self) -> int | None:
+        """With `wsd`, the steps that a run of more epochs would take in just the same way. Otherwise None."""
+        if self._train.schedule != "wsd":
+            return None
+        span = self._span(self.phases[-1])
+        return bisect_right(range(self.total_steps), span.stop - self._decay_epochs(span), key=self.epochs) - 1
+
+    def is_before_decay(self, step: int) -> bool:
+        return self.decay_start is not None and step <= self.decay_start
+
     def pace(self, step: int) -> Pace:
         """The learning rate after `step` completed steps. It is never 0, so no step is wasted."""
         train, index = self._train, self.phase_at(step)
         phase, steps, epoch = self.phases[index], self._steps_per_epoch[index], math.floor(self.epochs(step))
-        span = phase.stage_epochs if train.schedule_per_stage else range(train.epochs)
+        span = self._span(phase)
         now, peak = self.epochs(step) - span.start, phase.recipe.train.lr
         cycles = train.schedule == "one_cycle"
         rise = train.warmup_epochs or cycles * _CYCLE_RISE * len(span)
@@ -70,10 +82,21 @@ class Schedule:
             factor = height = train.step_factor ** sum(now >= round(at * len(span), 9) for at in train.step_at)
         elif train.schedule not in SCHEDULES:
             factor = height = _by_plugin(train.schedule, float((now - warm) / (len(span) - warm)))
+        elif train.schedule in ("constant", "wsd"):
+            factor = height = 1
         else:
-            factor = height = 1 if train.schedule == "constant" else _falling(float((now - warm) / (len(span) - warm)))
+            factor = height = _falling(float((now - warm) / (len(span) - warm)))
+        if train.schedule == "wsd":  # In a short run, the decay may overlap the warm-up.
+            factor *= min(1.0, float((len(span) - now) / self._decay_epochs(span)))
         low, high = train.cycle_momentum
         return Pace(peak * factor, high - (high - low) * height if cycles else None, epoch)
+
+    def _span(self, phase: Phase) -> range:
+        """The epochs over which the schedule runs its course."""
+        return phase.stage_epochs if self._train.schedule_per_stage else range(self._train.epochs)
+
+    def _decay_epochs(self, span: range) -> Fraction:
+        return Fraction(str(self._train.decay_share)) * len(span)
 
 
 def _by_plugin(name: str, share: float) -> float:

@@ -23,6 +23,7 @@ from dualtrain.planning.planner import choose_phases, whole_plan
 from dualtrain.plugin_guard import with_plugins
 from dualtrain.recipe.schema import Hardware
 from dualtrain.reporting.display import Board
+from dualtrain.runs.extending import is_shorter
 from dualtrain.runs.reading import readable
 from dualtrain.system.heap import release_memory
 from dualtrain.system.host_budget import host_budget_bytes
@@ -164,7 +165,8 @@ def _one_device(launcher: Launcher) -> EagerLauncher:
 
 
 def _is_finished(job: Job) -> bool:
-    return readable(job.recipe.run.dir, lambda each: [each.summary_file]).finished_summary() is not None
+    folder = readable(job.recipe.run.dir, lambda each: [each.summary_file])
+    return folder.finished_summary() is not None and not is_shorter(folder, job.recipe)
 
 
 def _train_if_it_suits(devices: int, runs: int, job: Job, deadline: float | None, backend: Backend) -> Summary | None:

@@ -1,6 +1,7 @@
 """Bringing all replicas to one state. Only rank 0 reads weights and checkpoints, so no disk need be shared."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.backends.protocol import Backend
 from dualtrain.errors import UserError, quoted
 from dualtrain.models.freezing import set_frozen
+from dualtrain.models.heads import task_head
 from dualtrain.models.lora import keep_updates
 from dualtrain.models.network import place_model
 from dualtrain.models.optimizers import build_optimizer
@@ -19,6 +21,8 @@ from dualtrain.runs.initial_weights import load_initial_weights
 from dualtrain.training.ema import ModelEma
 from dualtrain.training.state import State
 
+_CLASSIFIER_SPREAD = 1e-3
+
 
 def initial_state(backend: Backend, phase_models: list[PhaseModel], snapshot: Snapshot | None) -> State:
     """The state of rank 0's `snapshot`, or of step 0 if it has none."""
@@ -28,6 +32,8 @@ def initial_state(backend: Backend, phase_models: list[PhaseModel], snapshot: Sn
     model = first.build(backend.traits, pretrained)
     if settings.pretrained and snapshot is None and registered("model", settings.name):
         on_writer(backend, partial(_check_frozen, model, first))
+    if (settings.pretrained or settings.init_from) and snapshot is None and not registered("model", settings.name):
+        _shrink_classifier(model)
     if settings.init_from and snapshot is None:
         stated, classes = bool(settings.mean or settings.std or first.encoding.scales), first.encoding.main.names
         on_writer(backend, partial(load_initial_weights, model, settings.init_from, classes, settings.init_ema, stated))
@@ -41,6 +47,19 @@ def initial_state(backend: Backend, phase_models: list[PhaseModel], snapshot: Sn
         state.restore(snapshot)
     backend.end_step()
     return state
+
+
+@torch.no_grad()
+def _shrink_classifier(model: Any) -> None:
+    """Start a pretrained backbone's new classifier near zero, so that its random logits need not be unlearned first.
+
+    timm's own start suits 1,000 classes: with a few, an EfficientNet's weights are ten times as large. At exactly zero,
+    the first step would give the backbone no gradient, and the trial of speed-ups would have nothing to compare.
+    """
+    classifiers = head.classifier if (head := task_head(model)) else model.get_classifier()
+    for layer in classifiers if isinstance(classifiers, tuple) else [classifiers]:
+        if isinstance(layer, nn.Linear | nn.Conv2d) and (spread := layer.weight.square().mean().sqrt()) > 0:
+            layer.weight.mul_(_CLASSIFIER_SPREAD / spread)
 
 
 def _check_frozen(model: nn.Module, first: PhaseModel) -> None:

@@ -43,7 +43,8 @@ def test_every_generator_follows_from_seed_step_and_position(recipe):
 
 
 def test_it_may_turn_crop_or_enlarge_an_image(tmp_path):
-    recipe = tiny_recipe(pack_tiny(tmp_path, 16, 4, pixels=lambda index: tiny_pixels(index)[:8]), tmp_path / "run")
+    shards = pack_tiny(tmp_path, 16, 4, pixels=lambda index: tiny_pixels(index)[:8])
+    recipe = tiny_recipe(shards, tmp_path / "run", {"data.fit": "pad"})
     dualtrain.register("transform", "turned")(lambda image, _: np.rot90(image))
     dualtrain.register("transform", "corner")(lambda image, _: image[:1, :1])
     dualtrain.register("transform", "large")(lambda image, _: image.repeat(5, 0).repeat(5, 1))

@@ -77,6 +77,7 @@ CHANGES = {
     "train.layer_decay": 0.5,
     "train.schedule": "step",
     "train.schedule_per_stage": True,
+    "train.decay_share": 0.8,
     "train.step_at": [0.3],
     "train.step_factor": 0.5,
     "train.cycle_momentum": [0.5, 0.6],

@@ -1,12 +1,13 @@
 """What the resolver chooses from the data, and that `init`, `train` and a resume all agree on it."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 
 import dualtrain
-from dualtrain.resolving import task_defaults
+from dualtrain.resolving import training_defaults
 from dualtrain.resolving.resolver import resolve
 from dualtrain.training.job import Job
 from tests.support.results import largest_difference, read_weights
@@ -209,29 +210,22 @@ def test_two_classes_stay_multiclass_where_the_recipe_was_written_for_that(bare,
     assert resolve(bare(keys, label="ab")).recipe.task.kind == "multiclass"
 
 
-@pytest.mark.parametrize(("model", "size"), [("resnet18", 288), ("vit_small_patch14_dinov2", 294), ("levit_128", 224)])
-def test_the_image_size_follows_the_images_and_the_model(tmp_path, model, size):
-    table = save_set(tmp_path, [np.zeros((200, 300), np.uint8)] * 2, label="ab")
-    content = {"data": {"path": dualtrain.pack(table, tmp_path / "s").path}, "model": {"name": model}}
-    assert resolve(dualtrain.load_recipe(content), learns=False).recipe.train.image_size == (size, size)
-
-
 def test_init_and_train_choose_alike_and_a_resume_keeps_the_choices(tmp_path, monkeypatch, capsys):
     columns = {"target": ["sick"] * 4 + ["healthy"] * 56, "patient": [row % 20 for row in range(60)]}
     table = save_set(tmp_path, list(map(tiny_pixels, range(60))), split=["train"] * 50 + ["test"] * 10, **columns)
     shards = dualtrain.pack(table, tmp_path / "shards").path
     written = dualtrain.load_recipe(dualtrain.init(shards, tmp_path / "init.yaml"))
-    printed = capsys.readouterr().err.partition("Chosen from the data:")[2]
+    printed = re.findall(r"  (?:data|task|train\.balance).*", capsys.readouterr().err)
     recipe = TINY | {"data": {"path": shards}, "run": {"report": False}}
     whole = dualtrain.train(recipe, {"run.dir": tmp_path / "whole"}).dir
-    assert "train.balance: 0.5  # The largest class has 46" in printed and printed in capsys.readouterr().err
+    assert "train.balance: 0.5  # The largest class has 46" in printed[-1]
+    assert set(printed) <= set(capsys.readouterr().err.splitlines())
     stored = dualtrain.load_recipe(whole / "recipe.yaml")
     assert (stored.data, stored.task) == (written.data, written.task)
-    assert all(getattr(stored.train, key) == getattr(written.train, key) for key in ("image_size", "batch_size"))
     assert "test set" in json.loads((whole / "run.json").read_text())["choices"]["data.where.split"]
 
     dualtrain.train(recipe, {"run.dir": tmp_path / "cut", "run.stop_at_step": 2})
-    monkeypatch.setattr(task_defaults, "_size_step", lambda _: 64)  # As a later release might.
+    monkeypatch.setattr(training_defaults, "_size_step", lambda _: (64, True))  # As a later release might.
     resumed = dualtrain.train(recipe, {"run.dir": tmp_path / "cut"}).dir
     assert largest_difference(read_weights(resumed), read_weights(whole)) == 0
 

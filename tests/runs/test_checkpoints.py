@@ -102,8 +102,8 @@ def test_too_little_disk_space_is_refused_before_step_1(recipe, tmp_path, monkey
     recipe = dualtrain.load_recipe(recipe, {"model.name": "test_resnet", "train.optimizer": "adamw", "train.epochs": 1})
     one = path_of(dualtrain.train(recipe, {"run.dir": tmp_path / "roomy"}).dir, 4).stat().st_size
     usage = shutil.disk_usage(tmp_path)
-    # Two recent ones, the best, and the one being written.
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=4 * one - 1))
+    # Two recent ones, the best, two from before the decay, and the one being written.
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=6 * one - 1))
     with pytest.raises(dualtrain.UserError, match=r"free, and checkpoints need .*run.keep_checkpoints"):
         dualtrain.train(recipe)
     assert not (tmp_path / "run" / "metrics.jsonl").exists()

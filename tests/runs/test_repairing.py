@@ -80,8 +80,8 @@ def test_another_runs_checkpoint_is_not_resumed(recipe, run, runs):
         dualtrain.train(recipe, KEYS)
 
 
-def test_more_epochs_on_a_finished_run_point_to_init_from(recipe, run):
-    with pytest.raises(dualtrain.UserError, match=f"train.epochs was 2 and is now 3.*model.init_from={run}"):
+def test_more_epochs_after_a_cosine_schedule_point_to_init_from(recipe, run):
+    with pytest.raises(dualtrain.UserError, match=f"began with 2 epochs.*model.init_from={run}"):
         dualtrain.train(recipe, KEYS | {"train.epochs": 3})
 
 

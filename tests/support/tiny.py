@@ -48,6 +48,7 @@ def tiny_recipe(shards, run, overrides=()):
             "epochs": 2,
             "optimizer": "sgd",
             "lr": 0.1,
+            "schedule": "cosine",
             "warmup_epochs": 0.5,
         },
         "hardware": {"backend": "cpu"},

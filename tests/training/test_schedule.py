@@ -7,7 +7,8 @@ from dualtrain.training.schedule import Schedule
 
 
 def paces(steps_per_epoch, stages=(), **keys):
-    content = {"data": {"path": "x"}, "model": {"name": "x"}, "train": {"lr": 0.4, **keys}, "stages": list(stages)}
+    train = {"lr": 0.4, "schedule": "cosine", **keys}
+    content = {"data": {"path": "x"}, "model": {"name": "x"}, "train": train, "stages": list(stages)}
     schedule = Schedule(dualtrain.load_recipe(content), 32 * steps_per_epoch)
     return [schedule.pace(step) for step in range(schedule.total_steps)]
 
@@ -37,6 +38,26 @@ def test_warm_up_and_cosine_equal_pytorchs_schedulers():
 )
 def test_short_schedules_waste_no_step_at_rate_zero(keys, expected):
     assert rates(2, **keys) == pytest.approx(expected)
+
+
+def test_wsd_equals_pytorchs_linear_rise_and_fall():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.4)
+    parts = [LinearLR(optimizer, 1 / 5, total_iters=4), LinearLR(optimizer, 1, 0, total_iters=10)]
+    scheduler, expected = SequentialLR(optimizer, parts, [30]), []
+    for _ in range(40):
+        expected.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    assert rates(10, epochs=4, warmup_epochs=0.5, schedule="wsd", decay_share=0.25) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.33, 0.9, 1])
+def test_up_to_its_decay_wsd_takes_the_steps_of_any_longer_run(share):
+    keys = {"warmup_epochs": 1, "decay_share": share}
+    content = {"data": {"path": "x"}, "model": {"name": "x"}, "train": {"epochs": 2, **keys}}
+    start = Schedule(dualtrain.load_recipe(content), 32 * 7).decay_start
+    short, long = (rates(7, epochs=epochs, schedule="wsd", **keys) for epochs in (2, 3))
+    assert start == int(14 * (1 - share)) and short[:start] == long[:start] and min(short) > 0
 
 
 def test_one_cycle_follows_pytorchs_in_rate_and_momentum():

@@ -39,6 +39,7 @@ def _rounded_grades(task: Regression, y_true: np.ndarray, scores: np.ndarray) ->
 @dataclass(frozen=True)
 class Regression(VectorTask):
     kind = "regression"
+    survives_cropping = False
     metrics = {**OF_NUMBERS, "kappa": kappa(_rounded_grades), "loss": LOSS}
     default_metrics = ["rmse"]
     score_dtype = np.float64  # float32 can't hold a small spread round a large mean.
