@@ -8,11 +8,11 @@ from datetime import datetime
 import pytest
 
 import dualtrain
-from tests.support.forks import SEARCH_PATH
+from tests.support.forks import SEARCH_PATH, Fork
 from tests.support.results import read_log, read_summary
 from tests.support.resumption import assert_identical, assert_resumable
 from tests.support.stage import checkpoint_steps
-from tests.support.tiny import pack_tiny, tiny_recipe
+from tests.support.tiny import pack_tiny, tiny_recipe, write_recipe
 
 XLA = pytest.mark.xla
 
@@ -41,7 +41,6 @@ def test_the_same_command_after_stop_at_step_takes_no_step_and_says_how_to_go_on
     [
         ("single", signal.SIGTERM, "command"),
         ("single", signal.SIGINT, "group"),
-        ("single", signal.SIGHUP, "group"),
         ("ranks", signal.SIGUSR1, "last rank"),
         ("accelerate", signal.SIGTERM, "command"),
         ("torchrun", signal.SIGINT, "group"),
@@ -58,6 +57,21 @@ def test_a_signal_stops_all_replicas_at_one_step_with_a_checkpoint(stage, capsys
     assert layout in ("accelerate", "torchrun") or set(statuses) == {0}, stage.output
     assert_stopped(stage, "signal")
     assert_resumable(stage, capsys)
+
+
+@pytest.mark.slow
+def test_a_run_whose_terminal_closes_saves_although_it_can_show_nothing(stage):
+    window, terminal = os.openpty()
+    stage.begin_output()
+    path, name = write_recipe(stage.folder / "r.yaml", stage.recipe({"run.checkpoint_every": "1h"})), os.ttyname(terminal)
+    arguments = "train", path, "--stopped-status=75"
+    stage.commands = [Fork("tests.support.faults", *arguments, stdout=name, stderr=name, cwd=stage.folder)]
+    stage.wait_for(lambda: stage.logged_step() >= 3)
+    os.close(terminal)
+    os.close(window)
+    os.kill(stage.commands[0].pid, signal.SIGHUP)
+    assert stage.wait_for_end(60) == [75]
+    assert_stopped(stage, "signal")
 
 
 @pytest.mark.parametrize("layout", ["single", "ranks", pytest.param("xla", marks=XLA)])
