@@ -112,11 +112,14 @@ check-installs: wheels .venv-build/.installed
 check-images: .venv-build/.installed
 	.venv-build/bin/python -m pytest -s release/test_images.py $(ARGS)
 
+# torch-xla loads libpython, which micromamba's Pythons keep where the linker doesn't look.
+QUICK_XLA_TESTS = LD_LIBRARY_PATH="$$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')" \
+	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU $(1)/bin/python -m pytest -m xla @release/quick-xla-tests.txt
 check-versions: .venv-oldest/.installed .venv-newest/.installed .venv-newest-xla/.installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest @release/quick-tests.txt
-	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU .venv-oldest/bin/python -m pytest -m xla @release/quick-xla-tests.txt
+	$(call QUICK_XLA_TESTS,.venv-oldest)
 	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest @release/quick-tests.txt
-	OMP_NUM_THREADS=1 PJRT_DEVICE=CPU .venv-newest-xla/bin/python -m pytest -m xla @release/quick-xla-tests.txt
+	$(call QUICK_XLA_TESTS,.venv-newest-xla)
 
 # On a real Slurm, which needs root and the packages that the script names.
 check-slurm: .venv/.installed
