@@ -66,7 +66,7 @@ def multiply(backend):
 
 def run_as_on_a_tpu(folder):
     """Two cores in one process, of which the second starts after the first has compiled."""
-    replica = xla_launch._Replica(multiply, xla_traits("fp32"), None, Path(folder), folder)
+    replica = xla_launch._Replica(multiply, xla_traits("fp32"), None, Path(folder))
     for index in (0, 1):
         with ThreadPoolExecutor(1) as thread:
             thread.submit(replica, index).result()
@@ -74,8 +74,7 @@ def run_as_on_a_tpu(folder):
 
 
 @pytest.mark.xla
-def test_fp32_products_are_exact_and_their_graphs_are_kept(tmp_path):
+def test_fp32_products_are_exact(tmp_path):
     result = in_new_process(f"run_as_on_a_tpu({str(tmp_path)!r})")
     assert result.returncode == 0, result.stderr
     assert "operand_precision={highest,highest}" in result.stdout
-    assert [path for path in (tmp_path / "xla/fp32/process-0").iterdir() if path.stat().st_size]
