@@ -12,6 +12,7 @@ from tests.support.tiny import tiny_recipe
 FOLDS = {"data.validation": {"folds": 3, "fold": "all"}, "train.epochs": 1}
 
 
+@pytest.mark.slow
 def test_the_last_task_writes_the_out_of_fold_predictions_of_one_process(tiny_shards, tmp_path):
     recipe = tiny_recipe(tiny_shards, tmp_path / "run", FOLDS)
     for task in (4, 3, 1):

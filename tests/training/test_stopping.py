@@ -63,8 +63,8 @@ def test_a_signal_stops_all_replicas_at_one_step_with_a_checkpoint(stage, capsys
 def test_a_run_whose_terminal_closes_saves_although_it_can_show_nothing(stage):
     window, terminal = os.openpty()
     stage.begin_output()
-    path, name = write_recipe(stage.folder / "r.yaml", stage.recipe({"run.checkpoint_every": "1h"})), os.ttyname(terminal)
-    arguments = "train", path, "--stopped-status=75"
+    path = write_recipe(stage.folder / "r.yaml", stage.recipe({"run.checkpoint_every": "1h"}))
+    arguments, name = ("train", path, "--stopped-status=75"), os.ttyname(terminal)
     stage.commands = [Fork("tests.support.faults", *arguments, stdout=name, stderr=name, cwd=stage.folder)]
     stage.wait_for(lambda: stage.logged_step() >= 3)
     os.close(terminal)
