@@ -43,7 +43,7 @@ _GPU_EFFICIENCY, _TPU_EFFICIENCY = 0.7, 0.35
 _SHORTEST_STEP_SECONDS = 0.05
 _DECODED_PIXELS_PER_SECOND = 2 * 110e6
 """For each replica, by two cores of its host."""
-_UNTIMED_STEPS, _FEWEST_TIMED_STEPS, _MOST_TIMED_STEPS, _TIMED_SECONDS = 2, 5, 100, 10
+_UNTIMED_STEPS, _FEWEST_TIMED_STEPS, _MOST_TIMED_STEPS, _TIMED_SECONDS = 2, 5, 100, 15
 
 
 @dataclass(frozen=True)
@@ -106,23 +106,24 @@ class MeasuredSpeeds:
     def __init__(self, resolved: Resolved) -> None:
         self._recipe = resolved.recipe
         self._measured: dict[tuple[str, Size], Timing] = {}
+        self._settled: set[tuple[str, Size]] = set()
         self.hardware = f"this machine ({backend_name(resolved.recipe.hardware)})"
         self.basis = "It rests on training steps that were timed here, on these data, under the machine's present load."
 
     def timing(self, model: str, size: Size) -> Timing:
-        """Scaled from the measurement that is most alike."""
-        if not self._measured:
-            raise RuntimeError("Nothing has been measured yet.")
+        """Scaled from the measurement that is most alike. `refine` must have made one."""
         ratios = {each: _reference_seconds(model, size) / _reference_seconds(*each) for each in self._measured}
         nearest = min(ratios, key=lambda each: (each[0] != model, abs(math.log(ratios[each]))))
         return Timing(self._measured[nearest].sample_seconds * ratios[nearest], self._measured[nearest].start_seconds)
 
     def refine(self, model: str, size: Size) -> bool:
-        if (model, size) in self._measured:
+        """Time about `_TIMED_SECONDS` of steps. The very first timing is short, since nothing says how long that is."""
+        if (model, size) in self._settled:
             return False
         say(f"Timing {model} at {size[0]}x{size[1]} px.")
         steps = _FEWEST_TIMED_STEPS
         if self._measured:
+            self._settled.add((model, size))
             step_seconds = self.timing(model, size).sample_seconds * self._recipe.train.batch_size
             steps = int(np.clip(_TIMED_SECONDS / step_seconds, _FEWEST_TIMED_STEPS, _MOST_TIMED_STEPS))
         self._measured[model, size] = self._measure(model, size, _UNTIMED_STEPS + steps)
