@@ -39,6 +39,7 @@ nav:
       - Split for validation: validation.md
       - Choose a task and its metrics: tasks.md
       - Take the defaults, or give it hours: defaults.md
+      - Segment images: segmentation.md
       - Set the batch, learning rate and stages: training.md
       - Augment: augmenting.md
       - Start from pretrained weights: weights.md

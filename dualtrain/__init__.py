@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from dualtrain.commands.inspect.summary import InspectResult as InspectResult
     from dualtrain.commands.inspect.summary import inspect as inspect
     from dualtrain.commands.load import Predictor as Predictor
+    from dualtrain.commands.load import Segmenter as Segmenter
     from dualtrain.commands.load import load as load
     from dualtrain.commands.pack import PackResult as PackResult
     from dualtrain.commands.pack import pack as pack
@@ -82,7 +83,7 @@ _EXPORTS = {
     "evaluation.bootstrap": ("Interval",),
     "commands.sweep": ("sweep", "SweepResult"),
     "commands.explain": ("explain", "ExplainResult", "HeatMap"),
-    "commands.load": ("load", "Predictor"),
+    "commands.load": ("load", "Predictor", "Segmenter"),
     "commands.export": ("export", "ExportResult"),
     "commands.init.recipe_file": ("init",),
     "commands.train": ("train", "RunResult"),

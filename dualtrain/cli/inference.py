@@ -34,7 +34,7 @@ def fail_for_unreadable(ids: list[str], consequence: str) -> None:
 def predict(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Finished runs to average, or a saved blend.")],
     input: Annotated[str, typer.Option(help="Shards, a folder of images, one image, or a table of them.")],
-    out: Annotated[str, typer.Option(help="The CSV file to write.")],
+    out: Annotated[str, typer.Option(help="The CSV file to write, or a folder for masks.")],
     images: Images = None,
     image_column: ImageColumn = None,
     roi_masks: RoiMasks = None,
@@ -63,7 +63,8 @@ def predict(
         filled = (
             f" {len(result.unreadable)} unreadable got the filler." if result.unreadable and fill_unreadable else ""
         )
-        print(f"Wrote {result.samples} rows to {result.path}.{filled}")
+        what = "masks" if result.path and result.path.is_dir() else "rows"
+        print(f"Wrote {result.samples} {what} to {result.path}.{filled}")
     if not fill_unreadable:
         fail_for_unreadable(
             result.unreadable, "They have no prediction. If every row needs one, add --fill-unreadable."

@@ -57,6 +57,18 @@ def pack(
     tile_size: Annotated[int | None, typer.Option(help="Their side. Default: 256.")] = None,
     max_tiles: Annotated[int | None, typer.Option(help="The most of one slide. Default: 10,000.")] = None,
     assumed_mpp: Annotated[float | None, typer.Option(help="The scale of slides that give none.")] = None,
+    masks: Annotated[
+        Path | None, typer.Option(help="Masks to segment by: a folder, a table of run-length codes, or COCO's JSON.")
+    ] = None,
+    mask_classes: Annotated[
+        str | None, typer.Option(metavar="VALUE=NAME,...", help="What the masks' levels or colours stand for.")
+    ] = None,
+    missing_masks: Annotated[
+        str, typer.Option(metavar="stop|empty|skip", help="What becomes of an image without a mask.")
+    ] = "stop",
+    run_order: Annotated[
+        str | None, typer.Option(metavar="columns|rows", help="How run-length codes count. Default: by the masks.")
+    ] = None,
 ) -> None:
     """Turn images and their labels into WebDataset shards. The same command again resumes."""
     region: dict[str, Any] = {
@@ -78,6 +90,7 @@ def pack(
     options |= {"channels": channels, "range": range, "windows": windows, "neighbours": neighbours}
     options |= {"frames": frames, "series": series}
     options |= {"mpp": mpp, "tile_size": tile_size, "max_tiles": max_tiles, "assumed_mpp": assumed_mpp}
+    options |= {"masks": masks, "mask_classes": mask_classes, "missing_masks": missing_masks, "run_order": run_order}
     result = dualtrain.pack(source, out, images=images, image_column=image_column, roi=roi, **options)
     named = f", named by column {result.image_column}," if result.image_column else ""
     size = format_bytes(result.bytes)

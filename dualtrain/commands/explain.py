@@ -101,6 +101,8 @@ def explain(
     folder = _folder(out, input, images, table)
     load_plugins(plugins)
     ensemble, backend = Ensemble.open(run), backend_apart(device, "fp32")
+    if ensemble.settings.has_masks:
+        raise UserError(f"{run} predicts masks, which need no heat map. Its report.html draws the worst of them.")
     names = ensemble.task.names
     if label is not None and str(label) not in names:
         raise UserError(f"--label: {run} predicts {quoted(names)}, not {label!r}.{suggest(str(label), names)}")

@@ -10,12 +10,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from dualtrain.commands.load import Predictor
+from dualtrain.commands.load import Predictor, Segmenter
 from dualtrain.errors import RunError, UserError, one_line
 from dualtrain.images.instruments import Bands
 from dualtrain.images.settings import Packing
 from dualtrain.inference.ensemble import Ensemble, Runs
 from dualtrain.inference.exporting import graphs, timm_folder
+from dualtrain.inference.exporting.masks import PortableMasks
 from dualtrain.inference.exporting.portable import Portable
 from dualtrain.inference.exporting.trials import Trial, trials
 from dualtrain.inference.given import SAMPLE
@@ -51,7 +52,7 @@ class ExportResult(Shown):
     steps: list[str]
     """What was done in packing, and is the caller's to repeat."""
     difference: float
-    """The largest from `predict`'s scores, on the images that it was checked with."""
+    """The largest from `predict`'s scores, on the images that it was checked with. For masks, a share of pixels."""
 
 
 @naming_plugin_lines()
@@ -85,7 +86,8 @@ def export(
     ensemble, bits = replace(given, runs=list(map(_after_cutting, given.runs))), _bits(given.runs[0])
     _check_one_input(given.runs)
     steps = list(dict.fromkeys(step for each in given.runs for step in _caller_steps(each, bits, kind)))
-    module = Portable(ensemble, bits)
+    masks = ensemble.settings.has_masks
+    module: Any = (PortableMasks if masks else Portable)(ensemble, bits)
     first = ensemble.runs[0]
     numbers = list(module.numbers.values())
     tried = list(
@@ -99,7 +101,9 @@ def export(
         )
     )
     inputs = {name: _described(name, values, "sizes" in tried[0].inputs) for name, values in tried[0].inputs.items()}
-    predictor = Predictor(ensemble, Hardware(precision="fp32", micro_batch=1), "cpu", RawOptions())
+    predictor = (Segmenter if masks else Predictor)(
+        ensemble, Hardware(precision="fp32", micro_batch=1), "cpu", RawOptions()
+    )
     if kind == "timm":
         with (
             writing(path),
@@ -159,6 +163,8 @@ def _after_cutting(run: TrainedRun) -> TrainedRun:
     """The run as it takes the caller's crops and patches, with nothing lost to JPEG."""
     plain, roi = copy.copy(run), run.packing.roi
     plain.packing = Packing((roi.patch_size,) * 2 if roi and roi.patches else run.packing.size, "png")
+    if run.recipe.data.fit == "tile":
+        plain.packing = replace(plain.packing, size=None)
     if run.packing.bands:
         plain.packing = replace(plain.packing, format=None, bands=Bands(count=run.encoding.channels))
     views = Views.model_construct(by=[SAMPLE], count=run.card.views) if run.card.views > 1 else None
@@ -194,11 +200,11 @@ def _caller_steps(run: TrainedRun, bits: int, kind: str) -> Iterator[str]:
         yield f"Give {most} views of one {' and '.join(views.by)} as one sample."
     if packing.bits == 8 and not (bands and bands.windows):
         yield "Scale images of 16 bits to 8, by dividing by 257."
-    if kind == "timm" and packing.size:
+    if (kind == "timm" or run.recipe.data.fit == "tile") and packing.size:
         yield f"Shrink larger images to fit {packing.size[0]}x{packing.size[1]} px, with a bicubic filter."
     if kind == "timm" and bits == 16:
         yield "Divide images of 16 bits by 65535" + ("." if bands else ", and repeat their one channel three times.")
-    if bands:
+    if bands or run.recipe.data.fit == "tile":
         return
     if (
         bits == 8
@@ -232,6 +238,13 @@ def _written(kind: str, path: Path, module: Portable, trial: Trial, metadata: di
         raise RunError(f"torch {torch.__version__} can't export this model ({one_line(cause)}).{other}") from error
 
 
+def _share_of_other_pixels(scores: np.ndarray, masks: np.ndarray) -> float:
+    """Pixels whose scores all but tie may go either way."""
+    if masks.ndim == 4:
+        return float((np.where(masks.transpose(0, 2, 3, 1), 0.5 - scores, scores - 0.5) > TOLERANCE).mean())
+    return float((scores.max(3) - np.take_along_axis(scores, masks[..., None], 3)[..., 0] > TOLERANCE).mean())
+
+
 def _checked(predictor: Predictor, ensemble: Ensemble, tried: list[Trial], runner: graphs.Runner) -> float:
     """A regression's values are compared in units of their spread, where that is above 1."""
     differences = []
@@ -242,6 +255,9 @@ def _checked(predictor: Predictor, ensemble: Ensemble, tried: list[Trial], runne
             raise RunError(
                 f"The export fails on images of {trial.inputs['images'].shape}, so it was not kept ({one_line(error)})."
             ) from error
+        if isinstance(predictor, Segmenter):
+            differences.append(_share_of_other_pixels(scores, np.stack(predictor(trial.images))))
+            continue
         gaps = np.abs(scores - predictor(trial.images, trial.table))
         differences.append((gaps / np.maximum(1, vector_task(ensemble.task, "export").score_scale)).max())
     if not (difference := float(np.max(differences))) <= TOLERANCE:

@@ -14,12 +14,14 @@ from dualtrain.backends.eager.apart import backend_apart
 from dualtrain.backends.eager.tf32 import exact_as
 from dualtrain.console import tell
 from dualtrain.dataframes import Frame
-from dualtrain.errors import UserError, quoted
+from dualtrain.errors import RunError, UserError, quoted
+from dualtrain.images.shapes import UnreadableImage
 from dualtrain.inference.activation import ActivationMaps
 from dualtrain.inference.ensemble import Ensemble, Runs
 from dualtrain.inference.given import SAMPLE, given_samples
 from dualtrain.inference.inputs import RawOptions, packing_for
 from dualtrain.inference.job import InferenceJob, Outputs, scoring_hardware
+from dualtrain.inference.masks import MaskJob
 from dualtrain.inference.raw import RawSamples
 from dualtrain.inference.trained import Member
 from dualtrain.plugin_guard import naming_plugin_lines
@@ -29,6 +31,7 @@ from dualtrain.recipe.values import ImageSizeLike
 from dualtrain.system.addresses import check_paths
 from dualtrain.tasks.base import Gallery
 from dualtrain.tasks.predictions import Predictions
+from dualtrain.tasks.segmentation.windows import NotFinite
 
 Columns = Frame | Mapping[str, Sequence[Any]] | None
 
@@ -78,6 +81,14 @@ class Predictor:
 
     @naming_plugin_lines()
     def _outputs(self, images: Iterable[Any], table: Columns, features: bool) -> Outputs:
+        inference_job = self._job(images, table)
+        with exact_as(self._backend.traits.precision):
+            outputs = inference_job.outputs(self._hardware, self._backend, features, self._networks)
+        if not outputs.readable.all():
+            raise UserError(f"Can't read {quoted(inference_job.source.ids.filter(~outputs.readable).to_pylist())}.")
+        return outputs
+
+    def _job(self, images: Iterable[Any], table: Columns) -> InferenceJob:
         ensemble = self._ensemble
         views, packing = ensemble.runs[0].recipe.data.views, ensemble.runs[0].packing
         samples = given_samples(images, table, bool(views and views.by), bool(packing.bands or packing.frames))
@@ -89,12 +100,28 @@ class Predictor:
             tell(notes)
             return source
 
-        inference_job = replace(InferenceJob.of(ensemble.runs, source_for, ensemble.flips), teams=ensemble.teams)
+        return replace(InferenceJob.of(ensemble.runs, source_for, ensemble.flips), teams=ensemble.teams)
+
+
+class Segmenter(Predictor):
+    """A trained model as a function from images to masks, each at its image's size."""
+
+    @naming_plugin_lines()
+    def __call__(self, images: Iterable[Any]) -> list[np.ndarray]:  # type: ignore[override]
+        """uint8 [height, width] of places in `classes`. Where classes overlap, 0 or 1 in [classes, height, width]."""
+        work, masks = MaskJob(self._job(images, None), self._hardware), []
         with exact_as(self._backend.traits.precision):
-            outputs = inference_job.outputs(self._hardware, self._backend, features, self._networks)
-        if not outputs.readable.all():
-            raise UserError(f"Can't read {quoted(inference_job.source.ids.filter(~outputs.readable).to_pylist())}.")
-        return outputs
+            for sample, strips in work.masks(self._backend, self._networks):
+                try:
+                    mask = np.concatenate(list(strips), 1)
+                except NotFinite:
+                    raise RunError('The scores are not finite. Try precision="fp32".') from None
+                except UnreadableImage:
+                    raise UserError(f"Can't read {work.job.source.ids[sample]}.") from None
+                masks.append(mask if work.masking.overlapping else mask[0])
+        return masks
+
+    predict = __call__  # type: ignore[assignment]
 
 
 @naming_plugin_lines()
@@ -114,4 +141,5 @@ def load(
     check_paths(roi_masks=roi_masks, roi_run=roi_run)
     hardware, _ = scoring_hardware("auto", precision, micro_batch, "load"), load_plugins(plugins)
     ensemble = Ensemble.open(run, flips, image_size)
-    return Predictor(ensemble, hardware, device, RawOptions(roi_masks=roi_masks, roi_run=roi_run))
+    kind = Segmenter if ensemble.settings.has_masks else Predictor
+    return kind(ensemble, hardware, device, RawOptions(roi_masks=roi_masks, roi_run=roi_run))

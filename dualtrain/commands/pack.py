@@ -16,6 +16,7 @@ from dualtrain.dataframes import Frame, is_frame
 from dualtrain.errors import RunError, UserError
 from dualtrain.images.dropped import dropped_notes
 from dualtrain.images.instruments import Bands, PairsLike, Tiling, parse_pairs
+from dualtrain.images.masks import RunOrder
 from dualtrain.images.roi import Roi
 from dualtrain.images.settings import Packing
 from dualtrain.images.survey import Wishes, surveyed
@@ -27,6 +28,8 @@ from dualtrain.packing.filling import Filling
 from dualtrain.packing.job_array import check_holds_only_parts, finished_manifest, join_parts, part_name
 from dualtrain.packing.journal import Journal
 from dualtrain.packing.listing import list_samples
+from dualtrain.packing.masks.opening import MaskOptions, with_masks
+from dualtrain.packing.masks.storing import as_picture
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
 from dualtrain.packing.samples import Samples
 from dualtrain.packing.series import in_series
@@ -91,6 +94,10 @@ def pack(
     tile_size: int | None = None,
     max_tiles: int | None = None,
     assumed_mpp: float | None = None,
+    masks: str | Path | None = None,
+    mask_classes: str | None = None,
+    missing_masks: Literal["stop", "empty", "skip"] = "stop",
+    run_order: RunOrder | None = None,
 ) -> PackResult:
     """Pack a table or frame of images, or a folder, zip or tar of them, into the new folder or fsspec address `out`.
 
@@ -98,10 +105,14 @@ def pack(
     without it a shard holds about 1 GB. `part` is "I/N" or (I, N). Unreadable images are left out, up to
     the share `max_unreadable`. `workers` defaults to all cores. The same call resumes an unfinished pack.
     Without `part`, the tasks of a Slurm job array each pack one, and the last joins them.
-    Bands, frames and levels are kept without being asked for. docs/instruments.md has the options from `channels` on.
+    Bands, frames and levels are kept without being asked for. docs/instruments.md has the options from `channels` on,
+    and docs/segmentation.md those from `masks` on.
     """
     check_tables(source=source)
-    check_paths(out=out, images=images)
+    check_paths(out=out, images=images, masks=masks)
+    if masks is None and (mask_classes or run_order or missing_masks != "stop"):
+        raise UserError("--mask-classes, --missing-masks and --run-order go with --masks.")
+    of_masks = None if masks is None else MaskOptions(Path(masks).expanduser(), mask_classes, missing_masks, run_order)
     wishes = Wishes(isinstance(channels, str) and channels == "rgb", frames is False, range == "auto")
     bands, tiling = (
         _bands(None if wishes.pictures else channels, range, windows, neighbours, image_column),
@@ -128,15 +139,22 @@ def pack(
         packing.extensions,
     )
     samples = in_series(samples, reorder=True, needs_order=bool(neighbours)) if series else samples
+    workers, mask_source = workers or usable_cores(), None
+    if of_masks:
+        samples, mask_source = with_masks(samples, of_masks, workers)
+        packing = replace(packing, masking=mask_source.masking)
     headers = samples.headers()
-    if not series and len(leading := leading_files(samples, headers)) < len(samples):
+    if of_masks:
+        headers = [as_picture(samples.path(index), header) for index, header in enumerate(headers)]
+    elif not series and len(leading := leading_files(samples, headers)) < len(samples):
         samples, headers = samples.in_order(leading), [headers[index] for index in leading]
     for note in samples.notes:
         warn(note)
-    workers = workers or usable_cores()
-    cutter = Cutter(samples, surveyed(samples, headers, packing, wishes, workers), _activation_maps, workers)
+    packing = surveyed(samples, headers, packing, wishes, workers)
+    cutter = Cutter(samples, packing, _activation_maps, workers, mask_source)
     # The workers share each slide.
     order = _Order(path, samples, cutter, part, shard_size, max_unreadable, 1 if tiling else workers)
+    order = replace(order, masks=str(of_masks.place) if of_masks else getattr(cutter.packing.roi, "masks", None))
     return _pack_as_a_task(order, str(out), task) if task.count > 1 else _pack_into(order, out)
 
 
@@ -186,6 +204,8 @@ class _Order:
     shard_size: int | None
     max_unreadable: float
     workers: int
+    masks: str | None = None
+    """A file or folder. If it changes, an unfinished pack starts again."""
 
 
 def _free_destination(out: str | Path) -> tuple[Path, Bucket | None]:
@@ -263,9 +283,7 @@ def _write(order: _Order, folder: Path) -> tuple[Manifest, Filling]:
     } | packing.to_json()
     with (
         closing(
-            Journal(
-                folder, samples, options, roi.masks if roi else None, packing.bands.neighbours if packing.bands else 0
-            )
+            Journal(folder, samples, options, order.masks, packing.bands.neighbours if packing.bands else 0)
         ) as journal,
         closing(ShardSetWriter(folder, samples, order.shard_size, (roi and roi.patches) or 1)) as writer,
     ):

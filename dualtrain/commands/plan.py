@@ -112,11 +112,12 @@ def _phase_models(recipe: Recipe, classes: int | None, samples: int | None) -> t
         job = Job.prepare(recipe)
         job.resolved.announce()
         tell(job.warnings)
-        return job.phase_models, len(job.labels.training)
+        return job.phase_models, len(job.epoch)
     encoding = Encoding.assumed(recipe, classes or _ASSUMED_CLASSES)
     count, views = len(encoding.main.names), recipe.data.views.count if recipe.data.views else 1
     say(f"{missing[0]} is not packed yet: assuming colour images of the model's size in {count} classes.")
-    return examine_phases(recipe, encoding, lambda stage: Canvas(3, *stage.train.image_size, views=views)), samples
+    canvas = partial(Canvas, 3, views=views, mask_planes=int(recipe.task.has_masks))
+    return examine_phases(recipe, encoding, lambda stage: canvas(*stage.train.image_size)), samples
 
 
 def _chosen(phase_models: list[PhaseModel], target: Target, speaks: bool) -> list[PhasePlan]:

@@ -19,6 +19,7 @@ from dualtrain.inference.destination import PREDICTIONS, predictions_file
 from dualtrain.inference.ensemble import Ensemble
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.job import InferenceJob, Outputs, scoring_hardware
+from dualtrain.inference.masks import MaskJob, check_destination, write_masks
 from dualtrain.inference.rows import Rows, choose_rows
 from dualtrain.inference.submission import Submission
 from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
@@ -38,7 +39,7 @@ class PredictResult(Tabular):
 
     path: Path | None
     samples: int
-    """The rows written."""
+    """The rows written, or the masks."""
     unreadable: list[str]
     """The ids of the samples that could not be read. Their rows are blank, unless `fill_unreadable` was set."""
     _rows: pa.Table = field(default_factory=NO_PREDICTIONS.to_arrow, repr=False, compare=False)
@@ -81,6 +82,19 @@ def predict(
     hardware, files = scoring_hardware(backend, precision, micro_batch, "predict"), load_plugins(plugins)
     ensemble = Ensemble.open(run, flips, image_size)
     task, settings = ensemble.task, ensemble.settings
+    raw = RawOptions(images, image_column, roi_masks, roi_run, table, skips_views=fill_unreadable)
+    if settings.has_masks:
+        if pool_by or pool or threshold is not None or like is not None or gallery or fill_unreadable:
+            raise UserError(
+                "--pool-by, --pool, --threshold, --like, --gallery and --fill-unreadable don't apply to masks."
+            )
+        masks = MaskJob(ensemble.on(input, raw), hardware)
+        path = (
+            None
+            if out is None
+            else check_destination(out, masks.job.source.ids.to_pylist(), [*listed(run), input, images])
+        )
+        return choose_launcher(hardware).launch(partial(with_plugins, files, partial(_predict_masks, masks, path)))
     columns = pool_by.split(",") if isinstance(pool_by, str) else list(pool_by)
     submission = None if like is None else Submission.read(like)
     if (pool or settings.pool) not in ("mean", "max"):
@@ -91,9 +105,7 @@ def predict(
         raise UserError(f"--gallery does not apply to a {task.kind} run.")
     destination = None if out is None else predictions_file(out, [*listed(run), input, table, like, gallery])
     launcher = choose_launcher(hardware)
-    inference_job = ensemble.on(
-        input, RawOptions(images, image_column, roi_masks, roi_run, table, skips_views=fill_unreadable)
-    )
+    inference_job = ensemble.on(input, raw)
     work = _Work(
         ensemble=ensemble,
         inference_job=inference_job,
@@ -117,6 +129,11 @@ def predict(
             f"{','.join(settings.pool_by)}, or give a number in --threshold."
         )
     return launcher.launch(partial(with_plugins, files, partial(work.run, hardware)))
+
+
+def _predict_masks(masks: MaskJob, out: Path | None, backend: Backend) -> PredictResult:
+    rows, unreadable = write_masks(masks, out, backend)
+    return PredictResult(out, len(rows), unreadable, rows)
 
 
 def _labelled(ensemble: Ensemble, address: str) -> tuple[InferenceJob, list[str], np.ndarray]:

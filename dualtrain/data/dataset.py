@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import add
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from dualtrain.data.choosing import chosen_rows
 from dualtrain.data.containers.foreign import ForeignSet
 from dualtrain.data.copies import copy_codes, may_be_blank
 from dualtrain.data.indexed import find_column
+from dualtrain.data.masks import Masks, Rasters, StoredMasks, WholeRasters
 from dualtrain.data.opening import open_sources
 from dualtrain.data.path_columns import path_columns
 from dualtrain.data.pseudo_labels import PseudoLabels
@@ -63,6 +64,7 @@ class Dataset:
         unlabelled = np.repeat([bool(each.pseudo_labels) for each in data.sources], np.diff(self._starts))
         self._joined: dict[str, pa.Array] = {}
         self._kept: np.ndarray | None = None
+        self._masks: Masks | None = None
         self._named_split = _split_by_names(self.sources)
         self._of_paths = path_columns([source.ids for source in self.sources])
         self._in_table = np.ones(len(self.image_ids), bool)
@@ -86,7 +88,8 @@ class Dataset:
             self.training_only, sizes = self.training_only[self.views.images[:, 0]], self.views.sizes(sizes)
         channels, bits = (max(getattr(each.shapes, name) for each in self.sources) for name in ("channels", "bits"))
         levels = reduce(add, [each.shapes.levels for each in self.sources]) if self.packing.bands else None
-        self.shapes = with_bag(ImageShapes(sizes, channels, bits, levels), data.views)
+        planes = self.packing.masking.planes if self.packing.masking else 0
+        self.shapes = with_bag(ImageShapes(sizes, channels, bits, levels, mask_planes=planes), data.views)
         self.fingerprint = self._fingerprint(marks)
 
     @classmethod
@@ -150,6 +153,21 @@ class Dataset:
     @property
     def may_be_blank(self) -> np.ndarray:
         return may_be_blank(self.content_keys, self.image_sizes) | (self.packing.bands is not None)
+
+    @property
+    def masks(self) -> Masks | None:
+        """None unless every source was packed with `--masks`."""
+        if self._masks is None and all(stored := [getattr(each, "masks", None) for each in self.sources]):
+            self._masks = Masks.of(cast(list[StoredMasks], stored), self._kept)
+        return self._masks
+
+    @property
+    def rasters(self) -> Rasters:
+        """Call this once for a stream of tiles, since the result holds what was decoded."""
+        return self.masks or WholeRasters(self.shapes.sizes, self.read)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_masks": None}
 
     @cached_property
     def copies(self) -> list[np.ndarray]:

@@ -18,6 +18,7 @@ class Stream(IntEnum):
     FREEZE = 7
     BLOCKS = 8
     BAG = 9
+    TILES = 10
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, Field
 
 from dualtrain.data.indexed import INDEX_NUMBERS, IndexedImages
+from dualtrain.data.masks import LAYER, StoredMasks
 from dualtrain.errors import UserError
 from dualtrain.images.levels import Levels
 from dualtrain.images.settings import Packing
@@ -74,6 +75,8 @@ def is_shard_set(path: str | Path) -> bool:
 class ShardSet(IndexedImages):
     """A packed folder, at any address."""
 
+    masks: StoredMasks | None = None
+
     def __init__(self, path: str | Path, hardware: Hardware | None = None) -> None:
         # Workers and notebooks change directory.
         self._folder, self._hardware, named = absolute(path), hardware, checked(path)
@@ -87,7 +90,13 @@ class ShardSet(IndexedImages):
             raise UserError(f"Can't read {named}: {reason(error)}.") from error
         self.part = self.manifest.part
         files = [join(self._folder, shard.name) for shard in self.manifest.shards]
-        super().__init__(path, files, index, self.manifest.fingerprint, hardware)
+        fingerprint, masking = self.manifest.fingerprint, self.packing.masking
+        super().__init__(path, files, index.filter(index[LAYER].is_null()) if masking else index, fingerprint, hardware)
+        if masking:
+            layers = index.filter(index[LAYER].is_valid())
+            self.masks = StoredMasks(
+                masking, self, IndexedImages(path, files, layers, f"m{fingerprint}", hardware), layers
+            )
         if self.manifest.levels:
             self._shapes = replace(self._shapes, levels=Levels(**self.manifest.levels))
 

@@ -16,11 +16,11 @@ from dualtrain.plugins import require
 
 @dataclass(frozen=True)
 class Metric:
-    function: Callable[..., float] | None = None
+    function: Callable[..., Any] | None = None
     """Takes the task, `y_true`, the scores, and the recipe's arguments. `y_true` are the scores of a perfect model.
 
     It sees no blank label, and returns NaN where the samples leave it undefined. With None, the metric is the mean of
-    the evaluator's `sample_values`.
+    the evaluator's `sample_values`. A task with an evaluator of its own, such as segmentation, may call it otherwise.
     """
     bootstrapped: Callable[..., np.ndarray] | None = None
     """Optional. The same in all draws of the bootstrap at once, which follow the scores as a fourth argument.

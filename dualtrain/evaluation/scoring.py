@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, repeat
 
 import numpy as np
@@ -24,6 +24,12 @@ class Scores:
     values: np.ndarray
     """Logits or features."""
     readable: np.ndarray
+    masks: dict[int, np.ndarray] = field(default_factory=dict)
+    """For some samples, the true and the predicted mask in small."""
+
+
+Scorer = Callable[..., Scores | None]
+"""A function that is called as `score` is."""
 
 
 def score(
@@ -47,8 +53,8 @@ def score(
     bag, first = loader.source.shapes.bag, 2 + len(flags())
     whole, by_replica = bool(bag and bag.scores_all), [list[np.ndarray]() for _ in range(backend.replicas)]
     with closing(loader.chunks(requests, whole)) as chunks:
-        outputs = _in_chunks(network, backend, chunks, carried_width) if whole else _at_once(network, backend, chunks)
-        for downloaded in _gathered(outputs, backend, flags):
+        outputs = _in_chunks(network, backend, chunks, carried_width) if whole else passes_of(network, backend, chunks)
+        for downloaded in gathered(outputs, backend, flags):
             rows = downloaded().numpy()
             for kept, own in zip(by_replica, np.split(rows, backend.replicas), strict=True):
                 kept += [own] * bool(own[0, 0])
@@ -61,7 +67,7 @@ def score(
     return Scores(table[:, first:], table[:, 1] > 0)
 
 
-def _at_once(network: Callable[..., Tensor], backend: Backend, chunks: Iterator[tuple[Batch, Request]]) -> _Passes:
+def passes_of(network: Callable[..., Tensor], backend: Backend, chunks: Iterator[tuple[Batch, Request]]) -> _Passes:
     for host, _ in chunks:
         batch = backend.place(host)
         with torch.no_grad():
@@ -87,16 +93,16 @@ def _in_chunks(
         yield chunk is not None and begins, (faults == 0).float(), outputs[:, width:]
 
 
-def _gathered(passes: _Passes, backend: Backend, flags: Callable[[], list[float]]) -> Iterator[Callable[[], Tensor]]:
+def gathered(passes: _Passes, backend: Backend, flags: Callable[[], list[float]]) -> Iterator[Callable[[], Tensor]]:
     """Rows of whether they count, weight, flags and outputs. A pass is handed over once the next has begun."""
     previous = None
     for counts, weights, outputs in passes:
         raised = backend.constant([counts, *flags()]).expand(len(weights), -1)
         rows = torch.cat([raised[:, :1], weights[:, None], raised[:, 1:], outputs.flatten(1)], dim=1)
         del raised, weights, outputs
-        gathered = backend.download(backend.gather(rows))
+        downloaded = backend.download(backend.gather(rows))
         if previous is not None:
             yield previous
-        previous = gathered
+        previous = downloaded
     if previous is not None:
         yield previous

@@ -8,6 +8,7 @@ from dualtrain.errors import UserError
 from dualtrain.images.dropped import Dropped
 from dualtrain.images.formats import SLIDE_EXTENSIONS
 from dualtrain.images.instruments import Bands, Tiling
+from dualtrain.images.masks import Masking
 from dualtrain.images.roi import Roi
 
 
@@ -37,6 +38,8 @@ class Packing:
     """A file that would lose any of these is unreadable."""
     photographs: bool = False
     """Most files are photographs, so `lossless` does not hold for the odd PNG, GIF or WebP among them."""
+    masking: Masking | None = None
+    """What the masks mean, if each image is stored with one."""
 
     def __post_init__(self) -> None:
         if self.size is not None and not (
@@ -53,6 +56,10 @@ class Packing:
             raise UserError("--format jpeg holds 8 bits, not --bits 16: use --format png.")
         bands, roi = self.bands, self.roi
         for clash, fault in (
+            (
+                self.masking and (roi or self.frames or self.series or self.tiling),
+                "--masks pairs whole images with masks, and takes none of --roi, --frames, --series and --mpp",
+            ),
             (bands and self.format == "jpeg", "Channels that are data are stored without loss: drop --format jpeg"),
             (bands and self.format and bands.stored > 4, "A PNG holds up to 4 channels: drop --format"),
             (bands and roi and roi.run, "--roi-run finds regions in photographs: choose another --roi option"),
@@ -103,7 +110,7 @@ class Packing:
         }
         given |= {"bands": bands, "tiling": self.tiling and asdict(self.tiling)}
         given |= {"lossless": self.lossless, "display_levels": self.display_levels, "refuses": self.refuses}
-        given |= {"photographs": self.photographs}
+        given |= {"photographs": self.photographs, "masking": self.masking and asdict(self.masking)}
         return plain | {name: value for name, value in json.loads(json.dumps(given)).items() if value}
 
     @classmethod
@@ -114,4 +121,5 @@ class Packing:
         later: dict[str, Any] = {name: saved[name] for name in plain if name in saved}
         later["refuses"] = tuple(saved.get("refuses", ()))
         later |= {name: kind(**saved[name]) for name, kind in (("bands", Bands), ("tiling", Tiling)) if name in saved}
+        later["masking"] = Masking.from_json(saved["masking"]) if "masking" in saved else None
         return cls(size, saved["format"], saved["quality"], roi, **later)

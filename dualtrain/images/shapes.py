@@ -41,6 +41,7 @@ class ImageShapes:
     levels: Levels | None = None
     """Of channels that are data."""
     bag: Bag | None = None
+    mask_planes: int = 0
 
     @property
     def scales(self) -> dict[str, list[float]] | None:

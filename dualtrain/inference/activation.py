@@ -39,6 +39,8 @@ class ActivationMaps:
         self.sha256 = hashlib.sha256(run.weights_file.read_bytes()).hexdigest()
         if sha256 not in (None, self.sha256):
             raise UserError(f"{address} is not the run that chose the training regions. Name that with --roi-run.")
+        if run.recipe.task.has_masks:
+            raise UserError(f"--roi-run {address} predicts masks. Write them with `predict`, and give --roi-masks.")
         if run.packing.roi is not None or run.recipe.data.views is not None:
             raise UserError(f"--roi-run {address} was trained on regions or views. Use a run on whole images.")
         if needs_task_head(run.recipe.model, run.encoding, 1):

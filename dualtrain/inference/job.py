@@ -119,6 +119,8 @@ class InferenceJob:
         self, hardware: Hardware, backend: Backend, features: bool, loaded: Sequence[Network] | None = None
     ) -> Outputs:
         """`loaded` are the members' networks, for a caller that keeps them."""
+        if self.members[0].recipe.task.has_masks and not features:
+            raise UserError(f"{self.members[0].address} predicts masks, and this command needs scores for each image.")
         count, teams = len(self.samples), list(range(len(self.members))) if features else self.teams
         if backend.rank == 0 and loaded is None:
             where = f"{backend.replicas} x {backend.description} in {backend.traits.precision}"
@@ -208,7 +210,7 @@ def loader_for(
     workers = min(16, max(1, usable_cores() // backend.replicas))
     reads = concurrent_reads(hardware, isinstance(source, Dataset) and source.is_distant)
     loading = {"workers": workers, "reads": reads, "prefetch": max(2, max(2 * workers, reads) // micro_batch)}
-    kind: Any = RawLoader if isinstance(source, RawSamples) else Loader
+    kind: Any = RawLoader if isinstance(source, RawSamples) and croppings[0].fit != "tile" else Loader
     return kind(
         source, _FinestCropping(**vars(croppings[0]), others=croppings), allocate=backend.staging, warn=warn, **loading
     )

@@ -18,15 +18,18 @@ from dualtrain.data.views import ViewTable, group_views, with_bag
 from dualtrain.errors import UserError
 from dualtrain.images.codecs import PackedImage, fitted_shape, packed_shape
 from dualtrain.images.provenance import Provenance, provenance_of
+from dualtrain.images.rasters import huge_raster
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UNREADABLE_SHAPE, ImageShapes, Shape, UnreadableImage, joint_shapes
 from dualtrain.inference.activation import ActivationMaps
 from dualtrain.inference.given import SAMPLE
 from dualtrain.inference.originals import PICTURE_SIDE, Original
+from dualtrain.inference.rasters import RawRasters
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.loader import Loader, Request
+from dualtrain.packing.masks.storing import overview_shape
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
 from dualtrain.packing.regions.tissue import overview, slide_of
 from dualtrain.packing.samples import Samples
@@ -91,6 +94,10 @@ class RawSamples:
             self._samples.columns[find_column(name, list(self._samples.columns), "The table")], pa.string()
         )
         return cells if self._views is None else self._views.common(cells, name)
+
+    @property
+    def rasters(self) -> RawRasters:
+        return RawRasters(self._samples, self._cutter, self.shapes.sizes.reshape(-1, 2))
 
     def identities(self) -> Identities:
         """This reads every file once."""
@@ -192,7 +199,9 @@ class RawSamples:
             return packing.tiling.size, packing.tiling.size, 3, 8, packing.tiling.most
         packing = replace(packing, size=None) if roi else packing
         try:
-            if packing.bands or packing.frames:
+            if packing.masking and not packing.bands and (huge := huge_raster(self._samples.path(file))):
+                shape = overview_shape(huge, packing)
+            elif packing.bands or packing.frames:
                 frames = self._cutter.frames(file, set())
                 height, width, channels = np.atleast_3d(frames[0]).shape
                 shape = fitted_shape(Shape(height, width, channels, 8 * frames.itemsize), packing)

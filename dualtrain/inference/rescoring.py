@@ -14,10 +14,11 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.tables.cells import Columns
 from dualtrain.dataframes import Frame
-from dualtrain.errors import UserError
+from dualtrain.errors import RunError, UserError
 from dualtrain.inference.ensemble import Ensemble
 from dualtrain.inference.inputs import RawOptions, identities_of
 from dualtrain.inference.job import InferenceJob
+from dualtrain.inference.masks import MaskJob
 from dualtrain.plugin_guard import with_plugins
 from dualtrain.recipe.label_map import LabelMap
 from dualtrain.recipe.schema import Hardware
@@ -42,6 +43,11 @@ class Scoring:
     """The ids of the samples that its weights have seen."""
 
     def run(self, hardware: Hardware, backend: Backend) -> Scored:
+        if self.ensemble.settings.has_masks:
+            counts = MaskJob(self.inference_job, hardware).scores(backend)
+            if not np.isfinite(counts.values).all():
+                raise RunError(f"The scores are not finite in {backend.traits.precision}. Try --precision fp32.")
+            return replace(self.blank, scores=counts.values, readable=counts.readable)
         outputs = self.inference_job.outputs(hardware, backend, features=self.ensemble.task.uses_gallery)
         scores = self.ensemble.scores(outputs, self.ensemble.galleries())
         return replace(self.blank, scores=scores, readable=outputs.readable)
@@ -70,6 +76,8 @@ def on_input(
     """`label` names other columns than those of training."""
     inference_job, recipe, task = ensemble.on(input, options), ensemble.runs[0].recipe, ensemble.task
     source, trained = inference_job.source, listed(recipe.data.label)
+    if recipe.task.has_masks and not (isinstance(source, Dataset) and source.masks):
+        raise UserError("--input has no masks to compare with. Pack it with `dualtrain pack --masks`.")
     if label and len(label) != len(trained):
         raise UserError(f"--label names {len(label)} column(s), and {name} was trained on {', '.join(trained)}.")
     if not label and len(trained) == 1 and not _has(source, trained[0]) and _has(source, "label"):
@@ -79,7 +87,8 @@ def on_input(
     subtasks = task.subtasks.values() if isinstance(task, VectorTask) else ()
     classes = {*task.names, *(name for _, subtask in subtasks for name in subtask.names)}
     cells = LabelCells(source, recipe.data.model_copy(update={"label_map": maps}), label or trained, classes, True)
-    truth = cells.masked(task.read_known(LabelColumns(cells, cells.main, INPUT, recipe.task)))
+    masks = source.masks if isinstance(source, Dataset) else None
+    truth = cells.masked(task.read_known(LabelColumns(cells, cells.main, INPUT, recipe.task, masks=masks)))
     samples = np.flatnonzero(~np.isnan(truth).all(1))
     if not len(samples):
         raise UserError(

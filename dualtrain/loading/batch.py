@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+MASK = "mask"
+"""The target that holds each image's mask, as uint8 [N, planes, H, W] on the same canvas as `pixels`."""
+
 
 class Batch(NamedTuple):
     """One micro-batch of N samples. Its shapes never change during a run."""

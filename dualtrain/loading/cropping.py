@@ -16,10 +16,12 @@ class Cropping:
     size: tuple[int, int]
     fit: Fit
     augment: Augment
+    masks: bool = False
+    """Whether each training image comes with its mask."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Cropping":
-        return cls(recipe.train.image_size, recipe.data.fit, recipe.augment)
+        return cls(recipe.train.image_size, recipe.data.fit, recipe.augment, recipe.task.has_masks)
 
     def reductions(self, sizes: np.ndarray) -> np.ndarray:
         """The factor (1, 2, 4 or 8) by which each image can shrink while decoding, with no crop needing enlarging.
@@ -32,13 +34,14 @@ class Cropping:
     def centred(self, sizes: np.ndarray) -> np.ndarray:
         """The windows for validation and prediction."""
         extents = self._extents(sizes)
-        return np.concatenate([(sizes - extents) / 2, extents], axis=-1)
+        return np.concatenate([(sizes - extents) / 2 * (self.fit != "tile"), extents], axis=-1)
 
     def augmented(self, sizes: np.ndarray, seed: int, step: int, positions: np.ndarray) -> np.ndarray:
         """The windows for training, each a function of its position in the global batch."""
         if sizes.ndim == 3:
             slots = (positions[:, None] * sizes.shape[1] + np.arange(sizes.shape[1])).ravel()
             return self.augmented(sizes.reshape(-1, 2), seed, step, slots).reshape(len(sizes), -1, 4)
+        sizes = self.held(sizes)
         area, aspect, place, mirror = (
             uniform(Stream.AUGMENT, seed, step, purpose, positions[:, None], np.arange(2)) for purpose in range(4)
         )
@@ -53,7 +56,13 @@ class Cropping:
         flipped = (mirror < 0.5) & axes
         return np.hstack([starts + flipped * extents, np.where(flipped, -extents, extents)])
 
+    def held(self, sizes: np.ndarray) -> np.ndarray:
+        """How much of each image is read: a tile, or all of it."""
+        return np.minimum(sizes, self.size) if self.fit == "tile" else sizes
+
     def _extents(self, sizes: np.ndarray) -> np.ndarray:
+        if self.fit == "tile":
+            return np.zeros(sizes.shape) + self.size
         if self.fit == "stretch":
             return sizes.astype(np.float64)
         zoom = sizes / self.size

@@ -21,20 +21,22 @@ class Canvas:
     width: int
     bits: int = 8
     views: int = 1
+    mask_planes: int = 0
 
     @classmethod
     def holding(cls, shapes: ImageShapes, cropping: Cropping) -> "Canvas":
-        sizes = shapes.all_sizes.reshape(-1, 2)
+        sizes = np.array([cropping.size]) if cropping.fit == "tile" else shapes.all_sizes.reshape(-1, 2)
         height, width = (-(-sizes // cropping.reductions(sizes)[:, None])).max(axis=0).tolist()
         if cropping.augment.transforms:  # One may turn the image.
             height = width = max(height, width)
         # Multiples of 8 keep the resampling products on a GPU's matrix units.
-        return cls(shapes.channels, -(-height // 8) * 8, -(-width // 8) * 8, shapes.bits, shapes.views)
+        height, width = -(-height // 8) * 8, -(-width // 8) * 8
+        return cls(shapes.channels, height, width, shapes.bits, shapes.views, shapes.mask_planes * cropping.masks)
 
     @property
     def image_bytes(self) -> int:
-        """The bytes of all views of one sample."""
-        return self.views * self.channels * self.height * self.width * self.bits // 8
+        """The bytes of all views of one sample, and of its mask."""
+        return (self.views * self.channels * self.bits // 8 + self.mask_planes) * self.height * self.width
 
 
 def decode_into(canvas: np.ndarray, encoded: bytes, size: np.ndarray, reduction: int) -> None:
@@ -53,10 +55,12 @@ def decode_into(canvas: np.ndarray, encoded: bytes, size: np.ndarray, reduction:
         raise UnreadableImage(str(error)) from error
     if pixels.shape[:2] != (height, width):
         raise UnreadableImage(f"its size differs from the {size[0]}x{size[1]} on record")
-    if canvas.dtype != pixels.dtype:
-        pixels = pixels * np.uint16(257)
     if not np.may_share_memory(pixels, canvas):
-        canvas[:height, :width] = pixels
+        copy_into(canvas, pixels)
+
+
+def copy_into(canvas: np.ndarray, pixels: np.ndarray) -> None:
+    canvas[: len(pixels), : pixels.shape[1]] = pixels if canvas.dtype == pixels.dtype else pixels * np.uint16(257)
 
 
 def _decode_jpeg(encoded: bytes, canvas: np.ndarray, size: tuple[int, int], reduction: int) -> np.ndarray:

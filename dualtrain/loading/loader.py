@@ -6,24 +6,29 @@ copy of the index, and nothing left behind when a run dies.
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from operator import itemgetter
+from typing import Any, cast
 
 import numpy as np
 import torch
 
+from dualtrain.data.masks import Masks, Rasters
 from dualtrain.data.source import ImageSource
 from dualtrain.errors import RunError, UserError
+from dualtrain.images.masks import IGNORE, reduced_mask
+from dualtrain.images.rasters import Rectangle
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.loading import bags, draws
-from dualtrain.loading.batch import Batch
+from dualtrain.loading.batch import MASK, Batch
 from dualtrain.loading.cropping import Cropping
-from dualtrain.loading.decoding import Canvas, decode_into
+from dualtrain.loading.decoding import Canvas, copy_into, decode_into
+from dualtrain.loading.tiles import random_corner, tile_at
 from dualtrain.loading.transform_workers import TransformWorkers
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
@@ -48,6 +53,8 @@ class Request:
     """Of a bag, as in `bags`. The loader fills it in."""
     last: bool = True
     """False while more chunks of the same samples follow."""
+    corners: np.ndarray | None = None
+    """With `data.fit: tile`, each tile's top and left. In training the loader draws them."""
 
 
 def empty_batch(
@@ -56,14 +63,18 @@ def empty_batch(
     allocate: Allocate,
     targets: Mapping[str, tuple[int, ...]] | None = None,
     inputs: int = 0,
+    masks: bool = False,
 ) -> Batch:
-    """`targets` are the shapes of one sample's."""
+    """`targets` are the shapes of one sample's. With `masks`, a canvas that has room for them adds `MASK`."""
+    planes = (count, canvas.mask_planes, canvas.height, canvas.width)
+    mask = {MASK: allocate(planes, torch.uint8).fill_(IGNORE)} if masks and canvas.mask_planes else {}
     shape = (count, canvas.views, canvas.channels, canvas.height, canvas.width)
     return Batch(
         pixels=allocate(shape, torch.uint8 if canvas.bits == 8 else torch.int16),
         sizes=allocate((count, canvas.views, 2), torch.float32).zero_(),
         windows=allocate((count, canvas.views, 4), torch.float32).zero_(),
-        targets={name: allocate((count, *each), torch.float32).zero_() for name, each in (targets or {}).items()},
+        targets={name: allocate((count, *each), torch.float32).zero_() for name, each in (targets or {}).items()}
+        | mask,
         weights=allocate((count,), torch.float32).zero_(),
         inputs=allocate((count, max(1, inputs)), torch.float32).zero_(),
         draws=allocate((count, canvas.views, draws.WIDTH), torch.float32).zero_(),
@@ -94,6 +105,14 @@ class Loader:
         self._reported: set[int] = set()
         self._workers, self._most_views = workers, source.shapes.all_sizes[:1].size // 2
         self._transform_workers: TransformWorkers | None = None
+        self.rasters: Rasters | None = cast(Any, source).rasters if cropping.fit == "tile" else None
+
+    @property
+    def masks(self) -> Masks:
+        masks = getattr(self.source, "masks", None)
+        if masks is None:
+            raise UserError("Segmentation needs shards with masks. Pack them with `dualtrain pack --masks`.")
+        return masks
 
     def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
         with closing(self.chunks(requests, whole=False)) as chunks:
@@ -140,6 +159,8 @@ class Loader:
 
     def _sizes(self, samples: np.ndarray, views: np.ndarray | None) -> np.ndarray:
         sizes = self.source.shapes.all_sizes
+        if self.rasters is not None:
+            return self.cropping.held(self.rasters.sizes[samples])[:, None]
         if views is None:
             return sizes[samples].reshape(len(samples), -1, 2)
         return sizes[samples[:, None], views] * (views >= 0)[..., None]
@@ -149,9 +170,9 @@ class Loader:
         reductions = self.cropping.reductions(sizes)
         shapes = {name: values.shape[1:] for name, values in request.targets.items()}
         inputs = 0 if request.inputs is None else request.inputs.shape[1]
-        batch = empty_batch(self.canvas, len(sizes), self._allocate, shapes, inputs)
+        batch = empty_batch(self.canvas, len(sizes), self._allocate, shapes, inputs, request.place is not None)
         batch.windows.numpy()[:] = request.windows.reshape(len(sizes), -1, 4) / reductions[..., None]
-        targets = zip(batch.targets.values(), request.targets.values(), strict=True)
+        targets = [(batch.targets[name], values) for name, values in request.targets.items()]
         for tensor, values in (*targets, (batch.inputs, request.inputs), (batch.draws, request.draws)):
             if values is not None:
                 tensor.numpy()[:] = values
@@ -184,25 +205,47 @@ class Loader:
                 window = self.cropping.augmented(np.array([[height, width]]), seed, step, np.array([position]))
                 batch.windows.numpy()[slot, view] = window[0]
 
+        masks = batch.targets[MASK].numpy() if MASK in batch.targets else None
+
+        def fill(slot: int, sample: int) -> None:
+            if self.rasters is not None:
+                tile = self._tile(self.rasters, request, slot)
+                copy_into(pixels[slot, 0], self.rasters.pixels(sample, tile))
+                if masks is not None:
+                    masks[slot, :, : tile.height, : tile.width] = self.masks.mask(sample, tile)
+                return
+            views = range(sizes.shape[1]) if request.views is None else request.views[slot].tolist()
+            for view in (view for view, exists in enumerate(present[slot]) if exists):
+                encoded = self.source.read(sample * self._most_views + views[view])
+                with self._decoding:
+                    decode(slot, view, encoded)
+            if masks is not None:
+                mask = reduced_mask(self.masks.whole_mask(sample), factors[slot][0])
+                masks[slot, :, : mask.shape[1], : mask.shape[2]] = mask
+
         def load(some: list[int]) -> None:
             for slot in some:
-                views = range(sizes.shape[1]) if request.views is None else request.views[slot].tolist()
-                if not self._load(int(request.samples[slot]), views, present[slot], partial(decode, slot)):
+                sample = int(request.samples[slot])
+                if not self._load(sample, partial(fill, slot, sample)):
                     filled[slot], weights[slot] = 0, 0  # The device reads a size of 0 as black.
 
         # For a small image, handing it to a thread costs half as much as decoding it.
         tasks = min(len(slots), max(2 * self._threads, len(slots) // _SAMPLES_A_TASK))
         return batch, [self._pool.submit(load, slots[first::tasks].tolist()) for first in range(tasks)]
 
-    def _load(
-        self, sample: int, views: Sequence[int], present: list[bool], decode: Callable[[int, bytes], None]
-    ) -> bool:
+    def _tile(self, rasters: Rasters, request: Request, slot: int) -> Rectangle:
+        sample, size = int(request.samples[slot]), self.cropping.size
+        if request.corners is not None:
+            return tile_at(request.corners[slot], size, rasters.sizes[sample])
+        if request.place is None:
+            raise UserError("With data.fit=tile an image has many tiles, and this command needs one input for each.")
+        seed, step, positions = request.place
+        corner = random_corner(self.masks, sample, size, seed, step, int(positions[slot]))
+        return tile_at(corner, size, rasters.sizes[sample])
+
+    def _load(self, sample: int, fill: Callable[[], None]) -> bool:
         try:
-            for view, exists in enumerate(present):
-                if exists:
-                    encoded = self.source.read(sample * self._most_views + views[view])
-                    with self._decoding:
-                        decode(view, encoded)
+            fill()
         except UnreadableImage as error:
             if sample not in self._reported:
                 self._reported.add(sample)

@@ -13,7 +13,7 @@ from torch import nn
 
 from dualtrain.errors import RunError, UserError, one_line, suggest
 from dualtrain.layers.blocks import SkipPixels
-from dualtrain.models.heads import DECODER, TASK_HEAD, ModelInterface, TaskHead, needs_task_head
+from dualtrain.models.heads import DECODER, TASK_HEAD, FeatureMap, ModelInterface, TaskHead, needs_task_head
 from dualtrain.models.origins import RESERVED_ARGUMENTS, as_architecture, is_stored, timm_name
 from dualtrain.plugins import check_plugin, registered
 from dualtrain.recipe.schema import Model, Recipe
@@ -114,12 +114,13 @@ def build_model(
             if not isinstance(model, nn.Module):
                 raise TypeError(f"it returns a {type(model).__name__}, not an nn.Module")
             if encoding.has_decoder:
-                stages: Any = model.feature_info
-                model.add_module(DECODER, encoding.decoder([each["num_chs"] for each in stages]))
+                model.add_module(DECODER, encoding.decoder(_feature_maps(model, settings.name), settings))
             elif headed:
                 hidden = getattr(model, "head_hidden_size", model.num_features)
                 features: Any = model.num_features if settings.pool == "gem" else hidden
                 model.add_module(TASK_HEAD, TaskHead(features, settings, encoding))
+        except UserError:
+            raise
         except Exception as error:
             # The same model has been built without weights by now, so with them only the download can fail.
             if pretrained:
@@ -141,6 +142,12 @@ def build_model(
         set_normalisation(model, scales)
     _unstride_narrow_convolutions(model)
     return model
+
+
+def _feature_maps(model: Any, name: str) -> list[FeatureMap]:
+    if not (hasattr(model, "forward_intermediates") and hasattr(model, "feature_info")):
+        raise UserError(f"This task needs feature maps, and {name} has no forward_intermediates. Choose another model.")
+    return [FeatureMap(each["num_chs"], each["reduction"]) for each in model.feature_info]
 
 
 def resize_model(model: Any, name: str, size: tuple[int, int], channels: int = 3) -> None:

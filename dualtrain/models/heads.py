@@ -1,7 +1,7 @@
 """What follows the backbone when timm's own classifier is not enough. It runs in fp32."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,14 @@ TASK_HEAD = "task_head"
 DECODER = "task_decoder"
 """The attribute that holds a task's own head over the feature maps, in place of both."""
 _ATTENTION_WIDTH, _INPUT_WIDTH = 128, 64
+
+
+class FeatureMap(NamedTuple):
+    """One of the backbone's stages."""
+
+    channels: int
+    reduction: int
+    """How many of the input's pixels lie along one of its own."""
 
 
 class ModelInterface(Protocol):
@@ -33,7 +41,7 @@ class ModelInterface(Protocol):
     def main_outputs(self) -> int: ...
     @property
     def has_decoder(self) -> bool: ...
-    def decoder(self, channels: list[int]) -> nn.Module | None: ...
+    def decoder(self, feature_maps: list[FeatureMap], settings: Model) -> nn.Module | None: ...
 
 
 def needs_task_head(settings: Model, encoding: ModelInterface, views: int) -> bool:

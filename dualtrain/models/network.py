@@ -114,7 +114,8 @@ def run_model(
 def run_backbone(model: Any, images: Tensor, features: bool = False) -> Tensor:
     """All that sees one image at a time. Without a head of ours, that is the whole model."""
     if hasattr(model, DECODER) and not features:
-        output = getattr(model, DECODER)(model.forward_intermediates(images, intermediates_only=True))
+        decoder = getattr(model, DECODER)
+        output = decoder(model.forward_intermediates(images, decoder.wanted, intermediates_only=True), images)
     elif (head := task_head(model)) is None:
         output = model.forward_head(model.forward_features(images), pre_logits=True) if features else model(images)
     else:

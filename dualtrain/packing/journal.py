@@ -151,7 +151,7 @@ def _folder_state(folder: str | None) -> list[tuple[str, object]]:
     if folder is None:
         return []
     root = Path(folder).expanduser()
-    paths = sorted(Path(parent, name) for parent, _, names in os.walk(root) for name in names)
+    paths = sorted(Path(parent, name) for parent, _, names in os.walk(root) for name in names) or [root]
     return [(str(path.relative_to(root)), _file_state(path)) for path in paths]
 
 

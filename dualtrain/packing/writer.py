@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, PLACE, with_provenance
+from dualtrain.data.masks import LAYER
 from dualtrain.data.parts import Part
 from dualtrain.data.shards import INDEX, Manifest, ShardEntry
 from dualtrain.images.codecs import PackedImage
@@ -45,6 +46,8 @@ class ShardSetWriter:
         self._rows = 0
         self._levels: Levels | None = None
         self._places: list[np.ndarray] = []
+        self._layers: dict[int, tuple[int, ...]] = {}
+        """By row of the index."""
         self._content = hashlib.sha256(json.dumps(list(samples.columns)).encode())
         self._entries: list[ShardEntry] = []
         self._tar: _Tar | None = None
@@ -79,6 +82,8 @@ class ShardSetWriter:
             crc32 = image.crc32
             self._numbers[self._rows] = (*place, len(image.data), crc32, *astuple(image.shape))
             self._owners[self._rows] = index
+            if image.place and not images[0].place:
+                self._layers[self._rows] = image.place
             self._rows += 1
             self._content.update(b"%s %d %d\n" % (described, len(image.data), crc32))
             if image.levels:
@@ -124,6 +129,9 @@ class ShardSetWriter:
         if self._places:
             places = np.concatenate(self._places)
             index = index.append_column(PLACE, pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1]))
+        if self._layers:
+            layers = pa.array(map(self._layers.get, range(self._rows)), pa.list_(pa.int64()))
+            index = index.append_column(LAYER, layers)
         return encode_index(index)
 
     def _record(self, index: int) -> bytes:
@@ -196,7 +204,8 @@ class _Tar:
         """Write one sample, and return the offsets of its images' bytes."""
         offsets = []
         for rank, image in enumerate(images):
-            self._write(f"{key}.{rank}.{image.extension}" if rank else f"{key}.{image.extension}", image.data)
+            field = "mask" if rank == 1 and image.place and not images[0].place else rank
+            self._write(f"{key}.{field}.{image.extension}" if rank else f"{key}.{image.extension}", image.data)
             offsets.append(self.size_bytes - len(image.data) - -len(image.data) % tarfile.BLOCKSIZE)
         self._write(f"{key}.json", record)
         self.samples += 1

@@ -81,7 +81,7 @@ class PhaseModel:
         )
 
     def blank_batch(self, count: int, allocate: Allocate) -> Batch:
-        return empty_batch(self.canvas, count, allocate, self.encoding.target_shapes, self.encoding.input_width)
+        return empty_batch(self.canvas, count, allocate, self.encoding.target_shapes, self.encoding.input_width, True)
 
 
 def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Recipe], Canvas]) -> list[PhaseModel]:

@@ -42,7 +42,7 @@ from dualtrain.recipe.where import Where
 
 MAX_VIEWS = 256
 DEFAULT_FOLDS = 5
-Fit = Literal["pad", "stretch", "crop"]
+Fit = Literal["pad", "stretch", "crop", "tile"]
 Precision = Literal["bf16", "fp16", "fp32"]
 SCHEDULES = ("wsd", "cosine", "constant", "step", "one_cycle")
 
@@ -159,7 +159,8 @@ class Data(Section):
     fraction: Share = Field(1.0, description="Use only this share, stratified and in whole groups, for a quick trial.")
     fit: Fit = chosen(
         "pad",
-        "How another aspect ratio fills the frame: `pad` with black, `stretch`, or `crop` the centre.",
+        "How another aspect ratio fills the frame: `pad` with black, `stretch`, or `crop` the centre. "
+        "With masks, `tile` takes [tiles at full resolution](segmentation.md#tiles-or-whole-images).",
     )
     validation: Validation | None = chosen(
         Validation(), "The [samples held out](validation.md). With `null`, nothing is validated."
@@ -225,6 +226,7 @@ class Model(Section):
     embedding: int | None = Field(
         None, ge=1, le=MAX_SIDE, description="Project the features to this many, with BatchNorm."
     )
+    decoder: Literal["unet", "fpn", "deeplabv3plus"] = Field("unet", description="The head that gives masks.")
     arcface: ArcFace | None = Field(None, description="Classify by angle, with a margin. `{}` takes the defaults.")
 
     @model_validator(mode="before")
@@ -480,4 +482,23 @@ class Recipe(Section):
             raise ValueError("pseudo_labels are soft, which suits neither retrieval nor model.arcface")
         if self.model.arcface and (kind not in ("multiclass", "retrieval") or isinstance(self.data.label, list)):
             raise ValueError("model.arcface needs one column of classes, and task.kind multiclass or retrieval")
+        if self.task.has_masks and (key := self._unfit_for_masks(stages)):
+            raise ValueError(f"{key} does not apply to segmentation: remove it")
         return self
+
+    def _unfit_for_masks(self, stages: list["Recipe"]) -> str | None:
+        data, task, model = self.data, self.task, self.model
+        keys = {
+            "data.fit=crop": data.fit == "crop",
+            "pseudo_labels": any(each.pseudo_labels for each in data.sources),
+            "model.pool": model.pool != "default",
+            "model.embedding": model.embedding,
+            "train.label_smoothing": self.train.label_smoothing,
+            **{f"data.{name}": getattr(data, name) for name in ("views", "inputs", "label_map")},
+            **{f"task.{name}": getattr(task, name) for name in ("classes", "class_weights", "auxiliary", "pool_by")},
+            **{
+                f"augment.{name}": any(getattr(stage.augment, name) for stage in stages)
+                for name in ("mixup", "cutmix", "transforms")
+            },
+        }
+        return next((key for key, value in keys.items() if value), None)

@@ -9,7 +9,7 @@ from dualtrain.arguments import Call, args_of, name_of
 from dualtrain.recipe.section import Section, chosen
 from dualtrain.recipe.values import Columns, Name, Named, NamedList, NameList, Text, expecting
 
-TaskKind = Literal["multiclass", "binary", "multilabel", "multitarget", "regression", "retrieval"]
+TaskKind = Literal["multiclass", "binary", "multilabel", "multitarget", "regression", "retrieval", "segmentation"]
 """The `kind` of each task in the folders of dualtrain/tasks/."""
 ClassWeights = Annotated[
     Literal["balanced"] | dict[str, PositiveFloat] | None, expecting("balanced, or weights above 0 such as {cat: 2}")
@@ -46,7 +46,9 @@ class TaskSection(Section):
     )
     new_label: Name = Field("new", description="What retrieval calls an identity that the gallery lacks.")
     loss: Named = Field(
-        "auto", description="`cross_entropy` or `focal`; for regression `mse`, `l1` or `huber`; or a plugin's."
+        "auto",
+        description="`cross_entropy` or `focal`; for regression `mse`, `l1` or `huber`; "
+        "for masks `cross_entropy` or `dice`; or a plugin's.",
     )
     focal_gamma: float = Field(2, ge=0, description="How much the focal loss discounts easy samples.")
     class_weights: ClassWeights = Field(None, description="`balanced`, or weights by class, such as `{1: 20}`.")
@@ -54,6 +56,10 @@ class TaskSection(Section):
     metrics: NamedList = Field([], description="[Metrics](tasks.md#metrics) to report. The first decides what is best.")
     pool_by: NameList = Field([], description="Compute the metrics after pooling the samples that share these columns.")
     pool: Literal["mean", "max"] = Field("mean", description="How their scores become one.")
+
+    @property
+    def has_masks(self) -> bool:
+        return self.kind == "segmentation"
 
     @field_validator("metrics")
     @classmethod

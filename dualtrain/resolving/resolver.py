@@ -13,7 +13,7 @@ from dualtrain.errors import UserError, shortened
 from dualtrain.images.settings import Packing
 from dualtrain.recipe.loading import as_yaml
 from dualtrain.recipe.schema import Recipe
-from dualtrain.resolving import split_defaults, task_defaults, training_defaults
+from dualtrain.resolving import mask_defaults, split_defaults, task_defaults, training_defaults
 from dualtrain.resolving.draft import Draft, leaves
 from dualtrain.runs.folder import Resolution, RunFolder
 from dualtrain.runs.lineage_file import ancestors_of
@@ -63,6 +63,7 @@ def resolve(recipe: Recipe, *, resumes: bool = False, learns: bool = True) -> Re
     opened = _Opened(learns, _stored_packing(recipe) if resumes else None)
     begun = _inherit(draft, opened.images(recipe).fingerprint) if resumes else None
     if learns:
+        mask_defaults.choose_segmentation(draft, opened.images(draft.recipe))
         task_defaults.choose_label(draft, opened.images(draft.recipe))
     if learns and begun is None:
         _refuse_missing_parts(opened.images(draft.recipe))
@@ -75,6 +76,7 @@ def resolve(recipe: Recipe, *, resumes: bool = False, learns: bool = True) -> Re
         task_defaults.choose_task(draft, dataset)
         split_defaults.choose_validation(draft, dataset)
         training_defaults.choose_batch(draft, dataset)
+        mask_defaults.choose_norm_batch(draft)
         training_defaults.choose_fine_tuning(draft)
     return Resolved(draft.recipe, dataset, begun or Resolution(given, draft.reasons), begun is not None)
 

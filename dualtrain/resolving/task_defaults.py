@@ -81,7 +81,7 @@ def choose_views(draft: Draft, images: Dataset) -> None:
 
 def choose_task(draft: Draft, dataset: Dataset) -> None:
     recipe = draft.recipe
-    if not isinstance(label := recipe.data.label, str):
+    if not isinstance(label := recipe.data.label, str) or recipe.task.has_masks:
         return
     cells = LabelCells(dataset.label_columns, recipe.data, [label], recipe.task.classes).column(label)
     names, codes = read_classes(cells)

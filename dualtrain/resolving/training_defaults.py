@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
+from dualtrain.loading.tiles import epoch_rows
 from dualtrain.plugins import registered
 from dualtrain.recipe.schema import Model, Recipe
 from dualtrain.resolving.draft import Draft
@@ -22,7 +23,10 @@ BACKBONE = "convnext_tiny.fb_in22k_ft_in1k"
 FOLLOW_THE_MODEL = (
     "data.fit",
     "augment.crop_scale",
-    *(f"train.{name}" for name in ("image_size", "batch_size", "lr", "lr_scale", "warmup_epochs", "clip_grad")),
+    *(
+        f"train.{name}"
+        for name in ("image_size", "batch_size", "norm_batch", "lr", "lr_scale", "warmup_epochs", "clip_grad")
+    ),
 )
 """The keys that are chosen here. `init` leaves them out, so that they suit whichever model the run starts with."""
 _LARGEST_SIDE = 1024
@@ -66,7 +70,7 @@ def image_sizes(dataset: Dataset) -> np.ndarray:
 
 def input_size(recipe: Recipe, sizes: np.ndarray, longest: int) -> tuple[int, int]:
     """The height and width, of at most `longest`, that the model takes and that come closest to the images' shape."""
-    step, takes_oblongs = _size_step(recipe.model.name)
+    step, takes_oblongs = size_step(recipe.model.name)
     longer, aspect = max(1, longest // step) * step, float(np.median(sizes[:, 0] / sizes[:, 1]))
     if not takes_oblongs or any(stage.augment.quarter_turns for stage in recipe.stage_recipes()):
         return longer, longer
@@ -76,7 +80,8 @@ def input_size(recipe: Recipe, sizes: np.ndarray, longest: int) -> tuple[int, in
 
 def choose_batch(draft: Draft, dataset: Dataset) -> None:
     """Fine-tuning on few samples gains from more steps, and so from smaller batches."""
-    samples, norm_batch = round(len(dataset) * draft.recipe.data.fraction), draft.recipe.train.norm_batch
+    epoch = epoch_rows(draft.recipe, dataset.masks, np.arange(len(dataset)))
+    samples, norm_batch = round(len(epoch) * draft.recipe.data.fraction), draft.recipe.train.norm_batch
     if _fine_tunes(draft.recipe.model):
         size = 8 if samples < 1000 else 16 if samples < 10_000 else 32
     else:
@@ -97,7 +102,11 @@ def choose_fine_tuning(draft: Draft) -> None:
         draft.choose("train.warmup_epochs", 0.5, "The first steps are small, while the head is still untrained.")
     if draft.leaves_out("train.clip_grad") and train.optimizer.lower() in ("adam", "adamw"):
         draft.choose("train.clip_grad", 1.0, "No single batch can undo the pretraining.")
-    if draft.leaves_out("augment.crop_scale") and task_type(recipe.task.kind).survives_cropping:
+    if (
+        draft.leaves_out("augment.crop_scale")
+        and task_type(recipe.task.kind).survives_cropping
+        and recipe.data.fit != "tile"
+    ):
         reason = "Mild crops only. Mirroring or recolouring may change a label, so set those keys where it can't."
         draft.choose("augment.crop_scale", (0.8, 1.0), reason)
 
@@ -150,7 +159,7 @@ def _padding(sizes: np.ndarray, frame: tuple[int, int]) -> float:
     return float(1 - np.minimum(ratios, 1 / ratios).mean())
 
 
-def _size_step(model: str) -> tuple[int, bool]:
+def size_step(model: str) -> tuple[int, bool]:
     """What the sides of the model's input must be a multiple of, and whether they may differ."""
     if patch := re.search(r"patch(\d+)", model):
         return int(patch[1]) if 32 % int(patch[1]) else 32, True

@@ -12,6 +12,8 @@ from PIL import Image
 from dualtrain.data.source import ImageSource
 from dualtrain.errors import RunError
 from dualtrain.evaluation.evaluator import ErrorAnalysis
+from dualtrain.images.masks import Masking
+from dualtrain.images.overlays import squared, with_mask
 from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
@@ -33,10 +35,13 @@ def review(
     samples: np.ndarray,
     cropping: Cropping,
     explained: Explained,
+    masks: dict[int, np.ndarray],
+    masking: Masking | None,
 ) -> dict[str, Any]:
-    """`ids` are those of the `samples`."""
+    """`ids` are those of the `samples`. `masks` has the true and the predicted mask of the worst of them."""
     worst = [int(row) for row in np.argsort(-analysis.errors, kind="stable")[:MISTAKES] if analysis.errors[row] > 0]
-    mistakes, saliency = [], list(explained(samples[worst])) if worst else []
+    mistakes: list[dict[str, Any]] = []
+    saliency = list(explained(samples[worst])) if worst else []
     for place, (row, views) in enumerate(zip(worst, _pictures(source, samples[worst]), strict=False)):
         mistakes.append({"id": ids[row], "truth": analysis.truth[row], "prediction": analysis.decisions[row]})
         view = 0
@@ -46,6 +51,9 @@ def review(
             heat = _on_the_square(maps[view], cropping, source.shapes.sizes[samples[row]].reshape(-1, 2)[view])
             mistakes[-1] |= {"explained": name, "heat": _jpeg(coloured(views[view], heat / (heat.max() or 1)))}
         mistakes[-1]["jpeg"] = _jpeg(views[view])
+        if masking and (pair := masks.get(int(samples[row]))) is not None:
+            truth, found = (_jpeg(with_mask(views[0], squared(mask), masking)) for mask in pair)
+            mistakes[-1] |= {"jpeg": truth, "found": found, "dice": 1 - float(analysis.errors[row])}
     content = {"mistakes": mistakes, "confusion": analysis.confusion, "curves": analysis.curves}
     return {"format": FORMAT, "version": VERSION, **content}
 

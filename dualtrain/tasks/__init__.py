@@ -1,7 +1,7 @@
 """Kinds of task. Each says what its labels are, what the model gives, and how that is learned, scored and written.
 
 Start at base.py, whose `Task` is the protocol. vector.py fills most of it in for a model that gives one vector of
-logits. classification/, regression/ and retrieval/ hold the tasks, and kinds.py finds one by its `task.kind`.
+logits. Each folder holds tasks, and kinds.py finds one by its `task.kind`.
 
 labels.py reads a data set through its task, and encoding.py is what a run stores of that. objective.py adds up the
 losses of a run's tasks. No code outside this package and recipe/ asks which kind a task is.

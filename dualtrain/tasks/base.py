@@ -19,18 +19,21 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from dualtrain.data.groups import SplitRules
+from dualtrain.data.masks import Masks
 from dualtrain.data.tables.cells import Columns
 from dualtrain.errors import UserError
 from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.evaluation.metric import Metric
-from dualtrain.recipe.schema import ArcFace, Recipe
+from dualtrain.recipe.schema import ArcFace, Model, Recipe
 from dualtrain.recipe.task import TaskSection
 from dualtrain.tasks.predictions import Predictions, check_score_names
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from dualtrain.evaluation.scoring import Scorer
+    from dualtrain.models.heads import FeatureMap
     from dualtrain.transforms.geometry import Geometry
 
 Self = TypeVar("Self", bound="Task")
@@ -54,6 +57,8 @@ class LabelColumns:
     settings: TaskSection
     classes: Sequence[str] = ()
     """Those that the recipe lists for these columns."""
+    masks: Masks | None = None
+    """Those that the images were packed with."""
 
 
 @dataclass(frozen=True)
@@ -192,9 +197,11 @@ class Task(ABC):
         """The number of logits."""
         return len(self.names)
 
-    def decoder(self, channels: list[int]) -> nn.Module | None:
-        """A head of the task's own, from the backbone's feature maps with these channels to outputs of any shape.
+    def decoder(self, feature_maps: list[FeatureMap], channels: int, settings: Model) -> nn.Module | None:
+        """A head of the task's own, from the backbone's feature maps to outputs of any shape.
 
+        Its attribute `wanted` lists the places of the maps that it needs. It is called with those and the images,
+        which have so many `channels`.
         With None, the features are pooled and a linear layer gives `outputs` logits.
         """
         return None
@@ -204,6 +211,12 @@ class Task(ABC):
         """Build the loss. It runs in fp32 on the device, with no branch on a value."""
 
     # Scoring.
+
+    def scorer(self) -> Scorer:
+        """What runs the model on held-out samples. By default it gives the outputs for each."""
+        from dualtrain.evaluation.scoring import score
+
+        return score
 
     def activate(self, outputs: Tensor) -> Tensor:
         """From the model's outputs, flattened to [N, outputs], to what is averaged over flips and models."""

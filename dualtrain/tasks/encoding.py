@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from dualtrain.data.inputs import Input
-from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.schema import Model, Recipe
 from dualtrain.recipe.values import listed
 from dualtrain.tasks.base import Task
 from dualtrain.tasks.kinds import task_type
@@ -14,6 +14,8 @@ from dualtrain.tasks.vector import VectorTask
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+    from dualtrain.models.heads import FeatureMap
 
 Rows = TypeVar("Rows", np.ndarray, "Tensor")
 WEIGHT = "weight"
@@ -60,8 +62,8 @@ class Encoding:
             return self.main.activate_like(own, first)
         return self.main.activate(own)
 
-    def decoder(self, channels: list[int]) -> "nn.Module | None":
-        return self.main.decoder(channels)
+    def decoder(self, feature_maps: "list[FeatureMap]", settings: Model) -> "nn.Module | None":
+        return self.main.decoder(feature_maps, self.channels, settings)
 
     @property
     def has_decoder(self) -> bool:

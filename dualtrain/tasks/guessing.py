@@ -79,7 +79,7 @@ def suits_the_recipe(kind: str, recipe: Recipe) -> bool:
     settings = recipe.task
     if kind == "multiclass":
         return True
-    own_code = registered("loss", settings.loss) or not all(map(is_built_in, settings.metrics))
+    own_code = registered("loss", settings.loss) or not all(is_built_in(name, settings) for name in settings.metrics)
     for_classes = settings.class_weights or settings.loss in ("cross_entropy", "focal")
     try:
         check_metrics(settings.model_copy(update={"kind": kind}))

@@ -13,6 +13,7 @@ from dualtrain.data.indexed import find_column
 from dualtrain.data.inputs import encode_inputs, fit_input
 from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.lineage import Usage
+from dualtrain.data.masks import Masks
 from dualtrain.data.splits import split
 from dualtrain.data.tables.cells import Columns, groups, refuse_blanks
 from dualtrain.data.tables.numbers import numbers
@@ -90,7 +91,7 @@ def read_labels(
     stated = {*settings.classes, *(name for each in settings.auxiliary for name in each.classes)}
     cells = LabelCells(dataset.label_columns, data, columns, stated)
     notes = list(cells.idle_entries([*columns, *others]))
-    main, truth = _read(cells, columns, settings, "data.label", settings)
+    main, truth = _read(cells, columns, settings, "data.label", settings, dataset.masks if settings.has_masks else None)
     pseudo = dataset.pseudo_labelled
     truth = _blanked(cells.masked(truth), pseudo)
     _check_blanks(cells, main, truth, pseudo)
@@ -131,11 +132,16 @@ def _blanked(truth: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _read(
-    cells: LabelCells, columns: list[str], section: TaskSection | Auxiliary, key: str, settings: TaskSection
+    cells: LabelCells,
+    columns: list[str],
+    section: TaskSection | Auxiliary,
+    key: str,
+    settings: TaskSection,
+    masks: Masks | None = None,
 ) -> tuple[Task, np.ndarray]:
     if len(set(columns)) < len(columns):
         raise UserError(f"{key} names a column twice. Remove one.")
-    return task_type(section.kind).read(LabelColumns(cells, columns, key, settings, section.classes))
+    return task_type(section.kind).read(LabelColumns(cells, columns, key, settings, section.classes, masks))
 
 
 def _check_blanks(cells: LabelCells, task: Task, truth: np.ndarray, pseudo: np.ndarray) -> None:

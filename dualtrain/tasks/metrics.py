@@ -24,8 +24,10 @@ def first_metric_sign(settings: TaskSection) -> int:
     return -1 if metric.lower_is_better else 1
 
 
-def is_built_in(name: str) -> bool:
-    return any(name_of(name) in task.metrics for task in task_types().values())
+def is_built_in(name: str, settings: TaskSection) -> bool:
+    """The tasks that take plugins share their names. A plugin may still be called as a metric of masks is."""
+    tasks = [task for task in task_types().values() if issubclass(task, VectorTask)]
+    return any(name_of(name) in task.metrics for task in [*tasks, task_type(settings.kind)])
 
 
 def check_metrics(settings: TaskSection, key: str = "task.metrics") -> None:
@@ -39,7 +41,7 @@ def check_metrics(settings: TaskSection, key: str = "task.metrics") -> None:
                 )
             function = task.metrics[name].function or (lambda task, y_true, scores: 0.0)
             check_arguments(function, args, f"{key}: {name}", 3)
-        elif is_built_in(name) or not task.averages_scores:
+        elif is_built_in(name, settings) or not task.averages_scores:
             raise UserError(f"{key}: {name} does not suit a {task.kind} task. Use {', '.join(task.metrics)}.")
         else:
             require("metric", name, key, task.metrics)
@@ -49,6 +51,6 @@ def check_metrics(settings: TaskSection, key: str = "task.metrics") -> None:
 def try_plugin_metrics(settings: TaskSection, task: Task, truth: np.ndarray) -> None:
     """Call the plugins' metrics on made-up scores, so that a mistake shows before step 1."""
     for name in settings.metrics:
-        if isinstance(task, VectorTask) and len(truth) and not is_built_in(name):
+        if isinstance(task, VectorTask) and len(truth) and not is_built_in(name, settings):
             filled = np.nan_to_num(y_true := task.as_scores(truth))
             task.value_of(plugin_metric(name), name, y_true, (0.8 * filled + 0.2 * filled.mean(0)).astype(y_true.dtype))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
-from dualtrain.loading.batch import Batch
+from dualtrain.loading.batch import MASK, Batch
 from dualtrain.recipe.schema import Recipe
 from dualtrain.tasks.base import LossOptions, Targets, Task
 from dualtrain.tasks.encoding import WEIGHT, Encoding, target_name
@@ -48,7 +48,8 @@ class Objective:
         return total * targets[WEIGHT] if self._encoding.weighted else total
 
     def _of_task(self, targets: Targets, number: int) -> Targets:
-        return {name: targets[target_name(number, name)] for name in self._encoding.tasks[number].target_shapes}
+        own = {name: targets[target_name(number, name)] for name in self._encoding.tasks[number].target_shapes}
+        return own | {MASK: targets[MASK]} if MASK in targets else own
 
 
 def plain_loss(task: Task, outputs: np.ndarray, truth: np.ndarray) -> float:

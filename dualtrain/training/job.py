@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import timm
 
 from dualtrain.data.dataset import Dataset
@@ -12,6 +13,7 @@ from dualtrain.data.lineage import Usage
 from dualtrain.errors import UserError
 from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.tiles import epoch_rows
 from dualtrain.planning.phase_model import PhaseModel, examine_phases
 from dualtrain.plugins import KEYS, Kind, code_of, registered, unused_entries
 from dualtrain.recipe.ineffective_keys import ineffective_keys
@@ -79,7 +81,10 @@ class Job:
                     raise UserError(
                         f"augment.{key} mixes red, green and blue, and these channels are not colours. Remove it."
                     )
-        samples, largest = len(labels.training), max(stage.train.batch_size for stage in recipe.stage_recipes())
+        samples, largest = (
+            len(epoch_rows(recipe, data.masks, labels.training)),
+            max(stage.train.batch_size for stage in recipe.stage_recipes()),
+        )
         if samples < largest:
             raise UserError(
                 f"train.batch_size {largest} exceeds the {samples} training samples that data.validation "
@@ -110,9 +115,14 @@ class Job:
     def _lineage(self) -> list[Usage]:
         return [usage_of(self.recipe, self.dataset, self.labels), *self.ancestors]
 
+    @property
+    def epoch(self) -> np.ndarray:
+        """The samples of an epoch, as places among the training samples."""
+        return epoch_rows(self.recipe, self.dataset.masks, self.labels.training)
+
     @cached_property
     def schedule(self) -> Schedule:
-        return Schedule(self.recipe, len(self.labels.training))
+        return Schedule(self.recipe, len(self.epoch))
 
     @cached_property
     def card(self) -> DataCard:
@@ -132,7 +142,11 @@ def _refuse_shadowing(recipe: Recipe) -> None:
     """A later command that is not given the plugin would run other code under the same name."""
     defaults: list[tuple[Kind, str]] = [("metric", name) for name in metric_names(recipe.task)]
     for kind, name in [*recipe.plugin_names, *defaults]:
-        built_in = {"loss": name in BUILT_IN_LOSSES, "metric": is_built_in(name), "schedule": name in SCHEDULES}
+        built_in = {
+            "loss": name in BUILT_IN_LOSSES or (recipe.task.has_masks and name == "dice"),
+            "metric": is_built_in(name, recipe.task),
+            "schedule": name in SCHEDULES,
+        }
         if registered(kind, name) and (built_in.get(kind) or (kind == "model" and timm.is_model(name))):
             raise UserError(f"{KEYS[kind]}: the {kind} {name} is built in. Register your own under another name.")
 

@@ -11,7 +11,7 @@ import numpy as np
 from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import warn
-from dualtrain.evaluation.scoring import Scores, score
+from dualtrain.evaluation.scoring import Scores
 from dualtrain.models.heads import carried_width
 from dualtrain.runs.checkpoints import CheckpointWriter
 from dualtrain.system.heap import release_memory
@@ -113,7 +113,9 @@ class Loop:
     def _score(self, samples: np.ndarray) -> Scores | None:
         step, validator = self.phases.step, self.validator
         forward = step.scorer(features=validator.labels.task.uses_gallery)
-        work = partial(score, forward, self.backend, self.phases.loader, samples, validator.labels.inputs)
+        work = partial(
+            validator.labels.task.scorer(), forward, self.backend, self.phases.loader, samples, validator.labels.inputs
+        )
         width = carried_width(self.state.model)
         return step.within_memory(lambda micro_batch: work(micro_batch, self.flags.own, self._should_stop, width))
 

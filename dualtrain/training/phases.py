@@ -217,12 +217,13 @@ def training_requests(job: Job, index: int) -> TrainingRequests:
 
 
 def sample_order(job: Job, index: int) -> SampleOrder:
-    phase, labels = job.schedule.phases[index], job.labels
+    phase, labels, rows = job.schedule.phases[index], job.labels, job.epoch
+    samples = labels.training[rows]
     return SampleOrder(
-        labels.training,
+        samples,
         phase.recipe.train.batch_size,
         job.recipe.run.seed,
         first_step=job.schedule.starts[index],
         first_epoch=phase.epochs.start,
-        frequencies=balanced_frequencies(labels.strata[labels.training], job.recipe.train.balance, labels.labelled),
+        frequencies=balanced_frequencies(labels.strata[samples], job.recipe.train.balance, labels.labelled[rows]),
     )

@@ -104,7 +104,8 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
         save_weights(folder, weights := merged(loop.state.weights(averaged=True)), step)
         spare = loop.flags.seconds_left, host_budget_bytes(job.recipe.hardware) - watch.peak_bytes
         explainer = Explainer(job.recipe.stage_recipes()[-1], job.dataset, job.labels, weights, loop.backend, *spare)
-        _write_validation(folder, job, loop, explainer if job.recipe.run.report else lambda _: iter(()))
+        explains = job.recipe.run.report and not job.labels.encoding.has_decoder
+        _write_validation(folder, job, loop, explainer if explains else lambda _: iter(()))
     if job.recipe.run.report:
         write_report(folder.report_file, [(folder, summary)])
     write_json(folder.summary_file, summary)  # Last, so that `finished` vouches for the other files.
@@ -141,9 +142,8 @@ def _write_validation(folder: RunFolder, job: Job, loop: Loop, explained: Explai
         evaluator, scores = validator.evaluator(readable), validation.scores[readable]
         analysis = evaluator.analyse(scores, scores if validation.held_out is None else validation.held_out[readable])
         cases, cropping = evaluator.cases, Cropping.of(job.recipe.stage_recipes()[-1])
-        write_json(
-            folder.review_file, review(analysis, cases.ids.tolist(), job.dataset, cases.samples, cropping, explained)
-        )
+        ids, masks = cases.ids.tolist(), (validation.masks, job.dataset.packing.masking)
+        write_json(folder.review_file, review(analysis, ids, job.dataset, cases.samples, cropping, explained, *masks))
 
 
 def _warnings(loop: Loop) -> Iterator[str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.layers.norm import Grouping, RunningStatistics
-from dualtrain.loading.batch import Batch, batch_and_rest
+from dualtrain.loading.batch import MASK, Batch, batch_and_rest
 from dualtrain.models.network import Network
 from dualtrain.models.optimizers import set_learning_rate, set_momentum
 from dualtrain.models.random_freezing import RandomFreezing, holding
@@ -35,7 +35,7 @@ class TracedStep:
         self._state, self._backend, self._train, self._seed = state, backend, recipe.train, recipe.run.seed
         self.network = Network(model, recipe, backend)
         self._objective = Objective(recipe, phase_model.encoding, backend)
-        self._target_names = list(phase_model.encoding.target_shapes)
+        self._target_names = [*phase_model.encoding.target_shapes, *[MASK] * bool(phase_model.canvas.mask_planes)]
         settings = recipe.train.random_freeze
         self._freezing = RandomFreezing(model, settings, self._seed) if settings else None
         self._statistics = RunningStatistics(model, grouping)

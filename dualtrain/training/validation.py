@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -31,6 +31,8 @@ class ValidationResult:
     gallery: Gallery | None = None
     held_out: np.ndarray | None = None
     """Where validation chose the epoch, the cross-fitted scores from which `metrics` come."""
+    masks: dict[int, np.ndarray] = field(default_factory=dict)
+    """As in `Scores`."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Validator:
         metrics = evaluator.measure(scores[readable] if finite else scores[readable] * np.nan) | tuned
         if "loss" in task.metrics:
             metrics["loss"] = plain_loss(task, values[readable], labels.truth[labels.validation[readable]])
-        return ValidationResult(metrics, scores, readable, finite, gallery)
+        return ValidationResult(metrics, scores, readable, finite, gallery, masks=outputs.masks)
 
     def evaluator(self, rows: np.ndarray) -> Evaluator:
         return self.labels.task.evaluator(self.settings, self.cases.take(rows))

@@ -8,10 +8,10 @@ from torch import Tensor
 from dualtrain.backends.protocol import Traits
 from dualtrain.errors import UserError
 from dualtrain.loading import draws as columns
-from dualtrain.loading.batch import Batch
+from dualtrain.loading.batch import MASK, Batch
 from dualtrain.recipe.augment import Augment
 from dualtrain.transforms.augment import is_affine, moved
-from dualtrain.transforms.resample import interpolation
+from dualtrain.transforms.resample import interpolation, resample
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,14 @@ class Geometry:
             weights = interpolation(start, extent, torch.full_like(start, side), self.size[axis], side)
             masks = weights[:, None] @ masks.transpose(2, 3)
         return moved(masks, self.batch.draws[:, 0], self.augment, self.traits.lazy)
+
+    def mask_shares(self, values: int) -> Tensor:
+        """The batch's `MASK` as [N, planes, values, *size]: each pixel's share of each value. Padding has none."""
+        mask = self.batch.targets[MASK]
+        marks = mask[:, :, None] == torch.arange(values, device=mask.device).to(mask.dtype)[:, None, None]
+        planes = self.batch._replace(pixels=(marks.flatten(1, 2).to(torch.uint8) * 255)[:, None])
+        shares = resample(planes, self.size, self.traits.resample_dtype, self.traits.sparse_resampling)
+        return moved(shares, self.batch.draws[:, 0], self.augment, self.traits.lazy).unflatten(1, (-1, values))
 
     def points(self, points: Tensor) -> Tensor:
         """Move [N, points, 2] of x and y, from shares of each image's width and height to shares of the input's."""

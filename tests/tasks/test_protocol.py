@@ -65,9 +65,9 @@ def test_points_and_masks_move_with_their_image(size, turns):
 class HeatMap(nn.Module):
     def __init__(self, channels):
         super().__init__()
-        self.layer = nn.Conv2d(channels, 1, 1)
+        self.layer, self.wanted = nn.Conv2d(channels, 1, 1), [0]
 
-    def forward(self, feature_maps):
+    def forward(self, feature_maps, images):
         return self.layer(feature_maps[0])
 
 
@@ -88,8 +88,8 @@ class Spot(Task):
     def transform(self, targets, geometry):
         return targets | {"point": geometry.points(targets["point"])}
 
-    def decoder(self, channels):
-        return HeatMap(channels[0])
+    def decoder(self, feature_maps, channels, settings):
+        return HeatMap(feature_maps[0].channels)
 
     def loss(self, options):
         return lambda outputs, targets: (

@@ -18,6 +18,7 @@ from dualtrain.backends.xla.positions import resize_positions_by_matrices
 from dualtrain.backends.xla.recompute import recompute
 from dualtrain.backends.xla.rehearsal import Lockstep
 from dualtrain.backends.xla.replay import Replay
+from dualtrain.backends.xla.upsampling import lower_upsampling_backward
 from dualtrain.errors import RunError
 from dualtrain.loading.batch import Batch
 
@@ -36,6 +37,8 @@ class XlaBackend:
     def __init__(self, traits: Traits, lockstep: Lockstep | None, interrupted: Callable[[], bool]) -> None:
         self.traits, self._lockstep, self._interrupted = traits, lockstep, interrupted
         self.device = torch_xla.device()
+        if xr.device_type() != "TPU":
+            lower_upsampling_backward()
         self.description = f"xla ({xr.device_type()})"
         self.rank: int = xr.global_ordinal()
         self.replicas: int = xr.world_size()

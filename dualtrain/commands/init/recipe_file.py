@@ -21,6 +21,7 @@ from dualtrain.system.outputs import Written, check_output, write_text
 SCHEMA = "recipe.schema.json"
 _KIND = "a recipe"
 _MOST_HOURS = 10_000
+_NO_FLIP = "\n  flip: none  # `horizontal` if a mirror image has the same label, and `both` if there is no up either."
 
 
 def init(
@@ -73,6 +74,8 @@ def _from_data(address: str, label: str | None, hours: float | None, target: str
     if "task.kind" not in resolved.resolution.choices:
         raise UserError(f"Column {label} of {address} is empty. Name another with --label.")
     estimate, length, time_limit = "", "  epochs: 10  # You can raise it later, and the run goes on.", "null"
+    if hours is not None and recipe.task.has_masks:
+        raise UserError("--hours can't estimate segmentation. Leave it out, and see `dualtrain plan --measure`.")
     if hours is not None:
         budget = fit_to_hours(resolved, hours, target)
         resolved = resolve(load_recipe(bare, _keys_of(budget.choice)))
@@ -83,6 +86,7 @@ def _from_data(address: str, label: str | None, hours: float | None, target: str
     data, task, model, augment, train = (
         _chosen_lines(resolved, section) for section in ("data", "task", "model", "augment", "train")
     )
+    flip = "" if "augment.flip" in resolved.resolution.choices else _NO_FLIP
     return f"""# {len(dataset):,} samples. Any key can also be set on the command line, as in train.epochs=3.
 # {SCHEMA}, beside this file, lets an editor complete and check the keys.
 # Keys that are commented out are chosen when the run starts, to suit model.name. Set one to fix it.{estimate}
@@ -97,8 +101,7 @@ model:
   name: {resolved.recipe.model.name}  # Any timm model, such as efficientnet_b2.ra_in1k.
   pretrained: true  # Downloaded on first use.{model}
 
-augment:
-  flip: none  # `horizontal` if a mirror image has the same label, and `both` if there is no up either.{augment}
+augment:{flip}{augment}
 
 train:{train}
 {length}
@@ -126,8 +129,12 @@ def _length_lines(choice: Choice) -> str:
 
 def _chosen_lines(resolved: Resolved, section: str) -> str:
     """Each chosen key of a section, below a comment with its reasons."""
+
+    def follows(key: str) -> bool:
+        return key in FOLLOW_THE_MODEL and (key, resolved.recipe.data.fit) != ("data.fit", "tile")
+
     return "".join(
-        f"\n  # {reason}\n  {'# ' if key in FOLLOW_THE_MODEL else ''}{key.removeprefix(f'{section}.')}: {value}"
+        f"\n  # {reason}\n  {'# ' if follows(key) else ''}{key.removeprefix(f'{section}.')}: {value}"
         for key, (value, reason) in resolved.choices().items()
         if key.startswith(f"{section}.") and key != "data.label"
     )

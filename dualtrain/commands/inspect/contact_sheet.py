@@ -8,10 +8,12 @@ from PIL import Image, ImageDraw
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.errors import UserError
+from dualtrain.images.overlays import squared, with_mask
 from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Request
 from dualtrain.loading.requests import TrainingRequests, scoring_requests
 from dualtrain.loading.sampler import SampleOrder, Share, balanced_frequencies
+from dualtrain.loading.tiles import epoch_rows
 from dualtrain.recipe.augment import Augment
 from dualtrain.recipe.schema import Recipe
 from dualtrain.system.outputs import check_output, replacing
@@ -30,18 +32,26 @@ def stored_tiles(dataset: Dataset, captions: list[str] | None) -> list[Tile]:
     """Whole images, from all over the data set."""
     samples = np.unique(np.linspace(0, len(dataset) - 1, max(1, MAX_TILES // dataset.shapes.views)).astype(int))
     cropping = Cropping((_SIDE, _SIDE), "pad", Augment())
-    return _tiles(
-        dataset, cropping, list(scoring_requests(samples, cropping, dataset.shapes.sizes, Share(0, 1, 1))), captions
-    )
+    requests = list(scoring_requests(samples, cropping, dataset.shapes.sizes, Share(0, 1, 1)))
+    tiles = _tiles(dataset, cropping, requests, captions)
+    if (masks := dataset.masks) is None:
+        return tiles
+    return [
+        (with_mask(picture, squared(masks.whole_mask(sample)), masks.masking), caption)
+        for sample, (picture, caption) in zip(samples.tolist(), tiles, strict=True)
+    ]
 
 
 def first_batch_tiles(dataset: Dataset, labels: Labels, recipe: Recipe, captions: list[str] | None) -> list[Tile]:
     stage, seed = recipe.stage_recipes()[0], recipe.run.seed
     check_augment_plugins(stage.augment)
     cropping, pair = Cropping.of(stage), 1 + stage.augment.mixes
-    frequencies = balanced_frequencies(labels.strata[labels.training], recipe.train.balance, labels.labelled)
-    batch_size = min(stage.train.batch_size, len(labels.training) // pair * pair)
-    order = SampleOrder(labels.training, batch_size, seed, frequencies=frequencies)
+    rows = epoch_rows(recipe, dataset.masks, labels.training)
+    frequencies = balanced_frequencies(
+        labels.strata[labels.training[rows]], recipe.train.balance, labels.labelled[rows]
+    )
+    batch_size = min(stage.train.batch_size, len(rows) // pair * pair)
+    order = SampleOrder(labels.training[rows], batch_size, seed, frequencies=frequencies)
     requests = TrainingRequests(order, cropping, dataset.shapes.sizes, labels.targets, seed)
     shown = list(requests.between(0, 1, Share(0, 1, pair)))[: max(1, MAX_TILES // dataset.shapes.views // pair)]
     return _tiles(dataset, cropping, shown, captions)

@@ -13,8 +13,11 @@ from dualtrain.images.codecs import PackedImage, for_source, pack_image, pack_pi
 from dualtrain.images.dropped import Dropped, check_dropped
 from dualtrain.images.held import HeldFile
 from dualtrain.images.provenance import Provenance, provenance_of
+from dualtrain.images.rasters import huge_raster
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UnreadableImage
+from dualtrain.packing.masks.source import MaskSource
+from dualtrain.packing.masks.storing import overview, upright_size, with_layers
 from dualtrain.packing.reading import read_frames
 from dualtrain.packing.regions.boxes import Boxes
 from dualtrain.packing.regions.foreground import find_foreground
@@ -48,13 +51,18 @@ class Cutter:
     """Checks what it can of the settings at once. It is safe to call from many threads."""
 
     def __init__(
-        self, samples: Samples, packing: Packing, finder_of: Callable[[str, str | None], RunFinder], workers: int = 1
+        self,
+        samples: Samples,
+        packing: Packing,
+        finder_of: Callable[[str, str | None], RunFinder],
+        workers: int = 1,
+        masks: MaskSource | None = None,
     ) -> None:
         """`finder_of` takes a run's address, and the digest of the weights that it must hold.
 
-        The `workers` share each slide.
+        The `workers` share each slide. With `masks`, each image is followed by its layers.
         """
-        self._workers = workers
+        self._workers, self._masks = workers, masks
         self._samples, roi = samples, packing.roi
         pieces = (roi and roi.pieces) or "largest"
         self._find: Callable[[int, np.ndarray], Region | None] = lambda _, pixels: find_foreground(pixels, pieces)
@@ -77,7 +85,11 @@ class Cutter:
         dropped, whole = set[Dropped](), False
         images: Sequence[PackedImage]
         files = self._samples.paths(index)
-        if packing.tiling:
+        huge = huge_raster(path) if packing.masking and not packing.bands else None
+        if huge:
+            with path.open("rb") as file:
+                images = [overview(huge, for_source(packing, file))]
+        elif packing.tiling:
             if not (images := Spool(tiles(path, packing, self._workers, dropped))):
                 raise UnreadableImage("all its tiles of tissue are damaged")
         elif not (roi or packing.bands or packing.frames):
@@ -96,6 +108,11 @@ class Cutter:
             if images[0].shape.bits < 8 * frames.itemsize and not (packing.bands and packing.bands.windows):
                 dropped.add("levels")
         check_dropped(dropped, packing.refuses)
+        if self._masks:
+            size = huge.size if huge else upright_size(files[0], packing) if packing.size else None
+            size = size or (images[0].shape.height, images[0].shape.width)
+            layers = with_layers(images[0], huge, self._masks.mask(index, size), packing, size)
+            images = Spool(layers) if huge else list(layers)
         return PackedSample(images, provenance_of(files), whole, tuple(sorted(dropped)))
 
     def frames(self, index: int, dropped: set[Dropped]) -> np.ndarray:

@@ -1,0 +1,168 @@
+"""Which grey levels or colours of mask files stand for classes, and which are only a soft edge or JPEG's noise.
+
+A value is a grey level from 0 to 65,535, or COLOUR plus 0xRRGGBB.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dualtrain.errors import UserError, quoted
+from dualtrain.images.masks import BACKGROUND, IGNORE, Masking
+from dualtrain.packing.masks.source import FOREGROUND
+
+COLOUR = 1 << 24
+_WHITE, _ANY = 255, -1
+_LARGEST_INDEX = 100
+"""Grey levels up to here, with or without 255, are the numbers of classes."""
+_NEAR = 48
+"""In the channel that differs most. A value this close to a class's is that class under JPEG."""
+_MOST_CLASSES = 200
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The values of one mask file."""
+
+    pixels: Counter[int]
+    flat: Counter[int]
+    """The pixels that equal their neighbours to the right and below. A soft edge has few."""
+    lossy: bool
+
+    @classmethod
+    def of(cls, values: np.ndarray, lossy: bool) -> "Tally":
+        inner = values[:-1, :-1]
+        flat = inner[(inner == values[1:, :-1]) & (inner == values[:-1, 1:])]
+        return cls(_counted(values), _counted(flat), lossy)
+
+
+@dataclass(frozen=True)
+class Legend:
+    classes: dict[int, str]
+    """By value. `ignore` is a name too, and _ANY stands for all other values."""
+    snaps: bool = False
+    """Whether any other value counts as the nearest of these."""
+
+    @property
+    def masking(self) -> Masking:
+        firsts = {name: value for value, name in reversed(self.classes.items())}
+        names = [name for name in dict.fromkeys(self.classes.values()) if name != "ignore"]
+        names.sort(key=lambda name: name != BACKGROUND)
+        return Masking(tuple(names), values=tuple(text_of(_WHITE if firsts[n] == _ANY else firsts[n]) for n in names))
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        """uint8: each pixel's class."""
+        places = {name: place for place, name in enumerate(self.masking.classes)} | {"ignore": IGNORE}
+        present, known = np.array(list(_counted(values))), np.array([each for each in self.classes if each != _ANY])
+        meant = known[_distances(present, known).argmin(1)] if self.snaps else present
+        table = [places[self.classes.get(value) or self.classes[_ANY]] for value in meant.tolist()]
+        return np.array(table, np.uint8)[present.searchsorted(values)]
+
+
+def as_values(pixels: np.ndarray) -> np.ndarray:
+    """From [height, width, 1 or 3]. A grey colour is its grey level."""
+    if pixels.shape[2] == 1:
+        return pixels[..., 0].astype(np.int32)
+    red, green, blue = np.moveaxis(pixels.astype(np.int32), 2, 0)
+    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
+
+
+def text_of(value: int) -> str:
+    return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
+
+
+def parse_classes(text: str) -> dict[int, str]:
+    """`--mask-classes`, as in `1=vessel,#ff0000=lesion,255=ignore`. 0 is the background, unless it is named."""
+    classes: dict[int, str] = {}
+    for entry in text.split(","):
+        if not (parts := re.fullmatch(r"\s*(\*|\d{1,5}|#[0-9a-fA-F]{6})\s*=\s*(\S.*?)\s*", entry)):
+            raise UserError(f"--mask-classes: {entry!r} is not VALUE=NAME, as in 1=vessel,#ff0000=lesion,255=ignore.")
+        key = parts[1]
+        colour = np.frombuffer(bytes.fromhex(key[1:]), np.uint8).reshape(1, 1, 3) if key[0] == "#" else None
+        value = _ANY if key == "*" else int(key) if colour is None else int(as_values(colour)[0, 0])
+        if classes.setdefault(value, parts[2]) != parts[2]:
+            raise UserError(f"--mask-classes gives {key} two names.")
+    return ({} if 0 in classes else {0: BACKGROUND}) | classes
+
+
+def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object) -> Legend:
+    """Find the classes in all masks' values, or check the `given` ones against them."""
+    pixels, flat, lossy, mixes_1_and_255 = Counter[int](), Counter[int](), False, False
+    for tally in tallies:
+        pixels.update(tally.pixels)
+        flat.update(tally.flat)
+        lossy, mixes_1_and_255 = lossy or tally.lossy, mixes_1_and_255 or {1, _WHITE} <= tally.pixels.keys()
+    if given and _ANY in given and not lossy:
+        return Legend(given)
+    are_indices = all(value <= _LARGEST_INDEX or value == _WHITE for value in pixels)
+    if lossy and max(pixels) < _NEAR:
+        raise UserError(f"The masks in {where} are JPEGs of small numbers, which JPEG has blurred. Save them as PNG.")
+    solid = sorted(pixels) if (are_indices or len(pixels) <= 3) and not lossy else _solid(pixels, flat, lossy)
+    snaps = len(solid) < len(pixels)
+    others = np.array(list(pixels.keys() - set(solid)), int)
+    far = (
+        sum(pixels[each] for each in others[_distances(others, np.array(solid)).min(1) > _NEAR].tolist())
+        if solid
+        else 0
+    )
+    if not solid or len(solid) > _MOST_CLASSES or far > 0.1 * pixels.total():
+        raise UserError(
+            f"The files in {where} hold {len(pixels):,} values, and don't look like masks of classes. If each object "
+            "has a number of its own, give --mask-classes '*=object'."
+        )
+    if given:
+        reach = _distances(np.array(solid), np.array([each for each in given if each != _ANY])).min(1)
+        if _ANY not in given and (unnamed := np.array(solid)[reach > (_NEAR if lossy else 0)].tolist()):
+            raise UserError(
+                f"The masks in {where} also hold {quoted(map(text_of, unnamed))}. Name all in --mask-classes."
+            )
+        return Legend({_WHITE if each == _ANY else each: name for each, name in given.items()}, snaps or lossy)
+    if len(solid) < 2:
+        raise UserError(f"Every mask in {where} is all {text_of(solid[0])}, so there is nothing to learn.")
+    return Legend(_named(solid, are_indices and not lossy, mixes_1_and_255), snaps)
+
+
+def _named(values: list[int], are_indices: bool, mixes_1_and_255: bool) -> dict[int, str]:
+    """Black is the background. So is white, where it lies round colours and nothing is black."""
+    darkest = [value for value in values if _distances(np.array([value]), np.array([0]))[0, 0] < _NEAR / 4]
+    white = [_WHITE] if _WHITE in values and max(values) >= COLOUR else []
+    background = ([0] if 0 in values else []) if are_indices else (darkest or white)[:1]
+    marked = [value for value in values if value not in background]
+    if background and (len(marked) == 1 or (marked == [1, _WHITE] and not mixes_1_and_255)):
+        return dict.fromkeys(background, BACKGROUND) | dict.fromkeys(marked, FOREGROUND)
+    names = {value: "ignore" if are_indices and value == _WHITE else text_of(value) for value in marked}
+    return dict.fromkeys(background, BACKGROUND) | names
+
+
+def _solid(pixels: Counter[int], flat: Counter[int], lossy: bool) -> list[int]:
+    """The values that fill areas. Under JPEG, each stands for those near it."""
+    solid: list[int] = []
+    for value, count in flat.most_common():
+        if count < 0.2 * pixels[value] or count < (1e-4 if lossy else 1e-6) * pixels.total() + 4:
+            continue
+        if not (lossy and solid and _distances(np.array([value]), np.array(solid)).min() <= _NEAR):
+            solid.append(value)
+        if len(solid) > _MOST_CLASSES:
+            break
+    if solid == [0] and _NEAR < max(pixels) <= _WHITE:  # Thin white lines have no flat pixel.
+        solid.append(max(pixels))
+    return sorted(solid)
+
+
+def _distances(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    one, other = (
+        np.where(each[:, None] >= COLOUR, each[:, None] >> [16, 8, 0] & 255, each[:, None]) for each in (values, others)
+    )
+    return np.abs(one[:, None] - other).max(2)
+
+
+def _counted(values: np.ndarray) -> Counter[int]:
+    """In rising order. A mask has long runs, so counting those is far quicker than sorting its pixels."""
+    flat = values.ravel()
+    starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1])[: len(flat)])
+    distinct, runs = np.unique(flat[starts], return_inverse=True)
+    counts = np.bincount(runs, np.diff(np.append(starts, len(flat))), len(distinct))
+    return Counter(dict(zip(distinct.tolist(), counts.astype(np.int64).tolist(), strict=True)))

@@ -1,0 +1,163 @@
+"""Masks as people have them all reach the shards as the same classes."""
+
+import json
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+from pycocotools import mask as coco
+
+import dualtrain
+from dualtrain.data.shards import ShardSet
+from dualtrain.images import rasters
+from dualtrain.images.rasters import Rectangle
+from tests.support.masks import scene, write_scenes
+from tests.support.tables import write_table
+
+COLOURS = np.array([[0, 0, 0], [0, 255, 0], [255, 0, 0]], np.uint8)
+
+
+def packed(folder, masks="masks", **options):
+    stored = ShardSet(dualtrain.pack(folder / "images", folder / "shards", masks=folder / masks, **options).path).masks
+    return stored.masking, [stored.whole_mask(index) for index in range(len(stored.sizes))]
+
+
+def with_palette(mask):
+    picture = Image.fromarray(mask).convert("P")
+    picture.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("draw", "name", "classes"),
+    [
+        (Image.fromarray, "{}.png", ("1", "2")),
+        (Image.fromarray, "{}_mask.tif", ("1", "2")),
+        (lambda mask: Image.fromarray(mask.astype(np.uint16)), "{}-gt.png", ("1", "2")),
+        (with_palette, "{}_label.png", ("1", "2")),
+        (lambda mask: Image.fromarray(COLOURS[mask]), "{}.png", ("#00ff00", "#ff0000")),
+        (lambda mask: Image.fromarray(mask.repeat(2, 0).repeat(2, 1)), "{}.png", ("1", "2")),
+    ],
+)
+def test_pictures_of_numbers_palettes_and_colours(tmp_path, draw, name, classes):
+    truth = write_scenes(tmp_path, draw=draw, name=name)
+    masking, masks = packed(tmp_path)
+    assert masking.classes == ("background", *classes)
+    assert np.array_equal(np.concatenate(masks), truth)
+
+
+@pytest.mark.parametrize("name", ["{}.png", "{}.gif", "{}.jpg"])
+def test_black_and_white_with_jpegs_grey_edges(tmp_path, name):
+    truth = write_scenes(tmp_path, draw=lambda mask: Image.fromarray((mask > 0).astype(np.uint8) * 255), name=name)
+    masking, masks = packed(tmp_path)
+    assert masking.classes == ("background", "foreground")
+    assert np.array_equal(np.concatenate(masks), np.greater(truth, 0))
+
+
+def test_classes_can_be_named_joined_and_ignored(tmp_path):
+    truth = np.array(write_scenes(tmp_path))
+    masking, masks = packed(tmp_path, mask_classes="1=lesion,2=ignore")
+    assert masking.classes == ("background", "lesion")
+    assert np.array_equal(np.concatenate(masks), np.where(truth == 2, 255, truth))
+
+
+def test_folders_of_classes_that_overlap(tmp_path):
+    truth = np.array(write_scenes(tmp_path, draw=None))
+    for name, planes in (("any", truth > 0), ("red", truth == 1)):
+        (tmp_path / "masks" / name).mkdir()
+        for index, plane in enumerate(planes):
+            Image.fromarray(plane).save(tmp_path / "masks" / name / f"{index:02d}.png")
+    masking, masks = packed(tmp_path)
+    assert masking.overlapping and masking.classes == ("any", "red")
+    assert np.array_equal(masks, np.stack([truth > 0, truth == 1], 1))
+
+
+def run_lengths(plane, order):
+    edges = np.flatnonzero(np.diff(plane.ravel(order), prepend=False, append=False)).reshape(-1, 2)
+    return " ".join(f"{start + 1} {stop - start}" for start, stop in edges)
+
+
+@pytest.mark.parametrize(("order", "found"), [("F", "columns"), ("C", "rows")])
+def test_run_length_codes_in_either_order(tmp_path, order, found):
+    truth = write_scenes(tmp_path, draw=None)
+    rows = [
+        {"ImageId": f"{index:02d}", "ClassId": number, "EncodedPixels": run_lengths(mask == number, order)}
+        for index, mask in enumerate(truth)
+        for number in (1, 2)
+    ]
+    write_table(tmp_path / "codes.csv", rows)
+    masking, masks = packed(tmp_path, "codes.csv")
+    assert masking.run_order == found and np.array_equal(np.concatenate(masks), truth)
+
+
+def test_the_order_of_codes_for_square_images_must_be_given(tmp_path):
+    truth = write_scenes(tmp_path, draw=None, size=(48, 48))
+    write_table(
+        tmp_path / "codes.csv",
+        [{"id": f"{at:02d}", "rle": run_lengths(each > 0, "C")} for at, each in enumerate(truth)],
+    )
+    with pytest.raises(dualtrain.UserError, match="--run-order"):
+        packed(tmp_path, "codes.csv")
+    assert np.array_equal(np.concatenate(packed(tmp_path, "codes.csv", run_order="rows")[1]), np.greater(truth, 0))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("form", ["coco", "geojson"])
+def test_polygons_agree_with_pycocotools(tmp_path, form):
+    write_scenes(tmp_path, 2, draw=None)
+    outline = [[5.5, 3], [60, 10.2], [40, 44], [12, 30]]
+    flat = [np.ravel(outline).tolist()]
+    content = {
+        "images": [{"id": at, "file_name": f"{at:02d}.png", "height": 48, "width": 72} for at in range(2)],
+        "categories": [{"id": 7, "name": "roof"}],
+        "annotations": [{"image_id": 0, "category_id": 7, "segmentation": flat}],
+    }
+    (tmp_path / "coco.json").write_text(json.dumps(content))
+    feature = {"geometry": {"type": "Polygon", "coordinates": [outline]}, "properties": {"class": "roof"}}
+    for name, features in (("00", [feature]), ("01", [])):
+        (tmp_path / "masks" / f"{name}.geojson").write_text(json.dumps({"features": features}))
+    masking, masks = packed(tmp_path, "coco.json" if form == "coco" else "masks")
+    assert masking.classes == ("background", "roof") and not masks[1].any()
+    assert np.array_equal(masks[0][0], coco.decode(coco.frPyObjects(flat, 48, 72))[..., 0])
+
+
+def test_an_image_without_a_mask_stops_the_command_until_its_meaning_is_given(tmp_path):
+    write_scenes(tmp_path)
+    (tmp_path / "masks/01.png").unlink()
+    with pytest.raises(dualtrain.UserError, match=r"01.png.*--missing-masks"):
+        packed(tmp_path)
+    assert [mask.any() for mask in packed(tmp_path, missing_masks="empty")[1]] == [True, False, True, True]
+    assert (
+        dualtrain.pack(tmp_path / "images", tmp_path / "few", masks=tmp_path / "masks", missing_masks="skip").samples
+        == 3
+    )
+
+
+def test_a_mask_of_another_shape_is_named(tmp_path):
+    write_scenes(tmp_path, draw=lambda mask: Image.fromarray(mask.T.copy()))
+    with pytest.raises(dualtrain.UserError, match="is 72x48 px, and its image 48x72"):
+        packed(tmp_path)
+
+
+def test_other_masks_give_another_fingerprint(tmp_path):
+    write_scenes(tmp_path)
+    one, other = (
+        dualtrain.pack(tmp_path / "images", tmp_path / name, masks=tmp_path / "masks", mask_classes=classes)
+        for name, classes in (("one", "1=a,2=b"), ("other", "1=a,2=a"))
+    )
+    assert one.fingerprint != other.fingerprint
+
+
+def test_any_rectangle_of_a_huge_tiff_comes_back_from_its_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(rasters, "MOST_WHOLE_PIXELS", 100_000)
+    write_scenes(tmp_path, 0)
+    pixels, mask = scene(0, (700, 1100))
+    tifffile.imwrite(tmp_path / "images/a.tif", pixels, tile=(256, 256))
+    tifffile.imwrite(tmp_path / "masks/a.tif", mask, tile=(256, 256))
+    stored = ShardSet(dualtrain.pack(tmp_path / "images", tmp_path / "shards", masks=tmp_path / "masks").path).masks
+    for rectangle in (Rectangle(0, 0, 700, 1100), Rectangle(500, 1000, 30, 100)):
+        assert np.array_equal(stored.pixels(0, rectangle), pixels[rectangle.slices])
+        assert np.array_equal(stored.mask(0, rectangle)[0], mask[rectangle.slices])
+    assert stored.counts.tolist() == [np.bincount(mask.ravel()).tolist()]
+    assert [mask[tuple(stored.marked_pixel(0, share, 0.7))] for share in (0.2, 0.8)] == [1, 2]

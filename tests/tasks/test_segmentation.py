@@ -1,0 +1,180 @@
+"""Segmentation from masks to masks, with every promise that classification has."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import tifffile
+import torch
+from PIL import Image
+from sklearn.metrics import f1_score, jaccard_score
+
+import dualtrain
+from dualtrain.backends.protocol import Traits
+from dualtrain.evaluation.cases import Cases
+from dualtrain.images import rasters
+from dualtrain.inference import mask_files
+from dualtrain.loading.loader import Loader
+from dualtrain.loading.sampler import Share
+from dualtrain.models.network import run_backbone
+from dualtrain.tasks.base import LossOptions
+from dualtrain.tasks.segmentation import Segmentation
+from dualtrain.training.job import Job
+from dualtrain.training.phases import training_requests
+from dualtrain.transforms.geometry import Geometry
+from dualtrain.transforms.preprocessor import Preprocessor
+from tests.support.masks import mask_recipe, pack_scenes, scene
+from tests.support.results import largest_difference, read_table, read_weights
+
+WHOLE = {"data.fit": "pad", "train.image_size": 64, "model.decoder": "fpn", "train.batch_size": 4}
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return pack_scenes(tmp_path_factory.mktemp("scenes"))
+
+
+@pytest.fixture(scope="module", params=[{}, WHOLE], ids=["tiles", "whole"])
+def run(request, shards, tmp_path_factory):
+    keys = request.param | {"train.epochs": 8, "run.report": True}
+    return dualtrain.train(mask_recipe(shards, tmp_path_factory.mktemp("segmented") / "run", keys))
+
+
+@pytest.mark.slow
+def test_it_learns_and_its_scores_are_scikit_learns_of_the_masks_that_predict_writes(run, shards, tmp_path):
+    assert run.metrics["dice"] > 0.75
+    dualtrain.predict(run.dir, shards.parent / "images", tmp_path / "found")
+    pairs = [
+        [np.asarray(Image.open(folder / row["id"])).ravel() for folder in (shards.parent / "masks", tmp_path / "found")]
+        for row in read_table(run.dir / "predictions.csv")
+    ]
+    for name, score in (("dice", f1_score), ("iou", jaccard_score)):
+        by_image = [score(*pair, labels=[1, 2], average=None) for pair in pairs]
+        assert run.metrics[name] == pytest.approx(np.mean(by_image), abs=1e-3)
+        assert run.metrics[f"{name}/2"] == pytest.approx(np.mean(by_image, 0)[1], abs=1e-3)
+    found = dualtrain.evaluate(run.dir, metrics=["dice", "set_dice"]).metrics
+    assert found["set_dice"].value == pytest.approx(
+        f1_score(*np.hstack(pairs), labels=[1, 2], average="macro"), abs=1e-3
+    )
+    assert found["dice"].low < found["dice"].value < found["dice"].high
+    assert dualtrain.evaluate(run.dir, shards).metrics["dice"].value == pytest.approx(run.metrics["dice"], abs=1e-3)
+    assert "found" in json.loads((run.dir / "review.json").read_text())["mistakes"][0]
+    assert "The true mask, then the predicted one" in (run.dir / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_codes_arrays_and_the_onnx_export_give_the_same_masks(run, tmp_path):
+    pixels = scene(99, (75, 50))[0]
+    Image.fromarray(pixels).save(tmp_path / "new.png")
+    (mask,) = dualtrain.load(run.dir, flips="horizontal")([pixels])
+    rows = read_table(dualtrain.predict(run.dir, tmp_path / "new.png", tmp_path / "codes.csv", flips="horizontal").path)
+    decoded = np.zeros(mask.size, np.uint8)
+    for row in rows:
+        for start, length in np.array(row["rle"].split(), int).reshape(-1, 2):
+            decoded[start - 1 : start - 1 + length] = int(row["class"])
+    assert len(np.unique(mask)) == 3 and np.array_equal(decoded, mask.ravel("F"))
+    exported = dualtrain.export(run.dir, tmp_path / "model.onnx", flips="horizontal").path
+    (scores,) = onnxruntime.InferenceSession(exported).run(["scores"], {"images": pixels[None]})
+    assert (scores[0].argmax(2) != mask).sum() <= 1
+
+
+@pytest.mark.slow
+def test_a_huge_geotiff_is_read_and_written_in_pieces_and_keeps_its_place(run, tmp_path, monkeypatch):
+    pixels, scale = scene(5, (150, 210))[0], (0.5, 0.5, 0.0)
+    tifffile.imwrite(tmp_path / "scene.tif", pixels, tile=(64, 64), extratags=[(33550, "d", 3, scale, True)])
+    (expected,) = dualtrain.load(run.dir)([pixels])
+    for module in (rasters, mask_files):
+        monkeypatch.setattr(module, "MOST_WHOLE_PIXELS", 1000)
+    dualtrain.predict(run.dir, tmp_path / "scene.tif", tmp_path / "found")
+    with tifffile.TiffFile(tmp_path / "found/scene.tif") as found:
+        assert found.pages.first.is_tiled and found.pages.first.tags[33550].value == scale
+        assert (found.asarray() != expected).mean() < 1e-3
+
+
+@pytest.mark.slow
+def test_a_folder_of_the_users_own_masks_is_never_written_over(run, shards):
+    with pytest.raises(dualtrain.UserError, match="dualtrain did not write it"):
+        dualtrain.predict(run.dir, shards.parent / "images", shards.parent / "masks")
+
+
+@pytest.mark.slow
+def test_a_stopped_run_resumes_bit_for_bit(shards, tmp_path):
+    dualtrain.train(mask_recipe(shards, tmp_path / "broken", {"run.stop_at_step": 3}))
+    weights = [read_weights(dualtrain.train(mask_recipe(shards, tmp_path / name)).dir) for name in ("broken", "whole")]
+    assert largest_difference(*weights) == 0
+
+
+@pytest.mark.parametrize("decoder", ["unet", "fpn", "deeplabv3plus"])
+@pytest.mark.parametrize("name", ["test_convnext", "test_efficientnet", "test_vit"])
+def test_each_decoder_takes_each_kind_of_backbone(shards, tmp_path, name, decoder):
+    keys = {"model.name": name, "model.decoder": decoder, "train.image_size": [48, 80], "augment.quarter_turns": False}
+    model = Job.prepare(mask_recipe(shards, tmp_path, keys)).phase_models[0].build(Traits("fp32"))
+    assert run_backbone(model.eval(), torch.rand(1, 3, 48, 80)).shape == (1, 3, 48, 80)
+
+
+@pytest.mark.parametrize("fit", ["tile", "pad", "stretch"])
+def test_every_augmentation_moves_the_mask_with_its_image_and_padding_has_no_class(shards, tmp_path, fit):
+    keys = {"data.fit": fit, "train.image_size": 64, "augment.rotate": 30, "augment.crop_scale": [0.6, 1]}
+    job = Job.of_data(mask_recipe(shards, tmp_path, keys))
+    requests, traits = training_requests(job, 0), Traits("fp32")
+    loader = Loader(
+        job.dataset,
+        requests.cropping,
+        workers=1,
+        prefetch=0,
+        warn=print,
+        allocate=lambda shape, dtype: torch.empty(shape, dtype=dtype),
+    )
+    (batch,) = loader.batches(requests.between(0, 1, Share(0, 1, 8)))
+    loader.close()
+    images = Preprocessor(requests.cropping, {}).unnormalised(traits, True, torch.ones(6), batch)
+    shares = Geometry(batch, (64, 64), job.recipe.augment, traits).mask_shares(3)[:, 0]
+    for number in (1, 2):
+        assert (shares[:, number] > 0.99).sum() > 300
+        assert images[:, number - 1][shares[:, number] > 0.99].min() > 0.57
+        assert images[:, number - 1][shares[:, number] == 0].max() < 0.4
+    assert torch.equal(shares.sum(1) < 1e-6, images.sum(1) < 1e-6) and (shares.sum(1) == 0).any()
+
+
+def test_padding_and_ignored_pixels_add_no_loss():
+    loss = Segmentation(["background", "a"]).loss(LossOptions(torch.tensor))
+    logits, marked = torch.randn(2, 2, 4, 8, generator=torch.manual_seed(0)), torch.rand(2, 4, 4) > 0.5
+    shares = torch.stack([~marked, marked], 1).float()[:, None]
+    padded = torch.nn.functional.pad(shares, (0, 4))
+    assert torch.allclose(loss(logits, {"mask": padded}), loss(logits[..., :4], {"mask": shares}))
+
+
+@pytest.mark.parametrize("key", ["augment.mixup=1", "data.fit=crop", "task.class_weights=balanced"])
+def test_keys_that_masks_cannot_honour_are_refused(shards, tmp_path, key):
+    with pytest.raises(dualtrain.UserError, match="does not apply to segmentation"):
+        dualtrain.plan(mask_recipe(shards, tmp_path, [key]), target="t4")
+
+
+def test_init_finds_the_task_and_inspect_draws_the_masks(shards, tmp_path):
+    assert dualtrain.load_recipe(dualtrain.init(shards, tmp_path / "recipe.yaml")).task.kind == "segmentation"
+    for source in (shards, mask_recipe(shards, tmp_path / "run")):
+        dualtrain.inspect(source, sheet=tmp_path / "sheet.png")
+        red, green, blue = np.asarray(Image.open(tmp_path / "sheet.png")).transpose(2, 0, 1)
+        assert ((red > 140) & (blue > 140) & (green < 120)).sum() > 200  # The second class, in magenta.
+
+
+def test_a_classifiers_plugin_may_still_be_called_dice(recipe):
+    dualtrain.register("metric", name="dice")(lambda y_true, scores: 0.5)
+    assert dualtrain.train(recipe, {"task.metrics": ["dice"], "train.epochs": 1}).metrics["dice"] == 0.5
+
+
+def test_a_dice_of_empty_masks_counts_only_if_asked(shards):
+    cases = Cases(
+        np.array(["a", "b"]),
+        np.arange(2),
+        np.array([[6.0, 4], [10, 0]]),
+        *[np.array(["", ""], object)] * 2,
+        np.zeros(2, int),
+    )
+    scores = np.array([[6.0, 2, 8, 2], [10, 0, 10, 0]])
+    for metric, expected in (("dice", 2 / 3), ({"name": "dice", "args": {"empty": 1}}, 5 / 6)):
+        settings = mask_recipe(shards, "unused", {"task.metrics": [metric]}).task
+        assert Segmentation(["background", "a"]).evaluator(settings, cases).measure(scores) == {
+            "dice": pytest.approx(expected)
+        }
