@@ -6,7 +6,14 @@ from typing import Any
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parent.parent
-BESIDE_DOCS = ("CHANGELOG.md", "CONTRIBUTING.md", "configs/*.yaml", "examples/*.ipynb", "examples/**/*.py")
+BESIDE_DOCS = (
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "configs/*.yaml",
+    "examples/*.ipynb",
+    "examples/**/*.py",
+    "launch/*.sbatch",
+)
 
 
 def on_files(files: Files, config: Any) -> Files:

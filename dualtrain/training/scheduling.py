@@ -1,7 +1,7 @@
 """Who trains which run: this command's share of a job array, side by side on its devices or one after another."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -53,7 +53,9 @@ def train_all(
     One after another, a request is read only when the caller asks for its outcome. Side by side, all are read at once.
     After a stop no further run begins.
     """
-    prepared = (_Prepared(each, plugins, started) for each in requests if each.has_folds or each.is_mine())
+    # A second stage may take `fold: all` from its parent, which shows only once it is resolved.
+    possible = (each for each in requests if each.has_folds or each.recipe.model.init_from or each.is_mine())
+    prepared = (each for each in (_Prepared(one, plugins, started) for one in possible) if each.folds or each.runs)
     if (first := next(prepared, None)) is None:
         return
     everything: Iterable[_Prepared] = chain([first], prepared)
@@ -77,12 +79,13 @@ class _Prepared:
     """A request that has been checked against its data and its model."""
 
     def __init__(self, request: Request, plugins: tuple[Path, ...], started: float) -> None:
-        self.request, self._plugins, self._started = request, plugins, started
+        self._plugins, self._started = plugins, started
         self.launcher = choose_launcher(request.recipe.hardware)
         tell([], [f"Sweep: {request.title}."] if request.title else [])
         check_trackers(request.recipe)
         resolved = resolve(request.recipe, resumes=True)
         resolved.announce()
+        self.request = request = replace(request, recipe=resolved.recipe)
         self._deadline = clock.deadline(started, resolved.recipe.run.time_limit)
         self.folds = Folds.prepare(resolved, plugins) if request.has_folds else None
         jobs = self.folds.jobs if self.folds else [Job.prepare(resolved, plugins=plugins)]
