@@ -40,6 +40,7 @@ CHANGES = {
     "model.dropout": 0.2,
     "model.drop_path": 0.2,
     "model.pool": "gem",
+    "model.decoder": "fpn",
     "model.embedding": 4,
     "model.arcface": {},
     "augment.crop_scale": [0.5, 1],

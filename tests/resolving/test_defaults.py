@@ -225,7 +225,7 @@ def test_init_and_train_choose_alike_and_a_resume_keeps_the_choices(tmp_path, mo
     assert "test set" in json.loads((whole / "run.json").read_text())["choices"]["data.where.split"]
 
     dualtrain.train(recipe, {"run.dir": tmp_path / "cut", "run.stop_at_step": 2})
-    monkeypatch.setattr(training_defaults, "_size_step", lambda _: (64, True))  # As a later release might.
+    monkeypatch.setattr(training_defaults, "size_step", lambda _: (64, True))  # As a later release might.
     resumed = dualtrain.train(recipe, {"run.dir": tmp_path / "cut"}).dir
     assert largest_difference(read_weights(resumed), read_weights(whole)) == 0
 

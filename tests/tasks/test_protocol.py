@@ -40,8 +40,10 @@ def test_the_recipe_knows_the_kind_of_each_task():
 
 def test_only_tasks_and_the_recipe_name_a_kind_of_task():
     root, named = Path(dualtrain.__file__).parent, re.compile(rf"""["']({"|".join(task_types())})["']""")
-    files = {path.relative_to(root).parts[0] for path in root.rglob("*.py") if named.search(path.read_text("utf-8"))}
-    assert files == {"tasks", "recipe", "migrations.py"}
+    files = {path.relative_to(root).as_posix() for path in root.rglob("*.py") if named.search(path.read_text("utf-8"))}
+    # In these two, "segmentation" is a user's folder and a key of COCO's JSON.
+    homonyms = {"packing/folders.py", "packing/masks/polygons.py"}
+    assert {name.partition("/")[0] for name in files - homonyms} == {"tasks", "recipe", "migrations.py"}
 
 
 @pytest.mark.parametrize(("size", "turns"), [((64, 64), True), ((48, 80), False)])
