@@ -88,7 +88,10 @@ def set_normalisation(model: nn.Module, normalisation: Normalisation) -> None:
 
 
 def some_views(batch: Batch, some: slice) -> Batch:
-    """The first stands in for those that are missing. Pooling leaves them out, but blanks would shift BatchNorm."""
+    """The batch with only `some` of each sample's views.
+
+    A sample's first view stands in for those that it lacks. Pooling leaves them out, but blanks would shift BatchNorm.
+    """
     if batch.sizes.shape[1] == 1:
         return batch
     present = batch.sizes[:, some, :1] > 0
@@ -99,7 +102,7 @@ def some_views(batch: Batch, some: slice) -> Batch:
 
 def scaling_of(config: Normalisation) -> list[float]:
     """Each channel's mean, and then each one's spread. For data, those after the stretch, and then its low and span."""
-    mean, std = (np.array(config.get(key, [0.5] * 3), float) for key in ("mean", "std"))
+    mean, std = np.broadcast_arrays(*(np.array(config.get(key, [0.5] * 3), float) for key in ("mean", "std")))
     if "span" not in config:
         return [*mean.tolist(), *std.tolist()]
     low, span = np.array(config["low"]), np.array(config["span"])
@@ -107,6 +110,7 @@ def scaling_of(config: Normalisation) -> list[float]:
 
 
 def _rows(scaling: Tensor) -> Tensor:
+    """Undo `scaling_of`. The length tells data from photos, whose two rows of 1 or 3 are no multiple of four."""
     return scaling.view(2 if len(scaling) % _ROWS_OF_DATA else _ROWS_OF_DATA, -1, 1, 1)
 
 
