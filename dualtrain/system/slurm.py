@@ -67,7 +67,7 @@ class ArrayTask:
     def here(cls) -> "ArrayTask":
         if "SLURM_ARRAY_TASK_ID" not in os.environ:
             return cls()
-        own, first, last, count = (int(os.environ[f"SLURM_ARRAY_TASK_{key}"]) for key in ("ID", "MIN", "MAX", "COUNT"))
+        own, first, last, count = map(_array_number, ("ID", "MIN", "MAX", "COUNT"))
         if count == 1:
             return cls()
         step, uneven = divmod(last - first, count - 1)  # SLURM_ARRAY_TASK_STEP is 1 for a list such as 3,5.
@@ -83,6 +83,16 @@ class ArrayTask:
         return number % self.count == self.position
 
 
+def _array_number(key: str) -> int:
+    name = f"SLURM_ARRAY_TASK_{key}"
+    if not (text := os.environ.get(name, "")).isdecimal():
+        raise UserError(
+            f"SLURM_ARRAY_TASK_ID is set, but {name} is {repr(text) if text else 'missing'}, so this task's share is "
+            "unknown. Pass on all of Slurm's SLURM_ARRAY_* variables, or unset SLURM_ARRAY_TASK_ID to do all the work."
+        )
+    return int(text)
+
+
 def job_end() -> float | None:
     """The `time.time()` at which Slurm ends this job. None outside a job, and for one without a limit."""
     given = os.environ
@@ -91,7 +101,7 @@ def job_end() -> float | None:
     if "SLURM_JOB_ID" not in given:
         return None
     job = given["SLURM_JOB_ID"]
-    if "SLURM_ARRAY_TASK_ID" in given:  # One task's job id is also that of the whole array.
+    if {"SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"} <= given.keys():  # One task's job id is also the array's.
         job = f"{given['SLURM_ARRAY_JOB_ID']}_{given['SLURM_ARRAY_TASK_ID']}"
     asked, command = time.time(), ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
     try:

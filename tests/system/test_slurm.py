@@ -46,6 +46,13 @@ def test_an_array_that_is_not_evenly_spaced_is_refused(monkeypatch):
         slurm.ArrayTask.here()
 
 
+@pytest.mark.parametrize("given", [{}, {"SLURM_ARRAY_TASK_MIN": "one"}])
+def test_a_task_that_knows_only_its_own_number_is_told_what_it_lacks(monkeypatch, given):
+    monkeypatch.setattr(os, "environ", {"SLURM_ARRAY_TASK_ID": "2"} | given)
+    with pytest.raises(UserError, match="SLURM_ARRAY_TASK_MIN is"):
+        slurm.ArrayTask.here()
+
+
 @pytest.mark.parametrize(("left", "seconds"), [("4:59", 299), ("1-02:00:05", 93605), ("UNLIMITED", None)])
 def test_an_older_slurm_is_asked_for_the_time_that_is_left(monkeypatch, tmp_path, left, seconds):
     (tmp_path / "squeue").write_text(f"#!/bin/sh\necho {left}\n")
@@ -58,6 +65,7 @@ def test_an_older_slurm_is_asked_for_the_time_that_is_left(monkeypatch, tmp_path
 def test_without_squeue_a_run_goes_on_and_says_what_to_set(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("SLURM_JOB_ID", "41")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "2")  # As in a container that was not given the array's own id.
     assert clock.deadline(0, None) is None and "Set run.time_limit" in capsys.readouterr().err
 
 
