@@ -88,7 +88,7 @@ class PhaseTracer:
         self.plain = self._step(self._tracer.plain, 0)
 
     def within(self, budget: int) -> tuple[CheckpointPolicy, StepCost]:
-        """CheckpointPolicy that fit the budget or, if none do, the smallest."""
+        """The cheapest policy that fits the budget or, if none does, the smallest."""
         sizes, bag = self._input_sizes(), self._phase_model.canvas.views > 1
         floor = max(self._input(sizes[-1]).peak_bytes, self._in_update - self._beside)
         if self._tracer.subject.whole:

@@ -108,7 +108,7 @@ class Task(ABC):
     survives_cropping: ClassVar[bool] = True
     """Whether a mild crop leaves its labels true. It may change a count or a size."""
     threshold_range: ClassVar[tuple[int, int] | None] = None
-    """What `--threshold` may be. None if its predictions take no threshold."""
+    """The least and the greatest `--threshold`. None if its predictions take no threshold."""
     default_threshold: ClassVar[float | None] = 0.5
     """None stands for the one that validation has tuned."""
     score_dtype: ClassVar[type[np.floating]] = np.float32
@@ -149,7 +149,10 @@ class Task(ABC):
         """Refuse labels that leave nothing to learn."""
 
     def check_metrics(self, settings: TaskSection, key: str) -> None:  # noqa: B027
-        """Refuse a metric that suits this kind of task, but not these names."""
+        """Refuse a metric that suits this kind of task, but not these names.
+
+        `settings.metrics` is empty where the recipe leaves them to `default_metrics`.
+        """
 
     @classmethod
     def split_rules(cls, settings: TaskSection) -> SplitRules:
@@ -180,7 +183,7 @@ class Task(ABC):
     @property
     @abstractmethod
     def target_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each of a sample's targets."""
+        """The shape of each of a sample's targets. The name `weight` is taken, by `data.weight`."""
 
     def targets(self, truth: np.ndarray) -> dict[str, np.ndarray]:
         """The targets of all samples. By default the truth's columns fill the `target_shapes` in turn."""
@@ -194,7 +197,7 @@ class Task(ABC):
 
     @property
     def outputs(self) -> int:
-        """The number of logits."""
+        """The number of logits. It may differ from that of the names, as a binary task's one logit does."""
         return len(self.names)
 
     def decoder(self, feature_maps: list[FeatureMap], channels: int, settings: Model) -> nn.Module | None:
@@ -208,7 +211,10 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, options: LossOptions) -> Loss:
-        """Build the loss. It runs in fp32 on the device, with no branch on a value."""
+        """Build the loss. It runs in fp32 on the device, with no branch on a value.
+
+        Nothing else applies the `options`, or refuses a `task.loss` that this ignores. `VectorLoss` does the latter.
+        """
 
     # Scoring.
 

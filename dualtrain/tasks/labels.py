@@ -127,7 +127,7 @@ def read_labels(
 
 
 def _blanked(truth: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Also where a blank cell would otherwise mean no."""
+    """The truth with these rows unknown, even in a task that reads a blank cell as no."""
     return np.where(rows[:, None], np.nan, truth) if rows.any() else truth
 
 
@@ -145,6 +145,7 @@ def _read(
 
 
 def _check_blanks(cells: LabelCells, task: Task, truth: np.ndarray, pseudo: np.ndarray) -> None:
+    """Refuse a column with no label at all, and blank cells that the recipe does not allow."""
     subtasks = task.subtasks if isinstance(task, VectorTask) else {}
     firsts = truth[:, [place.start for place, _ in subtasks.values()]] if subtasks else truth
     remedy = "" if task.uses_gallery else " data.blank_labels=ignore trains on what is known."

@@ -91,6 +91,7 @@ class VectorTask(Task):
         return {}
 
     def fitted(self: Self, training: np.ndarray) -> Self:
+        """This takes `as_scores` of the mean truth. So a task whose truth is a class's number must count by itself."""
         assert isinstance(self, VectorTask)
         sums = self.as_scores(column_means(training)[None])[0] * len(training)
         return replace(self, counts=sums.round(6).tolist(), samples=len(training))
@@ -104,7 +105,7 @@ class VectorTask(Task):
     ) -> tuple[VectorTask, np.ndarray, np.ndarray]:
         """Give these samples a model's scores as labels. Returns the task, the truth, and what `targets` is given."""
         truth = truth.copy()
-        truth[samples] = scores[:, -truth.shape[1] :]
+        truth[samples] = scores[:, -truth.shape[1] :]  # A binary task's truth is the last of its two scores.
         return self, truth, truth
 
     @abstractmethod
@@ -113,7 +114,11 @@ class VectorTask(Task):
 
     @abstractmethod
     def sample_losses(self, y_true: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """The plain loss of each sample and score, [N, names]. A sample's loss is the sum of its known ones."""
+        """The plain `loss` again, from scores, for `evaluate`, which has no logits. The two must agree.
+
+        It is [N, names]. A sample's loss is the sum of its known ones, divided by the number of its
+        `independent_outputs` or `subtasks`, if it has such.
+        """
 
     def describe(self, truth: np.ndarray) -> list[str]:
         return with_unknowns(self.decide(self.as_scores(truth)), truth)
@@ -137,6 +142,7 @@ class VectorTask(Task):
         return pooled_known(self.as_scores(truth), members, "mean")
 
     def pieces(self, metric: Metric, y_true: np.ndarray, scores: np.ndarray) -> Iterator[Piece]:
+        """Each subtask apart. Blank labels leave the known rows, or of `independent_outputs` the known cells."""
         known = ~np.isnan(y_true)
         if self.subtasks:
             for place, task in self.subtasks.values():
@@ -181,7 +187,10 @@ class VectorTask(Task):
         return None
 
     def margin(self, outputs: Tensor, name: int) -> Tensor:
-        """What a heat map explains, from one sample's outputs: how much they speak for the name at this place."""
+        """What a heat map explains, from one sample's outputs: how much they speak for the name at this place.
+
+        The place is among the names, and so among the outputs only if each name has a logit.
+        """
         return outputs[name]
 
     def contrast(self, outputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One optimizer step: accumulate, reduce, unscale, clip, and then update everything or nothing."""
+"""One optimizer step: gradient accumulation, then reduce, unscale, clip, and update everything or nothing."""
 
 import math
 from collections.abc import Callable, Iterable
