@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
-from pycocotools import mask as coco
 
 import dualtrain
 from dualtrain.data.shards import ShardSet
@@ -105,6 +104,7 @@ def test_the_order_of_codes_for_square_images_must_be_given(tmp_path):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("form", ["coco", "geojson"])
 def test_polygons_agree_with_pycocotools(tmp_path, form):
+    coco = pytest.importorskip("pycocotools.mask")
     write_scenes(tmp_path, 2, draw=None)
     outline = [[5.5, 3], [60, 10.2], [40, 44], [12, 30]]
     flat = [np.ravel(outline).tolist()]

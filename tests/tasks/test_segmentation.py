@@ -3,12 +3,10 @@
 import json
 
 import numpy as np
-import onnxruntime
 import pytest
 import tifffile
 import torch
 from PIL import Image
-from sklearn.metrics import f1_score, jaccard_score
 
 import dualtrain
 from dualtrain.backends.protocol import Traits
@@ -27,6 +25,7 @@ from dualtrain.transforms.preprocessor import Preprocessor
 from tests.support.masks import mask_recipe, pack_scenes, scene
 from tests.support.results import largest_difference, read_table, read_weights
 
+pytest.importorskip("segmentation_models_pytorch")
 WHOLE = {"data.fit": "pad", "train.image_size": 64, "model.decoder": "fpn", "train.batch_size": 4}
 
 
@@ -43,6 +42,8 @@ def run(request, shards, tmp_path_factory):
 
 @pytest.mark.slow
 def test_it_learns_and_its_scores_are_scikit_learns_of_the_masks_that_predict_writes(run, shards, tmp_path):
+    from sklearn.metrics import f1_score, jaccard_score
+
     assert run.metrics["dice"] > 0.75
     dualtrain.predict(run.dir, shards.parent / "images", tmp_path / "found")
     pairs = [
@@ -65,6 +66,7 @@ def test_it_learns_and_its_scores_are_scikit_learns_of_the_masks_that_predict_wr
 
 @pytest.mark.slow
 def test_codes_arrays_and_the_onnx_export_give_the_same_masks(run, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
     pixels = scene(99, (75, 50))[0]
     Image.fromarray(pixels).save(tmp_path / "new.png")
     (mask,) = dualtrain.load(run.dir, flips="horizontal")([pixels])

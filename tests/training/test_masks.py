@@ -7,6 +7,7 @@ from tests.support.masks import mask_recipe, pack_scenes
 from tests.support.results import largest_difference, read_summary, read_weights
 from tests.support.scenarios import observations, train_all
 
+pytest.importorskip("segmentation_models_pytorch")
 SHORT = {"train.optimizer": "sgd", "train.batch_size": 16, "train.norm_batch": 16}
 SETTINGS = {
     "unet": SHORT,
