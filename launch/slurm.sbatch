@@ -28,7 +28,8 @@ esac
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --wait=180 "${PYTHON:-python3}" -m dualtrain "$@"
 status=$?
 
-if [[ $status == "$STOPPED" || $status == "$KILLED_BY_USR1" ]]; then
+# Any other command would start from the beginning each time.
+if [[ $1 =~ ^(train|sweep|pack)$ && ($status == "$STOPPED" || $status == "$KILLED_BY_USR1") ]]; then
     if [[ ${SLURM_RESTART_COUNT:-0} -lt ${MAX_REQUEUES:-20} ]]; then
         # One task's job id is also that of the whole array.
         job=$SLURM_JOB_ID

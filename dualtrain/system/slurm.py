@@ -111,6 +111,9 @@ def job_end() -> float | None:
             f"The time limit of Slurm's job {job} is unknown ({one_line(error)}). Set run.time_limit to stop before it."
         )
         return None
+    if len(left.split()) > 1:
+        warn(f"Slurm's job {job} is a whole array, so its time limit is unknown. Set run.time_limit to stop before it.")
+        return None
     if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left.strip())):
         return None  # UNLIMITED
     days, hours, minutes, seconds = (int(number or 0) for number in match.groups())

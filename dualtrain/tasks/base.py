@@ -183,7 +183,7 @@ class Task(ABC):
     @property
     @abstractmethod
     def target_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each of a sample's targets. The name `weight` is taken, by `data.weight`."""
+        """The shape of each of a sample's targets."""
 
     def targets(self, truth: np.ndarray) -> dict[str, np.ndarray]:
         """The targets of all samples. By default the truth's columns fill the `target_shapes` in turn."""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from dualtrain.models.heads import FeatureMap
 
 Rows = TypeVar("Rows", np.ndarray, "Tensor")
-WEIGHT = "weight"
+WEIGHT = "data.weight"
 """The name under which `data.weight` travels with the targets."""
 _ALWAYS_STORED: dict[str, Any] = {"indexed": False, "spreads": [], "columns": [], "sizes": [], "ranges": []}
 """run.json has these keys for every task."""

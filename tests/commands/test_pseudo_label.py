@@ -7,6 +7,7 @@ from torch import nn
 
 import dualtrain
 from dualtrain.data.pseudo_labels import PseudoLabels
+from dualtrain.tasks.encoding import WEIGHT
 from dualtrain.training.job import Job
 from tests.support.tables import write_table
 from tests.support.tasks import TASKS
@@ -86,7 +87,7 @@ def test_the_targets_are_the_runs_scores(table_shards, unlabelled, tmp_path, key
         targets = labels.task.scores([targets], [])
     assert targets == pytest.approx(scores[:, -targets.shape[1] :], rel=1e-5)
     if "task.auxiliary" in keys:
-        assert np.isnan(labels.targets["auxiliary 1 label"][97:]).all() and (labels.targets["weight"][97:] == 1).all()
+        assert np.isnan(labels.targets["auxiliary 1 label"][97:]).all() and (labels.targets[WEIGHT][97:] == 1).all()
     assert dualtrain.train(recipe).status == "finished"
 
 
