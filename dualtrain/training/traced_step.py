@@ -78,7 +78,7 @@ class TracedStep:
         """
         model = self.network.eval().model
         scores = self._replayed(self._scoring(features), [*model.parameters(), *model.buffers()], "a validation pass")
-        return lambda batch, *carried: scores(*batch.tensors(), *carried)
+        return lambda batch, *carried: scores(*batch._replace(targets={}).tensors(), *carried)
 
     def release_graph(self) -> None:
         """A compiled graph holds no memory between its runs."""

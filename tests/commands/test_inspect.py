@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import dualtrain
 from dualtrain.cli.main import app
 from dualtrain.commands.inspect import contact_sheet
-from dualtrain.models import network
+from dualtrain.transforms import preprocessor
 from tests.support.scans import save_set
 from tests.support.tiny import tiny_pixels
 
@@ -56,9 +56,11 @@ def test_the_command_names_damage_and_fails(shards, tmp_path, monkeypatch):
 
 def test_a_recipes_sheet_shows_what_the_first_step_is_given(recipe, tmp_path, monkeypatch):
     overrides = {"augment.crop_scale": [0.3, 1], "augment.flip": "both", "run.stop_at_step": 1}
-    shown, given, resample = [], [], network.resample
+    shown, given, resample = [], [], preprocessor.resample
     monkeypatch.setattr(contact_sheet, "write_sheet", lambda path, tiles: shown.extend(image for image, _ in tiles))
-    monkeypatch.setattr(network, "resample", lambda *arguments: given.append(resample(*arguments)) or given[-1].clone())
+    monkeypatch.setattr(
+        preprocessor, "resample", lambda *arguments: given.append(resample(*arguments)) or given[-1].clone()
+    )
     dualtrain.inspect(recipe, overrides, sheet=tmp_path / "sheet.png")
     dualtrain.train(recipe, overrides)
     trained = np.concatenate(given[-4:]).transpose(0, 2, 3, 1) * 255

@@ -123,7 +123,7 @@ def test_a_difference_on_few_samples_is_not_clear(wrong, clear):
 
 def test_pools_and_groups_that_overlap_are_resampled_and_held_out_together():
     chained = cases(np.zeros(6), groups="aabbcd", pools="uvvwxy", folds=np.array([0, 0, 1, 1, 1, 2]))
-    assert chained.units.tolist() == [0, 0, 0, 0, 1, 2] and chained.parts.tolist() == [0, 0, 0, 0, 1, 2]
+    assert chained.units.tolist() == [0, 0, 0, 0, 1, 2] and chained.cross_folds.tolist() == [0, 0, 0, 0, 1, 2]
 
 
 @pytest.mark.slow
