@@ -161,3 +161,116 @@ def test_any_rectangle_of_a_huge_tiff_comes_back_from_its_blocks(tmp_path, monke
         assert np.array_equal(stored.mask(0, rectangle)[0], mask[rectangle.slices])
     assert stored.counts.tolist() == [np.bincount(mask.ravel()).tolist()]
     assert [mask[tuple(stored.marked_pixel(0, share, 0.7))] for share in (0.2, 0.8)] == [1, 2]
+
+
+def moved(folder, names):
+    for old, new in names.items():
+        (folder / new).parent.mkdir(parents=True, exist_ok=True)
+        (folder / old).rename(folder / new)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "option"),
+    [
+        ("{split}/images/{at}.png", "{split}/masks/{at}.png", ""),
+        ("{at}.jpg", "{at}.png", ""),
+        ("{at}.jpg", "{at}.png", "*.png"),
+        ("{name}.png", "{name}_mask.png", ""),
+    ],
+)
+def test_masks_within_the_images_folder(tmp_path, image, mask, option):
+    truth = write_scenes(tmp_path)
+    for at, name in enumerate(("a", "b", "c", "c_2")):
+        parts = {"split": ("train", "val")[at // 2], "at": at, "name": name}
+        moved(tmp_path, {f"images/{at:02d}.png": f"images/{image.format(**parts)}"})
+        moved(tmp_path, {f"masks/{at:02d}.png": f"images/{mask.format(**parts)}"})
+    assert np.array_equal(np.concatenate(packed(tmp_path, f"images/{option}")[1]), truth)
+
+
+def test_an_image_does_not_take_its_namesakes_mask(tmp_path):
+    write_scenes(tmp_path, 2)
+    (tmp_path / "masks/01.png").unlink()
+    moved(tmp_path, {"images/00.png": "images/p/scan/a.png", "images/01.png": "images/q/scan/a.png"})
+    moved(tmp_path, {"masks/00.png": "masks/p/scan/a.png"})
+    with pytest.raises(dualtrain.UserError, match=r"q/scan/a\.png.*have no mask"):
+        packed(tmp_path)
+
+
+def test_a_pattern_that_fits_no_mask_is_refused(tmp_path):
+    write_scenes(tmp_path, name="{}_mask.png")
+    with pytest.raises(dualtrain.UserError, match="They end in '_mask'"):
+        packed(tmp_path, "masks/*_gt.png")
+
+
+def test_each_class_folder_may_have_its_own_ending(tmp_path):
+    truth = write_scenes(tmp_path, draw=None)
+    for number, name in enumerate(("box", "spot"), 1):
+        (tmp_path / "masks" / name).mkdir()
+        for index, mask in enumerate(truth):
+            Image.fromarray(mask == number).save(tmp_path / "masks" / name / f"{index:02d}_{name}.png")
+    masking, masks = packed(tmp_path)
+    assert masking.classes == ("background", "box", "spot") and np.array_equal(np.concatenate(masks), truth)
+
+
+@pytest.mark.parametrize(("name", "alpha"), [("{}.png", 100), ("{}.tif", 255)])
+def test_overlays_with_transparency(tmp_path, name, alpha):
+    def draw(mask):
+        return Image.fromarray(np.dstack([COLOURS[mask], (mask > 0) * np.uint8(alpha)]))
+
+    truth = write_scenes(tmp_path, draw=draw, name=name)
+    assert np.array_equal(np.concatenate(packed(tmp_path)[1]), truth)
+
+
+def test_a_mask_of_several_pages_is_refused(tmp_path):
+    for index, mask in enumerate(write_scenes(tmp_path, draw=None)):
+        tifffile.imwrite(tmp_path / f"masks/{index:02d}.tif", np.stack([mask == 1, mask == 2]).astype(np.uint8))
+    with pytest.raises(dualtrain.UserError, match="several pages"):
+        packed(tmp_path)
+
+
+def test_a_colour_of_mere_specks_in_jpegs_is_not_lost(tmp_path):
+    def draw(mask):
+        mask = np.minimum(mask, 1)
+        mask[3:7, 3:7] = 2
+        return Image.fromarray(COLOURS[mask])
+
+    write_scenes(tmp_path, draw=draw, name="{}.jpg")
+    with pytest.raises(dualtrain.UserError, match="specks of other colours"):
+        packed(tmp_path)
+    assert all((mask == 2).any() for mask in packed(tmp_path, mask_classes="#00ff00=leaf,#ff0000=spot")[1])
+
+
+def test_255_is_ignored_among_many_class_numbers(tmp_path, capsys):
+    numbers = np.append(np.arange(143), 255).astype(np.uint8).reshape(12, 12).repeat(4, 0).repeat(6, 1)
+    write_scenes(tmp_path, draw=lambda _: Image.fromarray(numbers))
+    masking, masks = packed(tmp_path)
+    assert len(masking.classes) == 143 and np.array_equal(masks[0][0], numbers)
+    assert "marks pixels without a label" in "".join(capsys.readouterr())
+
+
+def test_numbered_rows_are_not_taken_for_numbered_images(tmp_path):
+    truth = write_scenes(tmp_path, draw=None)
+    moved(tmp_path / "images", {f"{at:02d}.png": f"{at}.png" for at in range(4)})
+    rows = [{"id": row, "image_id": 3 - row, "rle": run_lengths(truth[3 - row] > 0, "F")} for row in range(4)]
+    write_table(tmp_path / "codes.csv", rows)
+    assert np.array_equal(np.concatenate(packed(tmp_path, "codes.csv")[1]), np.greater(truth, 0))
+
+
+def test_the_codes_of_a_namesake_in_another_folder_are_left_out(tmp_path):
+    truth = write_scenes(tmp_path, 2, draw=None)
+    (tmp_path / "images/01.png").unlink()
+    names = ("train/00.png", "val/00.png")
+    rows = [{"id": name, "rle": run_lengths(mask > 0, "F")} for name, mask in zip(names, truth, strict=True)]
+    write_table(tmp_path / "codes.csv", rows)
+    with pytest.raises(dualtrain.UserError, match=r"each may be 00\.png"):
+        packed(tmp_path, "codes.csv")
+    moved(tmp_path / "images", {"00.png": names[0]})
+    assert np.array_equal(packed(tmp_path, "codes.csv")[1][0][0], truth[0] > 0)
+
+
+def test_codes_that_excel_may_have_cut_are_mentioned(tmp_path, capsys):
+    write_scenes(tmp_path, 1, draw=None, size=(160, 160))
+    code = " ".join(f"{start} 1" for start in range(10_000, 20_000, 2))[:32_767]
+    write_table(tmp_path / "codes.csv", [{"id": "00", "rle": code}])
+    packed(tmp_path, "codes.csv", run_order="rows")
+    assert "Excel" in "".join(capsys.readouterr())

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import combinations_with_replacement
 
 import numpy as np
 
@@ -21,6 +22,8 @@ _LARGEST_INDEX = 100
 _NEAR = 48
 """In the channel that differs most. A value this close to a class's is that class under JPEG."""
 _MOST_CLASSES = 200
+_MOST_BLENDED = 32
+"""With more classes than this, nearly any colour is a blend of two."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,10 @@ def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object
     are_indices = all(value <= _LARGEST_INDEX or value == _WHITE for value in pixels)
     if lossy and max(pixels) < _NEAR:
         raise UserError(f"The masks in {where} are JPEGs of small numbers, which JPEG has blurred. Save them as PNG.")
-    solid = sorted(pixels) if (are_indices or len(pixels) <= 3) and not lossy else _solid(pixels, flat, lossy)
+    solid = _solid(pixels, flat, lossy)
+    are_indices = not lossy and (are_indices or (max(pixels) <= _WHITE and 2 * len(solid) > _LARGEST_INDEX))
+    if are_indices or (len(pixels) <= 3 and not lossy):
+        solid = sorted(pixels)
     snaps = len(solid) < len(pixels)
     others = np.array(list(pixels.keys() - set(solid)), int)
     far = (
@@ -113,6 +119,11 @@ def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object
             f"The files in {where} hold {len(pixels):,} values, and don't look like masks of classes. If each object "
             "has a number of its own, give --mask-classes '*=object'."
         )
+    if snaps and _ANY not in (given or {}) and (stray := _stray(pixels, [*solid, *(given or {})])) is not None:
+        raise UserError(
+            f"The masks in {where} hold {quoted(map(text_of, solid))}, and specks of other colours, such as "
+            f"{text_of(stray)}. Name every class's colour in --mask-classes, as in '{text_of(stray)}=lesion'."
+        )
     if given:
         reach = _distances(np.array(solid), np.array([each for each in given if each != _ANY])).min(1)
         if _ANY not in given and (unnamed := np.array(solid)[reach > (_NEAR if lossy else 0)].tolist()):
@@ -122,7 +133,7 @@ def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object
         return Legend({_WHITE if each == _ANY else each: name for each, name in given.items()}, snaps or lossy)
     if len(solid) < 2:
         raise UserError(f"Every mask in {where} is all {text_of(solid[0])}, so there is nothing to learn.")
-    return Legend(_named(solid, are_indices and not lossy, mixes_1_and_255), snaps)
+    return Legend(_named(solid, are_indices, mixes_1_and_255), snaps)
 
 
 def _named(values: list[int], are_indices: bool, mixes_1_and_255: bool) -> dict[int, str]:
@@ -152,11 +163,25 @@ def _solid(pixels: Counter[int], flat: Counter[int], lossy: bool) -> list[int]:
     return sorted(solid)
 
 
+def _stray(pixels: Counter[int], classes: list[int]) -> int | None:
+    """A colour that no edge between two classes explains: that of a class whose marks are too small to be solid."""
+    if len(classes) > _MOST_BLENDED or max(pixels) < COLOUR:
+        return None
+    values = np.array(list(pixels))
+    colours, gaps = _channels(values).astype(np.float32), np.full(len(values), np.inf)
+    for start, end in combinations_with_replacement(_channels(np.array(sorted(set(classes)))), 2):
+        shares = ((colours - start) @ (end - start) / max(1, np.square(end - start).sum())).clip(0, 1)
+        gaps = np.minimum(gaps, np.abs(colours - start - shares[:, None] * (end - start)).max(1))
+    strays = sum(pixels[each] for each in values[gaps > 2 * _NEAR].tolist())
+    return int(values[gaps.argmax()]) if strays > 1e-5 * pixels.total() + 4 else None
+
+
+def _channels(values: np.ndarray) -> np.ndarray:
+    return np.where(values[:, None] >= COLOUR, values[:, None] >> [16, 8, 0] & 255, values[:, None])
+
+
 def _distances(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    one, other = (
-        np.where(each[:, None] >= COLOUR, each[:, None] >> [16, 8, 0] & 255, each[:, None]) for each in (values, others)
-    )
-    return np.abs(one[:, None] - other).max(2)
+    return np.abs(_channels(values)[:, None] - _channels(others)).max(2)
 
 
 def _counted(values: np.ndarray) -> Counter[int]:

@@ -4,14 +4,15 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from dualtrain.console import warn
+from dualtrain.console import say, warn
 from dualtrain.errors import UserError, quoted
 from dualtrain.images.codecs import as_unreadable
 from dualtrain.images.formats import is_lossy, is_tiff
@@ -37,11 +38,9 @@ def paired(samples: Samples, folder: Path, names: list[str], ending: str | None 
     for index, stem in enumerate(stems):
         by_base[posixpath.basename(stem)].append(index)
     for name in (name for name in names if os.path.realpath(folder / name) not in own):
-        base = posixpath.basename(stem_of(name))
-        cuts = [len(base), *reversed([each.start() for each in _ENDING.finditer(base)])]
-        if cut := next((cut for cut in cuts if base[:cut] in by_base), 0):
-            for index in by_base[base[:cut]]:
-                by_ending[base[cut:]][index].append(name)
+        base, own_ending = split_ending(posixpath.basename(stem_of(name)), by_base)
+        for index in by_base.get(base, ()):
+            by_ending[own_ending][index].append(name)
     if not by_ending:
         raise UserError(
             f"{folder} holds no mask that is named like an image, such as {posixpath.basename(stems[0])}.png or "
@@ -53,21 +52,41 @@ def paired(samples: Samples, folder: Path, names: list[str], ending: str | None 
         raise UserError(
             f"The masks in {folder} end in {quoted(usual)}. Choose one, as in --masks '{folder}/*{usual[0]}.png'."
         )
+    if ending is not None and ending not in by_ending:
+        raise UserError(f"No mask in {folder} is named like an image and then {ending!r}. They end in {quoted(usual)}.")
     found = by_ending[usual[0] if ending is None else ending]
-    return [
-        _likeliest(folder, found.get(at, []), stem, len(by_base[posixpath.basename(stem)]))
-        for at, stem in enumerate(stems)
-    ]
+
+    @cache
+    def owners(name: str) -> list[str]:
+        base, _ = split_ending(posixpath.basename(stem_of(name)), by_base)
+        return _closest(name, {stems[each] for each in by_base[base]})
+
+    def own_file(stem: str, names: list[str]) -> Path | None:
+        """Where several images have one name, each takes the mask in the folders of the same names."""
+        best = [name for name in _closest(stem, names) if stem in owners(name)]
+        if len(best) > 1 or (best and len(owners(best[0])) > 1):
+            raise UserError(
+                f"The mask of {stem} is unclear among {quoted(names, 3)} in {folder}. Keep one for each image, in "
+                "folders that are named like the image's."
+            )
+        return folder / best[0] if best else None
+
+    return [own_file(stem, found.get(at, [])) for at, stem in enumerate(stems)]
 
 
-def _likeliest(folder: Path, names: list[str], stem: str, namesakes: int) -> Path | None:
-    """Where several images have one name, each takes the mask in the folders of the same names."""
-    folders = set(stem.split("/")[:-1])
-    shared = [len(folders & set(name.split("/")[:-1])) for name in names]
-    best = [name for name, count in zip(names, shared, strict=True) if count == max(shared)]
-    if len(best) > 1 or (namesakes > 1 and best and not max(shared)):
-        raise UserError(f"The mask of {stem} is unclear among {quoted(names, 3)} in {folder}. Keep one for each image.")
-    return folder / best[0] if best else None
+def split_ending(stem: str, images: Container[str]) -> tuple[str, str]:
+    """The longest of `images` with which a mask's name starts, or "", and the rest."""
+    cuts = [len(stem), *reversed([each.start() for each in _ENDING.finditer(stem)])]
+    cut = next((cut for cut in cuts if stem[:cut] in images), 0)
+    return stem[:cut], stem[cut:]
+
+
+def _closest(path: str, others: Iterable[str]) -> list[str]:
+    """Those that have the most folders' names in common with `path`."""
+    folders = set(path.split("/")[:-1])
+    shared = {other: len(folders.intersection(other.split("/")[:-1])) for other in others}
+    most = max(shared.values(), default=0)
+    return [other for other, count in shared.items() if count == most]
 
 
 def file_masks(files: list[Path | None], where: object, given: dict[int, str] | None, workers: int) -> MaskSource:
@@ -107,6 +126,8 @@ def _legend(files: list[Path | None], where: object, given: dict[int, str] | Non
 
     with ThreadPoolExecutor(workers) as pool:
         legend = settle(in_turn(pool, list(filter(None, files))), given, where)
+    if not given and "ignore" in legend.classes.values():
+        say(f"255 in {where} marks pixels without a label. If it is a class, name all values in --mask-classes.")
     if legend.snaps:
         warn(f"The masks in {where} have soft edges. A pixel counts as the nearest of {quoted(legend.masking.values)}.")
     return legend
@@ -154,9 +175,7 @@ def _opened(file: Path) -> Raster:
 def _pixels(file: Path) -> np.ndarray:
     with file.open("rb") as opened:
         if file.suffix.lower() == ".npy" or is_tiff(opened):
-            from tifffile import imread
-
-            values = np.squeeze(np.load(file) if file.suffix.lower() == ".npy" else imread(file, key=0))
+            values = np.squeeze(np.load(file) if file.suffix.lower() == ".npy" else _tiff_pixels(file))
             whole = values.astype(np.int32)
             if (whole != values).any() or whole.min() < 0 or whole.max() > 65535 or values.shape[2:] not in ((), (3,)):
                 raise UnreadableImage("a mask is one picture of whole numbers from 0, or of colours")
@@ -167,10 +186,27 @@ def _pixels(file: Path) -> np.ndarray:
             image = image.convert("RGBA")
         if image.mode in ("P", "L") or image.mode.startswith("I"):
             return np.asarray(image)
-        colours = np.asarray(image.convert("RGBA"))
-    if not colours[..., :3].any():  # Black on nothing: the shape lies in the transparency.
-        return colours[..., 3] if np.ptp(colours[..., 3]) else colours[..., 0]
-    return np.where(colours[..., 3:] > 127, colours[..., :3], 0)
+        return _without_alpha(np.asarray(image.convert("RGBA")))
+
+
+def _tiff_pixels(file: Path) -> np.ndarray:
+    from tifffile import PHOTOMETRIC, TiffFile
+
+    with TiffFile(file) as tiff:
+        page = tiff.pages.first
+        if len(tiff.pages) > 1 and tiff.pages[1].shape == page.shape:
+            raise UnreadableImage("it has several pages, and a mask is one picture")
+        values = page.asarray()
+    is_rgba = page.photometric == PHOTOMETRIC.RGB and values.shape[2:] == (4,) and values.dtype == np.uint8
+    return _without_alpha(values) if is_rgba else values
+
+
+def _without_alpha(pixels: np.ndarray) -> np.ndarray:
+    """An overlay's marks may all be faint, so only what is under half as opaque as the strongest becomes black."""
+    colours, alpha = pixels[..., :3], pixels[..., 3]
+    if not colours.any():  # Black on nothing: the shape lies in the transparency.
+        return alpha if np.ptp(alpha) else colours[..., 0]
+    return np.where(alpha[..., None] > alpha.max() // 2, colours, 0)
 
 
 def _has_usual_palette(image: Image.Image) -> bool:

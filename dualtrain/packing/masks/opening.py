@@ -1,6 +1,8 @@
 """From `--masks` and its options to a `MaskSource`."""
 
 import os
+import posixpath
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -9,16 +11,16 @@ from pathlib import Path
 import numpy as np
 
 from dualtrain.console import say, warn
-from dualtrain.data.roles import role_of
+from dualtrain.data.roles import role_of, words_of
 from dualtrain.data.tables.table import read_table
 from dualtrain.errors import UserError, quoted
 from dualtrain.images.files import list_files
-from dualtrain.images.formats import EXTENSIONS
+from dualtrain.images.formats import EXTENSIONS, JPEG_EXTENSIONS
 from dualtrain.images.masks import RunOrder
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.packing.masks.colours import parse_classes
-from dualtrain.packing.masks.files import class_folders, file_masks, paired
+from dualtrain.packing.masks.files import class_folders, file_masks, paired, split_ending
 from dualtrain.packing.masks.polygons import coco_masks, geojson_masks
 from dualtrain.packing.masks.run_lengths import run_length_masks
 from dualtrain.packing.masks.source import MaskSource, Size, stem_of
@@ -27,6 +29,7 @@ from dualtrain.packing.samples import Samples
 
 COLUMN = "mask"
 """The column that stands for the masks in `data.label`."""
+_MASK_FOLDERS = {"mask", "label", "annotation", "gt"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class MaskOptions:
     @property
     def ending(self) -> str | None:
         """What follows an image's name in its mask's, if a pattern says so."""
-        return stem_of(self.path.name[1:]) if self.path.name.startswith("*") else None
+        return stem_of(self.path.name)[1:] if self.path.name.startswith("*") else None
 
     @property
     def place(self) -> Path:
@@ -85,21 +88,44 @@ def _without_masks_as_images(samples: Samples, options: MaskOptions) -> Samples:
     if samples.rows is not None or not options.place.is_dir():
         return samples
     masks, images = (Path(os.path.realpath(each)) for each in (options.place, samples.folder))
-    stems = set(map(stem_of, samples.files))
+    if masks == images:
+        left_out = _masks_among(samples.files)
+    else:
+        left_out = {file for file in samples.files if images in masks.parents and masks in (images / file).parents}
+    return samples.in_order([index for index, file in enumerate(samples.files) if file not in left_out])
 
-    def is_mask(file: str) -> bool:
-        if masks != images:
-            return images in masks.parents and masks in (images / file).parents
-        stem = stem_of(file)
-        return any(stem[:cut] in stems for cut, letter in enumerate(stem) if letter in "-_. ")
 
-    return samples.in_order([index for index, file in enumerate(samples.files) if not is_mask(file)])
+def _masks_among(files: list[str]) -> set[str]:
+    """Those in folders such as train/masks, or else those with an image's name and a usual ending, or else the PNGs
+    that are named like a JPEG."""
+    in_folders = {
+        file for file in files if _MASK_FOLDERS & {word.removesuffix("s") for word in words_of(posixpath.dirname(file))}
+    }
+    if 0 < len(in_folders) < len(files):
+        return in_folders
+    stems, parts = set(map(stem_of, files)), {}
+    for stem in stems:
+        if cuts := [cut for cut, letter in enumerate(stem) if letter in "-_. " and stem[:cut] in stems]:
+            parts[stem] = stem[: cuts[-1]], stem[cuts[-1] :]
+    counts = Counter(ending for _, ending in parts.values())
+    usual = {ending for ending, count in counts.items() if 4 * count > max(counts.values())}
+    # Beside a and a_mask, a_2 is an image if there is an a_2_mask.
+    masks = {
+        stem
+        for stem, (image, ending) in parts.items()
+        if ending in usual and not any(stem + each in stems and image + each in stems for each in usual)
+    }
+    jpegs = {stem_of(file) for file in files if file.lower().endswith(JPEG_EXTENSIONS)}
+    twins = {file for file in files if file.lower().endswith(".png") and stem_of(file) in jpegs}
+    return twins if len(twins) > len(masks) else {file for file in files if stem_of(file) in masks}
 
 
 def _opened(samples: Samples, options: MaskOptions, workers: int) -> MaskSource:
     place, size_of = options.place, cache(partial(_size_or_none, samples))
     names = list_files(place) if place.is_dir() else []
     pictures = [name for name in names if name.lower().endswith((*EXTENSIONS, ".npy"))]
+    if options.ending is not None and (suffix := options.path.suffix.lower()) in EXTENSIONS:
+        pictures = [name for name in pictures if name.lower().endswith(suffix)]
     shapes = [name for name in names if name.lower().endswith((".geojson", ".json"))]
     is_of_shapes = options.path.suffix.lower() in (".geojson", ".json") or len(shapes) > len(pictures) - len(
         samples
@@ -112,7 +138,7 @@ def _opened(samples: Samples, options: MaskOptions, workers: int) -> MaskSource:
         return run_length_masks(read_table(place), samples, size_of, options.run_order)
     if is_of_shapes:
         return geojson_masks(paired(samples, place, shapes, options.ending), samples, size_of)
-    if (folders := _class_folders(samples, pictures)) and not options.classes:
+    if (folders := _class_folders(samples, pictures, options.ending)) and not options.classes:
         own = {name: [each for each in pictures if each.startswith(f"{name}/")] for name in folders}
         return class_folders(
             {name: paired(samples, place, own[name], options.ending) for name in folders}, size_of, workers
@@ -121,13 +147,17 @@ def _opened(samples: Samples, options: MaskOptions, workers: int) -> MaskSource:
     return file_masks(paired(samples, place, pictures, options.ending), place, given, workers)
 
 
-def _class_folders(samples: Samples, pictures: list[str]) -> list[str]:
-    """The masks' folders, if each is a class's: the images have no such folders, and two hold a mask of one name."""
+def _class_folders(samples: Samples, pictures: list[str], ending: str | None) -> list[str]:
+    """The masks' folders, if each is a class's: the images have no such folders, and two hold a mask of one image."""
     folders = sorted({name.partition("/")[0] for name in pictures if "/" in name})
     of_images = {folder for file in samples.files for folder in file.split("/")[:-1]}
     names = [stem_of(name.partition("/")[2]) for name in pictures]
     are_classes = not of_images.intersection(folders) and not any(map(role_of, folders)) and all(names)
-    return folders if are_classes and len(folders) > 1 and len(set(names)) < len(names) else []
+    if ending is None:  # Each class may have its own.
+        images = {posixpath.basename(stem_of(file)) for file in samples.files}
+        names = [name.removesuffix(split_ending(posixpath.basename(name), images)[1]) or name for name in names]
+    homes = {(picture.partition("/")[0], name) for picture, name in zip(pictures, names, strict=True)}
+    return folders if are_classes and len(set(names)) < len(homes) else []
 
 
 def _size_or_none(samples: Samples, index: int) -> Size | None:

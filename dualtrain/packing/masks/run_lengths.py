@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dualtrain.console import warn
 from dualtrain.data.roles import words_of
 from dualtrain.data.tables.table import Table
 from dualtrain.errors import UserError, quoted
@@ -16,7 +17,10 @@ from dualtrain.packing.samples import Samples
 _CODE = re.compile(r"\[?\s*\d+(?:[\s,]+\d+)+\s*\]?")
 _EMPTY = ("", "-1", "nan", "na", "none", "null", "[]")
 _CLASS_WORDS = {"class", "classid", "category", "label", "type", "organ"}
+_IMAGE_WORDS = {"image", "imageid", "img", "file", "filename", "path", "name"}
 _TRIED = 50
+_CUT_LENGTHS = range(32_758, 32_768)
+"""Excel keeps only so many characters of a cell."""
 
 
 def run_length_masks(
@@ -31,7 +35,9 @@ def run_length_masks(
     named = {name: places_of(cells, samples, table.path) for name, cells in others.items()}
     if not any(named.values()):
         raise UserError(f"No column of {table.path} names the images, as in {samples.ids[0]}.")
-    key = max(named, key=lambda name: len(named[name]))
+    key = _image_column(named, table)
+    if max(map(len, table.columns[coded[0]])) in _CUT_LENGTHS:
+        warn(f"The longest codes in {table.path} fill a cell of Excel, which may have cut them. Use the original file.")
     kinds = [name for name in others if name != key and _CLASS_WORDS & set(words_of(name))]
     if len(kinds) > 1:
         raise UserError(f"In {table.path}, the class may be {' or '.join(kinds)}. Keep one of those columns.")
@@ -67,6 +73,18 @@ def run_length_masks(
         return lambda rectangle: mask[(slice(None), *rectangle.slices)]
 
     return of_shapes(classes, np.isin(np.arange(len(samples)), list(runs)), planes, size_of, run_order=chosen)
+
+
+def _image_column(named: dict[str, dict[str, int]], table: Table) -> str:
+    """Where the images are numbered, so may be the rows and the classes. The heading then decides."""
+    most = max(map(len, named.values()))
+    columns = [name for name, places in named.items() if 2 * len(places) > most]
+    for words in (_IMAGE_WORDS, {"id"}):
+        columns = [name for name in columns if words & set(words_of(name))] or columns
+    columns = [name for name in columns if not _CLASS_WORDS & set(words_of(name))] or columns
+    if len({tuple(map(named[name].get, table.columns[name])) for name in columns}) > 1:
+        raise UserError(f"In {table.path}, {' or '.join(map(repr, columns))} may name the image. Keep one of them.")
+    return columns[0]
 
 
 def _holds_codes(cells: list[str]) -> bool:

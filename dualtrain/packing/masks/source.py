@@ -40,19 +40,30 @@ def places_of(names: Iterable[str], samples: Samples, where: object) -> dict[str
     by_form: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(3)]
 
     def forms(name: str) -> tuple[str, str, str]:
-        path = name.strip().replace("\\", "/")
+        path = name.strip().replace("\\", "/").removeprefix("./")
         return path, stem_of(path), posixpath.basename(stem_of(path))
 
     for index, sample in enumerate(samples.ids):
         for known, form in zip(by_form, forms(sample), strict=True):
             known[form].append(index)
-    places: dict[str, int] = {}
+    claims: dict[int, dict[str, int]] = defaultdict(dict)
     for name in dict.fromkeys(names):
-        found = next((known[form] for known, form in zip(by_form, forms(name), strict=True) if form in known), [])
-        if len(found) > 1:
+        matches = [known.get(form, []) for known, form in zip(by_form, forms(name), strict=True)]
+        if len(found := next(filter(None, matches), [])) > 1:
             meant = quoted([samples.ids[each] for each in found], 3)
             raise UserError(f"{where} names {name!r}, which may be {meant}. Give its folder too.")
-        places |= dict.fromkeys([name], found[0]) if found else {}
+        if found:
+            folders = [set(forms(each)[0].split("/")[:-1]) for each in (name, samples.ids[found[0]])]
+            claims[found[0]][name] = len(folders[0] & folders[1]) - len(folders[0] - folders[1])
+    places: dict[str, int] = {}
+    for index, fits in claims.items():  # val/1.jpg does not mean train/1.jpg, if that has rows of its own.
+        best = [name for name, fit in fits.items() if fit == max(fits.values())]
+        if len({posixpath.dirname(forms(name)[0]) for name in best}) > 1:
+            raise UserError(
+                f"{where} names {quoted(best, 3)}, and each may be {samples.ids[index]}. Pack the folder that holds "
+                "them all."
+            )
+        places |= dict.fromkeys(best, index)
     return places
 
 
