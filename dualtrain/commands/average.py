@@ -21,6 +21,7 @@ from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.loading import load_recipe
 from dualtrain.recipe.schema import Hardware, Recipe
 from dualtrain.runs.continuing import check_continues
+from dualtrain.runs.extending import AVERAGED
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.lineage_file import lineage_of
 from dualtrain.runs.weights import save_weights
@@ -116,7 +117,7 @@ def _write(members: list[TrainedRun], job: Job, run_id: str, hardware: Hardware,
     def write() -> None:
         own, *ancestors = job.intent.lineage()
         own = own.having_learned_from([usage for run in members for usage in lineage_of(run.address, job.dataset)])
-        origin = {"model.name": f"Its weights are the mean of {', '.join(run.address for run in members)}."}
+        origin = {"model.name": f"{AVERAGED} {', '.join(run.address for run in members)}."}
         resolution = replace(job.intent.resolution, choices=origin)
         with (folder := RunFolder(job.recipe.run.dir)).claimed():
             replace(job.intent, resolution=resolution, lineage=lambda: [own, *ancestors]).begin(folder, run_id)

@@ -36,7 +36,8 @@ def report(runs: str | Path | Iterable[str | Path], out: str | Path = "report.ht
 
 
 def _all_folds(address: str) -> AllFolds:
-    folds = {base_name(fold): readable(fold, lambda each: [each.summary_file]) for fold in each_run(address)}
+    names = {fold: base_name(fold.removesuffix(f"/{base_name(address)}")) for fold in each_run(address)}
+    folds = {name: readable(fold, lambda each: [each.summary_file]) for fold, name in names.items()}
     check_one_split(address, [fold for fold in folds.values() if fold.is_run()])
     summaries = {name: fold.finished_summary() for name, fold in folds.items()}
     summary = readable(address, lambda each: [each.summary_file, each.folds_file]).finished_summary() or {}

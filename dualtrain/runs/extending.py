@@ -15,6 +15,9 @@ from dualtrain.runs.report import KIND as REPORT
 from dualtrain.system.addresses import join
 from dualtrain.system.outputs import RUN, Written, replacing
 
+AVERAGED = "Its weights are the mean of"
+"""How an average gives the reason for its `model.name`."""
+
 
 def _with_epochs_of(earlier: Recipe, recipe: Recipe) -> Recipe:
     """`recipe` with the length of `earlier`, if it is the longer one. Only the last stage can have grown."""
@@ -43,7 +46,9 @@ def check_extendable(folder: RunFolder) -> None:
     if folder.newest_step() < 0 and not folder.weights_file.exists():
         return  # It has learned nothing yet.
     recipe = folder.recipe()
-    if recipe.train.schedule != "wsd":
+    if folder.resolution().choices.get("model.name", "").startswith(AVERAGED):
+        fault = "it is an average of other runs"
+    elif recipe.train.schedule != "wsd":
         fault = f"its train.schedule is {recipe.train.schedule}, and only wsd allows that"
     elif recipe.train.unfreeze_epochs >= recipe.stage_recipes()[-1].train.epochs:
         fault = "it ended before train.unfreeze_epochs had thawed all"

@@ -1,5 +1,6 @@
 """Finding a run's files for reading, here or in a bucket."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,10 +23,14 @@ def readable(address: str, files: Callable[[RunFolder], list[Path]], cache_dir: 
 
 
 def each_run(address: str, cache_dir: str = _CACHE_DIR) -> list[str]:
-    """The addresses of a run's folds, or else its own."""
-    return [join(address, name) for name in readable(address, lambda each: [each.folds_file], cache_dir).folds()] or [
-        address
-    ]
+    """The addresses of a run's folds, or else its own. RUN/epochs-3 stands for what each fold kept of that length."""
+    if names := readable(address, lambda each: [each.folds_file], cache_dir).folds():
+        return [join(address, name) for name in names]
+    if kept := re.fullmatch(r"(.+)/(epochs-\d+)/?", address):
+        shorter = [join(fold, kept[2]) for fold in each_run(kept[1], cache_dir) if fold != kept[1]]
+        if any(readable(each, lambda _: [], cache_dir).is_run() for each in shorter):
+            return shorter
+    return [address]
 
 
 def begun_runs(address: str) -> list[str]:

@@ -28,6 +28,8 @@ def test_it_is_the_mean_with_the_statistics_that_torch_measures(runs, tiny_shard
         assert "running" not in name or torch.allclose(mean[name], expected, rtol=1e-3, atol=1e-4), name
     assert dualtrain.evaluate([result.dir, *runs]).samples == 16
     assert dualtrain.average(runs[::-1], tmp_path / "soup").metrics == result.metrics != {}
+    with pytest.raises(dualtrain.UserError, match="it is an average of other runs"):
+        dualtrain.train(dualtrain.load_recipe(result.dir / "recipe.yaml", {"train.epochs": 2}))
 
 
 @pytest.mark.slow

@@ -113,11 +113,12 @@ def test_the_best_weights_from_before_the_decay_outlive_later_best_ones(train, t
 @pytest.mark.slow
 def test_all_folds_are_raised(train, tmp_path):
     folds = {"data.validation": {"folds": 2, "fold": "all"}}
-    train(tmp_path / "raised", 2, folds)
+    shorter = dualtrain.evaluate(train(tmp_path / "raised", 2, folds).dir).metrics
     stopped = train(tmp_path / "raised", 4, folds | {"run.stop_at_step": 5}).summary
     assert [fold["status"] for fold in stopped["folds"]] == ["stopped"]
     raised, fresh = (train(tmp_path / name, 4, folds).dir for name in ("raised", "fresh"))
     assert (raised / "predictions.csv").read_text() == (fresh / "predictions.csv").read_text()
+    assert dualtrain.evaluate(raised / "epochs-2").metrics["loss"].value == shorter["loss"].value
 
 
 @pytest.mark.parametrize(
