@@ -66,9 +66,8 @@ def predict(
         what = "masks" if result.path and result.path.is_dir() else "rows"
         print(f"Wrote {result.samples} {what} to {result.path}.{filled}")
     if not fill_unreadable:
-        fail_for_unreadable(
-            result.unreadable, "They have no prediction. If every row needs one, add --fill-unreadable."
-        )
+        remedy = "" if result.of_masks else " If every row needs one, add --fill-unreadable."
+        fail_for_unreadable(result.unreadable, f"They have no prediction.{remedy}")
 
 
 def embed(

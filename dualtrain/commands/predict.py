@@ -43,6 +43,8 @@ class PredictResult(Tabular):
     unreadable: list[str]
     """The ids of the samples that could not be read. Their rows are blank, unless `fill_unreadable` was set."""
     _rows: pa.Table = field(default_factory=NO_PREDICTIONS.to_arrow, repr=False, compare=False)
+    of_masks: bool = field(default=False, repr=False)
+    """Whether the runs predict masks."""
 
     def to_arrow(self) -> pa.Table:
         return self._rows
@@ -133,7 +135,7 @@ def predict(
 
 def _predict_masks(masks: MaskJob, out: Path | None, backend: Backend) -> PredictResult:
     rows, unreadable = write_masks(masks, out, backend)
-    return PredictResult(out, len(rows), unreadable, rows)
+    return PredictResult(out, len(rows), unreadable, rows, of_masks=True)
 
 
 def _labelled(ensemble: Ensemble, address: str) -> tuple[InferenceJob, list[str], np.ndarray]:

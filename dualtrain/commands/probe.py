@@ -74,7 +74,7 @@ def probe(
     if model not in ("svm", "linear") or not 0 < c < np.inf or (test is None) != (test_out is None):
         raise UserError("--model must be svm or linear, --c above 0, and --test and --test-out come together.")
     if split is None or not task_type(settings.kind).averages_scores:
-        raise UserError("probe needs data.validation, and a task other than retrieval.")
+        raise UserError("probe needs data.validation, and a task other than retrieval or segmentation.")
     check_metrics(settings)
     inputs = [features, test, data.table]
     path = predictions_file(out, inputs)

@@ -36,6 +36,7 @@ from dualtrain.tasks.segmentation.validation import score_masks
 from dualtrain.tasks.segmentation.windows import MaskPredictor, NotFinite, Stopped, Strips
 
 _MASK = "a predicted mask"
+_FILE_SUFFIXES = (".parquet", ".tsv", ".json", ".jsonl", ".geojson", ".npy", ".png", ".jpg", ".tif", ".tiff")
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,8 @@ def check_destination(out: str | Path, ids: list[str], inputs: list[object]) -> 
     path = Path(out).expanduser()
     if path.suffix.lower() == ".csv":
         return check_output(out, PREDICTIONS, inputs=inputs)
-    if path.is_file():
-        raise UserError(f"--out {out} is a file. Name a folder for masks, or a .csv file for run-length codes.")
+    if path.is_file() or (path.suffix.lower() in _FILE_SUFFIXES and not path.is_dir()):
+        raise UserError(f"--out {out} names a file. Name a folder for masks, or a .csv file for run-length codes.")
     for source in (Path(each).expanduser().resolve() for each in inputs if isinstance(each, str | Path)):
         if path.resolve().is_relative_to(source):
             raise UserError(f"--out {out} lies within {source}, where the masks would count as images: name another.")

@@ -13,6 +13,7 @@ from dualtrain.backends.protocol import Traits
 from dualtrain.evaluation.cases import Cases
 from dualtrain.images import rasters
 from dualtrain.inference import mask_files
+from dualtrain.inference.masks import check_destination
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.sampler import Share
 from dualtrain.models.network import run_backbone
@@ -180,3 +181,8 @@ def test_a_dice_of_empty_masks_counts_only_if_asked(shards):
         assert Segmentation(["background", "a"]).evaluator(settings, cases).measure(scores) == {
             "dice": pytest.approx(expected)
         }
+
+
+def test_a_name_like_a_files_does_not_become_a_folder_of_masks(tmp_path):
+    with pytest.raises(dualtrain.UserError, match="Name a folder for masks"):
+        check_destination(tmp_path / "found.parquet", ["a.png"], [])

@@ -65,7 +65,10 @@ class Segmentation(Task):
     def read_known(self, columns: LabelColumns) -> np.ndarray:
         task, truth = self.read(columns)
         if task != self:
-            raise UserError(f"{columns.key} has masks of {quoted(task.names)}, and the run of {quoted(self.names)}.")
+            raise UserError(
+                f"{columns.key} has masks of {quoted(task.names)}, and the run of {quoted(self.names)}. If a class is "
+                "only missing from mask pictures, pack them with --mask-classes, in the run's order."
+            )
         return truth
 
     @classmethod
