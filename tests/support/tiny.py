@@ -39,7 +39,7 @@ def pack_tiny(folder, training=64, validation=16, *, pixels=tiny_pixels, shard_s
 def tiny_recipe(shards, run, overrides=()):
     """On the default data: 2 epochs of 4 steps, each of 16 samples in groups of 4."""
     content = {
-        "data": {"path": str(shards), "validation": {"column": "split", "value": "val"}},
+        "data": {"path": str(shards), "fit": "pad", "validation": {"column": "split", "value": "val"}},
         "model": {"name": "tiny_norm_net", "pretrained": False},
         "train": {
             "image_size": SIDE,
