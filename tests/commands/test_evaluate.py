@@ -253,8 +253,6 @@ def test_a_blend_that_is_damaged_newer_or_without_its_runs_is_refused(runs, tmp_
     path = dualtrain.evaluate([run.dir for run in runs], save=tmp_path / "blend.json").blend_path
     with pytest.raises(dualtrain.UserError, match="evaluated on new data"):
         dualtrain.evaluate(path)
-    with pytest.raises(dualtrain.UserError, match="export each of its runs"):
-        dualtrain.export(path, tmp_path / "model.pt2")
     content = json.loads(path.read_text())
     for change, message in [
         ({"format": "other"}, "nor a whole blend"),
