@@ -48,6 +48,8 @@ def files(tmp_path_factory):
         for place in ("images", "new-images", f"photos/{index % 2}"):
             (folder / place).mkdir(parents=True, exist_ok=True)
             Image.fromarray((pixels // 16).astype(np.uint8)).save(folder / place / name)
+        (folder / "masks").mkdir(exist_ok=True)
+        Image.fromarray(pixels > pixels.mean()).save(folder / "masks" / name)
         write_dicom(folder / f"{patients[index]}/{index}.dcm", pixels)
     box = {name: [value] * IMAGES for name, value in {"x0": 2, "y0": 4, "x1": 30, "y1": 40}.items()}
     labels = [index % 2 for index in range(IMAGES)]
@@ -93,6 +95,9 @@ def test_each_command_works_or_says_what_it_needs(page, files, tmp_path, monkeyp
     for line in commands(page):
         program, *arguments = shlex.split(line, comments=True)
         assert program == "dualtrain", f"Mark with '# needs ...' what this test can't run: {line}"
+        if arguments == ["train", "lesions.yaml"]:
+            pytest.importorskip("segmentation_models_pytorch")
+            arguments += ["model.name=test_resnet", "model.pretrained=false", "train.epochs=1"]
         assert not app(arguments, standalone_mode=False), line
 
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 import dualtrain
+from dualtrain.errors import Diverged
 from dualtrain.recipe.comparison import learning_settings
 from tests.support.results import read_weights
 from tests.support.tiny import tiny_recipe
@@ -118,7 +119,7 @@ def test_changing_one_key_changes_the_weights_or_draws_a_message(table_shards, t
         capsys.readouterr()
         try:
             run = dualtrain.train(tiny_recipe(table_shards, tmp_path / str(next(runs)), keys | {"run.trackers": []}))
-        except dualtrain.UserError as error:
+        except (dualtrain.UserError, Diverged) as error:
             return None, str(error)
         return {name: tensor.tolist() for name, tensor in read_weights(run.dir).items()}, capsys.readouterr().err
 

@@ -47,7 +47,8 @@ def run(earlier, tmp_path):
     ("override", "difference"),
     [
         ("train.lr=0.2", "train.lr was 0.1 and is now 0.2"),
-        ("train.epochs=3", "train.epochs was 2 and is now 3"),
+        ("train.epochs=1", "train.epochs was 2 and is now 1"),
+        ("train.epochs=3", "began with 2 epochs and can't be given more"),
         ("train.norm_batch=auto", "train.norm_batch was 4 and is now 16"),
         ("run.seed=1", "run.seed was 0 and is now 1"),
         ("augment.flip=both", "augment.flip was none and is now both"),
