@@ -126,8 +126,8 @@ def _is_tracker(process):
 def _arm_kill_after(step):
     save = CheckpointWriter.save
 
-    def save_and_die(self, snapshot):
-        save(self, snapshot)
+    def save_and_die(self, snapshot, *options):
+        save(self, snapshot, *options)
         self.wait()
         if snapshot.outline["progress"]["step"] >= step:
             os.kill(os.getpid(), signal.SIGKILL)
