@@ -85,6 +85,7 @@ def export(
         )
     ensemble, bits = replace(given, runs=list(map(_after_cutting, given.runs))), _bits(given.runs[0])
     _check_one_input(given.runs)
+    _check_heads(given.runs)
     steps = list(dict.fromkeys(step for each in given.runs for step in _caller_steps(each, bits, kind)))
     masks = ensemble.settings.has_masks
     module: Any = (PortableMasks if masks else Portable)(ensemble, bits)
@@ -159,6 +160,22 @@ def _check_one_input(runs: list[TrainedRun]) -> None:
         )
 
 
+def _check_heads(runs: list[TrainedRun]) -> None:
+    for run in runs:
+        pool, views = run.recipe.model.view_pool, run.recipe.data.views
+        if run.card.views == 1:
+            continue
+        if pool == "gru":
+            fault = "a GRU, whose loop can't be exported for bags of any length"
+        elif pool == "transformer" and run.packing.tiling:
+            fault = "a transformer that needs each tile's coordinates, which an export does not take"
+        elif pool == "transformer" and views and views.keeps_all and not views.scores_all:
+            fault = "a transformer that is scored on a part of each bag, whose positions an export does not take"
+        else:
+            continue
+        raise UserError(f"{run.address} has {fault}. Use `dualtrain.load`, or train with another model.view_pool.")
+
+
 def _after_cutting(run: TrainedRun) -> TrainedRun:
     """The run as it takes the caller's crops and patches, with nothing lost to JPEG."""
     plain, roi = copy.copy(run), run.packing.roi
@@ -198,6 +215,8 @@ def _caller_steps(run: TrainedRun, bits: int, kind: str) -> Iterator[str]:
     if views and views.by:
         most = "all" if views.scores_all else f"up to {views.count}"
         yield f"Give {most} views of one {' and '.join(views.by)} as one sample."
+    if run.recipe.model.view_pool == "transformer":
+        yield "Give a sample's images in their order, and any padding last."
     if packing.bits == 8 and not (bands and bands.windows):
         yield "Scale images of 16 bits to 8, by dividing by 257."
     if (kind == "timm" or run.recipe.data.fit == "tile") and packing.size:

@@ -27,7 +27,7 @@ from dualtrain.data.tables.table import read_table
 from dualtrain.data.views import ViewTable, group_patches, group_views, with_bag
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
-from dualtrain.images.shapes import ImageShapes
+from dualtrain.images.shapes import ImageShapes, grid_of
 from dualtrain.recipe.schema import Data, Hardware, Recipe
 from dualtrain.system.addresses import absolute, base_name, is_distant
 
@@ -89,7 +89,8 @@ class Dataset:
         channels, bits = (max(getattr(each.shapes, name) for each in self.sources) for name in ("channels", "bits"))
         levels = reduce(add, [each.shapes.levels for each in self.sources]) if self.packing.bands else None
         planes = self.packing.masking.planes if self.packing.masking else 0
-        self.shapes = with_bag(ImageShapes(sizes, channels, bits, levels, mask_planes=planes), data.views)
+        shapes = ImageShapes(sizes, channels, bits, levels, mask_planes=planes, tile_grid=self._tile_grid())
+        self.shapes = with_bag(shapes, data.views)
         self.fingerprint = self._fingerprint(marks)
 
     @classmethod
@@ -108,6 +109,12 @@ class Dataset:
     @property
     def image_sizes(self) -> np.ndarray:
         return self._of_kept(_chained([source.shapes.sizes for source in self.sources]))
+
+    @property
+    def tile_places(self) -> np.ndarray | None:
+        """Of slides, each tile's `PackedImage.place`."""
+        places = [source.places for source in self.sources]
+        return None if any(each is None for each in places) else self._of_kept(_chained(places))
 
     @property
     def content_keys(self) -> np.ndarray:
@@ -208,6 +215,10 @@ class Dataset:
         if self._kept is None:
             return values
         return values[self._kept] if isinstance(values, np.ndarray) else values.take(self._kept)
+
+    def _tile_grid(self) -> np.ndarray | None:
+        places = self.tile_places
+        return None if places is None or self.views is None else grid_of(places)[self.views.images]
 
     def _sound(self, data: Data, labelled: np.ndarray) -> np.ndarray:
         """A mask without the few images whose label files are missing. Too many bad samples are refused."""

@@ -42,6 +42,8 @@ class ImageShapes:
     """Of channels that are data."""
     bag: Bag | None = None
     mask_planes: int = 0
+    tile_grid: np.ndarray | None = None
+    """Of slides, float32 in the shape of `all_sizes`: each tile's row and column."""
 
     @property
     def scales(self) -> dict[str, list[float]] | None:
@@ -66,6 +68,11 @@ class Shape:
 
 UNREADABLE_SHAPE = Shape(1, 1, 1, 8)
 """Grey and 8 bits, so that an image without a header never widens the others' canvas."""
+
+
+def grid_of(places: np.ndarray) -> np.ndarray:
+    """Each tile's row and column, from rows of `PackedImage.place`."""
+    return (places[:, :2] / places[:, 2:3]).round().astype(np.float32)
 
 
 def joint_shapes(rows: np.ndarray) -> ImageShapes:

@@ -161,7 +161,9 @@ class InferenceJob:
         scale = self.members[0].encoding.main
         backend.end_step()
 
-        carried_widths = [carried_width(network.model) for network in networks for _ in FLIPS[self.flips]]
+        carried_widths = [
+            carried_width(each.model, group.source.shapes) for each in networks for _ in FLIPS[self.flips]
+        ]
 
         def forward(batch: Batch, carried: Tensor | None = None) -> Tensor:
             results: dict[int, list[Tensor]] = {}
@@ -173,8 +175,9 @@ class InferenceJob:
                     network(own, next(earlier, None), features=features, flip=axes) for axes in FLIPS[self.flips]
                 ]
                 if carried is not None:
-                    left += [each[:, : carried_width(network.model)] for each in outputs]
-                    outputs = [each[:, carried_width(network.model) :] for each in outputs]
+                    width = carried_width(network.model, group.source.shapes)
+                    left += [each[:, :width] for each in outputs]
+                    outputs = [each[:, width:] for each in outputs]
                 if not features:
                     encoding, flipped = member.encoding, zip(outputs, FLIPS[self.flips], strict=True)
                     outputs = [encoding.main.unflipped(encoding.activate(each, scale), axes) for each, axes in flipped]

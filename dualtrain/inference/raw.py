@@ -20,7 +20,7 @@ from dualtrain.images.codecs import PackedImage, fitted_shape, packed_shape
 from dualtrain.images.provenance import Provenance, provenance_of
 from dualtrain.images.rasters import huge_raster
 from dualtrain.images.settings import Packing
-from dualtrain.images.shapes import UNREADABLE_SHAPE, ImageShapes, Shape, UnreadableImage, joint_shapes
+from dualtrain.images.shapes import UNREADABLE_SHAPE, ImageShapes, Shape, UnreadableImage, grid_of, joint_shapes
 from dualtrain.inference.activation import ActivationMaps
 from dualtrain.inference.given import SAMPLE
 from dualtrain.inference.originals import PICTURE_SIDE, Original
@@ -77,7 +77,8 @@ class RawSamples:
         width = max(width, -(-views.count // self._files.shape[1]) if views else 1)
         sizes = np.repeat(headers.sizes[self._files], width, axis=1)
         channels = packing.bands.stored if packing.bands else headers.channels
-        self.shapes = with_bag(ImageShapes(sizes, channels, headers.bits), views)
+        grid = np.zeros(sizes.shape, np.float32) if packing.tiling else None
+        self.shapes = with_bag(ImageShapes(sizes, channels, headers.bits, tile_grid=grid), views)
         self._made: dict[int, list[Sequence[PackedImage]] | Exception] = {}
         """By sample, the images of each of its files."""
 
@@ -140,7 +141,10 @@ class RawSamples:
             except UnreadableImage as error:
                 files.append([])
                 faults.append(error)
-        shapes = [(image.shape.height, image.shape.width) for images in files for image in images]
+        described = [(image.shape, image.place) for images in files for image in images]
+        shapes = [(shape.height, shape.width) for shape, _ in described]
+        if described and self.shapes.tile_grid is not None:
+            self.shapes.tile_grid[sample, : len(described)] = grid_of(np.array([place for _, place in described]))
         if faults and not self._skips_views:
             shapes = []
         for fault in faults if shapes else ():

@@ -92,7 +92,7 @@ class Backbone:
     @classmethod
     def of(cls, address: str, recipe: Recipe, packing: Packing, shapes: ImageShapes) -> "Backbone":
         check_model(recipe.model)
-        pool = "mean" if recipe.model.view_pool == "attention" else recipe.model.view_pool
+        pool = "max" if recipe.model.view_pool == "max" else "mean"
         model = recipe.model.model_copy(update={"embedding": None, "arcface": None, "view_pool": pool})
         plain = recipe.stage_recipes()[-1].model_copy(update={"model": model})
         encoding = Encoding(Encoding.assumed(recipe, 2).tasks, scales=shapes.scales)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from dualtrain.data.randomness import Stream, random_bits
+from dualtrain.images.shapes import ImageShapes
 
 
 def picked(lengths: np.ndarray, count: int, pick: str, place: tuple[int, int, np.ndarray] | None) -> np.ndarray:
@@ -20,3 +21,13 @@ def picked(lengths: np.ndarray, count: int, pick: str, place: tuple[int, int, np
 def chunk(lengths: np.ndarray, count: int, number: int) -> np.ndarray:
     views = number * count + np.arange(count)
     return np.where(views < lengths[:, None], views, -1)
+
+
+def positions(shapes: ImageShapes, samples: np.ndarray, views: np.ndarray | None) -> np.ndarray:
+    """`Batch.positions` of these samples' `views`, or with None of all that they have."""
+    if views is None:
+        views = np.tile(np.arange(shapes.views), (len(samples), 1))
+    if shapes.tile_grid is not None:
+        return shapes.tile_grid[samples[:, None], views]
+    lengths = (shapes.all_sizes[samples].reshape(len(samples), -1, 2)[..., 0] > 0).sum(1, keepdims=True)
+    return np.stack([views, lengths - 1 - views], 2)

@@ -24,6 +24,8 @@ class Batch(NamedTuple):
     """float32 [N, at least 1]: the encoded `data.inputs`."""
     draws: Tensor
     """float32 [N, views, draws.WIDTH]: how each view is augmented."""
+    positions: Tensor
+    """float32 [N, views, 2]: a tile's row and column in its slide, or else the numbers of images before and after."""
     targets: dict[str, Tensor]
     """float32 [N, ...] in the `Encoding.target_shapes`, with NaN for a blank label. Empty outside training."""
 

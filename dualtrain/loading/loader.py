@@ -78,6 +78,7 @@ def empty_batch(
         weights=allocate((count,), torch.float32).zero_(),
         inputs=allocate((count, max(1, inputs)), torch.float32).zero_(),
         draws=allocate((count, canvas.views, draws.WIDTH), torch.float32).zero_(),
+        positions=allocate((count, canvas.views, 2), torch.float32).zero_(),
     )
 
 
@@ -172,6 +173,7 @@ class Loader:
         inputs = 0 if request.inputs is None else request.inputs.shape[1]
         batch = empty_batch(self.canvas, len(sizes), self._allocate, shapes, inputs, request.place is not None)
         batch.windows.numpy()[:] = request.windows.reshape(len(sizes), -1, 4) / reductions[..., None]
+        batch.positions.numpy()[:] = bags.positions(self.source.shapes, request.samples, request.views)
         targets = [(batch.targets[name], values) for name, values in request.targets.items()]
         for tensor, values in (*targets, (batch.inputs, request.inputs), (batch.draws, request.draws)):
             if values is not None:

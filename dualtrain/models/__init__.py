@@ -1,5 +1,6 @@
 """Models: timm backbones, heads, LoRA and optimizers.
 
 build.py makes a model from a recipe, and network.py runs a batch through it. adapting.py fits a checkpoint's weights to
-a model. saliency.py finds the pixels that drive an output.
+a model. heads.py pools a bag, with the GRU or the transformer of sequence.py.
+saliency.py finds the pixels that drive an output.
 """

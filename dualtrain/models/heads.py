@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dualtrain.images.shapes import ImageShapes
+from dualtrain.models.sequence import WIDTH, BidirectionalGru, Transformer
 from dualtrain.recipe.schema import Model
 
 TASK_HEAD = "task_head"
@@ -14,6 +16,7 @@ TASK_HEAD = "task_head"
 DECODER = "task_decoder"
 """The attribute that holds a task's own head over the feature maps, in place of both."""
 _ATTENTION_WIDTH, _INPUT_WIDTH = 128, 64
+_SEQUENCES: dict[str, type[BidirectionalGru | Transformer]] = {"gru": BidirectionalGru, "transformer": Transformer}
 
 
 class FeatureMap(NamedTuple):
@@ -80,18 +83,41 @@ def unit(vectors: Tensor) -> Tensor:
     return vectors * (vectors.square().sum(1, keepdim=True) + 1e-12).rsqrt()
 
 
+class GatedAttention(nn.Module):
+    """A logit for each image, as in Ilse et al. (2018)."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.content, self.gate = nn.Linear(features, _ATTENTION_WIDTH), nn.Linear(features, _ATTENTION_WIDTH)
+        self.logit = nn.Linear(_ATTENTION_WIDTH, 1, bias=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.logit(self.content(features).tanh() * self.gate(features).sigmoid())
+
+
 class TaskHead(nn.Module):
+    """From the backbone's output for each image to a sample's features, and from those to its logits.
+
+    In every method `present` is bool [N, views], with a sample's images first and its padding last, and `positions` are
+    as in `Batch`.
+    """
+
     def __init__(self, features: int, settings: Model, encoding: ModelInterface) -> None:
         super().__init__()
         self._view_pool = settings.view_pool
-        self.carried_width = features + 2
-        """Of `pooled_with`."""
         self.gem = GeM() if settings.pool == "gem" else None
+        self.projection = self.sequence = None
+        if kind := _SEQUENCES.get(settings.view_pool):
+            self.projection, self.sequence, features = nn.Linear(features, WIDTH), kind(), kind.width
+        self._view_width = WIDTH if self.sequence else features
+        self.attention: nn.Module | None = None
         if settings.view_pool == "attention":
             # No last bias: a softmax ignores it.
             self.attention = nn.Sequential(
                 nn.Linear(features, _ATTENTION_WIDTH), nn.Tanh(), nn.Linear(_ATTENTION_WIDTH, 1, bias=False)
             )
+        elif settings.view_pool not in ("mean", "max"):
+            self.attention = GatedAttention(features)
         self.dropout = nn.Dropout(settings.dropout)
         self.inputs = None
         if encoding.inputs:
@@ -107,20 +133,40 @@ class TaskHead(nn.Module):
             linear -= encoding.main_outputs
         self.classifier = nn.Linear(features, linear) if linear else None
 
-    def features(self, backbone: Tensor, present: Tensor, inputs: Tensor) -> Tensor:
-        """`backbone` is [N * views, F], or with GeM [N * views, F, positions]. `present` is bool [N, views]."""
-        return self.of_pooled(self._over_views(self._by_view(backbone, present), present[..., None]), inputs)
+    def features(self, backbone: Tensor, present: Tensor, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+        """`backbone` is [N * views, F], or with GeM [N * views, F, cells]. Without `positions`, the bags are whole."""
+        views = self._in_context(self._by_view(backbone, present), present, positions)
+        return self._of_pooled(self._over_views(views, present[..., None]), inputs)
 
-    def of_pooled(self, pooled: Tensor, inputs: Tensor) -> Tensor:
+    def carried_width(self, views: int, longest: int) -> int:
+        """What `with_chunk` carries for a bag of up to `longest` images, in chunks of `views`."""
+        if self.sequence is None:
+            return self._view_width + 2
+        return 1 + -(-longest // views) * views * (self._view_width + 3)
+
+    def with_chunk(
+        self, carried: Tensor, backbone: Tensor, present: Tensor, inputs: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Add a chunk of a bag to what the earlier ones left. Returns that, and the features of the bag so far."""
+        views = self._by_view(backbone, present)
+        if self.sequence is None:
+            carried = self._pooled_with(carried, views, present)
+            return carried, self._of_pooled(carried[:, :-2], inputs)
+        carried, bag = _appended(carried, torch.cat([views, positions, present[..., None].float()], 2))
+        present = with_first(bag[..., -1] > 0)
+        views = self._in_context(bag[..., :-3], present, bag[..., -3:-1])
+        return carried, self._of_pooled(self._over_views(views, present[..., None]), inputs)
+
+    def _of_pooled(self, pooled: Tensor, inputs: Tensor) -> Tensor:
         pooled = self.dropout(pooled)
         return self.embedding(torch.cat([pooled, self.inputs(inputs)], 1) if self.inputs else pooled)
 
-    def pooled_with(self, carried: Tensor, backbone: Tensor, present: Tensor) -> Tensor:
+    def _pooled_with(self, carried: Tensor, features: Tensor, present: Tensor) -> Tensor:
         """Pool more views into what was carried. A row is the features, their log weight, and 1 after any view."""
-        features, adds = self._by_view(backbone, present), present.any(1, keepdim=True)
+        adds = present.any(1, keepdim=True)
         before, weight, begun = carried[:, :-2], carried[:, -2:-1], carried[:, -1:] > 0
         own = self._over_views(features, (present | ~adds)[..., None])
-        logits = self.attention(features)[..., 0] if self._view_pool == "attention" else features[..., 0] * 0
+        logits = self.attention(features)[..., 0] if self.attention else features[..., 0] * 0
         added = torch.where(present, logits, -1e30).logsumexp(1, keepdim=True)
         total = torch.stack([torch.where(begun, weight, -1e30), added]).logsumexp(0)
         both = (
@@ -130,7 +176,16 @@ class TaskHead(nn.Module):
         return torch.cat([pooled, total, (begun | adds).float()], 1)
 
     def _by_view(self, backbone: Tensor, present: Tensor) -> Tensor:
-        return (self.gem(backbone) if self.gem else backbone.float()).view(*present.shape, -1)
+        views = (self.gem(backbone) if self.gem else backbone.float()).view(*present.shape, -1)
+        return self.projection(views) if self.projection else views
+
+    def _in_context(self, views: Tensor, present: Tensor, positions: Tensor | None) -> Tensor:
+        if self.sequence is None:
+            return views
+        if positions is None:
+            before = torch.arange(present.shape[1], device=present.device).float().expand(present.shape)
+            positions = torch.stack([before, present.float().sum(1, keepdim=True) - 1 - before], 2)
+        return self.sequence(views, present, positions)
 
     def forward(self, features: Tensor) -> Tensor:
         return torch.cat([layer(features) for layer in (self.cosines, self.classifier) if layer], 1)
@@ -139,17 +194,32 @@ class TaskHead(nn.Module):
         if self._view_pool == "max":
             return torch.where(present, features, features[:, :1]).amax(1)
         weights = present.float()
-        if self._view_pool == "attention":
+        if self.attention:
             weights = torch.where(present, self.attention(features), -1e30).softmax(1)
         return (features * weights).sum(1) / weights.sum(1)
+
+
+def _appended(carried: Tensor, chunk: Tensor) -> tuple[Tensor, Tensor]:
+    """`carried` is the number of chunks so far, and then room for all. Returns it, and the same as [N, images, C]."""
+    done, slots = carried[:, :1], carried[:, 1:].reshape(len(chunk), -1, *chunk.shape[1:])
+    is_next = torch.arange(slots.shape[1], device=chunk.device) == done
+    slots = torch.where(is_next[..., None, None], chunk[:, None], slots)
+    return torch.cat([done + 1, slots.flatten(1)], 1), slots.flatten(1, 2)
+
+
+def with_first(present: Tensor) -> Tensor:
+    """An unreadable sample has no view. Its blank first one keeps the pooling finite."""
+    return present | (torch.arange(present.shape[1], device=present.device) == 0)
 
 
 def task_head(model: nn.Module) -> TaskHead | None:
     return getattr(model, TASK_HEAD, None)
 
 
-def carried_width(model: nn.Module) -> int:
-    return head.carried_width if (head := task_head(model)) else 0
+def carried_width(model: nn.Module, shapes: ImageShapes) -> int:
+    """How many numbers go from one chunk of such a bag to the next."""
+    head = task_head(model)
+    return head.carried_width(shapes.views, shapes.bag.sizes.shape[1]) if head and shapes.bag else 0
 
 
 def head_names(model: Any) -> set[str]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dualtrain.backends.protocol import DTYPES, Backend
 from dualtrain.errors import UserError
 from dualtrain.loading.batch import Batch
-from dualtrain.models.heads import DECODER, feature_cells, task_head
+from dualtrain.models.heads import DECODER, feature_cells, task_head, with_first
 from dualtrain.models.int8 import int8_activations
 from dualtrain.recipe.schema import Recipe
 from dualtrain.transforms.augment import blended
@@ -57,13 +57,12 @@ class Network(nn.Module):
             output = run_backbone(self.model, images)
         head = task_head(self.model)
         assert head is not None
-        carried = head.pooled_with(carried, output, batch.sizes[..., 0] > 0)
-        output = head.of_pooled(carried[:, :-2], batch.inputs)
+        carried, output = head.with_chunk(carried, output, batch.sizes[..., 0] > 0, batch.inputs, batch.positions)
         return torch.cat([carried, output if features else head(output)], 1)
 
     def outputs(self, images: Tensor, batch: Batch, features: bool = False) -> Tensor:
         inputs = blended(batch.inputs, batch) if self.training and self._recipe.augment.mixes else batch.inputs
-        return run_model(self.model, images, batch.sizes[..., 0] > 0, inputs, features, self._narrow)
+        return run_model(self.model, images, batch.sizes[..., 0] > 0, inputs, features, self._narrow, batch.positions)
 
     def images(self, batch: Batch) -> Tensor:
         """The model's input."""
@@ -104,11 +103,12 @@ def run_model(
     inputs: Tensor,
     features: bool = False,
     narrow: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    positions: Tensor | None = None,
 ) -> Tensor:
     """`present` is bool [N, views]. Only the backbone runs within `narrow`."""
     with narrow():
         output = run_backbone(model, images, features)
-    return run_head(model, output, present, inputs, features)
+    return run_head(model, output, present, inputs, features, positions)
 
 
 def run_backbone(model: Any, images: Tensor, features: bool = False) -> Tensor:
@@ -127,9 +127,16 @@ def run_backbone(model: Any, images: Tensor, features: bool = False) -> Tensor:
     return output
 
 
-def run_head(model: nn.Module, output: Tensor, present: Tensor, inputs: Tensor, features: bool = False) -> Tensor:
+def run_head(
+    model: nn.Module,
+    output: Tensor,
+    present: Tensor,
+    inputs: Tensor,
+    features: bool = False,
+    positions: Tensor | None = None,
+) -> Tensor:
+    """All that follows `run_backbone`. `positions` are as in `Batch`, and are needed for tiles or a part of a bag."""
     if (head := task_head(model)) is None:
         return output.float()
-    # An unreadable sample has no view. Its blank first one keeps the pooling finite.
-    output = head.features(output, present | (torch.arange(present.shape[1], device=present.device) == 0), inputs)
+    output = head.features(output, with_first(present), inputs, positions)
     return output if features else head(output)

@@ -97,8 +97,9 @@ def _through_the_head(network: Network, chunks: Chunks) -> tuple[Tensor, Tensor]
     with torch.no_grad():
         outputs = torch.cat([_backbone(network.model, image) for image in _each_view(network, chunks)])
     present, inputs = torch.ones(1, len(outputs), dtype=torch.bool, device=outputs.device), next(iter(chunks())).inputs
+    positions = torch.cat([batch.positions for batch in chunks()], 1)[:, : len(outputs)]
     with torch.enable_grad():
-        return outputs, run_head(network.model, outputs.requires_grad_(), present, inputs)
+        return outputs, run_head(network.model, outputs.requires_grad_(), present, inputs, positions=positions)
 
 
 def _each_view(network: Network, chunks: Chunks) -> Iterator[Tensor]:

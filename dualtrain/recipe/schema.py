@@ -212,8 +212,8 @@ class Model(Section):
     )
     pretrained: bool = Field(True, description="Start from timm's weights.")
     args: Arguments = Field({}, description="Passed to `timm.create_model`, such as `{output_stride: 16}`.")
-    view_pool: Literal["mean", "max", "attention"] = chosen(
-        "mean", "How the features of a sample's patches or views become one."
+    view_pool: Literal["mean", "max", "attention", "gated_attention", "gru", "transformer"] = chosen(
+        "mean", "[How the features](regions.md#pooling) of a sample's patches, views, slices or tiles become one."
     )
     init_from: Name | None = Field(None, description="Start from a run or a weights file instead, with no download.")
     init_ema: bool = Field(True, description="Where that file holds both, take the averaged weights.")

@@ -10,7 +10,7 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.tables.cells import categories
 from dualtrain.errors import UserError, quoted
-from dualtrain.recipe.schema import Recipe, Views
+from dualtrain.recipe.schema import MAX_VIEWS, Recipe, Views
 from dualtrain.resolving.draft import Draft
 from dualtrain.runs.lineage_file import parent_run
 from dualtrain.tasks.base import Task
@@ -74,6 +74,8 @@ def choose_views(draft: Draft, images: Dataset) -> None:
             owners = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
         largest = int(np.bincount(owners).max())
         reason = f"A sample has up to {largest:,} images. A step draws this many, and validation takes all."
+        if draft.recipe.model.view_pool == "gru":
+            usual, reason = MAX_VIEWS, f"A sample has up to {largest:,} images, and a GRU should see them without gaps."
         draft.choose("data.views.count", int(np.clip(largest, 2, usual)), reason)
         if images.packing.makes_bags and draft.leaves_out("model.view_pool"):
             draft.choose("model.view_pool", "attention", "A few of a sample's images may hold the answer.")

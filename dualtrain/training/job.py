@@ -9,6 +9,7 @@ import numpy as np
 import timm
 
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.indexed import DICOM_COLUMNS
 from dualtrain.data.lineage import Usage
 from dualtrain.errors import UserError
 from dualtrain.loading.cropping import Cropping
@@ -74,6 +75,7 @@ class Job:
                 f"A sample of {data.name} has {data.shapes.views:,} images, too many for one step. Draw some of them, "
                 "as with data.views.count=32."
             )
+        _refuse_unsorted_slices(recipe, data)
         labels = read_labels(data, recipe.data, recipe.task, ancestors)
         if (bands := data.packing.bands) and (bands.windows or bands.neighbours or bands.stored not in (1, 3)):
             for key in ("saturation", "hue"):
@@ -136,6 +138,19 @@ class Job:
             bits=self.dataset.shapes.bits,
             normalisation=self.phase_models[0].survey.normalisation if self.phase_models else None,
         )
+
+
+def _refuse_unsorted_slices(recipe: Recipe, data: Dataset) -> None:
+    """The names of DICOM files say nothing of their order."""
+    pool, views = recipe.model.view_pool, recipe.data.views
+    if pool not in ("gru", "transformer") or not (views and views.by):
+        return
+    for source in data.sources:
+        if set(DICOM_COLUMNS) & set(source.columns) and not (source.packing.series or source.packing.makes_bags):
+            raise UserError(
+                f"model.view_pool={pool} reads a sample's images in their order, and the DICOM files of {data.name} "
+                "are not sorted by position. Pack them with --series."
+            )
 
 
 def _refuse_shadowing(recipe: Recipe) -> None:

@@ -116,7 +116,7 @@ class Loop:
         work = partial(
             validator.labels.task.scorer(), forward, self.backend, self.phases.loader, samples, validator.labels.inputs
         )
-        width = carried_width(self.state.model)
+        width = carried_width(self.state.model, self.phases.loader.source.shapes)
         return step.within_memory(lambda micro_batch: work(micro_batch, self.flags.own, self._should_stop, width))
 
     def _is_finished(self) -> bool:

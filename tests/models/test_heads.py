@@ -6,7 +6,7 @@ from dualtrain.recipe.schema import Model
 from tests.support.tiny import encoding_of
 
 
-@pytest.mark.parametrize("pool", ["mean", "max", "attention"])
+@pytest.mark.parametrize("pool", ["mean", "max", "attention", "gated_attention"])
 def test_pooling_equals_a_loop_over_the_views_that_are_present(pool):
     torch.manual_seed(0)
     head, features, counts = (
@@ -19,6 +19,9 @@ def test_pooling_equals_a_loop_over_the_views_that_are_present(pool):
         views = views[:count]
         if pool == "attention":
             expected.append(head.attention(views)[:, 0].softmax(0) @ views)
+        elif pool == "gated_attention":
+            gated = head.attention.content(views).tanh() * head.attention.gate(views).sigmoid()
+            expected.append((gated @ head.attention.logit.weight[0]).softmax(0) @ views)
         else:
             expected.append(views.mean(0) if pool == "mean" else views.amax(0))
     present = torch.arange(4) < torch.tensor(counts)[:, None]

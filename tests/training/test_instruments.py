@@ -1,5 +1,7 @@
 """Channels, bags and slides, from `pack` to `export`."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import timm
@@ -7,7 +9,12 @@ import torch
 from PIL import Image
 
 import dualtrain
+from dualtrain.data.dataset import Dataset
 from dualtrain.loading import bags
+from dualtrain.loading.cropping import Cropping
+from dualtrain.loading.loader import Loader
+from dualtrain.loading.requests import scoring_requests
+from dualtrain.loading.sampler import Share
 from tests.support.instruments import HIDDEN, TILE, band_5_of_6, marked_tile, one_tile_of_50, write_set
 from tests.support.results import read_summary, read_table, read_weights
 from tests.support.scenarios import observations, train_all
@@ -58,6 +65,8 @@ def test_replicas_learn_and_score_the_same(sets, tmp_path, layout):
     keys = dict.fromkeys(HIDDEN, BINARY) | {
         "stacks": BINARY | BAG | {"model.view_pool": "attention", "train.norm_batch": 4, "train.epochs": 3}
     }
+    keys |= {pool: keys["stacks"] | {"model.view_pool": pool, "train.epochs": 2} for pool in ("gru", "transformer")}
+    sets = dict.fromkeys(keys, sets["stacks"]) | sets
     recipes = {name: tiny_recipe(sets[name], tmp_path / "alone" / name, own) for name, own in keys.items()}
     train_all(layout, tmp_path, recipes, replicas=2)
     for name, recipe in recipes.items():
@@ -66,12 +75,11 @@ def test_replicas_learn_and_score_the_same(sets, tmp_path, layout):
         assert scores_of(tmp_path / name / "predictions.csv") == pytest.approx(
             scores_of(alone / "predictions.csv"), abs=1e-3
         )
-        assert name == "stacks" or read_summary(tmp_path / name)["metrics"]["accuracy"] >= 0.95
-    if layout == "xla":
-        seen = observations(tmp_path, "stacks")[0]
-        assert (
-            seen["after"]["fallbacks"] == [] and seen["steps"][-1]["compilations"] == seen["steps"][6]["compilations"]
-        )
+        assert name not in HIDDEN or read_summary(tmp_path / name)["metrics"]["accuracy"] >= 0.95
+    for name in keys.keys() - HIDDEN.keys() if layout == "xla" else ():
+        seen = observations(tmp_path, name)[0]
+        assert seen["after"]["fallbacks"] == []
+        assert seen["steps"][-1]["compilations"] == seen["steps"][5]["compilations"]
 
 
 def test_the_model_gets_each_channel_standardised_and_a_sheet_shows_them(sets, tmp_path):
@@ -132,7 +140,7 @@ def test_a_pick_is_in_order_fair_and_a_function_of_seed_step_and_position():
     assert (drawn[:, 0] != drawn[:, 2]).any(1).mean() > 0.9
 
 
-@pytest.mark.parametrize("pool", ["mean", "max", "attention"])
+@pytest.mark.parametrize("pool", ["mean", "max", "attention", "gated_attention", "gru", "transformer"])
 def test_a_bag_scored_in_parts_equals_all_of_it_at_once(sets, tmp_path, pool):
     run = dualtrain.train(
         tiny_recipe(sets["stacks"], tmp_path, BAG | {"model.view_pool": pool, "task.kind": "multiclass"})
@@ -147,6 +155,21 @@ def test_a_bag_scored_in_parts_equals_all_of_it_at_once(sets, tmp_path, pool):
         assert model.task_head(features).softmax(1)[0].tolist() == pytest.approx(scores, abs=1e-5)
     assert on_raw_files(run, sets["stacks"], micro_batch=3) == pytest.approx(stored, abs=1e-5)
     assert 0 < np.abs(on_raw_files(run, sets["stacks"], flips="horizontal") - stored).max() < 0.1
+
+
+def test_the_head_is_given_each_drawn_images_place_in_its_scan_or_slide(sets, tmp_path):
+    def positions(shards, sample):
+        recipe = tiny_recipe(shards, tmp_path, {"data.views": {"count": 4, "pick": "even"}})
+        dataset, cropping = Dataset.of(recipe), Cropping.of(recipe)
+        requests = scoring_requests(np.array([sample]), cropping, dataset.shapes.sizes, Share(0, 1, 1))
+        options = {"workers": 1, "prefetch": 1, "allocate": lambda shape, dtype: torch.empty(shape, dtype=dtype)}
+        with closing(Loader(dataset, cropping, warn=print, **options)) as loader:
+            return next(loader.batches(requests)).positions[0].tolist()
+
+    ten_slices = Dataset.of(tiny_recipe(sets["stacks"], tmp_path)).ids.to_pylist().index("9")
+    assert positions(sets["stacks"], ten_slices) == [[1, 8], [3, 6], [6, 3], [8, 1]]
+    slides = dualtrain.pack(write_set(tmp_path, one_tile_of_50, 2), tmp_path / "shards", mpp=0.5, tile_size=TILE).path
+    assert positions(slides, 1) == [[1, 7], [2, 9], [4, 2], [5, 4]]
 
 
 def test_views_of_several_files_are_drawn_too(table_shards, tmp_path):

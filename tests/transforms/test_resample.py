@@ -22,7 +22,7 @@ def resampled(images, windows, dtype=torch.float32, sparse=False):
         slot[0, : image.shape[0], : image.shape[1]] = image
     pixels = torch.from_numpy(canvas.view(np.int16) if canvas.dtype == np.uint16 else canvas).permute(0, 1, 4, 2, 3)
     sizes = torch.tensor([[image.shape[:2]] for image in images]).float()
-    batch = Batch(pixels, sizes, torch.tensor(windows).float()[:, None], *[torch.zeros(0)] * 3, {})
+    batch = Batch(pixels, sizes, torch.tensor(windows).float()[:, None], *[torch.zeros(0)] * 4, {})
     return resample(batch, FRAME, dtype, sparse).permute(0, 2, 3, 1).numpy() * 255
 
 
