@@ -109,11 +109,13 @@ class XlaBackend:
             return
         first = self.constant([self.rank])[0] == 0
         with torch.no_grad():
+            # XLA takes a lone 0 or 1, such as a new BatchNorm's count, for a constant. The graphs would then differ.
+            parts = [t if t.dim() else t.cpu()[None].to(self.device) for t in tensors]
             # A TPU has no 64-bit sum; the only such tensors are counters, which fit 32 bits.
-            parts = [torch.where(first, t if t.is_floating_point() else t.int(), 0) for t in tensors]
+            parts = [torch.where(first, t if t.is_floating_point() else t.int(), 0) for t in parts]
             xm.all_reduce(xm.REDUCE_SUM, parts)
             for tensor, total in zip(tensors, parts, strict=True):
-                tensor.copy_(total)
+                tensor.copy_(total.view(tensor.shape))
         del parts
         self.end_step()
 
