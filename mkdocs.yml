@@ -54,6 +54,7 @@ nav:
       - Deploy: deploying.md
       - Call it from Python: python.md
       - Write a plugin: plugins.md
+      - Write your own task: own-task.md
       - Use it in your own loop: own-loop.md
   - Reference:
       - Recipe keys: recipe.md

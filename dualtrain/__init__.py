@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from dualtrain.commands.inspect.summary import inspect as inspect
     from dualtrain.commands.load import Predictor as Predictor
     from dualtrain.commands.load import Segmenter as Segmenter
+    from dualtrain.commands.load import TaskPredictor as TaskPredictor
     from dualtrain.commands.load import load as load
     from dualtrain.commands.pack import PackResult as PackResult
     from dualtrain.commands.pack import pack as pack
@@ -49,11 +50,26 @@ if TYPE_CHECKING:
     from dualtrain.errors import UserError as UserError
     from dualtrain.evaluation.bootstrap import Interval as Interval
     from dualtrain.evaluation.findings import Evaluation as Evaluation
+    from dualtrain.evaluation.metric import Metric as Metric
     from dualtrain.images.roi import Roi as Roi
     from dualtrain.inference.features import Features as Features
+    from dualtrain.models.heads import FeatureInfo as FeatureInfo
     from dualtrain.plugins import register as register
     from dualtrain.recipe.loading import load_recipe as load_recipe
     from dualtrain.recipe.schema import Recipe as Recipe
+    from dualtrain.tasks.base import Options as Options
+    from dualtrain.tasks.base import Task as Task
+    from dualtrain.tasks.classification.exclusive import Multiclass as Multiclass
+    from dualtrain.tasks.classification.yes_or_no import Binary as Binary
+    from dualtrain.tasks.classification.yes_or_no import Multilabel as Multilabel
+    from dualtrain.tasks.micro_batch import MicroBatch as MicroBatch
+    from dualtrain.tasks.regression.task import Regression as Regression
+    from dualtrain.tasks.segmentation.task import Segmentation as Segmentation
+    from dualtrain.tasks.targets import Boxes as Boxes
+    from dualtrain.tasks.targets import Masks as Masks
+    from dualtrain.tasks.targets import Points as Points
+    from dualtrain.tasks.targets import Values as Values
+    from dualtrain.tasks.teacher import Teacher as Teacher
 
 # Imported on first use, because torch takes seconds and `--help` needs none of it.
 _EXPORTS = {
@@ -83,10 +99,20 @@ _EXPORTS = {
     "evaluation.bootstrap": ("Interval",),
     "commands.sweep": ("sweep", "SweepResult"),
     "commands.explain": ("explain", "ExplainResult", "HeatMap"),
-    "commands.load": ("load", "Predictor", "Segmenter"),
+    "commands.load": ("load", "Predictor", "Segmenter", "TaskPredictor"),
     "commands.export": ("export", "ExportResult"),
     "commands.init.recipe_file": ("init",),
     "commands.train": ("train", "RunResult"),
+    "tasks.base": ("Task", "Options"),
+    "tasks.targets": ("Values", "Points", "Boxes", "Masks"),
+    "tasks.micro_batch": ("MicroBatch",),
+    "tasks.teacher": ("Teacher",),
+    "evaluation.metric": ("Metric",),
+    "models.heads": ("FeatureInfo",),
+    "tasks.classification.exclusive": ("Multiclass",),
+    "tasks.classification.yes_or_no": ("Binary", "Multilabel"),
+    "tasks.regression.task": ("Regression",),
+    "tasks.segmentation.task": ("Segmentation",),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

@@ -11,14 +11,17 @@ from dualtrain.plugins import Plugins, load_plugins, own_files
 
 Result = TypeVar("Result")
 _READS_VALUES = re.compile(
-    r"DynamicOutputShape|DataDependent|data-(in)?dependent|meta (tensor|device)|tensor subclass", re.IGNORECASE
+    r"DynamicOutputShape|DataDependent|data-(in)?dependent|meta.? (tensor|device|implementation|backend|kernel)"
+    r"|tensor subclass",
+    re.IGNORECASE,
 )
+_OTHER_DEVICE = re.compile("on the (expected|same) device")
 _FIXED_SHAPES = (
-    "Models, losses and augmentations are traced on tensors without values, so they must work without reading any: "
-    "no boolean mask as an index, no `if` on a tensor, no .item() and no NumPy. Use torch.where, or multiply by the "
-    "mask."
+    "Tasks, models, losses and augmentations are traced on tensors without values, so they must work without reading "
+    "any: no boolean mask as an index or other shape that depends on the data, no `if` on a tensor, no .item() and no "
+    "NumPy. Use torch.where, or multiply by the mask."
 )
-_SEE_THE_MANUAL = "Mend that line. docs/plugins.md says what each kind of function gets and must return."
+_SEE_THE_MANUAL = "Mend that line. docs/plugins.md and docs/own-task.md say what each function gets and must return."
 
 
 @contextmanager
@@ -44,6 +47,10 @@ class PluginError(UserError):
     """An error in a plugin, whose message already names the user's line."""
 
 
+def described(frame: traceback.FrameSummary) -> str:
+    return f"{frame.filename}, line {frame.lineno}, in {frame.name}" + (f" (`{frame.line}`)" if frame.line else "")
+
+
 def _explained(error: BaseException) -> UserError | None:
     """A message of ours may have the user's error as its cause."""
     files, cause = own_files(), error.__cause__ if isinstance(error, UserError) else error
@@ -60,7 +67,9 @@ def _explained(error: BaseException) -> UserError | None:
     frame, reads = frames[-1], _READS_VALUES.search(f"{type(cause).__name__} {cause}")
     if any(each.name == "<module>" for each in frames):
         return None  # Loading the file has named its line.
-    place = f"{frame.filename}, line {frame.lineno}, in {frame.name}" + (f" (`{frame.line}`)" if frame.line else "")
+    place = described(frame)
+    if _OTHER_DEVICE.search(str(cause)):
+        return PluginError(f"{place} uses a tensor that is not on the model's device. Make it with device=x.device.")
     if reads:
         return PluginError(f"{place} reads a tensor's values. {_FIXED_SHAPES}")
     return PluginError(f"{place}: {one_line(cause)}. {_SEE_THE_MANUAL}" if cause is error else f"{place}: {error}")

@@ -1,4 +1,4 @@
-"""A user's own models, losses and other functions, by name. Only `--plugin` runs code, never a recipe."""
+"""A user's own tasks, models, losses and other functions, by name. Only `--plugin` runs code, never a recipe."""
 
 import importlib.machinery
 import importlib.util
@@ -7,6 +7,7 @@ import linecache
 import sys
 import threading
 import traceback
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from typing import Any, Literal, TypeVar, get_args
 from dualtrain.arguments import args_of, check_arguments, name_of
 from dualtrain.errors import UserError, suggest
 
-Kind = Literal["model", "loss", "metric", "augmentation", "transform", "optimizer", "schedule"]
+Kind = Literal["task", "model", "loss", "metric", "augmentation", "transform", "optimizer", "schedule"]
 KEYS: dict[Kind, str] = {
+    "task": "task.kind",
     "model": "model.name",
     "loss": "task.loss",
     "metric": "task.metrics",
@@ -53,12 +55,16 @@ _LOCK = threading.RLock()
 
 
 def register(kind: Kind, name: str | None = None, *, lower_is_better: bool = False) -> Callable[[Function], Function]:
-    """A decorator that lets recipes name a function, by default by its own name."""
+    """A decorator that lets recipes name a function, or a `Task`'s class, by default by its own name."""
     if kind not in get_args(Kind):
         raise UserError(f"dualtrain.register takes one of {', '.join(get_args(Kind))}, not {kind!r}.")
 
     def decorate(function: Function) -> Function:
         key = kind, name or function.__name__
+        if kind == "task":
+            if not (isinstance(function, type) and hasattr(function, "has_labels")):
+                raise UserError(f"the task {key[1]} must be a class that derives from dualtrain.Task.")
+            function.kind = key[1]  # type: ignore[attr-defined]
         for own in _RUNNING:
             if key in own and own[key].function is not function:
                 raise UserError(f"the {kind} {key[1]} is registered twice. Rename or remove one.")
@@ -123,6 +129,19 @@ def loaded_plugins() -> tuple[Path, ...]:
     return tuple(path for path in _LOADED if path.exists() and _BY_FILE[path].items() <= _ENTRIES.items())
 
 
+def pickled(kind: Kind, name: str, cls: type, fields: dict[str, Any]) -> tuple[Any, ...]:
+    """The `__reduce__` of a dataclass that may be a plugin's. A replica unpickles its work before it loads any."""
+    files = [path for path in loaded_plugins() if (kind, name) in _BY_FILE[path]]
+    if not (files and _ENTRIES[kind, name].function is cls):
+        return partial(cls, **fields), ()
+    return _unpickled, (kind, name, files, fields)
+
+
+def _unpickled(kind: Kind, name: str, files: list[Path], fields: dict[str, Any]) -> Any:
+    load_plugins(files)
+    return require(kind, name, KEYS[kind]).function(**fields)
+
+
 def own_files() -> set[str]:
     """The files of the user's code: plugin files, and wherever else a function was registered."""
     return {*map(str, _LOADED), *filter(None, (_file_of(entry.function) for entry in _ENTRIES.values()))}
@@ -164,7 +183,7 @@ def _file_of(function: Callable[..., Any]) -> str | None:
 
 
 def _run(path: Path, source: bytes) -> None:
-    name = f"dualtrain_plugin_{len(_LOADED)}"
+    name = f"dualtrain_plugin_{zlib.crc32(bytes(path))}"
     module = sys.modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
     module.__file__ = str(path)
     linecache.checkcache(str(path))

@@ -18,6 +18,7 @@ from dualtrain.cli.main import app
 from dualtrain.recipe.schema import Recipe
 from tests.support.dicoms import write as write_dicom
 from tests.support.layouts import ROOT
+from tests.support.own_tasks import guide_plugin
 from tests.support.scans import mammogram, save_table
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,6 +60,10 @@ def files(tmp_path_factory):
     save_table(folder / "test.csv", patient_id=patients, image_id=list(range(IMAGES)), label=labels)
     pyarrow.parquet.write_table(pyarrow.csv.read_csv(folder / "test.csv"), folder / "train.parquet")
     (folder / "mine.py").write_text(blocks(ROOT / "docs/plugins.md", "python")[0])
+    (folder / "keypoints.py").write_text(guide_plugin())
+    save_table(folder / "points.csv", image=names, points=["[[10, 20], [30, 40]]"] * IMAGES)
+    own = yaml.safe_load(blocks(ROOT / "docs/own-task.md", "yaml")[0])
+    (folder / "keypoints.yaml").write_text(yaml.safe_dump(own | SMALL))
     (folder / "configs").mkdir()
     for name in ("starter", "probe"):
         recipe = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())

@@ -71,7 +71,7 @@ class Target:
 class Replicated(Protocol):
     """A module whose gradients are summed over all replicas, once per optimizer step."""
 
-    def __call__(self, batch: Batch) -> Tensor: ...
+    def __call__(self, batch: Batch, **options: Any) -> Tensor: ...
 
     def micro_step(self, last: bool) -> AbstractContextManager[Any]:
         """Surrounds both the forward and the backward pass of a micro-batch."""

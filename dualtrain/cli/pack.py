@@ -64,7 +64,7 @@ def pack(
         str | None, typer.Option(metavar="VALUE=NAME,...", help="What the masks' levels or colours stand for.")
     ] = None,
     missing_masks: Annotated[
-        str, typer.Option(metavar="stop|empty|skip", help="What becomes of an image without a mask.")
+        str, typer.Option(metavar="stop|empty|skip|ignore", help="What becomes of an image without a mask.")
     ] = "stop",
     run_order: Annotated[
         str | None, typer.Option(metavar="columns|rows", help="How run-length codes count. Default: by the masks.")

@@ -1,5 +1,6 @@
 """`dualtrain.load`: trained models that stay on a device, for your own program to call."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -124,6 +125,14 @@ class Segmenter(Predictor):
     predict = __call__  # type: ignore[assignment]
 
 
+class TaskPredictor(Predictor):
+    """A trained model of your own task, as a function from images to what that task predicts."""
+
+    def __call__(self, images: Iterable[Any], table: Columns = None) -> list[Any]:  # type: ignore[override]
+        """For each image, the lists that the column `prediction` holds as JSON."""
+        return list(map(json.loads, self.predict(images, table)))
+
+
 @naming_plugin_lines()
 def load(
     run: Runs,
@@ -141,5 +150,5 @@ def load(
     check_paths(roi_masks=roi_masks, roi_run=roi_run)
     hardware, _ = scoring_hardware("auto", precision, micro_batch, "load"), load_plugins(plugins)
     ensemble = Ensemble.open(run, flips, image_size)
-    kind = Segmenter if ensemble.settings.has_masks else Predictor
+    kind = Segmenter if ensemble.settings.has_masks else Predictor if ensemble.task.has_own_rows else TaskPredictor
     return kind(ensemble, hardware, device, RawOptions(roi_masks=roi_masks, roi_run=roi_run))

@@ -96,7 +96,7 @@ def pack(
     assumed_mpp: float | None = None,
     masks: str | Path | None = None,
     mask_classes: str | None = None,
-    missing_masks: Literal["stop", "empty", "skip"] = "stop",
+    missing_masks: Literal["stop", "empty", "skip", "ignore"] = "stop",
     run_order: RunOrder | None = None,
 ) -> PackResult:
     """Pack a table or frame of images, or a folder, zip or tar of them, into the new folder or fsspec address `out`.

@@ -116,7 +116,7 @@ def _phase_models(recipe: Recipe, classes: int | None, samples: int | None) -> t
     encoding = Encoding.assumed(recipe, classes or _ASSUMED_CLASSES)
     count, views = len(encoding.main.names), recipe.data.views.count if recipe.data.views else 1
     say(f"{missing[0]} is not packed yet: assuming colour images of the model's size in {count} classes.")
-    canvas = partial(Canvas, 3, views=views, mask_planes=int(recipe.task.has_masks))
+    canvas = partial(Canvas, 3, views=views, mask_planes=int(recipe.task.takes_masks))
     return examine_phases(recipe, encoding, lambda stage: canvas(*stage.train.image_size)), samples
 
 

@@ -110,6 +110,18 @@ class Dataset:
     def image_sizes(self) -> np.ndarray:
         return self._of_kept(_chained([source.shapes.sizes for source in self.sources]))
 
+    def original_sizes(self) -> np.ndarray:
+        """Each sample's height and width before `pack` shrank it, which is what coordinates refer to."""
+        if self.views is not None or any(each.packing.roi for each in self.sources):
+            raise UserError(f"Boxes and points need whole, single images, and {self.name} has regions or views.")
+        sizes = []
+        for source in self.sources:
+            stored, box = source.shapes.sizes, source.packing.size
+            if source.recorded_sizes is None and box and (stored == box).any():
+                raise UserError(f"{self.name} does not say how large its images were before --size. Pack it again.")
+            sizes.append(stored if source.recorded_sizes is None else source.recorded_sizes)
+        return self._of_kept(_chained(sizes))
+
     @property
     def tile_places(self) -> np.ndarray | None:
         """Of slides, each tile's `PackedImage.place`."""

@@ -31,6 +31,8 @@ INDEX_NUMBERS = {
     "bits": np.uint8,
 }
 PLACE = "place"
+ORIGINAL_SIZE = ("original_height", "original_width")
+"""Of each image before it was shrunk. An index has these only if it may have been."""
 SOURCE = "source_checksum"
 """`Provenance.checksum`. It is null where that equals the stored image's key. An index may lack the column."""
 DICOM_COLUMNS = ("dicom_patient", "dicom_study")
@@ -59,6 +61,11 @@ class IndexedImages:
         """Of a slide's tiles, each as `PackedImage.place`."""
         if PLACE in index.column_names:
             self.places = index[PLACE].combine_chunks().flatten().to_numpy().reshape(len(index), -1)
+        self.recorded_sizes = None
+        """`ORIGINAL_SIZE`, if the index has it."""
+        if ORIGINAL_SIZE[0] in index.column_names:
+            pairs = zip(ORIGINAL_SIZE, ("height", "width"), strict=True)
+            self.recorded_sizes = np.column_stack([pc.coalesce(index[own], index[stored]) for own, stored in pairs])
         self._ids = index["id"].combine_chunks()
         self._columns = {
             name.removeprefix(COLUMN_PREFIX): index[name]

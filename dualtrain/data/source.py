@@ -39,6 +39,8 @@ class IndexedSource(ImageSource, Protocol):
     """Each image's place in `files`."""
     places: np.ndarray | None
     """Of a slide's tiles."""
+    recorded_sizes: np.ndarray | None
+    """Of its images before they were shrunk, if that is on record."""
     faults: Sequence[str]
     """Why each sample that it lacks was left out."""
     notes: Sequence[str]

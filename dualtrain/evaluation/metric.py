@@ -16,11 +16,14 @@ from dualtrain.plugins import require
 
 @dataclass(frozen=True)
 class Metric:
-    function: Callable[..., Any] | None = None
-    """Takes the task, `y_true`, the scores, and the recipe's arguments. `y_true` are the scores of a perfect model.
+    """How one of a task's metrics is computed."""
 
-    It sees no blank label, and returns NaN where the samples leave it undefined. With None, the metric is the mean of
-    the evaluator's `sample_values`. A task with an evaluator of its own, such as segmentation, may call it otherwise.
+    function: Callable[..., Any] | None = None
+    """Takes the task, the truth, the predictions, and the recipe's arguments. It returns NaN where it is undefined.
+
+    With declared targets, the two are dicts of arrays, and it returns one number or one for each sample. A classifier's
+    are a perfect model's scores and this one's, without blank labels. With None, the metric is the mean of the
+    evaluator's `sample_values`. A task with an evaluator of its own, such as segmentation, may call it otherwise.
     """
     bootstrapped: Callable[..., np.ndarray] | None = None
     """Optional. The same in all draws of the bootstrap at once, which follow the scores as a fourth argument.
@@ -34,6 +37,11 @@ class Metric:
     """Whether every sample counts alike in it, whatever its class."""
     over_cells: bool = False
     """With several labels: whether it takes all of them at once. Otherwise it is the mean of each label's."""
+    per_sample: Callable[..., dict[str, np.ndarray]] | None = None
+    """Optional, with declared targets: the work that each sample needs alone, which an interval then does only once.
+
+    It is called as `function` would be. `function` is called with the task and some rows of its result.
+    """
 
 
 LOSS = Metric(lower_is_better=True)

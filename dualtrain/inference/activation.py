@@ -12,6 +12,7 @@ from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.backends.targets import cpu_traits
 from dualtrain.errors import UserError
 from dualtrain.images.codecs import pack_pixels
+from dualtrain.inference.region_masks import segmented_region
 from dualtrain.inference.trained import TrainedRun
 from dualtrain.models.heads import needs_task_head
 from dualtrain.packing.regions.maps import Region, bounds
@@ -24,7 +25,7 @@ _SHARE_OF_PEAK = 0.5
 
 
 class ActivationMaps:
-    """Finds a region of interest in a run's class activation map.
+    """Finds a region of interest in a run's class activation map, or in the mask that it predicts.
 
     It runs on the CPU in fp32, so that a region does not depend on the machine's accelerator.
     """
@@ -39,8 +40,6 @@ class ActivationMaps:
         self.sha256 = hashlib.sha256(run.weights_file.read_bytes()).hexdigest()
         if sha256 not in (None, self.sha256):
             raise UserError(f"{address} is not the run that chose the training regions. Name that with --roi-run.")
-        if run.recipe.task.has_masks:
-            raise UserError(f"--roi-run {address} predicts masks. Write them with `predict`, and give --roi-masks.")
         if run.packing.roi is not None or run.recipe.data.views is not None:
             raise UserError(f"--roi-run {address} was trained on regions or views. Use a run on whole images.")
         if needs_task_head(run.recipe.model, run.encoding, 1):
@@ -55,6 +54,8 @@ class ActivationMaps:
             ) from None
 
     def __call__(self, index: int, pixels: np.ndarray) -> Region | None:
+        if self._run.recipe.task.has_masks:
+            return segmented_region(self._run, self._network, self._backend, pixels)
         batch = self._network.preprocessor.batch_of(pack_pixels(pixels, self._run.packing), self._backend.staging)
         with torch.no_grad():
             logits = self._local_logits(self._network.images(batch))

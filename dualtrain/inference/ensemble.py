@@ -82,7 +82,8 @@ class Ensemble:
         if self.saved:
             blend, task = self.saved.blend, vector_task(self.task, "A blend")
             values = [task.tempered(blend(values), blend.temperature).astype(np.float32)]
-        scores = self.task.scores(values, galleries)
+        assert outputs.original_sizes is not None
+        scores = self.task.in_pixels(self.task.scores(values, galleries), outputs.original_sizes)
         scores[~outputs.readable] = np.nan
         return scores
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from dualtrain.recipe.loading import check
 from dualtrain.recipe.schema import Hardware
 from dualtrain.system.cgroups import usable_cores
 from dualtrain.system.host_budget import concurrent_reads
+from dualtrain.tasks.objective import Objective, frozen_on
 
 FLIPS: dict[str, list[tuple[int, ...]]] = {
     "none": [()],
@@ -51,6 +53,7 @@ class Outputs:
     values: list[np.ndarray]
     """Each member's features, or each team's mean scores, as `Encoding.activate` gives them."""
     readable: np.ndarray
+    original_sizes: Callable[[], np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,10 @@ class InferenceJob:
         if backend.rank == 0 and loaded is None:
             where = f"{backend.replicas} x {backend.description} in {backend.traits.precision}"
             say(f"{'Embedding' if features else 'Predicting'} {count} images on {where}.")
+        if len(self.groups) > 1 and not (features or self.members[0].encoding.main.has_own_rows):
+            raise UserError(
+                "These runs were trained on images that were packed in other ways. Predict with each alone."
+            )
         sums: dict[int, np.ndarray] = {}
         readable = np.ones(count, bool)
         for group in self.groups:
@@ -144,7 +151,7 @@ class InferenceJob:
                 f"The scores of {len(broken)} images, such as {example}, are not finite in "
                 f"{backend.traits.precision}, so nothing was written. Try --precision fp32."
             )
-        return Outputs(values, readable)
+        return Outputs(values, readable, lambda: self.source.original_sizes()[self.samples])
 
     def _of_group(
         self,
@@ -165,12 +172,25 @@ class InferenceJob:
             carried_width(each.model, group.source.shapes) for each in networks for _ in FLIPS[self.flips]
         ]
 
+        objectives = [] if features or scale.has_own_rows else [_objective(member, backend) for member in members]
+
+        def predicted(batch: Batch) -> Tensor:
+            """For a task that declares its targets. Its models are one team, whose sum is what they agree on."""
+            rows = [
+                objective.scored(network, network.preprocessor.centred(batch)._replace(inputs=inputs), axes)
+                for objective, network, inputs in zip(objectives, networks, _own_inputs(batch, members), strict=True)
+                for axes in FLIPS[self.flips]
+            ]
+            widths[:] = [rows[0].shape[1]]
+            return scale.merged(torch.stack(rows)) * len(members)
+
         def forward(batch: Batch, carried: Tensor | None = None) -> Tensor:
             results: dict[int, list[Tensor]] = {}
-            start, earlier, left = 0, iter(() if carried is None else carried.split(carried_widths, 1)), []
-            for member, network, team in zip(members, networks, teams, strict=True):
-                stop = start + member.encoding.input_width
-                own, start = network.preprocessor.centred(batch)._replace(inputs=batch.inputs[:, start:stop]), stop
+            earlier, left = iter(() if carried is None else carried.split(carried_widths, 1)), []
+            for member, network, team, inputs in zip(
+                members, networks, teams, _own_inputs(batch, members), strict=True
+            ):
+                own = network.preprocessor.centred(batch)._replace(inputs=inputs)
                 outputs = [
                     network(own, next(earlier, None), features=features, flip=axes) for axes in FLIPS[self.flips]
                 ]
@@ -179,8 +199,7 @@ class InferenceJob:
                     left += [each[:, :width] for each in outputs]
                     outputs = [each[:, width:] for each in outputs]
                 if not features:
-                    encoding, flipped = member.encoding, zip(outputs, FLIPS[self.flips], strict=True)
-                    outputs = [encoding.main.unflipped(encoding.activate(each, scale), axes) for each, axes in flipped]
+                    outputs = [member.encoding.activate(each, scale) for each in outputs]
                 results.setdefault(team, []).append(torch.stack(outputs).mean(0))
             widths[:] = [each[0].shape[1] for each in results.values()]
             return torch.cat([*left, *(torch.stack(each).sum(0) for each in results.values())], 1)
@@ -191,7 +210,8 @@ class InferenceJob:
             if group.source.shapes.bag:  # Bags of unlike lengths would wait for the longest.
                 micro_batch = max(1, micro_batch // group.source.shapes.views)
         with closing(loader_for(group.source, members, hardware, backend, micro_batch)) as loader:
-            replayed = backend.replayed(lambda *parts: forward(*batch_and_rest(parts)), [], "a pass")
+            one_pass: Callable[..., Tensor] = predicted if objectives else forward
+            replayed = backend.replayed(lambda *parts: one_pass(*batch_and_rest(parts)), [], "a pass")
             scores = score(
                 lambda batch, *carried: replayed(*batch.tensors(), *carried),
                 backend,
@@ -204,6 +224,18 @@ class InferenceJob:
         if scores is None:
             raise RunError("Interrupted: nothing was written.")
         return Outputs(np.split(scores.values, np.cumsum(widths[:-1]).tolist(), 1), scores.readable)
+
+
+def _own_inputs(batch: Batch, members: list[Member]) -> list[Tensor]:
+    edges = np.cumsum([0, *(member.encoding.input_width for member in members)]).tolist()
+    return [batch.inputs[:, start:stop] for start, stop in pairwise(edges)]
+
+
+def _objective(member: Member, backend: Backend) -> Objective:
+    """Only a task that is scored by its loss needs its frozen module."""
+    task = member.encoding.main
+    frozen = None if task.has_labels() else frozen_on(backend, task, member.recipe.run.seed)
+    return Objective(member.recipe, member.encoding, backend, frozen)
 
 
 def loader_for(

@@ -88,7 +88,8 @@ def on_input(
     classes = {*task.names, *(name for _, subtask in subtasks for name in subtask.names)}
     cells = LabelCells(source, recipe.data.model_copy(update={"label_map": maps}), label or trained, classes, True)
     masks = source.masks if isinstance(source, Dataset) else None
-    truth = cells.masked(task.read_known(LabelColumns(cells, cells.main, INPUT, recipe.task, masks=masks)))
+    truth = task.read_known(LabelColumns(cells, cells.main, INPUT, recipe.task, (), masks, source.original_sizes))
+    truth = cells.masked(truth) if task.has_own_rows else truth
     samples = np.flatnonzero(~np.isnan(truth).all(1))
     if not len(samples):
         raise UserError(

@@ -16,10 +16,12 @@ from dualtrain.models.network import Network, place_model
 from dualtrain.models.origins import is_stored
 from dualtrain.plugins import code_of
 from dualtrain.recipe.schema import Recipe, Views
+from dualtrain.recipe.task import TaskSection
 from dualtrain.recipe.values import ImageSizeLike, parse_image_size
 from dualtrain.runs.initial_weights import load_initial_weights
 from dualtrain.runs.trained_weights import trained_run
 from dualtrain.tasks.encoding import Encoding
+from dualtrain.tasks.kinds import task_type
 from dualtrain.transforms.preprocessor import set_normalisation
 
 
@@ -33,6 +35,7 @@ class TrainedRun:
         # A run folder may be someone else's, and its recipe must not make timm open other files.
         if is_stored(self.recipe.model.name):
             raise UserError(f"{self.folder.card_file} is damaged: it does not say what {self.recipe.model.name} is.")
+        task_type(self.recipe.task.kind)  # Which asks for its plugin.
         check_model(self.recipe.model.model_copy(update={"pretrained": False}))
         self.packing = Packing.from_json(self.card.packing)
         if self.packing.makes_bags and self.recipe.data.views is None:  # A new file may give many more images.
@@ -42,7 +45,7 @@ class TrainedRun:
         if image_size is not None:
             train = self.recipe.train.model_copy(update={"image_size": parse_image_size(image_size)})
             self.recipe = self.recipe.model_copy(update={"train": train})
-        code = code_of([("model", self.recipe.model.name)])  # No other kind of plugin has a part in the scores.
+        code = code_of([("model", self.recipe.model.name), ("task", self.recipe.task.kind)])  # What makes the scores.
         if (saved := self.folder.code()) and (edited := [name for name in code if _is_edited(code[name], saved)]):
             raise UserError(
                 f"The plugin {edited[0]} differs from the copy with which {address} was trained, so its model may give "
@@ -95,7 +98,9 @@ class Backbone:
         pool = "max" if recipe.model.view_pool == "max" else "mean"
         model = recipe.model.model_copy(update={"embedding": None, "arcface": None, "view_pool": pool})
         plain = recipe.stage_recipes()[-1].model_copy(update={"model": model})
-        encoding = Encoding(Encoding.assumed(recipe, 2).tasks, scales=shapes.scales)
+        encoding = Encoding(
+            Encoding.assumed(plain.model_copy(update={"task": TaskSection()}), 2).tasks, scales=shapes.scales
+        )
         return cls(address, plain, encoding, packing, shapes.views)
 
     def network(self, backend: Backend) -> Network:

@@ -21,7 +21,7 @@ class Cropping:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Cropping":
-        return cls(recipe.train.image_size, recipe.data.fit, recipe.augment, recipe.task.has_masks)
+        return cls(recipe.train.image_size, recipe.data.fit, recipe.augment, recipe.task.takes_masks)
 
     def reductions(self, sizes: np.ndarray) -> np.ndarray:
         """The factor (1, 2, 4 or 8) by which each image can shrink while decoding, with no crop needing enlarging.

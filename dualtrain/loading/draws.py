@@ -30,7 +30,9 @@ WAVES = 4
 ELASTIC = slice(34, 34 + 2 * WAVES**2)
 """For each axis, the height in pixels of each product of a sine down the input and one across."""
 ERASE = slice(ELASTIC.stop, ELASTIC.stop + 4 * MOST_BOXES)
-WIDTH = ERASE.stop
+TASK_KEY = ERASE.stop
+"""From which `MicroBatch.random` makes its numbers."""
+WIDTH = TASK_KEY + 1
 _Random = Callable[[int, int], np.ndarray]
 """From a purpose and a width, to that many uniform numbers for each view."""
 
@@ -55,6 +57,7 @@ def draw(augment: Augment, image_size: tuple[int, int], seed: int, step: int, co
     if augment.mixes:
         draws[..., : CUT.stop] = _mixing(augment, image_size, random(4, 5)[::2, 0]).repeat(2, 0)[:count, None]
     draws[..., CUSTOM] = random(5, CUSTOM.stop - CUSTOM.start)
+    draws[..., TASK_KEY] = np.floor(random(11, 1)[..., 0] * KEYS)
     if augment.gamma or augment.blur or augment.sharpen or augment.noise:
         _draw_effects(draws, augment, random)
     if augment.elastic:

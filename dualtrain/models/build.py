@@ -2,7 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,14 +14,22 @@ from torch import nn
 
 from dualtrain.errors import RunError, UserError, one_line, suggest
 from dualtrain.layers.blocks import SkipPixels
-from dualtrain.models.heads import DECODER, TASK_HEAD, FeatureMap, ModelInterface, TaskHead, needs_task_head
+from dualtrain.models.heads import (
+    AUXILIARY_DECODER,
+    DECODER,
+    TASK_HEAD,
+    FeatureInfo,
+    ModelInterface,
+    TaskHead,
+    needs_task_head,
+)
 from dualtrain.models.origins import RESERVED_ARGUMENTS, as_architecture, is_stored, timm_name
 from dualtrain.plugins import check_plugin, registered
 from dualtrain.recipe.schema import Model, Recipe
 from dualtrain.transforms.preprocessor import set_normalisation
 
 # Initialisation draws from the process's one CPU generator, and replicas may be threads.
-_GENERATOR_LOCK = threading.Lock()
+_GENERATOR_LOCK = threading.RLock()
 _WIDEST_CPU_VECTOR_FLOATS = 16
 
 
@@ -69,7 +78,9 @@ def model_arguments(
 
 def timm_arguments(recipe: Recipe, encoding: ModelInterface, views: int) -> dict[str, Any] | None:
     """The arguments for `timm.create_model`, or None unless that gives the whole of the trained model."""
-    if registered("model", recipe.model.name) or needs_task_head(recipe.model, encoding, views) or encoding.has_decoder:
+    if registered("model", recipe.model.name) or needs_task_head(recipe.model, encoding, views):
+        return None
+    if encoding.has_decoder or encoding.has_auxiliary_decoder:
         return None
     sizes = [recipe.stage_recipes()[-1].train.image_size]
     settings = as_architecture(recipe.model)
@@ -86,6 +97,14 @@ def own_scales(settings: Model, encoding: ModelInterface) -> dict[str, list[floa
     if any(len(each) not in (1, count) for each in given.values()):
         raise UserError(f"model.mean and model.std must each be one number, or one for each of the {count} channels.")
     return (encoding.scales or {}) | {key: each * (count // len(each)) for key, each in given.items()}
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Modules that are built meanwhile get initial weights that follow from the seed alone."""
+    with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def build_model(
@@ -107,18 +126,19 @@ def build_model(
     plain = as_architecture(settings)
     arguments = model_arguments(plain, encoding, sizes, views)
     create = own.function if own else partial(timm.create_model, timm_name(settings.name) if pretrained else plain.name)
-    with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         try:
             model: Any = create(pretrained=pretrained, **arguments)
             if not isinstance(model, nn.Module):
                 raise TypeError(f"it returns a {type(model).__name__}, not an nn.Module")
             if encoding.has_decoder:
-                model.add_module(DECODER, encoding.decoder(_feature_maps(model, settings.name), settings))
+                model.add_module(DECODER, _decoder(model, settings, encoding))
             elif headed:
                 hidden = getattr(model, "head_hidden_size", model.num_features)
                 features: Any = model.num_features if settings.pool == "gem" else hidden
                 model.add_module(TASK_HEAD, TaskHead(features, settings, encoding))
+            if encoding.has_auxiliary_decoder:
+                model.add_module(AUXILIARY_DECODER, _decoder(model, settings, encoding))
         except UserError:
             raise
         except Exception as error:
@@ -144,10 +164,23 @@ def build_model(
     return model
 
 
-def _feature_maps(model: Any, name: str) -> list[FeatureMap]:
+def _decoder(model: Any, settings: Model, encoding: ModelInterface) -> nn.Module:
     if not (hasattr(model, "forward_intermediates") and hasattr(model, "feature_info")):
-        raise UserError(f"This task needs feature maps, and {name} has no forward_intermediates. Choose another model.")
-    return [FeatureMap(each["num_chs"], each["reduction"]) for each in model.feature_info]
+        raise UserError(
+            f"This task needs feature maps, and {settings.name} has no forward_intermediates. Choose another model."
+        )
+    channels, strides = ([each[key] for each in model.feature_info] for key in ("num_chs", "reduction"))
+    try:
+        decoder = encoding.decoder(FeatureInfo(channels, strides, encoding.channels, settings))
+        if not isinstance(decoder, nn.Module):
+            raise TypeError(f"it returns a {type(decoder).__name__}, not an nn.Module")
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"The task can't build its head on {settings.name}: {one_line(error)}.") from error
+    wanted = [place % len(channels) for place in getattr(decoder, "wanted", range(len(channels)))]
+    vars(decoder)["wanted"] = sorted(set(wanted))
+    return decoder
 
 
 def resize_model(model: Any, name: str, size: tuple[int, int], channels: int = 3) -> None:

@@ -15,16 +15,21 @@ TASK_HEAD = "task_head"
 """The attribute of the timm model that holds it. The model's own classifier is then removed."""
 DECODER = "task_decoder"
 """The attribute that holds a task's own head over the feature maps, in place of both."""
+AUXILIARY_DECODER = "auxiliary_decoder"
+"""The attribute that holds such a head beside the classifier. It runs only in training."""
 _ATTENTION_WIDTH, _INPUT_WIDTH = 128, 64
 _SEQUENCES: dict[str, type[BidirectionalGru | Transformer]] = {"gru": BidirectionalGru, "transformer": Transformer}
 
 
-class FeatureMap(NamedTuple):
-    """One of the backbone's stages."""
+class FeatureInfo(NamedTuple):
+    """What `Task.head` is told of the backbone's feature maps, from the finest to the coarsest."""
 
-    channels: int
-    reduction: int
-    """How many of the input's pixels lie along one of its own."""
+    channels: list[int]
+    strides: list[int]
+    """How many of the input's pixels lie along one of each map's own."""
+    image_channels: int
+    settings: Model
+    """The recipe's `model` section."""
 
 
 class ModelInterface(Protocol):
@@ -44,7 +49,9 @@ class ModelInterface(Protocol):
     def main_outputs(self) -> int: ...
     @property
     def has_decoder(self) -> bool: ...
-    def decoder(self, feature_maps: list[FeatureMap], settings: Model) -> nn.Module | None: ...
+    @property
+    def has_auxiliary_decoder(self) -> bool: ...
+    def decoder(self, features: FeatureInfo) -> nn.Module | None: ...
 
 
 def needs_task_head(settings: Model, encoding: ModelInterface, views: int) -> bool:
@@ -229,14 +236,13 @@ def head_names(model: Any) -> set[str]:
         head = model.get_classifier()
     if head is None:  # A plugin's model: its last layer.
         head = [module for module in model.modules() if list(module.parameters(recurse=False))][-1]
-    parts = head if isinstance(head, tuple) else [head]
+    parts = [*(head if isinstance(head, tuple) else [head]), getattr(model, AUXILIARY_DECODER, nn.Identity())]
     owned = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
     return {name for name, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in owned}
 
 
-def feature_cells(model: Any, images: Tensor) -> Tensor:
-    """The last feature map as [N, F, positions]."""
-    features = model.forward_features(images)
+def feature_cells(model: Any, features: Tensor) -> Tensor:
+    """What the model's `forward_features` gave, as [N, F, positions]."""
     if features.dim() == 3:
         return features[:, getattr(model, "num_prefix_tokens", 0) :].transpose(1, 2)
     channels_last = getattr(model, "output_fmt", "NCHW") == "NHWC"

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from dualtrain.backends.protocol import DTYPES, Backend
 from dualtrain.errors import UserError
 from dualtrain.loading.batch import Batch
-from dualtrain.models.heads import DECODER, feature_cells, task_head, with_first
+from dualtrain.models.heads import AUXILIARY_DECODER, DECODER, feature_cells, task_head, with_first
 from dualtrain.models.int8 import int8_activations
 from dualtrain.recipe.schema import Recipe
 from dualtrain.transforms.augment import blended
-from dualtrain.transforms.preprocessor import Preprocessor, memory_format, some_views
+from dualtrain.transforms.preprocessor import Preprocessor, denormalised, memory_format, some_views
 
 
 def place_model(model: nn.Module, backend: Backend) -> nn.Module:
@@ -43,14 +43,23 @@ class Network(nn.Module):
         self._compiled_images = backend.compile(augmenting) if compiled else None
 
     def forward(
-        self, batch: Batch, carried: Tensor | None = None, *, features: bool = False, flip: tuple[int, ...] = ()
+        self,
+        batch: Batch,
+        carried: Tensor | None = None,
+        *,
+        features: bool = False,
+        flip: tuple[int, ...] = (),
+        images: Tensor | None = None,
     ) -> Tensor:
         """Logits, or the `features` that they are made from. `flip` names the images' axes to mirror.
+
+        `images` take the place of the batch's own, if a task has changed those.
 
         For a chunk of a bag, `carried` is what the earlier chunks left, or zeros. The result then starts with what this
         one leaves.
         """
-        images = self.images(batch).flip(flip) if flip else self.images(batch)
+        if images is None:
+            images = self.images(batch).flip(flip) if flip else self.images(batch)
         if carried is None:
             return self.outputs(images, batch, features)
         with self._narrow():
@@ -62,7 +71,12 @@ class Network(nn.Module):
 
     def outputs(self, images: Tensor, batch: Batch, features: bool = False) -> Tensor:
         inputs = blended(batch.inputs, batch) if self.training and self._recipe.augment.mixes else batch.inputs
-        return run_model(self.model, images, batch.sizes[..., 0] > 0, inputs, features, self._narrow, batch.positions)
+        present = batch.sizes[..., 0] > 0
+        return run_model(self.model, images, present, inputs, features, self._narrow, batch.positions, self.training)
+
+    def pixels(self, images: Tensor) -> Tensor:
+        """The model's input from 0 to 1 again."""
+        return denormalised(images, self._scaling)
 
     def images(self, batch: Batch) -> Tensor:
         """The model's input."""
@@ -104,8 +118,18 @@ def run_model(
     features: bool = False,
     narrow: Callable[[], AbstractContextManager[Any]] = nullcontext,
     positions: Tensor | None = None,
+    auxiliary: bool = False,
 ) -> Tensor:
-    """`present` is bool [N, views]. Only the backbone runs within `narrow`."""
+    """`present` is bool [N, views]. Only the backbone runs within `narrow`.
+
+    With `auxiliary`, the outputs of an auxiliary decoder follow the logits, flattened.
+    """
+    if auxiliary and (decoder := getattr(model, AUXILIARY_DECODER, None)) is not None:
+        with narrow():
+            last, feature_maps = model.forward_intermediates(images, decoder.wanted)
+            output = feature_cells(model, last) if (head := task_head(model)) and head.gem else model.forward_head(last)
+            masks = decoder(feature_maps, images)
+        return torch.cat([run_head(model, output, present, inputs), masks.flatten(1)], 1)
     with narrow():
         output = run_backbone(model, images, features)
     return run_head(model, output, present, inputs, features, positions)
@@ -116,10 +140,12 @@ def run_backbone(model: Any, images: Tensor, features: bool = False) -> Tensor:
     if hasattr(model, DECODER) and not features:
         decoder = getattr(model, DECODER)
         output = decoder(model.forward_intermediates(images, decoder.wanted, intermediates_only=True), images)
+        if not isinstance(output, Tensor):
+            raise UserError(f"A task's head must return one tensor, not a {type(output).__name__}. Join them with cat.")
     elif (head := task_head(model)) is None:
         output = model.forward_head(model.forward_features(images), pre_logits=True) if features else model(images)
     else:
-        output = feature_cells(model, images) if head.gem else model(images)
+        output = feature_cells(model, model.forward_features(images)) if head.gem else model(images)
     if not isinstance(output, Tensor):
         raise UserError(
             f"model.name must return one tensor, and returns a {type(output).__name__}. Wrap it in a plugin."

@@ -92,7 +92,7 @@ class Filling:
         self.kept_whole += sample.whole
         for kind in sample.dropped:
             self.dropped[kind].append(index)
-        return self._writer.add(index, sample.images, sample.provenance)
+        return self._writer.add(index, sample.images, sample.provenance, sample.original_size)
 
     def _make(self, index: int) -> _Outcome:
         # Stamped before the read, so that a file that changes meanwhile is packed again on a resume.

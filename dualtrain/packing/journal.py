@@ -72,10 +72,11 @@ class Journal:
             check, _, entry = line.partition(b" ")
             if check != _check(self.stamp(index), entry):
                 return
-            whole, images, provenance, *dropped = json.loads(entry)
+            whole, images, provenance, size, *dropped = json.loads(entry)
             try:
                 stored = (Spool if len(images) > _MOST_IN_RAM else list)(self._stored(*image) for image in images)
-                sample = PackedSample(stored, Provenance(*provenance), whole, tuple(dropped)) if images else None
+                size = size and tuple(size)
+                sample = PackedSample(stored, Provenance(*provenance), whole, tuple(dropped), size) if images else None
             except (OSError, ValueError):
                 return
             yield index, sample
@@ -98,7 +99,9 @@ class Journal:
             ]
             for image, place in zip(sample.images if sample else [], places, strict=True)
         ]
-        fields: list[Any] = [sample.whole, images, sample.provenance, *sample.dropped] if sample else [False, [], None]
+        fields: list[Any] = [False, [], None, None]
+        if sample:
+            fields = [sample.whole, images, sample.provenance, sample.original_size, *sample.dropped]
         entry = json.dumps(fields).encode() + b"\n"
         self._file.write(_check(stamp, entry) + b" " + entry)
         self._file.flush()

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, PLACE, with_provenance
+from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, ORIGINAL_SIZE, PLACE, with_provenance
 from dualtrain.data.masks import LAYER
 from dualtrain.data.parts import Part
 from dualtrain.data.shards import INDEX, Manifest, ShardEntry
@@ -42,6 +42,7 @@ class ShardSetWriter:
         self._numbers = np.zeros(len(samples) * images_per_sample, list(INDEX_NUMBERS.items()))
         self._owners = np.zeros(len(self._numbers), np.int64)
         self._checksums = np.zeros(len(samples), np.int64)
+        self._original_sizes = np.zeros((len(samples), 2), np.int32)
         self._identities: dict[int, tuple[str, str]] = {}
         self._rows = 0
         self._levels: Levels | None = None
@@ -61,11 +62,14 @@ class ShardSetWriter:
         lengths = [len(self._record(index)), *(len(image.data) for image in images)]
         return sum(tarfile.BLOCKSIZE + length + -length % tarfile.BLOCKSIZE for length in lengths)
 
-    def add(self, index: int, images: Sequence[PackedImage], provenance: Provenance) -> list[Place]:
+    def add(
+        self, index: int, images: Sequence[PackedImage], provenance: Provenance, original_size: tuple[int, int] | None
+    ) -> list[Place]:
         """`index` is the sample's position in the whole source."""
         if self._tar is None:
             self._tar = _Tar(self._folder / shard_name(len(self._entries)))
         record, self._checksums[index] = self._record(index), provenance.checksum
+        self._original_sizes[index] = original_size or 0
         if provenance.patient or provenance.study:
             self._identities[index] = provenance.patient, provenance.study
         if images[0].place:
@@ -97,7 +101,7 @@ class ShardSetWriter:
     def finish(self, packing: Packing, part: Part | None) -> Manifest:
         self._finish_tar()
         remove_other_shards(self._folder, {entry.name for entry in self._entries})
-        encoded = self._encoded_index()
+        encoded = self._encoded_index(packing)
         file = _HashedFile(self._folder / INDEX)
         file.write(encoded)
         return Manifest(
@@ -113,7 +117,7 @@ class ShardSetWriter:
         if self._tar is not None:
             self._tar.abandon()
 
-    def _encoded_index(self) -> bytes:
+    def _encoded_index(self, packing: Packing) -> bytes:
         pool = pa.system_memory_pool()  # Arrow's own pool takes several times the memory for this.
         texts = {COLUMN_PREFIX + name: cells for name, cells in self._samples.columns.items()}
         texts, owners = {"id": self._samples.ids} | texts, self._owners[: self._rows]
@@ -126,6 +130,9 @@ class ShardSetWriter:
         )
         identities = [self._identities.get(owner, ("", "")) for owner in owners.tolist()] if self._identities else []
         index = with_provenance(index, self._checksums[owners], identities)
+        if packing.size or self._original_sizes.any():
+            for name, sides in zip(ORIGINAL_SIZE, self._original_sizes[owners].T, strict=True):
+                index = index.append_column(name, pa.array(sides, mask=sides == 0))
         if self._places:
             places = np.concatenate(self._places)
             index = index.append_column(PLACE, pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1]))

@@ -138,9 +138,8 @@ def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:
         with torch.enable_grad():
             images = torch.empty(count * views, phase_model.encoding.channels, *recipe.train.image_size, device="meta")
             present = torch.empty(count, views, dtype=torch.bool, device="meta")
-            logits = run_model(
-                model, images, present, torch.empty(count, phase_model.encoding.input_width, device="meta")
-            )
+            inputs = torch.empty(count, phase_model.encoding.input_width, device="meta")
+            logits = run_model(model, images, present, inputs, auxiliary=True)
     except UserError:
         raise
     except Exception as error:
@@ -149,7 +148,9 @@ def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:
             f"{recipe.model.name} can't take train.image_size {list(recipe.train.image_size)} with "
             f"train.norm_batch {recipe.train.norm_group}: {type(error).__name__}: {error}. Change one of them.{staged}"
         ) from error
-    if logits.shape != (count, outputs) and not phase_model.encoding.has_decoder:
+    if logits.shape != (count, outputs) and not (
+        phase_model.encoding.has_decoder or phase_model.encoding.has_auxiliary_decoder
+    ):
         raise UserError(
             f"{recipe.model.name} must give {outputs} outputs an image, and gives {list(logits.shape[1:])}."
         )

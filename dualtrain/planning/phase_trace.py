@@ -25,7 +25,7 @@ from dualtrain.models.optimizers import toy_optimizer
 from dualtrain.planning.large_tensors import MOST_ELEMENTS, LargeTensorWatch, broken_operators
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.planning.speedups import demanded
-from dualtrain.tasks.objective import Objective
+from dualtrain.tasks.objective import Objective, frozen_module
 from dualtrain.transforms.preprocessor import memory_format
 
 
@@ -59,11 +59,16 @@ class PhaseTracer:
         recipe, layout = phase_model.recipe, phase_model.layout(target.replicas)
         self.accumulation = layout.batch_size // target.replicas // micro_batch
         model, speedups = fake_model(phase_model, backend, mode), demanded(phase_model, target, micro_batch)
+        with torch.device("meta"):
+            self._frozen = frozen_module(phase_model.encoding.main, 0, False)
         with mode:
+            if self._frozen is not None:
+                backend.adapt(self._frozen)
+                make_fake(self._frozen, memory_format(backend.traits))
             RunningStatistics(model, layout.grouping(micro_batch, backend))
             self._batch = phase_model.blank_batch(micro_batch, backend.staging)
             self._network = Network(model, recipe, backend).train()
-            self._objective = Objective(recipe, phase_model.encoding, backend)
+            self._objective = Objective(recipe, phase_model.encoding, backend, self._frozen)
         # Gradients outlast a pass when they accumulate.
         lasting = self.accumulation > 1 or target.traits.lazy or speedups["graphed"]
         self._weigh(model, lasting, speedups["graphed"])
@@ -127,7 +132,8 @@ class PhaseTracer:
         traits, size = self._target.traits, self._phase_model.recipe.train.image_size
         shape = (self.micro_batch * self._phase_model.canvas.views, self._phase_model.encoding.channels, *size)
         images = torch.empty(shape, dtype=DTYPES[traits.precision], memory_format=memory_format(traits))
-        return self._objective(self._network.outputs(images, self._batch), self._batch)
+        images, prepared = self._objective.prepared(self._network, images, self._batch)
+        return self._objective(self._network.outputs(images, self._batch), self._batch, prepared)
 
     def _input_sizes(self) -> list[int]:
         """All at once, and then fewer and fewer."""
@@ -160,6 +166,8 @@ class PhaseTracer:
         state_share, update_share = self._optimizer_shares
         optimized = sum(p.nbytes for name, p in model.named_parameters() if name not in stateless)
         state = round(state_share * optimized) + weights * bool(train.ema)
+        if self._frozen is not None:
+            weights += sum(tensor.nbytes for tensor in (*self._frozen.parameters(), *self._frozen.buffers()))
         # The next batch has arrived, and a graph has one of its own.
         batches = (2 + graphed) * sum(tensor.nbytes for tensor in self._batch.tensors())
         self.resident = Resident(weights, gradients + buckets, state, batches)

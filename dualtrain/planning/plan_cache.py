@@ -57,7 +57,7 @@ def versions() -> dict[str, str]:
 def own_functions(recipe: Recipe) -> list[Callable[..., Any]]:
     """The user's code that runs within a step."""
     entries = [registered("model", recipe.model.name), registered("loss", recipe.task.loss)]
-    entries.append(registered("optimizer", recipe.train.optimizer))
+    entries += [registered("optimizer", recipe.train.optimizer), registered("task", recipe.task.kind)]
     functions = [
         entry.function
         for entry in (*entries, *(registered("augmentation", name) for name in recipe.augment.custom))
@@ -94,6 +94,7 @@ class PlanCache:
             _source(own_functions(recipe)),
             [phase_model.canvas, phase_model.sizes, phase_model.frozen, sorted(phase_model.stateless)],
             [encoding.input_width, encoding.target_shapes, [(task.kind, task.outputs) for task in encoding.tasks]],
+            [(model.settings, model.size) for each in encoding.main.teachers.values() for model in each.models],
             [target.name, target.replicas, target.traits],
         ]
         self._name = f"{hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32]}.json"

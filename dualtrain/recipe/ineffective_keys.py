@@ -43,7 +43,7 @@ def ineffective_keys(recipe: Recipe) -> Iterator[str]:
         ("data.table_key", data.table is None, "there is no data.table"),
         ("task.separator", not joins and task.separator != " ", "the task is not multilabel"),
         ("task.new_label", task.kind != "retrieval", "the task is not retrieval"),
-        ("model.decoder", not task.has_masks, "the task is not segmentation"),
+        ("model.decoder", not (task.has_masks or task.has_auxiliary_masks), "the task is not segmentation"),
         ("task.focal_gamma", task.loss != "focal", "task.loss is not focal"),
         ("task.pool", not task.pool_by, "there is no task.pool_by. Only `predict --pool-by` uses it"),
         ("task.metrics task.pool_by", data.validation is None, "there is no data.validation"),

@@ -433,7 +433,7 @@ class Recipe(Section):
     @property
     def plugin_names(self) -> list[tuple[Kind, str]]:
         """All that it names which a plugin may have registered."""
-        names: list[tuple[Kind, str]] = [("model", self.model.name), ("loss", self.task.loss)]
+        names: list[tuple[Kind, str]] = [("task", self.task.kind), ("model", self.model.name), ("loss", self.task.loss)]
         names += [("optimizer", self.train.optimizer), ("schedule", self.train.schedule)]
         names += [("metric", name) for name in self.task.metrics]
         for augment in (stage.augment for stage in self.stage_recipes()):

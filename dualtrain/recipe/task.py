@@ -1,16 +1,17 @@
 """The recipe's `task` section: what the labels mean, and how they are scored."""
 
 from collections import Counter
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, Field, PositiveFloat, field_validator, model_validator
 
 from dualtrain.arguments import Call, args_of, name_of
+from dualtrain.plugins import registered
 from dualtrain.recipe.section import Section, chosen
-from dualtrain.recipe.values import Columns, Name, Named, NamedList, NameList, Text, expecting
+from dualtrain.recipe.values import Arguments, Columns, Name, Named, NamedList, NameList, Text, args_apart, expecting
 
 TaskKind = Literal["multiclass", "binary", "multilabel", "multitarget", "regression", "retrieval", "segmentation"]
-"""The `kind` of each task in the folders of dualtrain/tasks/."""
+"""The `kind` of each task in the folders of dualtrain/tasks/. A plugin may register others."""
 ClassWeights = Annotated[
     Literal["balanced"] | dict[str, PositiveFloat] | None, expecting("balanced, or weights above 0 such as {cat: 2}")
 ]
@@ -28,13 +29,19 @@ Classes = Annotated[NameList, AfterValidator(_distinct)]
 
 class Auxiliary(Section):
     label: Columns = Field(description="Its column or columns. Blank cells add no loss.")
-    kind: Literal["multiclass", "binary", "multilabel", "regression"] = Field("multiclass", description="As above.")
+    kind: Literal["multiclass", "binary", "multilabel", "regression", "segmentation"] = Field(
+        "multiclass",
+        description="As above. For [masks](segmentation.md#masks-that-help-a-classifier), `label` is `mask`.",
+    )
     classes: Classes = Field([], description="As above.")
     weight: float = Field(0.1, gt=0, description="Its loss is multiplied by this.")
 
 
 class TaskSection(Section):
-    kind: TaskKind = chosen("multiclass", "What `data.label` [holds](tasks.md).")
+    kind: TaskKind | Name = chosen(
+        "multiclass", "What `data.label` [holds](tasks.md), or [your own task](own-task.md)."
+    )
+    args: Arguments = Field({}, description="The options of your own task.")
     classes: Classes = Field(
         [], description="The classes or labels, [in their order](tasks.md#classes-and-their-order). By default, sorted."
     )
@@ -59,7 +66,24 @@ class TaskSection(Section):
 
     @property
     def has_masks(self) -> bool:
-        return self.kind == "segmentation"
+        """Whether the model predicts masks."""
+        own: Any = registered("task", self.kind)
+        return own.function.predicts_masks if own else self.kind == "segmentation"
+
+    @property
+    def takes_masks(self) -> bool:
+        """Whether training needs each image's mask."""
+        own: Any = registered("task", self.kind)
+        return self.has_masks or self.has_auxiliary_masks or bool(own and own.function.takes_masks())
+
+    @property
+    def has_auxiliary_masks(self) -> bool:
+        return any(each.kind == "segmentation" for each in self.auxiliary)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_and_args(cls, value: Any) -> Any:
+        return args_apart(value, "kind", "args")
 
     @field_validator("metrics")
     @classmethod
@@ -73,6 +97,10 @@ class TaskSection(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> "TaskSection":
+        if self.args and self.kind in get_args(TaskKind):
+            raise ValueError(f"task.args is for a task of your own, and {self.kind} takes none")
+        if sum(each.kind == "segmentation" for each in self.auxiliary) > 1:
+            raise ValueError("task.auxiliary lists the masks twice")
         if self.positive is not None and self.kind != "binary":
             raise ValueError("task.positive needs task.kind=binary")
         if self.positive is not None and self.classes and self.classes[-1] != self.positive:

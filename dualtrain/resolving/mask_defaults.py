@@ -16,7 +16,7 @@ def choose_segmentation(draft: Draft, images: Dataset) -> None:
     """Masks are learned, unless the recipe names another column or another kind of task."""
     recipe = draft.recipe
     means_masks = draft.leaves_out("data.label") or recipe.data.label == COLUMN
-    if images.packing.masking and means_masks and draft.leaves_out("task.kind"):
+    if images.packing.masking and means_masks and draft.leaves_out("task.kind") and not recipe.task.auxiliary:
         draft.choose("task.kind", Segmentation.kind, "The shards were packed with masks.")
     if not draft.recipe.task.has_masks:
         if recipe.data.fit == "tile":
@@ -36,7 +36,7 @@ def choose_norm_batch(draft: Draft) -> None:
     stages = [stage.train for stage in draft.recipe.stage_recipes()]
     most = max(2, _NORMALISED_PIXELS // max(math.prod(each.image_size) for each in stages))
     if (
-        draft.recipe.task.has_masks
+        (draft.recipe.task.has_masks or draft.recipe.task.has_auxiliary_masks)
         and draft.leaves_out("train.norm_batch")
         and most < min(each.norm_group for each in stages)
     ):

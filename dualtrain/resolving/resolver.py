@@ -19,6 +19,7 @@ from dualtrain.runs.folder import Resolution, RunFolder
 from dualtrain.runs.lineage_file import ancestors_of
 from dualtrain.runs.reading import each_run, readable
 from dualtrain.system.heap import returnable_tables
+from dualtrain.tasks.kinds import check_declarations
 
 _NOT_INHERITED = ("hardware", "run", "stages")
 
@@ -41,8 +42,8 @@ class Resolved:
             for (section, name), each in reasons.items()
         }
 
-    def ancestors(self) -> list[Usage]:
-        return ancestors_of(self.recipe, self.dataset, self.continues)
+    def ancestors(self, teachers: list[str] | None = None) -> list[Usage]:
+        return ancestors_of(self.recipe, self.dataset, self.continues, teachers)
 
     def announce(self) -> None:
         """Print the choices with their reasons."""
@@ -58,6 +59,8 @@ def resolve(recipe: Recipe, *, resumes: bool = False, learns: bool = True) -> Re
     With `resumes`, a run that has begun in `run.dir` or `run.resume_from` keeps the values that it stored. Without
     `learns`, only the keys that shape the model's input are chosen, and the data need no labels.
     """
+    if learns:
+        check_declarations(recipe.task)
     draft = Draft(recipe)
     given = sorted(".".join(path) for path in draft.given if path[0] not in _NOT_INHERITED)
     opened = _Opened(learns, _stored_packing(recipe) if resumes else None)

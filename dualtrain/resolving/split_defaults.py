@@ -16,6 +16,7 @@ from dualtrain.recipe.schema import DEFAULT_FOLDS, Validation
 from dualtrain.recipe.values import listed
 from dualtrain.resolving.draft import Draft
 from dualtrain.runs.lineage_file import ancestors_of, parent_run
+from dualtrain.tasks.kinds import task_type
 from dualtrain.tasks.labels import split_rules
 
 
@@ -102,9 +103,9 @@ def _follow_parent(draft: Draft, dataset: Dataset, ancestors: list[Usage]) -> bo
 
 def _follow_the_data(draft: Draft, dataset: Dataset) -> bool:
     data = draft.recipe.data
-    labels = listed(data.label)
+    labels = listed(data.label) if task_type(draft.recipe.task.kind).has_labels() else []
     if draft.leaves_out("data.validation.fold"):
-        blank = np.all([categories(dataset.image_column(name))[1] < 0 for name in labels], 0)
+        blank = np.all([categories(dataset.image_column(name))[1] < 0 for name in labels], 0) & bool(labels)
         usable = ~blank & ~np.append(dataset.training_only, True)[dataset.owners]
         for split in stated_splits(dataset, labels):
             values, codes = categories(dataset.image_column(split.column))

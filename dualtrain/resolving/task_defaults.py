@@ -15,7 +15,9 @@ from dualtrain.resolving.draft import Draft
 from dualtrain.runs.lineage_file import parent_run
 from dualtrain.tasks.base import Task
 from dualtrain.tasks.guessing import guess_kind, suits_the_recipe
-from dualtrain.tasks.kinds import task_type
+from dualtrain.tasks.kinds import task_type, task_types
+from dualtrain.tasks.targets import Masks
+from dualtrain.tasks.vector import VectorTask
 
 _LABELS = ("label", "target", "class", "category", "labels", "tags")
 _CORRECTED_SHARE = 0.25
@@ -23,7 +25,13 @@ _CORRECTED_SHARE = 0.25
 
 
 def choose_label(draft: Draft, images: Dataset) -> None:
-    recipe = draft.recipe
+    recipe, kind = draft.recipe, task_type(draft.recipe.task.kind)
+    if not kind.has_labels():
+        return
+    folded = {column.casefold(): column for column in images.columns}
+    named = [folded.get(name.casefold()) for name, each in kind.targets.items() if not isinstance(each, Masks)]
+    if draft.leaves_out("data.label") and not kind.has_own_rows and all(named):
+        return draft.choose("data.label", named if named[1:] else named[0], "It is named as the task's targets are.")
     by_folders = recipe.data.label == "label" and not (recipe.data.table or recipe.task.classes)
     for source in images.sources:
         if by_folders and isinstance(source, ForeignSet) and source.outer_folders:
@@ -31,7 +39,6 @@ def choose_label(draft: Draft, images: Dataset) -> None:
                 f"The classes of {source.path} may be the folders {quoted(source.outer_folders)}, or those inside. "
                 "For the outer ones, unpack the tars and pack their folder. For the inner, list them in task.classes."
             )
-    folded = {column.casefold(): column for column in images.columns}
     label = next((folded[name] for name in _LABELS if name in folded), None)
     if not draft.leaves_out("data.label") or "label" in folded:
         return
@@ -83,7 +90,7 @@ def choose_views(draft: Draft, images: Dataset) -> None:
 
 def choose_task(draft: Draft, dataset: Dataset) -> None:
     recipe = draft.recipe
-    if not isinstance(label := recipe.data.label, str) or recipe.task.has_masks:
+    if not isinstance(label := recipe.data.label, str) or not issubclass(task_type(recipe.task.kind), VectorTask):
         return
     cells = LabelCells(dataset.label_columns, recipe.data, [label], recipe.task.classes).column(label)
     names, codes = read_classes(cells)
@@ -91,9 +98,8 @@ def choose_task(draft: Draft, dataset: Dataset) -> None:
         return  # Reading the labels says what is wrong.
     parent = cache(partial(_parents_task, recipe, dataset))
     if draft.leaves_out("task.kind"):
-        if (earlier := parent()) and sorted(earlier.names) == sorted(
-            names
-        ):  # So a second stage keeps the first's head.
+        earlier = parent()  # A second stage keeps the first's head.
+        if earlier and earlier.kind in task_types() and sorted(earlier.names) == sorted(names):
             kind, reason = earlier.kind, f"As in {recipe.model.init_from}, which has these classes."
         else:
             kind, reason = guess_kind(recipe, dataset, label, names, codes)

@@ -71,6 +71,8 @@ def check_continues(folder: RunFolder, intent: Intent) -> None:
         changes.append("this version of scikit-learn draws other folds, or the data's files have other names")
     elif not changes and _outline(saved.encoding) != _outline(card.encoding):
         changes.append("its classes, inputs or training samples were read in another way than they are now")
+    elif not changes and saved.encoding.main.teacher_digests != card.encoding.main.teacher_digests:
+        changes.append("its teacher has other weights than when it began")
     has_weights = folder.weights_file.exists() or folder.newest_step() >= 0
     if changes:
         start = f" To train on from its weights, also set model.init_from={folder.address}." if has_weights else ""

@@ -20,6 +20,7 @@ from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.foreign_weights import Section, read_torch_file, sections
 from dualtrain.runs.trained_weights import trained_run, validated_weights
 from dualtrain.runs.weights import read_weights_file
+from dualtrain.tasks.kinds import task_type
 from dualtrain.transforms.preprocessor import scaling_of
 
 
@@ -96,6 +97,7 @@ def _architecture(run: RunFolder) -> nn.Module | None:
         recipe, card = run.standalone_recipe().stage_recipes()[-1], run.card()
         # A run folder may be someone else's, and its recipe must not make timm open other files.
         if not is_stored(recipe.model.name):
+            task_type(recipe.task.kind)
             check_model(recipe.model.model_copy(update={"pretrained": False}))
             return build_model(recipe.model, card.encoding, [recipe.train.image_size], views=card.views)
     return None

@@ -20,13 +20,17 @@ from dualtrain.data.indexed import find_column
 from dualtrain.data.lineage import THUMBNAIL_SIDE, Identities, Keys, Usage, lineage_in, lineage_table
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
+from dualtrain.plugins import registered
 from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.task import TaskSection
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.predictions import read_predictions
 from dualtrain.runs.reading import begun_runs, readable
 from dualtrain.system.addresses import is_remote
 from dualtrain.system.outputs import replacing
+from dualtrain.tasks.kinds import task_type
 from dualtrain.tasks.labels import Labels, read_labels, split_rules
+from dualtrain.tasks.teacher import Teacher
 
 FORMAT, VERSION = b"dualtrain-lineage", 1
 _MOST_GENERATIONS = 20
@@ -71,7 +75,8 @@ def short_lineage(folder: RunFolder) -> dict[str, str]:
 
     Weights get published, so ids and groups are left out. A short id could be guessed from its hash.
     """
-    if not (lineage := read_lineage(folder)):
+    lineage = read_lineage(folder)
+    if not (lineage := lineage if lineage and _read_labels(folder) else (lineage or [])[1:]):
         return {}
     trained = np.unique(
         np.concatenate([np.empty(0, np.int64), *(each.trained.contents for each in lineage if each.trained)])
@@ -120,33 +125,50 @@ def lineage_of(address: str, nearby: Dataset | None = None, depth: int = 0) -> l
     return [Usage(address, None, Keys.of_ids(validated), _drawn_fold(recipe), [], "", *_NO_THUMBNAILS)]
 
 
-def ancestors_of(recipe: Recipe, dataset: Dataset, continues: bool = False) -> list[Usage]:
-    """The runs that the recipe's first weights and its regions come from, the nearest first.
+def ancestors_of(
+    recipe: Recipe, dataset: Dataset, continues: bool = False, teachers: list[str] | None = None
+) -> list[Usage]:
+    """The runs that the recipe's first weights, its teachers and its regions come from, the nearest first.
 
+    `teachers` are the folds that were chosen of those. A run that read no labels has none to pass on, and is left out.
     A run that `continues` has its own record of them, so that they need not exist any more.
     """
     for address in filter(None, (recipe.run.dir, recipe.run.resume_from) if continues else ()):
         folder = readable(address, lambda each: [each.lineage_file], recipe.hardware.cache_dir)
         if folder.is_run() and (lineage := read_lineage(folder)):
             return lineage[1:]
-    return _from_parents(recipe, dataset, 0)
+    return _from_parents(recipe, dataset, 0, teachers)
 
 
 def parent_run(recipe: Recipe, dataset: Dataset) -> tuple[RunFolder, bool] | None:
     """The nearest ancestor, and whether it is the first of a run of all folds."""
-    return next(iter(_parents(recipe, dataset)), None)
+    return next((each for each in _parents(recipe, dataset) if _read_labels(each[0])), None)
 
 
-def _from_parents(recipe: Recipe, dataset: Dataset, depth: int) -> list[Usage]:
-    parents = _parents(recipe, dataset) if depth < _MOST_GENERATIONS else []
-    lineage = [usage for folder, _ in parents for usage in lineage_of(folder.address, dataset, depth)]
+def teacher_options(settings: TaskSection) -> dict[str, str]:
+    """The addresses in the task's options of the type `Teacher`, by the option's name."""
+    options = task_type(settings.kind)([], args=settings.args).options if registered("task", settings.kind) else ()
+    return {name: value.address for name, value in options if isinstance(value, Teacher)}
+
+
+def _read_labels(folder: RunFolder) -> bool:
+    return folder.card().encoding.main.has_labels()
+
+
+def _from_parents(recipe: Recipe, dataset: Dataset, depth: int, teachers: list[str] | None = None) -> list[Usage]:
+    parents = _parents(recipe, dataset, teachers) if depth < _MOST_GENERATIONS else []
+    lineage: list[Usage] = []
+    for folder, _ in parents:
+        own, *earlier = lineage_of(folder.address, dataset, depth)
+        lineage += [own, *earlier] if _read_labels(folder) else earlier
     weights = recipe.model.init_from
     return [*_from_weights(weights), *lineage] if weights and _run_of(weights) is None else lineage
 
 
-def _parents(recipe: Recipe, dataset: Dataset) -> list[tuple[RunFolder, bool]]:
+def _parents(recipe: Recipe, dataset: Dataset, teachers: list[str] | None = None) -> list[tuple[RunFolder, bool]]:
     finders = [source.packing.roi.run for source in dataset.sources if source.packing.roi]
-    return list(filter(None, map(_run_of, dict.fromkeys(filter(None, (recipe.model.init_from, *finders))))))
+    addresses = [recipe.model.init_from, *(teachers or teacher_options(recipe.task).values()), *finders]
+    return list(filter(None, map(_run_of, dict.fromkeys(filter(None, addresses)))))
 
 
 def _run_of(address: str) -> tuple[RunFolder, bool] | None:

@@ -60,12 +60,12 @@ def read_predictions(path: Path, dtype: type[np.floating] = np.float64) -> Predi
             name.removeprefix("prediction_"): [] for name in header[2 + len(names) :]
         }
         for row in rows:
-            if len(row) != len(header) or not names:
+            if len(row) != len(header) or len(row) < 2:
                 raise ValueError(f"row {rows.line_num} has {len(row)} cells")
             cells = row[2 : 2 + len(names)]
             ids.append(unescaped(row[0]))
             for texts, text in zip([predictions, *by_target.values()], [row[1], *row[2 + len(names) :]], strict=True):
-                texts.append(unescaped(text) if any(cells) else None)
+                texts.append(unescaped(text) if any(cells or [text]) else None)
             scores.append(np.array(cells, dtype) if any(cells) else np.full(len(names), np.nan, dtype))
     if not ids:
         raise ValueError("it is cut short")

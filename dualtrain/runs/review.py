@@ -11,7 +11,7 @@ from PIL import Image
 
 from dualtrain.data.source import ImageSource
 from dualtrain.errors import RunError
-from dualtrain.evaluation.evaluator import ErrorAnalysis
+from dualtrain.evaluation.evaluator import ErrorAnalysis, Evaluator
 from dualtrain.images.masks import Masking
 from dualtrain.images.overlays import squared, with_mask
 from dualtrain.loading.cropping import Cropping
@@ -19,10 +19,11 @@ from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
 from dualtrain.recipe.augment import Augment
 from dualtrain.reporting.heat import coloured, laid_over
+from dualtrain.tasks.base import Task
 from dualtrain.transforms.previews import previews
 
 FORMAT, VERSION = "dualtrain-review", 4
-MISTAKES, _SIDE = 12, 224
+MISTAKES, _SIDE, _ILLUSTRATION_SIDE = 12, 224, 448
 _SQUARE = Cropping((_SIDE, _SIDE), "pad", Augment())
 Explained = Callable[[np.ndarray], Iterator[tuple[str, list[np.ndarray]]]]
 """For each of these samples, until it gives up: the class that it explains, and each view's saliency."""
@@ -39,7 +40,7 @@ def review(
     masking: Masking | None,
 ) -> dict[str, Any]:
     """`ids` are those of the `samples`. `masks` has the true and the predicted mask of the worst of them."""
-    worst = [int(row) for row in np.argsort(-analysis.errors, kind="stable")[:MISTAKES] if analysis.errors[row] > 0]
+    worst = _worst(analysis)
     mistakes: list[dict[str, Any]] = []
     saliency = list(explained(samples[worst])) if worst else []
     for place, (row, views) in enumerate(zip(worst, _pictures(source, samples[worst]), strict=False)):
@@ -58,15 +59,36 @@ def review(
     return {"format": FORMAT, "version": VERSION, **content}
 
 
+def illustrated_review(
+    task: Task, evaluator: Evaluator, scores: np.ndarray, analysis: ErrorAnalysis, source: ImageSource
+) -> dict[str, Any]:
+    """For a task that declares its targets: its own picture of each of the worst samples."""
+    cases, name, mistakes = evaluator.cases, str(evaluator.metric_names[0]), []
+    for row in _worst(analysis):
+        sizes = source.shapes.sizes[cases.samples[row]].reshape(-1, 2)[0]
+        height, width = np.maximum(1, (sizes * _ILLUSTRATION_SIDE / sizes.max()).round()).astype(int).tolist()
+        for views in _pictures(source, cases.samples[[row]], Cropping((height, width), "stretch", Augment())):
+            picture = task.illustrated(views[0], cases.truth[row], scores[row])
+            value = evaluator.among(np.array([row])).value(name, scores[[row]], np.empty(0))
+            mistakes.append(
+                {"id": cases.ids[row], "jpeg": _jpeg(picture.convert("RGB")), "caption": f"{name} {value:.3g}"}
+            )
+    return {"format": FORMAT, "version": VERSION, "mistakes": mistakes, "confusion": None, "curves": {}}
+
+
+def _worst(analysis: ErrorAnalysis) -> list[int]:
+    return [int(row) for row in np.argsort(-analysis.errors, kind="stable")[:MISTAKES] if analysis.errors[row] > 0]
+
+
 def _on_the_square(heat: np.ndarray, cropping: Cropping, size: np.ndarray) -> np.ndarray:
     window, square = cropping.centred(size), _SQUARE.centred(size)
     return laid_over(heat, (window - [*square[:2], 0, 0]) / square[2], _SQUARE.size)
 
 
-def _pictures(source: ImageSource, samples: np.ndarray) -> list[list[Image.Image]]:
-    requests, pictures = list(scoring_requests(samples, _SQUARE, source.shapes.sizes, Share(0, 1, 1))), []
+def _pictures(source: ImageSource, samples: np.ndarray, cropping: Cropping = _SQUARE) -> list[list[Image.Image]]:
+    requests, pictures = list(scoring_requests(samples, cropping, source.shapes.sizes, Share(0, 1, 1))), []
     with suppress(RunError):  # A run that has trained is not failed for its pictures.
-        for _, views in previews(source, _SQUARE, requests, _SIDE):
+        for _, views in previews(source, cropping, requests, max(cropping.size)):
             pictures.append(views)
     return pictures
 

@@ -16,6 +16,7 @@ from dualtrain.runs.predictions import read_predictions
 from dualtrain.runs.reading import begun_runs, readable
 from dualtrain.runs.truth import Truth, read_truth, validated_cases
 from dualtrain.tasks.base import Task
+from dualtrain.tasks.kinds import task_type
 from dualtrain.tasks.labels import read_labels
 
 _REBUILD = "Run train again, which rebuilds it."
@@ -71,6 +72,7 @@ def stored_validation(address: str) -> Scored:
 def stored_fold(address: str) -> Scored:
     folder = readable(address, lambda each: [each.summary_file, each.predictions_file, each.truth_file])
     recipe, task = folder.recipe(), folder.card().encoding.main
+    task_type(recipe.task.kind)  # Which asks for its plugin.
     if recipe.data.validation is None:
         raise UserError(f"{address} was trained on all its samples. Give labelled data with --input.")
     if folder.finished_summary() is None:

@@ -1,39 +1,48 @@
-"""The `Task` protocol.
+"""`Task`: what is learned from an image. Users' tasks and ours derive from it.
 
-Three forms of a sample's answer pass through a task:
+The first methods of the class are those that a task's author writes, and docs/own-task.md explains. The rest of
+dualtrain calls the later ones, whose defaults follow from the first. They deal in two kinds of row for each sample:
 
-- its *truth*, a row of numbers read from the label columns, with NaN where a label is blank;
-- its *targets*, named tensors of fixed shapes, which the loss is given;
-- its *scores*, a row of numbers made from the model's outputs, which metrics and predictions are computed from.
+- its *truth*, read from the label columns, with NaN where a label is blank;
+- its *scores*, made from the model's outputs, which metrics and predictions are computed from.
 
-`inspect`, `init` and `evaluate` start without torch. So a task imports it only within the methods that need it.
+`inspect`, `init` and `evaluate` start without torch. So a task of ours imports it only within the methods that need it.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
 from dualtrain.data.groups import SplitRules
 from dualtrain.data.masks import Masks
 from dualtrain.data.tables.cells import Columns
-from dualtrain.errors import UserError
+from dualtrain.errors import UserError, quoted
 from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.evaluator import Evaluator
-from dualtrain.evaluation.metric import Metric
-from dualtrain.recipe.schema import ArcFace, Model, Recipe
+from dualtrain.evaluation.metric import LOSS, Metric
+from dualtrain.plugins import pickled
+from dualtrain.recipe.loading import check
+from dualtrain.recipe.schema import ArcFace, Recipe
+from dualtrain.recipe.section import Section
 from dualtrain.recipe.task import TaskSection
-from dualtrain.tasks.predictions import Predictions, check_score_names
+from dualtrain.tasks import targets as kinds
+from dualtrain.tasks.declared import Declared, literal
+from dualtrain.tasks.predictions import Predictions, check_score_names, where_scored
+from dualtrain.tasks.row_evaluator import RowEvaluator
+from dualtrain.tasks.rows import Arrays
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor, nn
 
     from dualtrain.evaluation.scoring import Scorer
-    from dualtrain.models.heads import FeatureMap
+    from dualtrain.models.heads import FeatureInfo
+    from dualtrain.tasks.micro_batch import MicroBatch
     from dualtrain.transforms.geometry import Geometry
 
 Self = TypeVar("Self", bound="Task")
@@ -44,6 +53,13 @@ INPUT = "--input"
 """The `LabelColumns.key` of labelled data that a finished run is evaluated on."""
 LABEL = "label"
 """The name of the target of a task that has only one."""
+
+
+_NOT_STORED = {"stored": False}
+
+
+class Options(Section):
+    """The base of a task's options, which the recipe gives in `task.args`. It is a pydantic model."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,8 @@ class LabelColumns:
     """Those that the recipe lists for these columns."""
     masks: Masks | None = None
     """Those that the images were packed with."""
+    original_sizes: Callable[[], np.ndarray] | None = None
+    """Gives each image's height and width before `pack` shrank it."""
 
 
 @dataclass(frozen=True)
@@ -90,65 +108,175 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Task(ABC):
+class Task:
     """A kind of task, as a class, and what it has learned of one data set's labels, as an instance.
 
     Its fields are stored in run.json, so they must be what JSON holds: text, numbers and lists of those.
     """
 
     kind: ClassVar[str]
-    """Its name in `task.kind`."""
-    metrics: ClassVar[dict[str, Metric]]
+    """Its name in `task.kind`, which `register` sets."""
+    targets: ClassVar[dict[str, kinds.Target]] = {}
+    """What its labels are. A task without any needs no labels, and is validated by its loss."""
+    predicted: ClassVar[dict[str, kinds.Target]] = {}
+    """What `predict` returns. By default, the same as the targets."""
+    metrics: ClassVar[dict[str, Metric]] = {"loss": LOSS}
     """The metrics that `task.metrics` can name."""
-    default_metrics: ClassVar[list[str]]
+    default_metrics: ClassVar[list[str]] = ["loss"]
+    """By default, all of them. The first decides what is best."""
+    Options: ClassVar[type[Options]] = Options
+    survives_cropping: ClassVar[bool] = True
+    """Whether a mild crop leaves its labels true. It may change a count or a size."""
+
     averages_scores: ClassVar[bool] = False
     """Whether it has one score for each name, so that samples can be pooled and runs blended."""
     uses_gallery: ClassVar[bool] = False
     """Whether its scores come from comparing a sample's features with a `Gallery`, and not from the model's outputs."""
-    survives_cropping: ClassVar[bool] = True
-    """Whether a mild crop leaves its labels true. It may change a count or a size."""
+    predicts_masks: ClassVar[bool] = False
+    """Whether it is validated, and predicts, by sliding windows."""
+    has_own_rows: ClassVar[bool] = False
+    """Whether it lays out its truth and scores itself. Otherwise they hold what it declares."""
     threshold_range: ClassVar[tuple[int, int] | None] = None
     """The least and the greatest `--threshold`. None if its predictions take no threshold."""
     default_threshold: ClassVar[float | None] = 0.5
     """None stands for the one that validation has tuned."""
-    score_dtype: ClassVar[type[np.floating]] = np.float32
+    score_dtype: ClassVar[type[np.floating]] = np.float64
 
     names: list[str]
     """Its classes, labels or columns."""
+    args: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """The recipe's `task.args`."""
+    shapes: dict[str, list[int]] = field(default_factory=dict, kw_only=True)
+    """Of one sample's declared targets."""
+    teacher_digests: list[str] = field(default_factory=list, kw_only=True)
+    teachers: dict[str, Any] = field(default_factory=dict, kw_only=True, compare=False, metadata=_NOT_STORED)
+    """Its `Teacher` options, opened."""
+    standard_loss: Loss | None = field(default=None, kw_only=True, compare=False, metadata=_NOT_STORED)
+    """During training, what `build_loss` gave."""
+
+    def __init_subclass__(cls) -> None:
+        if not set(cls.default_metrics) <= cls.metrics.keys():
+            cls.default_metrics = list(cls.metrics)
+
+    @cached_property
+    def options(self) -> Any:
+        """`task.args`, as an instance of the class's `Options`."""
+        return check(self.Options, self.args | self.teachers, f"task.args of {self.kind}")
+
+    # What a task's author writes.
+
+    def parse(self, *cells: str) -> dict[str, Any]:
+        """One sample's targets as numbers and lists, from its cell in each column of `data.label`.
+
+        By default each target has a column of JSON. A lone target may instead have a column for each number.
+        """
+        names, values = list(self._declared.truth.kinds), list(map(literal, cells))
+        if len(names) > 1 and len(cells) != len(names):
+            raise UserError(f"data.label must name a column for each of {quoted(names)}, in that order.")
+        return dict(zip(names, values if len(values) == len(names) else [values], strict=False))
+
+    @property
+    def outputs(self) -> int:
+        """Without a `head`, the number of logits. A binary task has one, for its two names."""
+        return len(self.names)
+
+    def head(self, features: FeatureInfo) -> nn.Module | None:
+        """A module that is called with the backbone's feature maps and the images, and returns one tensor.
+
+        If it has an attribute `wanted`, it gets only the maps at those places. With None, the features are pooled and
+        a linear layer gives `outputs` logits.
+        """
+        return None
+
+    def frozen(self, pretrained: bool) -> nn.Module | None:
+        """A module for `prepare` that is neither trained nor saved. Unless `pretrained`, its weights don't matter."""
+        return None
+
+    def prepare(self, batch: MicroBatch) -> tuple[Tensor, Targets]:
+        """The model's input for training, and further targets for the loss. It runs without gradients."""
+        return batch.images, {}
+
+    def loss(self, outputs: Tensor, targets: Targets) -> Tensor:
+        """One loss for each sample, [N], from that sample alone. It runs in fp32 on the device."""
+        if self.standard_loss is None:
+            raise UserError(f"The task {self.kind} has no loss. Give its class a method loss(outputs, targets).")
+        return self.standard_loss(outputs, targets)
+
+    def predict(self, outputs: Tensor) -> Targets:
+        """A tensor for each name in `predicted`, with coordinates in the input's pixels. It runs on the device."""
+        raise UserError(f"The task {self.kind} can't be validated. Give its class a method predict(outputs).")
+
+    def picture(self, image: Image, truth: Arrays, predicted: Arrays) -> Image:
+        """One of the worst samples, for the report. Coordinates are in this small image's pixels."""
+        return self._declared.drawn(image, truth, predicted)
+
+    # What the run stores.
+
+    @classmethod
+    def has_labels(cls) -> bool:
+        return bool(cls.targets)
+
+    @classmethod
+    def takes_masks(cls) -> bool:
+        return any(isinstance(each, kinds.Masks) for each in cls.targets.values())
+
+    @classmethod
+    def overrides(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Task, method)
 
     def predicts_as(self, other: Task) -> bool:
         """Whether their scores mean the same, so that they can be compared or averaged."""
-        return (self.kind, self.names) == (other.kind, other.names)
+        shapes = [each._declared.scores.shapes for each in (self, other) if each.shapes]
+        return (self.kind, self.names, shapes[:1]) == (other.kind, other.names, shapes[-1:])
 
     def outline(self) -> object:
         """What must be the same when a run resumes. It does not depend on rounding."""
-        return self.names
+        return self.names, self.shapes
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {each.name: getattr(self, each.name) for each in fields(self) if each.metadata.get("stored", True)}
+        optional = ("args", "shapes", "teacher_digests")
+        own = {name: value for name, value in stored.items() if value or name not in optional}
+        return {"kind": self.kind} | own | ({} if self.has_labels() else {"labelled": False})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickled("task", self.kind, type(self), {each.name: getattr(self, each.name) for each in fields(self)})
 
     # Reading the labels.
 
+    @cached_property
+    def _declared(self) -> Declared:
+        return Declared(self.targets, self.predicted, self.shapes, self.names)
+
     @classmethod
-    @abstractmethod
     def read(cls, columns: LabelColumns) -> tuple[Task, np.ndarray]:
         """Find the task in the label columns, and return it with each sample's truth. Refuse what is unclear."""
+        draft = cls(list(columns.classes), args=columns.settings.args)
+        parsed = draft._declared.parsed(draft.parse, columns)
+        task = replace(draft, names=draft.names or draft._declared.names_in(parsed, columns))
+        shapes, truth = task._declared.truth_of(parsed, columns)
+        return replace(task, shapes=shapes), truth
 
     def read_known(self, columns: LabelColumns) -> np.ndarray:
         """Read the truth of other data in terms of this task's names."""
-        return self.read(columns)[1]
+        if self.has_own_rows:
+            return self.read(columns)[1]
+        return self._declared.truth_of(self._declared.parsed(self.parse, columns), columns)[1]
 
     @classmethod
     def placeholder(cls, names: list[str], count: int, columns: list[str]) -> Task:
         """A task with `count` of these names, for planning memory without data."""
-        return cls(names[:count])
+        return cls(names[:count], shapes={name: list(each.usual_shape(count)) for name, each in cls.targets.items()})
 
     @classmethod
     def defaults(cls, recipe: Recipe, counts: dict[str, int], parent: Callable[[], Task | None]) -> Iterator[Choice]:
         """Choose keys from how often each label occurs. `parent` gives the task of the run in `model.init_from`."""
         return iter(())
 
-    def check(self, truth: np.ndarray, settings: TaskSection) -> None:  # noqa: B027
+    def check(self, truth: np.ndarray, settings: TaskSection) -> None:
         """Refuse labels that leave nothing to learn."""
 
-    def check_metrics(self, settings: TaskSection, key: str) -> None:  # noqa: B027
+    def check_metrics(self, settings: TaskSection, key: str) -> None:
         """Refuse a metric that suits this kind of task, but not these names.
 
         `settings.metrics` is empty where the recipe leaves them to `default_metrics`.
@@ -160,7 +288,7 @@ class Task(ABC):
 
     def strata(self, truth: np.ndarray) -> np.ndarray:
         """A class for each sample, by which folds, subsets and `train.balance` are balanced."""
-        return np.zeros(len(truth), np.int32)
+        return self._declared.strata(truth)
 
     def fitted(self: Self, training: np.ndarray) -> Self:
         """A copy that holds the statistics of the training samples' truth."""
@@ -172,7 +300,7 @@ class Task(ABC):
 
     def summary(self, truth: np.ndarray, training: np.ndarray, validation: np.ndarray) -> str:
         """A sentence on the labels, which `train` prints before step 1."""
-        return f"Labels: {', '.join(self.names)}."
+        return self._declared.summary(truth, training, validation)
 
     def warnings(self, truth: np.ndarray, training: np.ndarray, settings: TaskSection) -> Iterator[str]:
         """What about the labels deserves a look, although training on them is sound."""
@@ -181,83 +309,89 @@ class Task(ABC):
     # Training.
 
     @property
-    @abstractmethod
     def target_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each of a sample's targets."""
+        """The shape of each of a sample's targets. Masks are not among them, since they travel with their image."""
+        return dict(self._declared.truth.shapes)
 
-    def targets(self, truth: np.ndarray) -> dict[str, np.ndarray]:
-        """The targets of all samples. By default the truth's columns fill the `target_shapes` in turn."""
-        edges = np.cumsum([int(np.prod(shape)) for shape in self.target_shapes.values()])[:-1]
-        shapes = zip(self.target_shapes.items(), np.split(truth, edges, 1), strict=True)
-        return {name: values.reshape(-1, *shape) for (name, shape), values in shapes}
+    def encode(self, truth: np.ndarray) -> Arrays:
+        """The targets of all samples, in the `target_shapes`."""
+        return self._declared.targets_of(truth)
 
     def transform(self, targets: Targets, geometry: Geometry) -> Targets:
-        """Move a batch's targets as its images were cropped, flipped and turned. A label of a whole image stays."""
-        return targets
+        """Move a batch's targets as its images were cropped, flipped and turned."""
+        return targets if self.has_own_rows else self._declared.moved(targets, geometry)
 
-    @property
-    def outputs(self) -> int:
-        """The number of logits. It may differ from that of the names, as a binary task's one logit does."""
-        return len(self.names)
-
-    def decoder(self, feature_maps: list[FeatureMap], channels: int, settings: Model) -> nn.Module | None:
-        """A head of the task's own, from the backbone's feature maps to outputs of any shape.
-
-        Its attribute `wanted` lists the places of the maps that it needs. It is called with those and the images,
-        which have so many `channels`.
-        With None, the features are pooled and a linear layer gives `outputs` logits.
-        """
+    def build_loss(self, options: LossOptions) -> Loss | None:
+        """The loss that the recipe's keys describe, for a task that has one. `loss` calls it."""
+        settings = options.settings
+        keys: dict[str, object] = {
+            "task.loss": settings.loss != "auto",
+            "train.label_smoothing": options.label_smoothing,
+        }
+        keys |= {"task.class_weights": settings.class_weights, "task.pool_by": settings.pool_by}
+        if key := next((key for key, value in keys.items() if value), None):
+            raise UserError(f"{key} does not apply to the task {self.kind}, whose own code decides that. Remove it.")
         return None
-
-    @abstractmethod
-    def loss(self, options: LossOptions) -> Loss:
-        """Build the loss. It runs in fp32 on the device, with no branch on a value.
-
-        Nothing else applies the `options`, or refuses a `task.loss` that this ignores. `VectorLoss` does the latter.
-        """
 
     # Scoring.
 
     def scorer(self) -> Scorer:
-        """What runs the model on held-out samples. By default it gives the outputs for each."""
+        """What runs the model on held-out samples. By default it gives a row for each."""
         from dualtrain.evaluation.scoring import score
 
         return score
 
+    def restored(self, outputs: Tensor, geometry: Geometry) -> Tensor:
+        """What `predict` gives, as rows whose coordinates are shares of each image."""
+        return self._declared.restored(self.predict(outputs), geometry)
+
     def activate(self, outputs: Tensor) -> Tensor:
-        """From the model's outputs, flattened to [N, outputs], to what is averaged over flips and models."""
+        """From a row for each sample, such as its logits, to what is merged over flips and models."""
         return outputs
 
-    def unflipped(self, activations: Tensor, axes: tuple[int, ...]) -> Tensor:
-        """Undo the mirroring of the images' `axes`, 2 or 3, for test-time augmentation."""
-        return activations
+    def merged(self, several: Tensor) -> Tensor:
+        """One row for each sample, from those of several flips or models, which lie along the first axis."""
+        return several.mean(0) if self.has_own_rows else self._declared.merged(several)
 
     def scores(self, averaged: list[np.ndarray], galleries: Sequence[Gallery]) -> np.ndarray:
-        """From those averages to scores. With `uses_gallery`, from each model's features and its gallery."""
+        """From those merged rows to scores. With `uses_gallery`, from each model's features and its gallery."""
         return averaged[0]
+
+    def in_pixels(self, scores: np.ndarray, original_sizes: Callable[[], np.ndarray]) -> np.ndarray:
+        """The scores, with any coordinates in the pixels of the original images."""
+        return scores if self.has_own_rows else self._declared.in_pixels(scores, original_sizes)
+
+    def original_sizes(self, truth: np.ndarray) -> np.ndarray:
+        """Each image's height and width, which the truth holds where there are coordinates."""
+        return self._declared.split(truth)["size"][:, ::-1]
 
     @property
     def prior(self) -> np.ndarray:
         """The scores of a sample of which nothing is known, for `--fill-unreadable`."""
         raise UserError(f"--fill-unreadable does not apply to a {self.kind} task.")
 
-    @abstractmethod
     def evaluator(self, settings: TaskSection, cases: Cases) -> Evaluator:
         """What computes the metrics of these samples, and finds what the report shows of them."""
+        return RowEvaluator(settings, cases, self, self._declared)
 
-    @abstractmethod
     def describe(self, truth: np.ndarray) -> list[str]:
         """Each sample's truth as text."""
+        return self._declared.describe(truth)
+
+    def illustrated(self, image: Image, truth: np.ndarray, scores: np.ndarray) -> Image:
+        """`picture`, from one sample's rows."""
+        return self.picture(image, *self._declared.on_picture(image.size, truth, scores))
 
     # Predictions.
 
-    @abstractmethod
     def predictions(
         self, settings: TaskSection, ids: Sequence[str], scores: np.ndarray, threshold: float
     ) -> Predictions:
         """The rows of predictions.csv. A sample whose scores are all NaN could not be read, and gets no prediction."""
+        texts = where_scored(scores, self._declared.scores.texts(np.nan_to_num(scores)))
+        return Predictions(ids, texts, [], scores[:, :0])
 
     def scores_in(self, settings: TaskSection, predictions: Predictions) -> np.ndarray:
         """Read the scores back from predictions.csv. Raises ValueError unless it has this task's columns."""
-        check_score_names(predictions, self.names)
-        return predictions.scores
+        check_score_names(predictions, [])
+        return self._declared.scores.of_texts(predictions.predictions)

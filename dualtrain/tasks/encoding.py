@@ -1,21 +1,21 @@
 """`Encoding`: what a model's inputs and outputs stand for. A run stores it, so that predicting needs no data."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from dualtrain.data.inputs import Input
-from dualtrain.recipe.schema import Model, Recipe
+from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.values import listed
 from dualtrain.tasks.base import Task
-from dualtrain.tasks.kinds import task_type
+from dualtrain.tasks.kinds import stored_task, task_type
 from dualtrain.tasks.vector import VectorTask
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from dualtrain.models.heads import FeatureMap
+    from dualtrain.models.heads import FeatureInfo
 
 Rows = TypeVar("Rows", np.ndarray, "Tensor")
 WEIGHT = "data.weight"
@@ -45,7 +45,7 @@ class Encoding:
 
     @property
     def outputs(self) -> int:
-        return sum(task.outputs for task in self.tasks)
+        return sum(task.outputs for task in self.tasks if task is self.main or not task.overrides("head"))
 
     @property
     def main_outputs(self) -> int:
@@ -62,12 +62,17 @@ class Encoding:
             return self.main.activate_like(own, first)
         return self.main.activate(own)
 
-    def decoder(self, feature_maps: "list[FeatureMap]", settings: Model) -> "nn.Module | None":
-        return self.main.decoder(feature_maps, self.channels, settings)
-
     @property
     def has_decoder(self) -> bool:
-        return type(self.main).decoder is not Task.decoder
+        """Whether the main task has a head of its own, in place of the classifier."""
+        return self.main.overrides("head")
+
+    @property
+    def has_auxiliary_decoder(self) -> bool:
+        return any(task.overrides("head") for task in self.tasks[1:])
+
+    def decoder(self, features: "FeatureInfo") -> "nn.Module | None":
+        return next(task for task in self.tasks if task.overrides("head")).head(features)
 
     @property
     def target_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -84,13 +89,13 @@ class Encoding:
         return sum(each.width for each in self.inputs)
 
     def to_json(self) -> dict[str, Any]:
-        content = asdict(self)
-        stored = zip(self.tasks, content.pop("tasks"), strict=True)
-        return {"targets": [{"kind": task.kind} | _ALWAYS_STORED | own for task, own in stored], **content}
+        content = asdict(replace(self, tasks=[]))
+        del content["tasks"]
+        return {"targets": [{"kind": task.kind} | _ALWAYS_STORED | task.to_json() for task in self.tasks], **content}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Encoding":
-        tasks, inputs = list(map(_stored_task, content["targets"])), [Input(**each) for each in content["inputs"]]
+        tasks, inputs = list(map(stored_task, content["targets"])), [Input(**each) for each in content["inputs"]]
         return cls(tasks, inputs, content.get("weighted", False), content.get("scales"))
 
     @classmethod
@@ -100,6 +105,7 @@ class Encoding:
         given = [*settings.classes, *(weights if isinstance(weights, dict) else ())]
         names = list(dict.fromkeys([*given, *map(str, range(max(2, classes)))]))
         tasks = [task_type(settings.kind).placeholder(names, classes, listed(recipe.data.label))]
+        tasks = [replace(tasks[0], args=settings.args)]
         tasks += [task_type(each.kind).placeholder(names, 2, listed(each.label)) for each in settings.auxiliary]
         return cls(tasks, [Input(name) for name in recipe.data.inputs], recipe.data.weight is not None)
 
@@ -107,8 +113,3 @@ class Encoding:
 def target_name(task: int, name: str) -> str:
     """The name in a batch of a target of the task at this place."""
     return f"auxiliary {task} {name}" if task else name
-
-
-def _stored_task(content: dict[str, Any]) -> Task:
-    kind = task_type(content["kind"])
-    return kind(**{each.name: content[each.name] for each in fields(kind) if each.name in content})

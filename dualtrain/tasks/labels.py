@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,6 @@ from dualtrain.data.indexed import find_column
 from dualtrain.data.inputs import encode_inputs, fit_input
 from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.lineage import Usage
-from dualtrain.data.masks import Masks
 from dualtrain.data.splits import split
 from dualtrain.data.tables.cells import Columns, groups, refuse_blanks
 from dualtrain.data.tables.numbers import numbers
@@ -25,6 +24,7 @@ from dualtrain.recipe.values import listed
 from dualtrain.tasks.base import LabelColumns, Task
 from dualtrain.tasks.encoding import WEIGHT, Encoding, target_name
 from dualtrain.tasks.kinds import task_type
+from dualtrain.tasks.teacher import Teacher
 from dualtrain.tasks.vector import VectorTask, vector_task
 
 
@@ -57,6 +57,11 @@ class Labels:
     def classes(self) -> list[str]:
         return self.task.names
 
+    def taught_by(self, teachers: dict[str, Teacher]) -> "Labels":
+        digests = [model.sha256 for teacher in teachers.values() for model in teacher.models]
+        main = replace(self.task, teachers=teachers, teacher_digests=digests)
+        return replace(self, encoding=replace(self.encoding, tasks=[main, *self.encoding.tasks[1:]]))
+
     @property
     def labelled(self) -> np.ndarray:
         """A mask of the training samples of whose main target anything is known."""
@@ -86,14 +91,15 @@ def read_labels(
     dataset: Dataset, data: Data, settings: TaskSection | None = None, ancestors: Sequence[Usage] = ()
 ) -> Labels:
     """`ancestors` are the runs that the first weights come from, whose training samples are not held out."""
-    settings, columns = settings or TaskSection(), listed(data.label)
+    settings = settings or TaskSection()
+    columns = listed(data.label) if task_type(settings.kind).has_labels() else []
     others = [name for each in settings.auxiliary for name in listed(each.label)]
     stated = {*settings.classes, *(name for each in settings.auxiliary for name in each.classes)}
     cells = LabelCells(dataset.label_columns, data, columns, stated)
     notes = list(cells.idle_entries([*columns, *others]))
-    main, truth = _read(cells, columns, settings, "data.label", settings, dataset.masks if settings.has_masks else None)
-    pseudo = dataset.pseudo_labelled
-    truth = _blanked(cells.masked(truth), pseudo)
+    main, truth = _read(dataset, cells, columns, settings, "data.label", settings)
+    main, pseudo = replace(main, args=settings.args), dataset.pseudo_labelled
+    truth = _blanked(cells.masked(truth) if main.has_own_rows else truth, pseudo)
     _check_blanks(cells, main, truth, pseudo)
     main.check(truth, settings)
     main.check_metrics(settings, "task.metrics")
@@ -109,13 +115,17 @@ def read_labels(
         training = training[~pseudo[training] | np.isin(training, samples)]
         main, truth, learned = main.with_pseudo_labels(truth, samples, scores)
         strata[samples] = main.strata(truth)[samples]
-    auxiliary = [_read(cells, listed(each.label), each, "task.auxiliary", settings) for each in settings.auxiliary]
+    if settings.auxiliary:
+        vector_task(main, "task.auxiliary")
+    auxiliary = [
+        _read(dataset, cells, listed(each.label), each, "task.auxiliary", settings) for each in settings.auxiliary
+    ]
     auxiliary = [(task, _blanked(values, pseudo)) for task, values in auxiliary]
     tasks = [task.fitted(values[training]) for task, values in [(main, truth), *auxiliary]]
     targets = {
         target_name(number, name): target.astype(np.float32, copy=False)
         for number, (task, values) in enumerate(zip(tasks, [learned, *(each for _, each in auxiliary)], strict=True))
-        for name, target in task.targets(values).items()
+        for name, target in task.encode(values).items()
     }
     if data.weight is not None:
         targets[WEIGHT] = _weights(dataset, data.weight, training, pseudo).astype(np.float32)
@@ -132,16 +142,18 @@ def _blanked(truth: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _read(
+    dataset: Dataset,
     cells: LabelCells,
     columns: list[str],
     section: TaskSection | Auxiliary,
     key: str,
     settings: TaskSection,
-    masks: Masks | None = None,
 ) -> tuple[Task, np.ndarray]:
     if len(set(columns)) < len(columns):
         raise UserError(f"{key} names a column twice. Remove one.")
-    return task_type(section.kind).read(LabelColumns(cells, columns, key, settings, section.classes, masks))
+    kind = task_type(section.kind)
+    masks = dataset.masks if kind.takes_masks() else None
+    return kind.read(LabelColumns(cells, columns, key, settings, section.classes, masks, dataset.original_sizes))
 
 
 def _check_blanks(cells: LabelCells, task: Task, truth: np.ndarray, pseudo: np.ndarray) -> None:

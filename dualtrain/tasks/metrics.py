@@ -40,7 +40,7 @@ def check_metrics(settings: TaskSection, key: str = "task.metrics") -> None:
                     f"{key}: {name} takes no threshold here, since a {task.kind} task predicts without one."
                 )
             function = task.metrics[name].function or (lambda task, y_true, scores: 0.0)
-            check_arguments(function, args, f"{key}: {name}", 3)
+            check_arguments(task.metrics[name].per_sample or function, args, f"{key}: {name}", 3)
         elif is_built_in(name, settings) or not task.averages_scores:
             raise UserError(f"{key}: {name} does not suit a {task.kind} task. Use {', '.join(task.metrics)}.")
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -19,7 +19,8 @@ from dualtrain.evaluation.evaluator import AveragingEvaluator, ErrorAnalysis, Ev
 from dualtrain.evaluation.metric import Metric, mean_of_defined
 from dualtrain.recipe.task import TaskSection
 from dualtrain.tasks.base import LABEL, Gallery, LabelColumns, Self, Task
-from dualtrain.tasks.predictions import Predictions, where_scored
+from dualtrain.tasks.predictions import Predictions, check_score_names, where_scored
+from dualtrain.tasks.targets import Values
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -46,13 +47,16 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class VectorTask(Task):
+class VectorTask(Task, ABC):
     """A task with one target, `label`, and one score for each name.
 
     Beyond the protocol, such a task works with `explain`, `probe`, `export`, `batches`, `--like` and `--roi-run`.
     """
 
+    targets = {LABEL: Values()}
     averages_scores = True
+    has_own_rows = True
+    score_dtype: ClassVar[type[np.floating]] = np.float32
     independent_outputs: ClassVar[bool] = False
     """Whether each output has a label of its own, which may be blank while the others are known."""
     explained_name: ClassVar[int | None] = None
@@ -80,6 +84,12 @@ class VectorTask(Task):
     def target_shapes(self) -> dict[str, tuple[int, ...]]:
         return {LABEL: (self.outputs,)}
 
+    def encode(self, truth: np.ndarray) -> dict[str, np.ndarray]:
+        return {LABEL: truth}
+
+    def strata(self, truth: np.ndarray) -> np.ndarray:
+        return np.zeros(len(truth), np.int32)
+
     @property
     def score_scale(self) -> list[float] | int:
         """What counts as a large error in each score, or in all."""
@@ -103,7 +113,7 @@ class VectorTask(Task):
     def with_pseudo_labels(
         self, truth: np.ndarray, samples: np.ndarray, scores: np.ndarray
     ) -> tuple[VectorTask, np.ndarray, np.ndarray]:
-        """Give these samples a model's scores as labels. Returns the task, the truth, and what `targets` is given."""
+        """Give these samples a model's scores as labels. Returns the task, the truth, and what `encode` is given."""
         truth = truth.copy()
         truth[samples] = scores[:, -truth.shape[1] :]  # A binary task's truth is the last of its two scores.
         return self, truth, truth
@@ -132,6 +142,10 @@ class VectorTask(Task):
         decisions = where_scored(scores, self.decide(scores, threshold))
         each = {name: where_scored(scores, task.describe(scores[:, at])) for name, (at, task) in self.subtasks.items()}
         return Predictions(ids, decisions, self.names, scores, each)
+
+    def scores_in(self, settings: TaskSection, predictions: Predictions) -> np.ndarray:
+        check_score_names(predictions, self.names)
+        return predictions.scores
 
     def pooled(self, scores: np.ndarray, members: np.ndarray, how: str) -> np.ndarray:
         """One row of scores for each group, by `task.pool`. `members` holds each row's group, from 0."""

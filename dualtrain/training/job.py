@@ -16,6 +16,7 @@ from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.tiles import epoch_rows
 from dualtrain.planning.phase_model import PhaseModel, examine_phases
+from dualtrain.planning.task_trial import try_task
 from dualtrain.plugins import KEYS, Kind, code_of, registered, unused_entries
 from dualtrain.recipe.ineffective_keys import ineffective_keys
 from dualtrain.recipe.schema import MAX_VIEWS, SCHEDULES, Recipe
@@ -24,6 +25,7 @@ from dualtrain.resolving.resolver import Resolved, resolve
 from dualtrain.runs.card import DataCard
 from dualtrain.runs.continuing import Intent
 from dualtrain.runs.lineage_file import usage_of
+from dualtrain.runs.teachers import open_teachers
 from dualtrain.system.heap import returnable_tables
 from dualtrain.tasks.labels import Labels, read_labels
 from dualtrain.tasks.metrics import check_metrics, is_built_in, metric_names, try_plugin_metrics
@@ -56,6 +58,8 @@ class Job:
         labels, shapes = job.labels, job.dataset.shapes
         try_plugin_metrics(recipe.task, labels.task, labels.truth[labels.validation])
         phase_models = examine_phases(recipe, labels.encoding, lambda stage: Canvas.holding(shapes, Cropping.of(stage)))
+        if registered("task", recipe.task.kind):
+            try_task(phase_models[-1], labels)
         job.schedule.try_out()
         if (names := phase_models[0].survey.in_eval_mode) and not job.resolved.continues:
             raise UserError(
@@ -69,14 +73,16 @@ class Job:
     def of_data(cls, given: Recipe | Resolved) -> "Job":
         """Check a recipe against its data alone, without a model."""
         resolved = given if isinstance(given, Resolved) else resolve(given)
-        recipe, data, ancestors = resolved.recipe, resolved.dataset, resolved.ancestors()
+        recipe, data = resolved.recipe, resolved.dataset
+        teachers = open_teachers(recipe, data)
+        ancestors = resolved.ancestors([model.address for each in teachers.values() for model in each.models])
         if data.packing.makes_bags and data.shapes.views > MAX_VIEWS:
             raise UserError(
                 f"A sample of {data.name} has {data.shapes.views:,} images, too many for one step. Draw some of them, "
                 "as with data.views.count=32."
             )
         _refuse_unsorted_slices(recipe, data)
-        labels = read_labels(data, recipe.data, recipe.task, ancestors)
+        labels = read_labels(data, recipe.data, recipe.task, ancestors).taught_by(teachers)
         if (bands := data.packing.bands) and (bands.windows or bands.neighbours or bands.stored not in (1, 3)):
             for key in ("saturation", "hue"):
                 if any(getattr(stage.augment, key) for stage in recipe.stage_recipes()):

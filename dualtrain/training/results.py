@@ -15,7 +15,7 @@ from dualtrain.runs.gallery import save_gallery
 from dualtrain.runs.metrics_log import nulled
 from dualtrain.runs.predictions import write_predictions
 from dualtrain.runs.report import write_report
-from dualtrain.runs.review import Explained, review
+from dualtrain.runs.review import Explained, illustrated_review, review
 from dualtrain.runs.truth import write_truth
 from dualtrain.runs.weights import save_weights
 from dualtrain.system.host_budget import host_budget_bytes
@@ -104,7 +104,7 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
         save_weights(folder, weights := merged(loop.state.weights(averaged=True)), step)
         spare = loop.flags.seconds_left, host_budget_bytes(job.recipe.hardware) - watch.peak_bytes
         explainer = Explainer(job.recipe.stage_recipes()[-1], job.dataset, job.labels, weights, loop.backend, *spare)
-        explains = job.recipe.run.report and not job.labels.encoding.has_decoder
+        explains = job.recipe.run.report and job.labels.task.has_own_rows and not job.labels.encoding.has_decoder
         _write_validation(folder, job, loop, explainer if explains else lambda _: iter(()))
     if job.recipe.run.report:
         write_report(folder.report_file, [(folder, summary)])
@@ -143,7 +143,11 @@ def _write_validation(folder: RunFolder, job: Job, loop: Loop, explained: Explai
         analysis = evaluator.analyse(scores, scores if validation.held_out is None else validation.held_out[readable])
         cases, cropping = evaluator.cases, Cropping.of(job.recipe.stage_recipes()[-1])
         ids, masks = cases.ids.tolist(), (validation.masks, job.dataset.packing.masking)
-        write_json(folder.review_file, review(analysis, ids, job.dataset, cases.samples, cropping, explained, *masks))
+        if job.labels.task.has_own_rows:
+            content = review(analysis, ids, job.dataset, cases.samples, cropping, explained, *masks)
+        else:
+            content = illustrated_review(job.labels.task, evaluator, scores, analysis, job.dataset)
+        write_json(folder.review_file, content)
 
 
 def _warnings(loop: Loop) -> Iterator[str]:

@@ -18,6 +18,7 @@ from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.plugins import registered
 from dualtrain.runs.checkpoints import Snapshot
 from dualtrain.runs.initial_weights import load_initial_weights
+from dualtrain.tasks.objective import frozen_on
 from dualtrain.training.ema import ModelEma
 from dualtrain.training.state import State
 
@@ -78,6 +79,7 @@ def new_state(model: nn.Module, phase_models: list[PhaseModel], backend: Backend
     set_frozen(model, phase_models[-1].stateless)
     state = State(model, build_optimizer(model, train, backend.traits))
     state.average = ModelEma(model, train.ema) if train.ema else None
+    state.frozen = frozen_on(backend, phase_models[0].encoding.main, phase_models[0].recipe.run.seed)
     return state
 
 

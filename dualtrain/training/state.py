@@ -64,6 +64,8 @@ class State:
     optimizer: torch.optim.Optimizer
     progress: Progress = field(default_factory=Progress)
     average: ModelEma | None = None
+    frozen: nn.Module | None = None
+    """The task's own. No checkpoint holds it."""
     flat: FlatOptimizer | None = None
     """It holds a part of the optimizer's state meanwhile."""
     held_out_scores: np.ndarray | None = None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -72,7 +71,7 @@ class Step:
         self._train, self._seed = recipe.train, recipe.run.seed
         self.network = Network(state.model, recipe, backend, compiled, images_at_once)
         self._replicated = backend.replicate(self.network, captured=graphed)
-        self._objective = Objective(recipe, phase_model.encoding, backend)
+        self._objective = Objective(recipe, phase_model.encoding, backend, state.frozen)
         settings = recipe.train.random_freeze
         self._freezing = RandomFreezing(state.model, settings, self._seed) if settings else None
         self._statistics = RunningStatistics(state.model, grouping)
@@ -128,7 +127,7 @@ class Step:
 
     def _pass(self, batch: Batch, scale: float | Tensor) -> Tensor:
         self._statistics.make_room()
-        loss = self._objective(self._replicated(batch), batch) / self._train.batch_size
+        loss = self._objective.of_pass(self.network, self._replicated, batch) / self._train.batch_size
         (loss * scale).backward()
         return torch.cat([loss.detach()[None], (1 - batch.weights).sum()[None], *self._statistics.collect()])
 
@@ -170,7 +169,7 @@ class Step:
             progress.loss_scale, progress.steps_at_scale = 2 * scale, 0
 
     def scorer(self, features: bool) -> Callable[..., Tensor]:
-        return partial(self.network.eval(), features=features)
+        return self._objective.scorer(self.network.eval(), features)
 
     def close(self) -> None:
         """All its state is the optimizer's already."""

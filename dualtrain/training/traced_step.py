@@ -34,7 +34,7 @@ class TracedStep:
         recipe, model = phase_model.recipe, state.model
         self._state, self._backend, self._train, self._seed = state, backend, recipe.train, recipe.run.seed
         self.network = Network(model, recipe, backend)
-        self._objective = Objective(recipe, phase_model.encoding, backend)
+        self._objective = Objective(recipe, phase_model.encoding, backend, state.frozen)
         self._target_names = [*phase_model.encoding.target_shapes, *[MASK] * bool(phase_model.canvas.mask_planes)]
         settings = recipe.train.random_freeze
         self._freezing = RandomFreezing(model, settings, self._seed) if settings else None
@@ -90,7 +90,7 @@ class TracedStep:
 
     def one_pass(self, *parts: Tensor) -> Tensor:
         batch = Batch.of(parts, self._target_names)
-        loss = self._objective(self.network(batch), batch) / self._train.batch_size
+        loss = self._objective.of_pass(self.network, self.network, batch) / self._train.batch_size
         loss.backward()
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._parameters]
         self.sums += joined([loss.detach(), (1 - batch.weights).sum(), *self._statistics.collect(), *gradients])
@@ -106,7 +106,8 @@ class TracedStep:
         return call
 
     def _scoring(self, features: bool) -> Callable[..., Tensor]:
-        return torch.no_grad()(lambda *parts: self.network(*batch_and_rest(parts), features=features))
+        scorer = self._objective.scorer(self.network, features)
+        return torch.no_grad()(lambda *parts: scorer(*batch_and_rest(parts)))
 
     def _reduce_and_clip(self, flags: Tensor, masks: _Masks) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
         """The step's result, whether it is finite, its statistics, its clipped gradient, and where that is held."""

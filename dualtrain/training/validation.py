@@ -61,12 +61,15 @@ class Validator:
             scores = task.scores([task.activate(torch.from_numpy(values)).numpy()], [])
         else:
             scores = task.scores([np.nan_to_num(values) * readable[:, None]], [gallery])
+        scores = task.in_pixels(scores, lambda: task.original_sizes(self.cases.truth))
         evaluator = self.evaluator(readable)
         tuned = evaluator.tuned(scores[readable])
         scores = evaluator.stored(scores, tuned.get("threshold", math.nan))
         scores[~readable] = np.nan
         metrics = evaluator.measure(scores[readable] if finite else scores[readable] * np.nan) | tuned
-        if "loss" in task.metrics:
+        if not task.has_labels():
+            metrics["loss"] = evaluator.value("loss", scores[readable], np.empty(0))
+        elif "loss" in task.metrics:
             metrics["loss"] = plain_loss(task, values[readable], labels.truth[labels.validation[readable]])
         return ValidationResult(metrics, scores, readable, finite, gallery, masks=outputs.masks)
 

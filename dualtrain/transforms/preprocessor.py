@@ -119,6 +119,11 @@ def stretched(images: Tensor, scaling: Tensor) -> Tensor:
     return images if len(rows) == 2 else (images - rows[2]).clamp_(min=0).div_(rows[3])
 
 
+def denormalised(images: Tensor, scaling: Tensor) -> Tensor:
+    mean, std = _rows(scaling)[:2]
+    return images.float() * std + mean
+
+
 def normalised(images: Tensor, scaling: Tensor) -> Tensor:
     """Grey widens to three channels here."""
     mean, std = _rows(scaling)[:2]

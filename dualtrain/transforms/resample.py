@@ -38,6 +38,14 @@ def resample(batch: Batch, image_size: tuple[int, int], dtype: torch.dtype, spar
     )
 
 
+def resized(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """[N, C, H, W] at another size, with antialiasing."""
+    for outputs in () if images.shape[2:] == size else size[::-1]:
+        side = images.new_full((1,), images.shape[3], dtype=torch.float32)
+        images = interpolation(side * 0, side, side, outputs, images.shape[3]).to(images.dtype) @ images.transpose(2, 3)
+    return images
+
+
 def _product_of_16_bits(weights: Tensor, levels: Tensor) -> Tensor:
     """A TPU rounds a product's factors to 8 significant bits. So each is cut into a part that fits, and a rest."""
     coarse_weights, coarse_levels = (weights * 256).floor() / 256, (levels / 256).floor() * 256

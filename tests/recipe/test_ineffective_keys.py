@@ -100,7 +100,7 @@ CHANGES = {
 }
 SCORING = {"task.metrics", "task.pool_by"}
 """They change the figures. So do `hardware` and the rest of `run`, which by design change no weight."""
-TESTED_ELSEWHERE = {"model.pretrained", "model.init_from", "data.table_missing"}
+TESTED_ELSEWHERE = {"model.pretrained", "model.init_from", "data.table_missing", "task.args"}
 """They need files."""
 
 

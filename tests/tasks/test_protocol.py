@@ -1,37 +1,29 @@
-"""What the protocol offers beyond the shipped tasks: named targets that move with their image, and a decoder."""
+"""The `Task` protocol: who may know a kind of task, and how declared targets move with their image and back."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from PIL import Image
-from torch import nn
 
 import dualtrain
 from dualtrain.backends.protocol import Traits
-from dualtrain.data.tables.numbers import numbers
-from dualtrain.evaluation.evaluator import Evaluator, SampleRows
-from dualtrain.evaluation.metric import Metric
 from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.draws import draw
 from dualtrain.loading.loader import empty_batch
 from dualtrain.recipe.augment import Augment
 from dualtrain.recipe.task import TaskKind
-from dualtrain.tasks.base import Task
 from dualtrain.tasks.kinds import task_types
-from dualtrain.tasks.predictions import Predictions
+from dualtrain.tasks.micro_batch import MicroBatch
 from dualtrain.transforms.augment import augmented
 from dualtrain.transforms.geometry import Geometry
 from dualtrain.transforms.resample import resample
-from tests.support.tables import write_table
 
-MOVES = {"crop_scale": (0.7, 1), "flip": "both", "quarter_turns": True, "rotate": 30, "shear": 10, "shift": 0.05}
+MOVES = {"crop_scale": (0.7, 1), "flip": "both", "rotate": 30, "shear": 10, "shift": 0.05}
+HEIGHT, WIDTH, COUNT = 60, 90, 16
 
 
 def test_the_recipe_knows_the_kind_of_each_task():
@@ -46,105 +38,98 @@ def test_only_tasks_and_the_recipe_name_a_kind_of_task():
     assert {name.partition("/")[0] for name in files - homonyms} == {"tasks", "recipe", "migrations.py"}
 
 
-@pytest.mark.parametrize(("size", "turns"), [((64, 64), True), ((48, 80), False)])
-def test_points_and_masks_move_with_their_image(size, turns):
-    augment, count, (height, width) = Augment(**MOVES | {"quarter_turns": turns}), 16, (60, 90)
-    batch = empty_batch(Canvas(1, height, width), count, lambda shape, dtype: torch.zeros(shape, dtype=dtype))
-    batch.pixels[..., 22:26, 50:54] = 255
-    batch.sizes[:] = torch.tensor([height, width])
-    sizes = np.tile([height, width], (count, 1))
-    batch.windows[:, 0] = torch.from_numpy(Cropping(size, "pad", augment).augmented(sizes, 0, 0, np.arange(count)))
-    batch.draws[:] = torch.from_numpy(draw(augment, size, 0, 0, count, 1))
+def moved(size, box, fit="pad", **moves):
+    """The model's inputs for an image that is white within the box, and their geometry."""
+    augment, (x0, y0, x1, y1) = Augment(**moves), box
+    batch = empty_batch(Canvas(1, HEIGHT, WIDTH), COUNT, lambda shape, dtype: torch.zeros(shape, dtype=dtype))
+    batch.pixels[..., y0:y1, x0:x1] = 255
+    batch.sizes[:] = torch.tensor([HEIGHT, WIDTH])
+    sizes = np.tile([HEIGHT, WIDTH], (COUNT, 1))
+    batch.windows[:, 0] = torch.from_numpy(Cropping(size, fit, augment).augmented(sizes, 0, 0, np.arange(COUNT)))
+    batch.draws[:] = torch.from_numpy(draw(augment, size, 0, 0, COUNT, 1))
     images = augmented(resample(batch, size, torch.float32), batch, augment)
-    geometry = Geometry(batch, size, augment, Traits("fp32"))
-    assert torch.allclose(geometry.masks(batch.pixels[:, 0] / 255), images, atol=1e-4)
-    y, x = torch.meshgrid(*((torch.arange(side) + 0.5) / side for side in size), indexing="ij")
-    centres = torch.stack([(images[:, 0] * each).sum((1, 2)) / images.sum((1, 2, 3)) for each in (x, y)], 1)
-    points = geometry.points(torch.tensor([52 / width, 24 / height]).expand(count, 1, 2))
-    assert centres.std(0).min() > 0.05 and torch.allclose(points[:, 0], centres, atol=0.004)
+    return images[:, 0], Geometry(batch, size, augment, Traits("fp32"))
 
 
-class HeatMap(nn.Module):
-    def __init__(self, channels):
-        super().__init__()
-        self.layer, self.wanted = nn.Conv2d(channels, 1, 1), [0]
-
-    def forward(self, feature_maps, images):
-        return self.layer(feature_maps[0])
+def shares(*rows):
+    scale = torch.tensor([WIDTH, HEIGHT] * (len(rows[0]) // 2) + [1])
+    return (torch.tensor(rows) / scale).expand(COUNT, -1, -1)
 
 
-@dataclass(frozen=True)
-class Spot(Task):
-    """Finds a bright spot. It takes regression's name, since a recipe accepts only those of the package."""
-
-    kind, metrics, default_metrics = "regression", {"error": Metric(lower_is_better=True)}, ["error"]
-
-    @classmethod
-    def read(cls, columns):
-        return cls(["x", "y"]), np.stack([numbers(columns.table, name, columns.key) for name in columns.names], 1)
-
-    @property
-    def target_shapes(self):
-        return {"point": (1, 2), "brightness": ()}
-
-    def transform(self, targets, geometry):
-        return targets | {"point": geometry.points(targets["point"])}
-
-    def decoder(self, feature_maps, channels, settings):
-        return HeatMap(feature_maps[0].channels)
-
-    def loss(self, options):
-        return lambda outputs, targets: (
-            F.l1_loss(self.activate(outputs.flatten(1)), targets["point"][:, 0], reduction="none").sum(1)
-            * targets["brightness"]
-        )
-
-    def activate(self, outputs):
-        chances, centres = outputs.softmax(1).view(-1, 16, 16), (torch.arange(16) + 0.5) / 16
-        return torch.stack([chances.sum(1) @ centres, chances.sum(2) @ centres], 1)
-
-    def unflipped(self, activations, axes):
-        return torch.where(torch.tensor([3 in axes, 2 in axes]), 1 - activations, activations)
-
-    def evaluator(self, settings, cases):
-        return SpotEvaluator(settings, cases, self)
-
-    def describe(self, truth):
-        return [f"{x:.2f} {y:.2f}" for x, y, *_ in truth]
-
-    def predictions(self, settings, ids, scores, threshold):
-        return Predictions(ids, self.describe(scores), self.names, scores)
+@pytest.mark.parametrize(
+    ("size", "moves"),
+    [
+        ((64, 64), MOVES | {"quarter_turns": True}),
+        ((48, 80), MOVES),
+        ((96, 128), {"elastic": 1, "elastic_shift": 0.05}),
+        ((64, 64), {"policy": "rand", "policy_chance": 1, "elastic": 1}),
+    ],
+)
+def test_a_point_stays_on_its_spot(size, moves):
+    images, geometry = moved(size, (51, 23, 53, 25), **moves)
+    images = (images - images.flatten(1).median(1).values[:, None, None]).abs()
+    y, x = torch.meshgrid(*(torch.arange(side) + 0.5 for side in size), indexing="ij")
+    centres = torch.stack([(images * each).sum((1, 2)) / images.sum((1, 2)) for each in (x, y)], 1)
+    points = dualtrain.Points().moved(shares([52, 24, 1]), geometry)[:, 0]
+    errors = (points[:, :2] - centres).norm(dim=1)
+    assert centres.std(0).min() > 0.5 and points[:, 2].all()
+    assert errors.median() < 0.3 if "policy" in moves else errors.max() < 0.3  # A policy may also repaint the image.
 
 
-class SpotEvaluator(Evaluator):
-    def losses(self, scores, thresholds):
-        return np.abs(scores - self.cases.truth[:, :2]).mean(1)
+@pytest.mark.parametrize("moves", [MOVES, {"crop_scale": (0.15, 0.3), "flip": "both", "quarter_turns": True}])
+def test_a_box_stays_round_what_is_left_of_its_object(moves):
+    images, geometry = moved((96, 96), (30, 14, 56, 40), **moves)
+    boxes = dualtrain.Boxes().moved(shares([30, 14, 56, 40, 1], [0, 0, 0, 0, -1]), geometry)
+    assert (boxes[:, 1, 4] == -1).all() and (boxes[:, 0, 4] == 1).sum() > COUNT / 2
+    for image, box in zip(images, boxes[:, 0], strict=True):
+        if box[4] == 1:
+            y, x = (image > 0.4).nonzero().T
+            assert torch.allclose(box[:4], torch.stack([x.min(), y.min(), x.max() + 1, y.max() + 1]).float(), atol=2)
 
-    def sample_rows(self, tables, best, thresholds):
-        texts = map(self.task.describe, (self.cases.truth, tables[best]))
-        return SampleRows(*texts, self.losses(tables[best], thresholds), {})
+
+def test_what_a_crop_leaves_out_is_dropped():
+    images, geometry = moved((32, 32), (4, 20, 12, 28), "crop")
+    assert not images.any()
+    assert not dualtrain.Points().moved(shares([8, 24, 1]), geometry)[..., 2].any()
+    assert (dualtrain.Boxes().moved(shares([4, 20, 16, 28, 0]), geometry)[..., 4] == -1).all()
 
 
-@pytest.mark.slow
-def test_a_task_with_a_decoder_and_moving_targets_trains_predicts_and_is_evaluated(tmp_path, monkeypatch):
-    monkeypatch.setitem(task_types(), "regression", Spot)
-    rows, random = [], np.random.default_rng(0)
-    for number in range(80):
-        (x, y), pixels = random.integers(8, 24, 2), random.integers(60, size=(32, 32, 3), dtype=np.uint8)
-        pixels[y - 2 : y + 2, x - 2 : x + 2] = 255
-        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
-        rows.append({"image": f"{number}.png", "x": x / 32, "y": y / 32, "brightness": 1})
-    shards = dualtrain.pack(write_table(tmp_path / "labels.csv", rows), tmp_path / "shards").path
-    recipe = {
-        "data": {"path": str(shards), "label": ["x", "y", "brightness"], "validation": {"folds": 5}, "fit": "pad"},
-        "task": {"kind": "regression"},
-        "model": {"name": "test_resnet", "pretrained": False},
-        "augment": MOVES,
-        "train": {"image_size": 32, "batch_size": 8, "epochs": 4, "lr": 0.03},
-        "run": {"dir": str(tmp_path / "run"), "report": False},
-    }
-    result = dualtrain.train(recipe)
-    assert result.metrics["error"] < 0.04  # The centre would be 0.125 off.
-    assert dualtrain.evaluate(result.dir).metrics["error"].value == pytest.approx(result.metrics["error"])
-    found = dualtrain.load(result.dir, flips="both")([tmp_path / row["image"] for row in rows[:8]])
-    assert np.abs(found - [[row["x"], row["y"]] for row in rows[:8]]).mean() < 0.04
+def test_left_and_right_points_change_places_in_a_mirror_image():
+    _, geometry = moved((60, 90), (0, 0, 1, 1), flip="horizontal")
+    points = dualtrain.Points(mirrored=[1, 0]).moved(shares([20, 30, 1], [50, 30, 1]), geometry)
+    assert set(points[:, 0, 0].round().tolist()) == {20, 40} and (points[:, 0, 0] < points[:, 1, 0]).all()
+
+
+@pytest.mark.parametrize("fit", ["pad", "stretch", "crop"])
+@pytest.mark.parametrize("flip", [(), (3,), (2, 3)])
+def test_a_prediction_goes_back_to_where_its_target_came_from(fit, flip):
+    _, geometry = moved((64, 48), (0, 0, 1, 1), fit)
+    box = dualtrain.Boxes().moved(shares([35, 14, 56, 40, 1]), geometry)
+    for axis in flip:
+        sides = [3 - axis, 5 - axis]
+        box[..., sides] = geometry.size[axis - 2] - box[..., sides[::-1]]
+    flipped = Geometry(geometry.batch, geometry.size, geometry.augment, geometry.traits, flip)
+    back = dualtrain.Boxes().restored(torch.cat([box, torch.full((COUNT, 1, 1), 0.5)], 2), (3, 6), flipped)
+    assert torch.allclose(back[:, :1, :5], shares([35, 14, 56, 40, 1]), atol=1e-5) and (back[:, 1:, 4] == -1).all()
+
+
+def test_the_boxes_of_several_models_are_fused_by_confidence():
+    none = [0, 0, 0, 0, -1, 0]
+    first = [[0, 0, 10, 10, 0, 0.9], [20, 20, 30, 30, 0, 0.4], none]
+    second = [[0, 0, 10, 10, 1, 0.8], [0, 0, 14, 10, 0, 0.3], none]
+    fused = dualtrain.Boxes().merged(torch.tensor([[first], [second]]))[0]
+    assert torch.allclose(
+        fused, torch.tensor([[0, 0, 11, 10, 0, 0.6], [0, 0, 10, 10, 1, 0.4], [20, 20, 30, 30, 0, 0.2]])
+    )
+    assert torch.allclose(dualtrain.Boxes().merged(torch.tensor([[first]] * 3))[0], torch.tensor(first))
+
+
+def test_a_batchs_random_numbers_are_uniform_and_follow_only_from_each_samples_key():
+    def drawn(*keys):
+        batch = MicroBatch(None, None, None, torch.tensor(keys).float(), None)
+        return torch.stack([batch.random(40, 50), batch.random(40, 50)], 1).flatten(0, 1).flatten(1)
+
+    numbers = drawn(0, 1, 2**24 - 1)
+    assert torch.equal(numbers[2:4], drawn(1)) and 0 < numbers.min() < numbers.max() < 1
+    assert (torch.corrcoef(numbers) - torch.eye(6)).abs().max() < 0.08
+    assert (numbers.histc(10, 0, 1) / 1200 - 1).abs().max() < 0.1

@@ -10,21 +10,23 @@ from PIL import Image
 
 import dualtrain
 from dualtrain.backends.protocol import Traits
+from dualtrain.data.shards import ShardSet
 from dualtrain.evaluation.cases import Cases
 from dualtrain.images import rasters
 from dualtrain.inference import mask_files
 from dualtrain.inference.masks import check_destination
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.sampler import Share
-from dualtrain.models.network import run_backbone
+from dualtrain.models.network import run_backbone, run_model
 from dualtrain.tasks.base import LossOptions
 from dualtrain.tasks.segmentation import Segmentation
 from dualtrain.training.job import Job
 from dualtrain.training.phases import training_requests
 from dualtrain.transforms.geometry import Geometry
-from dualtrain.transforms.preprocessor import Preprocessor
-from tests.support.masks import mask_recipe, pack_scenes, scene
+from dualtrain.transforms.preprocessor import Preprocessor, normalisation_of
+from tests.support.masks import mask_recipe, pack_scenes, scene, write_scenes
 from tests.support.results import largest_difference, read_table, read_weights
+from tests.support.tables import write_table
 
 pytest.importorskip("segmentation_models_pytorch")
 WHOLE = {"data.fit": "pad", "train.image_size": 64, "model.decoder": "fpn", "train.batch_size": 4}
@@ -108,6 +110,37 @@ def test_a_stopped_run_resumes_bit_for_bit(shards, tmp_path):
     assert largest_difference(*weights) == 0
 
 
+@pytest.mark.slow
+def test_a_run_finds_the_regions_of_the_masks_that_it_predicts(run, shards, tmp_path):
+    masks = dualtrain.predict(run.dir, shards.parent / "images", tmp_path / "found").path
+    packed = [
+        dualtrain.pack(shards.parent / "images", tmp_path / name, roi=dualtrain.Roi(**{name: str(place)})).path
+        for name, place in (("run", run.dir), ("masks", masks))
+    ]
+    found, expected = (ShardSet(each).shapes.sizes for each in packed)
+    assert np.array_equal(found, expected) and np.median(found.prod(1)) < 0.6 * 48 * 72
+
+
+@pytest.mark.slow
+def test_masks_that_only_some_images_have_help_a_classifier_and_leave_it_a_plain_one(tmp_path):
+    write_scenes(tmp_path, 20)
+    for index in range(0, 20, 2):
+        (tmp_path / f"masks/{index:02d}.png").unlink()
+    rows = [{"image": f"{index:02d}.png", "label": "ab"[index % 4 // 2]} for index in range(20)]
+    table = write_table(tmp_path / "labels.csv", rows)
+    packed = dualtrain.pack(table, tmp_path / "shards", masks=tmp_path / "masks", missing_masks="ignore").path
+    task = {"kind": "multiclass", "auxiliary": [{"label": "mask", "kind": "segmentation", "weight": 1}]}
+    keys = {"task": task, "data.label": "label", "data.fit": "pad", "model.decoder": "fpn", "train.epochs": 16}
+    recipe = mask_recipe(packed, tmp_path / "run", keys | {"train.image_size": 64})
+    assert (Job.of_data(recipe).dataset.masks.counts.sum(1) == np.tile([0, 48 * 72], 10)).all()
+    model, (pixels, mask) = dualtrain.load(dualtrain.train(recipe).dir), scene(99, (64, 64))
+    assert model([pixels]).shape == (1, 2)
+    mean, std = (torch.tensor(each) for each in normalisation_of(model.module).values())
+    images = ((torch.from_numpy(pixels) / 255 - mean) / std).permute(2, 0, 1)[None]
+    outputs = run_model(model.module, images, torch.ones(1, 1, dtype=torch.bool), None, auxiliary=True)
+    assert (outputs[0, 2:].view(3, 64, 64).argmax(0).numpy() == mask)[mask > 0].mean() > 0.7
+
+
 @pytest.mark.parametrize("decoder", ["unet", "fpn", "deeplabv3plus"])
 @pytest.mark.parametrize("name", ["test_convnext", "test_efficientnet", "test_vit"])
 def test_each_decoder_takes_each_kind_of_backbone(shards, tmp_path, name, decoder):
@@ -141,7 +174,7 @@ def test_every_augmentation_moves_the_mask_with_its_image_and_padding_has_no_cla
 
 
 def test_padding_and_ignored_pixels_add_no_loss():
-    loss = Segmentation(["background", "a"]).loss(LossOptions(torch.tensor))
+    loss = Segmentation(["background", "a"]).build_loss(LossOptions(torch.tensor))
     logits, marked = torch.randn(2, 2, 4, 8, generator=torch.manual_seed(0)), torch.rand(2, 4, 4) > 0.5
     shares = torch.stack([~marked, marked], 1).float()[:, None]
     padded = torch.nn.functional.pad(shares, (0, 4))

@@ -63,7 +63,7 @@ class EagerBackend:
         return batch
 
     def constant(self, values: Sequence[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32)
+        return torch.tensor(values, dtype=torch.float32, device=self.device)
 
     def seed(self, value: int) -> None:
         torch.default_generator.manual_seed(value)

@@ -15,8 +15,8 @@ class Alone:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
 
-    def __call__(self, batch: Batch) -> Tensor:
-        return self._module(batch)
+    def __call__(self, batch: Batch, **options: Any) -> Tensor:
+        return self._module(batch, **options)
 
     def micro_step(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -16,19 +16,20 @@ from dualtrain.data.tables.table import read_table
 from dualtrain.errors import UserError, quoted
 from dualtrain.images.files import list_files
 from dualtrain.images.formats import EXTENSIONS, JPEG_EXTENSIONS
-from dualtrain.images.masks import RunOrder
+from dualtrain.images.masks import IGNORE, RunOrder
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.packing.masks.colours import parse_classes
 from dualtrain.packing.masks.files import class_folders, file_masks, paired, split_ending
 from dualtrain.packing.masks.polygons import coco_masks, geojson_masks
 from dualtrain.packing.masks.run_lengths import run_length_masks
-from dualtrain.packing.masks.source import MaskSource, Size, stem_of
+from dualtrain.packing.masks.source import Mask, MaskSource, Size, stem_of
 from dualtrain.packing.masks.storing import upright_size
 from dualtrain.packing.samples import Samples
 
 COLUMN = "mask"
 """The column that stands for the masks in `data.label`."""
+_WITHOUT_A_MASK = {"skip": "They are left out", "empty": "Their masks are empty", "ignore": "Their pixels add no loss"}
 _MASK_FOLDERS = {"mask", "label", "annotation", "gt"}
 
 
@@ -41,8 +42,8 @@ class MaskOptions:
     run_order: RunOrder | None
 
     def __post_init__(self) -> None:
-        if self.missing not in ("stop", "empty", "skip") or self.run_order not in (None, "columns", "rows"):
-            raise UserError("--missing-masks takes stop, empty or skip, and --run-order columns or rows.")
+        if self.missing not in ("stop", "empty", "skip", "ignore") or self.run_order not in (None, "columns", "rows"):
+            raise UserError("--missing-masks takes stop, empty, skip or ignore, and --run-order columns or rows.")
         if not self.place.exists():
             raise UserError(f"--masks {self.place} does not exist.")
 
@@ -66,10 +67,10 @@ def with_masks(samples: Samples, options: MaskOptions, workers: int) -> tuple[Sa
     if lacking and options.missing == "stop":
         raise UserError(
             f"{fault}. If they hold nothing to mark, give --missing-masks empty. To leave them out, give "
-            "--missing-masks skip."
+            "--missing-masks skip. To keep them for their other labels, give --missing-masks ignore."
         )
     if lacking:
-        warn(f"{fault}. {'They are left out' if options.missing == 'skip' else 'Their masks are empty'}.")
+        warn(f"{fault}. {_WITHOUT_A_MASK[options.missing]}.")
     kept = np.flatnonzero(source.found | (options.missing != "skip")).tolist()
     masking = source.masking
     drawn = [
@@ -80,7 +81,13 @@ def with_masks(samples: Samples, options: MaskOptions, workers: int) -> tuple[Sa
     samples = samples.in_order(kept)
     if COLUMN not in map(str.casefold, samples.columns):
         samples = replace(samples, columns=samples.columns | {COLUMN: [options.place.name] * len(kept)})
-    return samples, MaskSource(masking, source.found[kept], lambda index, size: source.mask(kept[index], size))
+
+    def mask(index: int, size: Size) -> Mask:
+        if options.missing == "ignore" and not source.found[kept[index]]:
+            return lambda rectangle: np.full((masking.planes, rectangle.height, rectangle.width), IGNORE, np.uint8)
+        return source.mask(kept[index], size)
+
+    return samples, MaskSource(masking, source.found[kept], mask)
 
 
 def _without_masks_as_images(samples: Samples, options: MaskOptions) -> Samples:

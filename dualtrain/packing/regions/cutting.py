@@ -36,6 +36,8 @@ class PackedSample:
     whole: bool = False
     """A region was looked for, and none was found."""
     dropped: tuple[Dropped, ...] = ()
+    original_size: tuple[int, int] | None = None
+    """Of a whole image that may have been shrunk."""
 
 
 class RunFinder(Protocol):
@@ -83,21 +85,25 @@ class Cutter:
         """Raises UnreadableImage for a file that does not decode whole, and OSError for a failed read."""
         path, packing, roi = self._samples.path(index), self.packing, self.packing.roi
         dropped, whole = set[Dropped](), False
+        size: tuple[int, int] | None = None
         images: Sequence[PackedImage]
         files = self._samples.paths(index)
         huge = huge_raster(path) if packing.masking and not packing.bands else None
         if huge:
             with path.open("rb") as file:
-                images = [overview(huge, for_source(packing, file))]
+                images, size = [overview(huge, for_source(packing, file))], huge.size
         elif packing.tiling:
             if not (images := Spool(tiles(path, packing, self._workers, dropped))):
                 raise UnreadableImage("all its tiles of tissue are damaged")
         elif not (roi or packing.bands or packing.frames):
             files = [HeldFile(path.name, path.read_bytes())]  # So that it is read only once.
             images = [pack_image(files[0], packing, dropped)]
+            if packing.size and (images[0].shape.height == packing.size[0] or images[0].shape.width == packing.size[1]):
+                size = upright_size(files[0], packing)
         else:
             frames = self.frames(index, dropped)
             places, whole = self.places(index, frames)
+            size = frames.shape[1:3] if packing.size and not roi else None
             if roi and roi.patches:
                 packing = replace(packing, size=(roi.patch_size, roi.patch_size))  # Which shrinks a whole image only.
             if packing.lossless:
@@ -109,11 +115,10 @@ class Cutter:
                 dropped.add("levels")
         check_dropped(dropped, packing.refuses)
         if self._masks:
-            size = huge.size if huge else upright_size(files[0], packing) if packing.size else None
-            size = size or (images[0].shape.height, images[0].shape.width)
-            layers = with_layers(images[0], huge, self._masks.mask(index, size), packing, size)
+            own = size or (images[0].shape.height, images[0].shape.width)
+            layers = with_layers(images[0], huge, self._masks.mask(index, own), packing, own)
             images = Spool(layers) if huge else list(layers)
-        return PackedSample(images, provenance_of(files), whole, tuple(sorted(dropped)))
+        return PackedSample(images, provenance_of(files), whole, tuple(sorted(dropped)), size)
 
     def frames(self, index: int, dropped: set[Dropped]) -> np.ndarray:
         """Whole and upright. A grey photograph's have no axis of channels."""

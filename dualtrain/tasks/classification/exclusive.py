@@ -113,7 +113,7 @@ class Multiclass(Classification):
     def target_shapes(self) -> dict[str, tuple[int, ...]]:
         return {LABEL: (1 if self.indexed and not self.soft_targets else len(self.names),)}
 
-    def targets(self, truth: np.ndarray) -> dict[str, np.ndarray]:
+    def encode(self, truth: np.ndarray) -> dict[str, np.ndarray]:
         return {LABEL: self.as_scores(truth) if self.soft_targets and truth.shape[1] == 1 else truth}
 
     def with_pseudo_labels(
@@ -125,7 +125,7 @@ class Multiclass(Classification):
         truth[samples, 0], soft[samples] = scores.argmax(1), scores
         return replace(self, soft_targets=True), truth, soft
 
-    def loss(self, options: LossOptions) -> Loss:
+    def build_loss(self, options: LossOptions) -> Loss:
         from dualtrain.tasks.classification.loss import SoftmaxLoss
 
         return SoftmaxLoss(self, options)
@@ -249,7 +249,7 @@ class Multitarget(Classification):
     def strata(self, truth: np.ndarray) -> np.ndarray:
         return rarest_labels(truth)
 
-    def loss(self, options: LossOptions) -> Loss:
+    def build_loss(self, options: LossOptions) -> Loss:
         from dualtrain.tasks.classification.loss import MultitargetLoss
 
         return MultitargetLoss(self, options)

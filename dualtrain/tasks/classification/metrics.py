@@ -6,7 +6,7 @@ tests hold it to the metric's own function.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import PositiveInt
@@ -18,7 +18,7 @@ from dualtrain.tasks.classification.ranking import RANKING, Cut, mean_by_column,
 from dualtrain.tasks.regression.metrics import OF_NUMBERS, kappa, pearson
 
 
-def _mean_of_samples(values: Callable[[Classification, np.ndarray, np.ndarray], np.ndarray], **flags: bool) -> Metric:
+def _mean_of_samples(values: Callable[[Classification, np.ndarray, np.ndarray], np.ndarray], **flags: Any) -> Metric:
     """`values` gives one for each sample, or for each sample and label."""
     return Metric(
         lambda task, y_true, scores: np.mean(values(task, y_true, scores)),

@@ -52,7 +52,7 @@ class YesOrNo(Classification):
 
     threshold_range = (0, 1)
 
-    def loss(self, options: LossOptions) -> Loss:
+    def build_loss(self, options: LossOptions) -> Loss:
         from dualtrain.tasks.classification.loss import SigmoidLoss
 
         return SigmoidLoss(self, options)

@@ -87,10 +87,10 @@ class Regression(VectorTask):
             f"Values: {', '.join(f'{shortened(name)} from {low:.12g} to {high:.12g}' for name, low, high in ranges)}."
         )
 
-    def targets(self, truth: np.ndarray) -> dict[str, np.ndarray]:
+    def encode(self, truth: np.ndarray) -> dict[str, np.ndarray]:
         return {LABEL: (truth - self.prior) / self.spreads}
 
-    def loss(self, options: LossOptions) -> Loss:
+    def build_loss(self, options: LossOptions) -> Loss:
         from dualtrain.tasks.regression.layers import RegressionLoss
 
         return RegressionLoss(self, options)
@@ -124,7 +124,7 @@ class Regression(VectorTask):
             yield from VectorTask.pieces(column, metric, y_true[:, place], scores[:, place])
 
     def probed(self, truth: np.ndarray, probe: Probe) -> np.ndarray:
-        columns = self.targets(truth)[LABEL].astype(np.float32).T
+        columns = self.encode(truth)[LABEL].astype(np.float32).T
         return self.scores([np.stack([probe.regress(each, ~np.isnan(each)) for each in columns], 1)], [])
 
     def submitted(self, named: int | None, thresholded: bool) -> int | None:

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dualtrain.errors import UserError
-from dualtrain.models.heads import FeatureMap
-from dualtrain.recipe.schema import Model
+from dualtrain.models.heads import FeatureInfo
 
 _REDUCTIONS = {"unet": (2, 4, 8, 16, 32), "fpn": (4, 8, 16, 32), "deeplabv3plus": (4, 16)}
 """Of the feature maps that each decoder takes."""
@@ -19,19 +18,20 @@ _STEM_CHANNELS = 16
 class MaskDecoder(nn.Module):
     """Gives [N, classes, H, W]. A plain ViT's maps all have one size, so some are resized to form a pyramid."""
 
-    def __init__(self, feature_maps: list[FeatureMap], inputs: int, classes: int, settings: Model) -> None:
+    def __init__(self, features: FeatureInfo, classes: int) -> None:
         super().__init__()
+        settings = features.settings
         self._kind, self._reductions = settings.decoder, _REDUCTIONS[settings.decoder]
-        is_plain = len({each.reduction for each in feature_maps}) == 1
-        self._sources = [_source(feature_maps, each, self._reductions, is_plain) for each in self._reductions]
+        is_plain = len(set(features.strides)) == 1
+        self._sources = [_source(features.strides, each, self._reductions, is_plain) for each in self._reductions]
         self.wanted = sorted({each for each in self._sources if each is not None})
         """The places of the backbone's maps that `forward` takes."""
-        channels = [_STEM_CHANNELS if each is None else feature_maps[each].channels for each in self._sources]
+        channels = [_STEM_CHANNELS if each is None else features.channels[each] for each in self._sources]
         narrow = [
             min(own, _TOKEN_CHANNELS * at) if is_plain else own
             for own, at in zip(channels, self._reductions, strict=True)
         ]
-        self.stem = _stem(inputs) if None in self._sources else None
+        self.stem = _stem(features.image_channels) if None in self._sources else None
         self.narrowing = nn.ModuleList(
             nn.Conv2d(own, new, 1) if new < own else nn.Identity() for own, new in zip(channels, narrow, strict=True)
         )
@@ -55,13 +55,13 @@ class MaskDecoder(nn.Module):
         return _resized(self.classifier(self.dropout(self.decoder(levels))), list(size))
 
 
-def _source(feature_maps: list[FeatureMap], reduction: int, reductions: tuple[int, ...], is_plain: bool) -> int | None:
+def _source(strides: list[int], reduction: int, reductions: tuple[int, ...], is_plain: bool) -> int | None:
     """The place of the backbone's map for one level of the pyramid. None where it has nothing so fine."""
     if reduction == reductions[-1]:
-        return len(feature_maps) - 1
+        return len(strides) - 1
     if is_plain:
-        return None if reduction == 2 else max(0, len(feature_maps) * (int(math.log2(reduction)) - 1) // 4 - 1)
-    distances = [abs(math.log2(each.reduction / reduction)) for each in feature_maps]
+        return None if reduction == 2 else max(0, len(strides) * (int(math.log2(reduction)) - 1) // 4 - 1)
+    distances = [abs(math.log2(each / reduction)) for each in strides]
     if reduction == 2 and min(distances) > 0:
         return None
     return max(at for at, each in enumerate(distances) if each == min(distances))

@@ -19,8 +19,9 @@ from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.images.masks import BACKGROUND, Masking
 from dualtrain.loading.tiles import tile_counts
-from dualtrain.recipe.schema import Model, Recipe
+from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.task import TaskSection
+from dualtrain.tasks import targets
 from dualtrain.tasks.base import Choice, LabelColumns, Loss, LossOptions, Targets, Task
 from dualtrain.tasks.classification.base import rarest_labels
 from dualtrain.tasks.predictions import Predictions, check_score_names, where_scored
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from dualtrain.evaluation.scoring import Scorer
-    from dualtrain.models.heads import FeatureMap
+    from dualtrain.models.heads import FeatureInfo
     from dualtrain.transforms.geometry import Geometry
 
 _LARGEST_WHOLE_SIDE, _TILE_SIDES, _FEWEST_SAMPLES = 1024, (512, 256, 128), 256
@@ -38,10 +39,14 @@ _LARGEST_WHOLE_SIDE, _TILE_SIDES, _FEWEST_SAMPLES = 1024, (512, 256, 128), 256
 
 @dataclass(frozen=True)
 class Segmentation(Task):
+    """A class for each pixel, or several. Its target `mask` is as `Geometry.mask_shares` gives it."""
+
     kind = "segmentation"
     metrics = METRICS
     default_metrics = ["dice", "iou"]
-    score_dtype = np.float64
+    targets = {"mask": targets.Masks()}
+    predicts_masks = True
+    has_own_rows = True
 
     overlapping: bool = False
     """Whether a pixel may have several classes. Each then has a sigmoid of its own, and there is no softmax."""
@@ -64,7 +69,7 @@ class Segmentation(Task):
 
     def read_known(self, columns: LabelColumns) -> np.ndarray:
         task, truth = self.read(columns)
-        if task != self:
+        if (task.names, getattr(task, "overlapping", None)) != (self.names, self.overlapping):
             raise UserError(
                 f"{columns.key} has masks of {quoted(task.names)}, and the run of {quoted(self.names)}. If a class is "
                 "only missing from mask pictures, pack them with --mask-classes, in the run's order."
@@ -108,22 +113,15 @@ class Segmentation(Task):
         if unseen := [self.names[at] for at in self.scored if not truth[training, at].any()]:
             yield f"No training mask has {quoted(unseen)}, so it can't be learned. Check the masks and the split."
 
-    @property
-    def target_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {}
-
-    def targets(self, truth: np.ndarray) -> dict[str, np.ndarray]:
-        return {}
-
     def transform(self, targets: Targets, geometry: Geometry) -> Targets:
         return {"mask": geometry.mask_shares(self.masking.values_per_plane)}
 
-    def decoder(self, feature_maps: list[FeatureMap], channels: int, settings: Model) -> nn.Module:
+    def head(self, features: FeatureInfo) -> nn.Module:
         from dualtrain.tasks.segmentation.decoder import MaskDecoder
 
-        return MaskDecoder(feature_maps, channels, len(self.names), settings)
+        return MaskDecoder(features, len(self.names))
 
-    def loss(self, options: LossOptions) -> Loss:
+    def build_loss(self, options: LossOptions) -> Loss:
         from dualtrain.tasks.segmentation.loss import MaskLoss
 
         return MaskLoss(self.overlapping, self.scored, len(self.names), options)
