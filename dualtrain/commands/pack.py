@@ -32,7 +32,7 @@ from dualtrain.packing.masks.opening import MaskOptions, with_masks
 from dualtrain.packing.masks.storing import as_picture
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
 from dualtrain.packing.samples import Samples
-from dualtrain.packing.series import in_series
+from dualtrain.packing.series import in_series, is_volume
 from dualtrain.packing.templates import channel_templates
 from dualtrain.packing.wholes import leading_files
 from dualtrain.packing.writer import ShardSetWriter
@@ -118,9 +118,8 @@ def pack(
         _bands(None if wishes.pictures else channels, range, windows, neighbours, image_column),
         _tiling(mpp, tile_size, max_tiles, assumed_mpp),
     )
-    series = bool(series or (neighbours and not frames))
     packing, part = (
-        Packing(_parse_size(size), format, quality, roi, bits, bands, bool(frames), series, tiling),
+        Packing(_parse_size(size), format, quality, roi, bits, bands, bool(frames), bool(series), tiling),
         parse_part(part),
     )
     image_column = ",".join(bands.files) if bands and bands.files else image_column
@@ -138,6 +137,8 @@ def pack(
         image_column,
         packing.extensions,
     )
+    if neighbours and not (frames or is_volume(samples.path(0))):
+        series, packing = True, replace(packing, series=True)
     samples = in_series(samples, reorder=True, needs_order=bool(neighbours)) if series else samples
     workers, mask_source = workers or usable_cores(), None
     if of_masks:

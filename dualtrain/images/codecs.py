@@ -175,6 +175,13 @@ def dicom_reader() -> ModuleType:
         raise UserError(f"Reading DICOM needs pydicom 3 ({error}). Run: pip install 'dualtrain[dicom]'") from error
 
 
+def nifti_reader() -> ModuleType:
+    try:
+        return importlib.import_module("dualtrain.images.nifti")
+    except ImportError as error:
+        raise UserError(f"Reading NIfTI needs nibabel ({error}). Run: pip install 'dualtrain[nifti]'") from error
+
+
 def _shape_without_pillow(file: IO[bytes]) -> Shape | None:
     """Of a DICOM or a TIFF. A DICOM's preamble may be a TIFF's header."""
     if is_dicom(file):
@@ -213,6 +220,8 @@ def open_image(file: IO[bytes]) -> Image.Image:
 def _open(file: IO[bytes]) -> Image.Image:
     if formats.is_array(file):
         raise NeedsBands("an array")
+    if formats.nifti_version(file):
+        raise NeedsBands("a NIfTI volume")
     try:
         image = open_image(file)
     except UnidentifiedImageError:

@@ -12,27 +12,19 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from dualtrain.errors import UserError, shortened
-from dualtrain.images.formats import ARRAY_EXTENSIONS, EXTENSIONS, SLIDE_EXTENSIONS, is_dicom, looks_like_image
+from dualtrain.images.formats import (
+    ARRAY_EXTENSIONS,
+    EXTENSIONS,
+    SLIDE_EXTENSIONS,
+    is_dicom,
+    looks_like_image,
+    split_extension,
+)
 
 # Listed although nothing here reads them: they are then reported by name instead of going missing.
 _OTHER_IMAGES = (".heic", ".heif", ".jxl")
 _UNREAD_PIXELS = (
-    *(
-        ".npz",
-        ".h5",
-        ".hdf5",
-        ".mat",
-        ".nc",
-        ".pt",
-        ".nii",
-        ".nii.gz",
-        ".nrrd",
-        ".mha",
-        ".mhd",
-        ".mrc",
-        ".fits",
-        ".fit",
-    ),
+    *(".npz", ".h5", ".hdf5", ".mat", ".nc", ".pt", ".nrrd", ".mha", ".mhd", ".mrc", ".fits", ".fit"),
     *(".nd2", ".lif", ".lsm", ".oib", ".ims", ".img", ".exr", ".hdr", ".j2k", ".tga", ".psd", ".svg", ".pdf"),
     *(".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".mp4", ".mov", ".avi", ".mkv", ".webm"),
     *(".j2c", ".jpx", ".jpf", ".jxr", ".jls", ".pcx", ".dds", ".qoi", ".pfm", ".pam", ".xcf", ".eps", ".pef", ".srw"),
@@ -228,7 +220,7 @@ def skipped_notes(source: str | Path, counts: Counter[str]) -> list[str]:
 
 
 def _extension(name: str) -> str:
-    extension = posixpath.splitext(name)[1].lower()
+    extension = split_extension(name)[1].lower()
     return "" if extension[1:].isdigit() else extension
 
 

@@ -1,5 +1,7 @@
 """Which files are images, by name and by content, and how large one may be."""
 
+import posixpath
+import zlib
 from importlib.util import find_spec
 from typing import IO
 
@@ -13,10 +15,13 @@ JPEG_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif")
 USUAL_EXTENSIONS = (*JPEG_EXTENSIONS, ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", *_OF_DICOM)
 EXTENSIONS = (*USUAL_EXTENSIONS, ".avif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm")
 """Where a name could mean several files, one of the usual extensions goes first."""
-ARRAY_EXTENSIONS = (".npy",)
+NIFTI_EXTENSIONS = (".nii", ".nii.gz")
+ARRAY_EXTENSIONS = (".npy", *NIFTI_EXTENSIONS)
 SCANNERS_EXTENSIONS = (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi")
 SLIDE_EXTENSIONS = (*SCANNERS_EXTENSIONS, ".btf", ".qptiff")
 ARRAY_START = b"\x93NUMPY"
+GZIP_START = b"\x1f\x8b"
+_NIFTI_HEADER_BYTES = 348
 FORMAT_NAMES = "JPEG, PNG, TIFF, WebP, AVIF, JPEG 2000, BMP, GIF, PPM, PGM or DICOM"
 # Named, because some of Pillow's other readers hand the file to an outside program.
 PILLOW_FORMATS = (
@@ -52,6 +57,26 @@ def is_tiff(file: IO[bytes]) -> bool:
 
 def is_array(file: IO[bytes]) -> bool:
     return _start(file).startswith(ARRAY_START)
+
+
+def nifti_version(file: IO[bytes]) -> int | None:
+    """1 or 2 for a NIfTI file, which may be compressed, and otherwise None. It rewinds the file."""
+    start = file.read(4096)
+    file.seek(0)
+    if start.startswith(GZIP_START):
+        try:
+            start = zlib.decompressobj(wbits=31).decompress(start, _NIFTI_HEADER_BYTES)
+        except zlib.error:
+            return None
+    if start[:4] in (b"\x5c\1\0\0", b"\0\0\1\x5c") and start[344:348] == b"n+1\0":
+        return 1
+    return 2 if start[4:12] == b"n+2\0\r\n\x1a\n" else None
+
+
+def split_extension(name: str) -> tuple[str, str]:
+    """As `posixpath.splitext`, with .nii.gz as one extension."""
+    length = len(".nii.gz")
+    return (name[:-length], name[-length:]) if name.lower().endswith(".nii.gz") else posixpath.splitext(name)
 
 
 def is_jpeg_2000(file: IO[bytes]) -> bool:

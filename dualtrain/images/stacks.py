@@ -12,7 +12,7 @@ from PIL import Image, ImageSequence
 
 from dualtrain.images.axes import arranged, frames_and_channels, guessed_axes, may_be_frames, stack_numbers
 from dualtrain.images.bands import as_levels, is_levels
-from dualtrain.images.codecs import as_unreadable, dicom_reader, has_deep_colour, open_image
+from dualtrain.images.codecs import as_unreadable, dicom_reader, has_deep_colour, nifti_reader, open_image
 from dualtrain.images.deep import deep_jpeg_header, read_deep_avif, read_deep_jpeg
 from dualtrain.images.dropped import Dropped
 from dualtrain.images.files import File
@@ -24,6 +24,7 @@ from dualtrain.images.formats import (
     is_lossy,
     is_of_the_web,
     is_tiff,
+    nifti_version,
 )
 from dualtrain.images.header import PHOTOGRAPH, Header
 from dualtrain.images.orientation import orientation_of, upright_array
@@ -40,6 +41,8 @@ def read_header(file: File) -> Header:
     with file.open("rb") as opened, as_unreadable():
         if is_array(opened):
             return _array_header(opened)
+        if nifti_version(opened):
+            return nifti_reader().describe(opened)
         if is_dicom(opened):
             return dicom_reader().describe(opened)
         if is_tiff(opened):
@@ -97,6 +100,8 @@ def joined_channels(stacks: list[np.ndarray], what: str) -> np.ndarray:
 def read_stack_numbers(file: File) -> np.ndarray | None:
     """Number a file's frames, so that those of one phase or time point share a number. None if it does not say."""
     with file.open("rb") as opened, as_unreadable():
+        if nifti_version(opened):
+            return nifti_reader().read_stack_numbers(opened)
         if is_dicom(opened):
             return dicom_reader().read_stack_numbers(opened)
         if is_tiff(opened):
@@ -113,6 +118,8 @@ def _read_stack(source: File, packing: Packing, dropped: set[Dropped], measuring
         if is_array(file):
             values = np.load(file, allow_pickle=False)
             stack = arranged(values, guessed_axes(values.shape, packing.frames))
+        elif nifti_version(file):
+            stack = nifti_reader().read_frames(file)
         elif is_dicom(file):
             stack = dicom_reader().read_frames(data, packing.frames, mapped, bool(bands), dropped)
         elif is_tiff(file):

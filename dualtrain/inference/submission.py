@@ -12,6 +12,7 @@ from dualtrain.console import tell
 from dualtrain.data.tables.table import FRAME, read_table
 from dualtrain.dataframes import Frame, is_frame
 from dualtrain.errors import UserError
+from dualtrain.images.formats import split_extension
 from dualtrain.tasks.predictions import Predictions
 from dualtrain.tasks.vector import VectorTask
 
@@ -86,8 +87,8 @@ def _matching(columns: list[str], names: list[str]) -> list[int | None]:
 
 
 def _without_extension(name: str) -> str:
-    return name.removesuffix(PurePosixPath(name).suffix)
+    return split_extension(name)[0]
 
 
 def _stem(name: str) -> str:
-    return PurePosixPath(name).stem
+    return _without_extension(PurePosixPath(name).name)

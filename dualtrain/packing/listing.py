@@ -35,7 +35,7 @@ def list_samples(
     if source.is_dir():
         return _folder_samples(source, images, image_column, wanted)
     kind = _kind(source)
-    if source.suffix.lower() in _SPREADSHEETS or (kind is None and is_lone_image(source)):
+    if source.suffix.lower() in _SPREADSHEETS or (kind in (None, "compressed") and is_lone_image(source)):
         raise UserError(
             f"dualtrain does not take a {source.suffix or 'lone image'} file such as {source} here. {_EXPECTED}"
         )

@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from dualtrain.images.files import is_hidden
-from dualtrain.images.formats import ARRAY_EXTENSIONS, EXTENSIONS, SLIDE_EXTENSIONS, USUAL_EXTENSIONS
+from dualtrain.images.formats import ARRAY_EXTENSIONS, EXTENSIONS, SLIDE_EXTENSIONS, USUAL_EXTENSIONS, split_extension
 
 _DEEPEST = 4
 
@@ -64,7 +64,7 @@ def _spellings(root: Path, folders: list[str]) -> dict[str, list[str]]:
     files, rare, others = (defaultdict[str, list[str]](list) for _ in range(3))
     for folder in folders:
         for name in _file_names(root / folder):
-            path, (stem, extension) = posixpath.join(folder, name), posixpath.splitext(name)
+            path, (stem, extension) = posixpath.join(folder, name), split_extension(name)
             files[_spelling(name)].append(path)
             if extension.lower() in EXTENSIONS:
                 (files if extension.lower() in USUAL_EXTENSIONS else rare)[_spelling(stem)].append(path)

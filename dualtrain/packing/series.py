@@ -7,12 +7,18 @@ from dataclasses import replace
 
 from dualtrain.errors import UserError, quoted
 from dualtrain.images.codecs import as_unreadable, dicom_reader
-from dualtrain.images.formats import is_dicom
+from dualtrain.images.files import File
+from dualtrain.images.formats import NIFTI_EXTENSIONS, is_dicom
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.images.slices import Slice, is_ordered, stacks_of
 from dualtrain.packing.samples import Samples
 
 _THREADS = 8
+
+
+def is_volume(file: File) -> bool:
+    """Whether it is named as a NIfTI file, which holds its slices' neighbours itself."""
+    return file.name.lower().endswith(NIFTI_EXTENSIONS)
 
 
 def in_series(samples: Samples, reorder: bool, needs_order: bool, apart: str | None = None) -> Samples:
