@@ -43,6 +43,7 @@ nav:
       - Set the batch, learning rate and stages: training.md
       - Augment: augmenting.md
       - Start from pretrained weights: weights.md
+      - Train a head on cached features: features.md
       - Stop and resume: resuming.md
       - Speed up a GPU: speed.md
       - Use several GPUs and Slurm: clusters.md

@@ -14,7 +14,7 @@ def plan_text(result: PlanResult) -> str:
             lines.append(
                 f"\n{outline['title']}: {size} px, batch {outline['batch_size']}, {outline['frozen']} tensors frozen"
             )
-        lines += _stage_lines(stage, plan.budget_bytes)
+        lines += filter(None, [outline["feature_cache"], *_stage_lines(stage, plan.budget_bytes)])
     if (
         plan.target.traits.gpu
         and plan.target.traits.compiles

@@ -91,6 +91,10 @@ def _sweep(job: Job, rates: list[float], path: Path, backend: Backend) -> RateRe
     state = initial_state(backend, job.phase_models, None)
     with closing(Phases(job, state, backend, machine, None)) as phases, display.shown():
         phases.enter(0)
+        if phases.lacks_features:
+            phases.fill_cache(lambda: [float(backend.interrupted())], any)
+        if phases.lacks_features:
+            raise RunError(f"Interrupted: {path} was not written.")
         for step, rate in enumerate(rates):
             outcome = phases.step(
                 partial(phases.prefetcher.step, step), Pace(rate), lambda: [float(backend.interrupted())]

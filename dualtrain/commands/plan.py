@@ -12,11 +12,13 @@ from dualtrain.backends.targets import named_target
 from dualtrain.console import say, speaks_for_all, tell, warn
 from dualtrain.data.opening import exists
 from dualtrain.errors import UserError
+from dualtrain.images.instruments import MAX_TILES
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.noise import with_noise
 from dualtrain.models.network import place_model
 from dualtrain.notebook_display import Shown, fields_html, table_html
+from dualtrain.planning.feature_plan import Workload, with_cached_features
 from dualtrain.planning.phase_model import PhaseModel, examine_phases
 from dualtrain.planning.plan import PhasePlan, Plan
 from dualtrain.planning.planner import choose_phases, whole_plan
@@ -117,7 +119,9 @@ def _phase_models(recipe: Recipe, classes: int | None, samples: int | None) -> t
     count, views = len(encoding.main.names), recipe.data.views.count if recipe.data.views else 1
     say(f"{missing[0]} is not packed yet: assuming colour images of the model's size in {count} classes.")
     canvas = partial(Canvas, 3, views=views, mask_planes=int(recipe.task.takes_masks))
-    return examine_phases(recipe, encoding, lambda stage: canvas(*stage.train.image_size)), samples
+    phase_models = examine_phases(recipe, encoding, lambda stage: canvas(*stage.train.image_size))
+    longest = MAX_TILES if recipe.data.views and recipe.data.views.pick == "all" else views
+    return with_cached_features(recipe, phase_models, Workload(0, 0, 0, longest)), samples
 
 
 def _chosen(phase_models: list[PhaseModel], target: Target, speaks: bool) -> list[PhasePlan]:

@@ -223,6 +223,19 @@ class Dataset:
         number = int(self._starts.searchsorted(image, "right")) - 1
         return self.sources[number], image - int(self._starts[number])
 
+    def locate_all(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each image's place in `sources`, and its position there."""
+        images = images if self._kept is None else self._kept[images]
+        numbers = self._starts.searchsorted(images, "right") - 1
+        return numbers, images - self._starts[numbers]
+
+    def stored_images(self, samples: np.ndarray) -> list[np.ndarray]:
+        """For each source, a mask of the images that belong to these samples."""
+        mask, images = np.zeros(self._starts[-1], bool), samples if self.views is None else self.views.images[samples]
+        images = images[images >= 0]
+        mask[images if self._kept is None else self._kept[images]] = True
+        return np.split(mask, self._starts[1:-1])
+
     def _of_kept(self, values: Any) -> Any:
         if self._kept is None:
             return values

@@ -53,7 +53,8 @@ def score(
     bag, first = loader.source.shapes.bag, 2 + len(flags())
     whole, by_replica = bool(bag and bag.scores_all), [list[np.ndarray]() for _ in range(backend.replicas)]
     with closing(loader.chunks(requests, whole)) as chunks:
-        outputs = _in_chunks(network, backend, chunks, carried_width) if whole else passes_of(network, backend, chunks)
+        split = whole and loader.splits_bags
+        outputs = _in_chunks(network, backend, chunks, carried_width) if split else passes_of(network, backend, chunks)
         for downloaded in gathered(outputs, backend, flags):
             rows = downloaded().numpy()
             for kept, own in zip(by_replica, np.split(rows, backend.replicas), strict=True):

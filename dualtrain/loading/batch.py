@@ -10,10 +10,13 @@ MASK = "mask"
 
 
 class Batch(NamedTuple):
-    """One micro-batch of N samples. Its shapes never change during a run."""
+    """One micro-batch of N samples. Its shapes never change during a run, except among a whole bag's few lengths."""
 
     pixels: Tensor
-    """[N, views, C, H, W]: each image in the top left of a fixed canvas. uint8, or 16 bits held in int16."""
+    """[N, views, C, H, W]: each image in the top left of a fixed canvas. uint8, or 16 bits held in int16.
+
+    Where features are cached, it holds those instead, as float32 [N, views, ...].
+    """
     sizes: Tensor
     """float32 [N, views, 2]: the height and width that each image fills."""
     windows: Tensor
@@ -28,6 +31,10 @@ class Batch(NamedTuple):
     """float32 [N, views, 2]: a tile's row and column in its slide, or else the numbers of images before and after."""
     targets: dict[str, Tensor]
     """float32 [N, ...] in the `Encoding.target_shapes`, with NaN for a blank label. Empty outside training."""
+
+    @property
+    def holds_features(self) -> bool:
+        return self.pixels.is_floating_point()
 
     def tensors(self) -> list[Tensor]:
         return [*self[:-1], *self.targets.values()]

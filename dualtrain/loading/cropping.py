@@ -42,8 +42,8 @@ class Cropping:
             slots = (positions[:, None] * sizes.shape[1] + np.arange(sizes.shape[1])).ravel()
             return self.augmented(sizes.reshape(-1, 2), seed, step, slots).reshape(len(sizes), -1, 4)
         sizes = self.held(sizes)
-        area, aspect, place, mirror = (
-            uniform(Stream.AUGMENT, seed, step, purpose, positions[:, None], np.arange(2)) for purpose in range(4)
+        area, aspect, place = (
+            uniform(Stream.AUGMENT, seed, step, purpose, positions[:, None], np.arange(2)) for purpose in range(3)
         )
         starts, extents = np.hsplit(self.centred(sizes), 2)
         low, high = self.augment.crop_scale
@@ -52,9 +52,13 @@ class Cropping:
             skew = (2 * aspect[:, :1] - 1) * np.minimum(_MAX_LOG_ASPECT, -np.log(share))
             extents = extents * np.sqrt(share) * np.exp(skew * [0.5, -0.5])
             starts = (sizes - extents) * np.where(extents < sizes, place, 0.5)
-        axes = [self.augment.flip in (axis, "both") for axis in ("vertical", "horizontal")]
-        flipped = (mirror < 0.5) & axes
+        flipped = self.flips(seed, step, positions)
         return np.hstack([starts + flipped * extents, np.where(flipped, -extents, extents)])
+
+    def flips(self, seed: int, step: int, positions: np.ndarray) -> np.ndarray:
+        """[positions, 2]: whether each is turned upside down, and whether it is mirrored."""
+        axes = [self.augment.flip in (axis, "both") for axis in ("vertical", "horizontal")]
+        return (uniform(Stream.AUGMENT, seed, step, 3, positions[:, None], np.arange(2)) < 0.5) & axes
 
     def held(self, sizes: np.ndarray) -> np.ndarray:
         """How much of each image is read: a tile, or all of it."""

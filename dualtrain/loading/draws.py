@@ -46,7 +46,7 @@ def draw(augment: Augment, image_size: tuple[int, int], seed: int, step: int, co
         return uniform(Stream.EFFECTS, seed, step, purpose, slots, np.arange(width))
 
     draws[..., AFFINE] = _affine(augment, image_size, 2 * random(0, 5) - 1)
-    draws[..., TURNS] = np.floor(4 * random(1, 1)[..., 0])
+    draws[..., TURNS] = turns(seed, step, np.arange(count * views).reshape(count, views))
     strengths = [augment.brightness, augment.contrast, augment.saturation, 2 * np.pi * augment.hue]
     draws[..., COLOUR] = (2 * random(2, 4) - 1) * strengths + [1, 1, 1, 0]
     boxes = augment.erase_boxes
@@ -65,6 +65,11 @@ def draw(augment: Augment, image_size: tuple[int, int], seed: int, step: int, co
     if augment.policy != "none":
         _add_policy(draws, image_size, policies.strengths(augment, random(10, policies.RANDOM_NUMBERS)))
     return draws
+
+
+def turns(seed: int, step: int, slots: np.ndarray) -> np.ndarray:
+    """The quarter turns of the views at these places in the global batch."""
+    return np.floor(4 * uniform(Stream.EFFECTS, seed, step, 1, slots, 0))
 
 
 def _draw_effects(draws: np.ndarray, augment: Augment, random: _Random) -> None:

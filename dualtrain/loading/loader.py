@@ -55,6 +55,8 @@ class Request:
     """False while more chunks of the same samples follow."""
     corners: np.ndarray | None = None
     """With `data.fit: tile`, each tile's top and left. In training the loader draws them."""
+    peers: np.ndarray | None = None
+    """The samples that all replicas take in this pass."""
 
 
 def empty_batch(
@@ -83,6 +85,9 @@ def empty_batch(
 
 
 class Loader:
+    splits_bags = True
+    """Whether all of a bag comes in several chunks."""
+
     def __init__(
         self,
         source: ImageSource,

@@ -10,6 +10,6 @@ def with_noise(batch: Batch) -> Batch:
     random = np.random.default_rng(0)
     for image in batch.pixels.numpy():
         image[...] = random.integers(0, 256, image.shape, np.uint8)
-    batch.sizes.numpy()[:] = batch.windows.numpy()[..., 2:] = batch.pixels.shape[3:]
+    batch.sizes.numpy()[:] = batch.windows.numpy()[..., 2:] = 1 if batch.holds_features else batch.pixels.shape[3:]
     batch.weights.fill_(1)
     return batch

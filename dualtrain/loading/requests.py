@@ -31,7 +31,8 @@ class TrainingRequests:
                 samples, inputs = batch[mine], None if self.inputs is None else self.inputs[batch[mine]]
                 wanted, place = np.ones(len(mine), bool), (self.seed, step, mine)
                 targets = {name: values[samples] for name, values in self.targets.items()}
-                yield Request(samples, windows[mine], targets, wanted, inputs, draws[mine], place)
+                peers = batch[share.of_all_replicas(index)]
+                yield Request(samples, windows[mine], targets, wanted, inputs, draws[mine], place, peers=peers)
 
 
 def scoring_requests(
@@ -42,4 +43,5 @@ def scoring_requests(
         positions = share.positions(index)
         mine = samples[positions.clip(max=len(samples) - 1)]
         extra = None if inputs is None else inputs[mine]
-        yield Request(mine, cropping.centred(sizes[mine]), {}, positions < len(samples), extra)
+        peers = samples[share.of_all_replicas(index)]
+        yield Request(mine, cropping.centred(sizes[mine]), {}, positions < len(samples), extra, peers=peers)

@@ -73,5 +73,10 @@ class Share:
     def passes(self, count: int) -> int:
         return -(-count // (self.replicas * self.micro_batch))
 
+    def of_all_replicas(self, index: int) -> slice:
+        """The positions of one pass."""
+        size = self.replicas * self.micro_batch
+        return slice(index * size, (index + 1) * size)
+
     def positions(self, index: int) -> np.ndarray:
         return np.arange(self.micro_batch) + (index * self.replicas + self.rank) * self.micro_batch

@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dualtrain.backends.protocol import DTYPES, Backend
@@ -14,7 +15,7 @@ from dualtrain.errors import UserError
 from dualtrain.loading.batch import Batch
 from dualtrain.models.heads import AUXILIARY_DECODER, DECODER, feature_cells, task_head, with_first
 from dualtrain.models.int8 import int8_activations
-from dualtrain.recipe.schema import Recipe
+from dualtrain.recipe.schema import Model, Recipe
 from dualtrain.transforms.augment import blended
 from dualtrain.transforms.preprocessor import Preprocessor, denormalised, memory_format, some_views
 
@@ -62,8 +63,7 @@ class Network(nn.Module):
             images = self.images(batch).flip(flip) if flip else self.images(batch)
         if carried is None:
             return self.outputs(images, batch, features)
-        with self._narrow():
-            output = run_backbone(self.model, images)
+        output = images if batch.holds_features else self.backbone_features(images)
         head = task_head(self.model)
         assert head is not None
         carried, output = head.with_chunk(carried, output, batch.sizes[..., 0] > 0, batch.inputs, batch.positions)
@@ -72,14 +72,26 @@ class Network(nn.Module):
     def outputs(self, images: Tensor, batch: Batch, features: bool = False) -> Tensor:
         inputs = blended(batch.inputs, batch) if self.training and self._recipe.augment.mixes else batch.inputs
         present = batch.sizes[..., 0] > 0
+        if batch.holds_features:
+            with self._narrow():
+                has_own_head = task_head(self.model) is None and not features
+                output = run_classifier(self.model, images, self._recipe.model) if has_own_head else images
+            return run_head(self.model, output, present, inputs, features, batch.positions)
         return run_model(self.model, images, present, inputs, features, self._narrow, batch.positions, self.training)
 
     def pixels(self, images: Tensor) -> Tensor:
         """The model's input from 0 to 1 again."""
         return denormalised(images, self._scaling)
 
+    def backbone_features(self, images: Tensor) -> Tensor:
+        """What the feature cache holds for each image."""
+        with self._narrow():
+            return run_backbone(self.model, images, features=True)
+
     def images(self, batch: Batch) -> Tensor:
-        """The model's input."""
+        """The model's input, or each image's cached features."""
+        if batch.holds_features:
+            return batch.pixels.flatten(0, 1)
         traits, (count, views) = self._backend.traits, batch.sizes.shape[:2]
         if not 0 < self._images_at_once < count * views:
             return self._images_of(batch)
@@ -151,6 +163,12 @@ def run_backbone(model: Any, images: Tensor, features: bool = False) -> Tensor:
             f"model.name must return one tensor, and returns a {type(output).__name__}. Wrap it in a plugin."
         )
     return output
+
+
+def run_classifier(model: Any, features: Tensor, settings: Model) -> Tensor:
+    """timm's own dropout and classifier. `examine_backbone` checks that a model ends in just these."""
+    rate = settings.args.get("drop_rate", settings.dropout)
+    return model.get_classifier()(F.dropout(features, rate, model.training))
 
 
 def run_head(

@@ -1,5 +1,6 @@
 """One phase's model as shapes alone: checked, and ready to be built for real or for a trace."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,9 +15,11 @@ from dualtrain.layers.norm import live_norms, regroup_norms
 from dualtrain.loading import draws
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.decoding import Canvas
+from dualtrain.loading.feature_loader import empty_feature_batch
 from dualtrain.loading.loader import Allocate, empty_batch
 from dualtrain.models.build import build_model, check_model
 from dualtrain.models.freezing import frozen_names, set_frozen
+from dualtrain.models.frozen_backbone import FrozenBackbone
 from dualtrain.models.lora import add_lora
 from dualtrain.models.network import run_backbone, run_model
 from dualtrain.models.optimizers import check_optimizer
@@ -28,6 +31,29 @@ from dualtrain.recipe.phases import phases
 from dualtrain.recipe.schema import SCHEDULES, Recipe
 from dualtrain.tasks.encoding import Encoding
 from dualtrain.transforms.augment import check_augment_plugins
+
+_PASS_FEATURE_BYTES = 2**25
+
+
+@dataclass(frozen=True)
+class CachedFeatures:
+    """What a phase reads from the feature cache."""
+
+    backbone: FrozenBackbone
+    orientations: tuple[int, ...]
+    images: int
+    """With each orientation counted. 0 if the data are not known."""
+    views: int
+    """The most of one sample that a step takes."""
+    scored_views: int
+    """Likewise in validation."""
+
+    def sample_bytes(self, views: int) -> int:
+        return 4 * views * math.prod(self.backbone.shape)
+
+    def samples_a_pass(self, views: int) -> int:
+        """More than this many would only take memory, on the host too."""
+        return max(1, _PASS_FEATURE_BYTES // self.sample_bytes(views))
 
 
 @dataclass(frozen=True)
@@ -49,6 +75,10 @@ class PhaseModel:
     survey: Survey = field(default_factory=Survey)
     mixes_samples: bool = False
     """A user's model whose own code looks across the batch. Each pass then takes exactly `train.norm_batch` samples."""
+    features: CachedFeatures | None = None
+    """Set if its steps take cached features in place of pixels."""
+    uncached_since: str | None = None
+    """Why they don't, although the backbone is frozen."""
 
     @classmethod
     def examine(cls, recipe: Recipe, encoding: Encoding | int, canvas: Canvas) -> "PhaseModel":
@@ -81,7 +111,15 @@ class PhaseModel:
         )
 
     def blank_batch(self, count: int, allocate: Allocate) -> Batch:
-        return empty_batch(self.canvas, count, allocate, self.encoding.target_shapes, self.encoding.input_width, True)
+        targets, inputs = self.encoding.target_shapes, self.encoding.input_width
+        if features := self.features:
+            return empty_feature_batch(features.backbone.shape, count, features.views, allocate, targets, inputs)
+        return empty_batch(self.canvas, count, allocate, targets, inputs, True)
+
+    @property
+    def sample_bytes(self) -> int:
+        """Of one sample in a batch."""
+        return self.features.sample_bytes(self.features.views) if self.features else self.canvas.image_bytes
 
 
 def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Recipe], Canvas]) -> list[PhaseModel]:

@@ -73,6 +73,7 @@ class PhaseTracer:
         lasting = self.accumulation > 1 or target.traits.lazy or speedups["graphed"]
         self._weigh(model, lasting, speedups["graphed"])
         compiled, whole = compilable_blocks(model) if speedups["compiled"] else [], recipe.train.int8_activations
+        whole = whole or phase_model.features is not None  # No block of the backbone runs.
         subject = Subject(
             model,
             self._forward,
@@ -129,6 +130,8 @@ class PhaseTracer:
         return min(strategies, key=lambda strategy: strategy.cost.peak_bytes)
 
     def _forward(self) -> Tensor:
+        if self._batch.holds_features:
+            return self._objective(self._network(self._batch), self._batch)
         traits, size = self._target.traits, self._phase_model.recipe.train.image_size
         shape = (self.micro_batch * self._phase_model.canvas.views, self._phase_model.encoding.channels, *size)
         images = torch.empty(shape, dtype=DTYPES[traits.precision], memory_format=memory_format(traits))

@@ -10,7 +10,7 @@ from dualtrain.memory.apply.policy import CheckpointPolicy
 from dualtrain.recipe.schema import Hardware
 from dualtrain.units import format_bytes
 
-FORMAT, VERSION = "dualtrain-plan", 4
+FORMAT, VERSION = "dualtrain-plan", 5
 _SETTINGS = {"micro_batch", "memory", "compile", "cuda_graph", "autotune", "trial"}
 
 
@@ -37,6 +37,8 @@ class PhasePlan:
     """One pass's time, in units of moving one byte. 0 if it is not known."""
     trial: dict[str, Any] | None = None
     """The verdict of the device, if speed-ups were tried on it."""
+    fill_batch: int = 0
+    """The images in each pass that fills the feature cache. 0 without a cache."""
 
     @property
     def state_bytes(self) -> int:

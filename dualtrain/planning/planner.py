@@ -7,6 +7,8 @@ from typing import Any
 from dualtrain.backends.protocol import Target
 from dualtrain.errors import UserError
 from dualtrain.memory.apply.policy import CheckpointPolicy
+from dualtrain.planning.feature_cache import images_a_pass
+from dualtrain.planning.feature_plan import describe_cache
 from dualtrain.planning.phase_model import PhaseModel
 from dualtrain.planning.phase_trace import PhaseTracer, StepCost
 from dualtrain.planning.plan import PhasePlan, Plan
@@ -53,6 +55,7 @@ def whole_plan(phase_models: list[PhaseModel], target: Target, stages: list[Phas
             "image_size": each.recipe.train.image_size,
             "batch_size": each.recipe.train.batch_size,
             "frozen": len(each.frozen),
+            "feature_cache": describe_cache(each, target.traits),
         }
         for each in phase_models
     ]
@@ -67,7 +70,8 @@ def _host_bytes(phase_model: PhaseModel, target: Target, stage: PhasePlan) -> in
         replicas=target.replicas,
         micro_batch=stage.micro_batch,
         accumulation=stage.accumulation,
-        image_bytes=phase_model.canvas.image_bytes,
+        image_bytes=phase_model.sample_bytes,
+        decodes=phase_model.features is None,
         taken_bytes=0,
     )
     host_bytes = target.replicas * (target.process_bytes + stage.predicted_bytes * target.shares_host_memory)
@@ -104,6 +108,7 @@ def closest_phase(phase_model: PhaseModel, target: Target, budget: int) -> Phase
         tracer, smaller = PhaseTracer(phase_model, target, sizes[0]), sizes[1:]
         policy, cost = CheckpointPolicy(), tracer.plain
         may_recompute = not phase_model.recipe.train.int8_activations and (not smaller or sizes[0] == native)
+        may_recompute = may_recompute and phase_model.features is None
         if cost.peak_bytes > tensor_budget and may_recompute:
             policy, cost = tracer.within(tensor_budget)
         if may_recompute:
@@ -122,6 +127,11 @@ def closest_phase(phase_model: PhaseModel, target: Target, budget: int) -> Phase
         sizes = [size for size in smaller if size * per_sample <= tensor_budget - tracer.resident.weights] or smaller[
             -1:
         ]
+    fill_batch = 0
+    if phase_model.features:
+        backbone, held = phase_model.features.backbone, tracer.resident.total
+        fill_batch = images_a_pass(backbone, phase_model.recipe.train.image_size, target, tensor_budget - held)
+        cost = replace(cost, peak_bytes=max(cost.peak_bytes, held + fill_batch * backbone.working_bytes))
     return PhasePlan(
         micro_batch=tracer.micro_batch,
         accumulation=tracer.accumulation,
@@ -134,6 +144,7 @@ def closest_phase(phase_model: PhaseModel, target: Target, budget: int) -> Phase
         extra_compute=round(cost.work / tracer.plain.work - 1, 3),
         policy=policy,
         pass_work=round(cost.work),
+        fill_batch=fill_batch,
         **demanded(phase_model, target, tracer.micro_batch, recomputes=policy != CheckpointPolicy()),
     )
 
@@ -155,6 +166,8 @@ def _micro_batches(phase_model: PhaseModel, target: Target) -> list[int]:
     layout, (height, width) = phase_model.layout(target.replicas), phase_model.recipe.train.image_size
     sizes = layout.micro_batches(phase_model.recipe.hardware.micro_batch)
     largest = layout.norm_batch or _FULL_PASS_PIXELS // (height * width * phase_model.canvas.views)
+    if features := phase_model.features:
+        largest = layout.norm_batch or features.samples_a_pass(features.views)
     return [size for size in reversed(sizes) if size <= largest] or sizes[:1]
 
 

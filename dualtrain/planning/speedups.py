@@ -35,6 +35,8 @@ def obstacle(
     speedup: Speedup, phase_model: PhaseModel, target: Target, micro_batch: int, recomputes: bool = False
 ) -> str | None:
     traits = target.traits
+    if phase_model.features:
+        return "only the head runs, over cached features"
     if speedup is COMPILE:
         if not traits.compiles:
             return "XLA compiles every step anyway" if traits.lazy else f"{target.name} is below compute capability 7"

@@ -56,3 +56,8 @@ class Augment(Section):
     @property
     def mixes(self) -> bool:
         return bool(self.mixup or self.cutmix)
+
+    @property
+    def endless(self) -> list[str]:
+        """The keys that are set, other than the two that give an image only a few orientations."""
+        return [key for key in self.model_dump(exclude_defaults=True) if key not in ("flip", "quarter_turns")]

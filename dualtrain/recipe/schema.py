@@ -18,6 +18,7 @@ from dualtrain.recipe.values import (
     Columns,
     CountOrAuto,
     DeviceMemory,
+    DiskRoom,
     Duration,
     Freeze,
     HostMemory,
@@ -106,9 +107,10 @@ class Views(Section):
         [], description="Images that share these columns form one sample, such as `[patient_id, side]`."
     )
     count: int = chosen(16, "The most images of a sample that a step takes.", ge=1, le=MAX_VIEWS)
-    pick: Literal["first", "random", "even"] = Field(
+    pick: Literal["first", "random", "even", "all"] = Field(
         "random",
-        description="[Which of them](instruments.md#bags): `random` anew each time, `even`ly spaced, or the `first`.",
+        description="[Which of them](instruments.md#bags): `random` anew each time, `even`ly spaced, or the `first`. "
+        "Over [cached features](features.md#whole-bags), `all` takes the whole bag.",
     )
     score: Literal["auto", "all", "count"] = Field(
         "auto", description="How many are validated and predicted on. `auto` is `count` with `pick: first`, else `all`."
@@ -391,7 +393,14 @@ class Hardware(Section):
         "auto", description="Reads under way at once, per replica. `auto` is 32 over a network."
     )
     cache: Size | None = Field(None, description="Keep up to this much of the data on a local disk, such as `20GB`.")
-    cache_dir: Name = Field("~/.cache/dualtrain", description="For that cache, indexes, compiled code and remote runs.")
+    feature_cache: DiskRoom = Field(
+        "auto",
+        description="The room for a frozen backbone's [cached features](features.md), such as `50GB`, or `off`. "
+        "`auto` is half of the disk's free space.",
+    )
+    cache_dir: Name = Field(
+        "~/.cache/dualtrain", description="For both caches, indexes, compiled code and remote runs."
+    )
 
 
 class Run(Section):
@@ -440,6 +449,13 @@ class Recipe(Section):
             names += [("augmentation", name) for name in augment.custom]
             names += [("transform", name) for name in augment.transforms]
         return names
+
+    @property
+    def freezes_backbone(self) -> bool:
+        """Whether it says that no stage trains the backbone."""
+        return (
+            all(stage.train.freeze == "backbone" for stage in self.stage_recipes()) and not self.train.unfreeze_epochs
+        )
 
     def stage_recipes(self) -> list["Recipe"]:
         """Each stage as a recipe without stages. The last describes the finished model."""

@@ -189,6 +189,7 @@ Freeze = Annotated[
     int | float | Literal["backbone"] | list[str], BeforeValidator(_freeze), _written_as("number", "string", "array")
 ]
 Size = Annotated[str, _size_or()]
+DiskRoom = Annotated[str, _size_or("auto", "off")]
 HostMemory = Annotated[str, _size_or("auto")]
 DeviceMemory = Annotated[str, _size_or("auto", "min")]
 Duration = Annotated[str, AfterValidator(_duration)]

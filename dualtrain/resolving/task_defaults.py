@@ -81,11 +81,24 @@ def choose_views(draft: Draft, images: Dataset) -> None:
             owners = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
         largest = int(np.bincount(owners).max())
         reason = f"A sample has up to {largest:,} images. A step draws this many, and validation takes all."
-        if draft.recipe.model.view_pool == "gru":
+        if images.packing.makes_bags and largest > usual and _suits_whole_bags(draft):
+            reason = f"A sample has up to {largest:,} images, and the backbone takes this many at a time."
+            draft.choose(
+                "data.views.pick", "all", "Over a frozen backbone's cached features, a step takes all of them."
+            )
+        elif draft.recipe.model.view_pool == "gru":
             usual, reason = MAX_VIEWS, f"A sample has up to {largest:,} images, and a GRU should see them without gaps."
         draft.choose("data.views.count", int(np.clip(largest, 2, usual)), reason)
         if images.packing.makes_bags and draft.leaves_out("model.view_pool"):
             draft.choose("model.view_pool", "attention", "A few of a sample's images may hold the answer.")
+
+
+def _suits_whole_bags(draft: Draft) -> bool:
+    recipe = draft.recipe
+    varies = recipe.model.drop_path or any(stage.augment.endless for stage in recipe.stage_recipes())
+    return (
+        recipe.freezes_backbone and not varies and all(map(draft.leaves_out, ("data.views.pick", "data.views.score")))
+    )
 
 
 def choose_task(draft: Draft, dataset: Dataset) -> None:

@@ -106,6 +106,7 @@ def choose_fine_tuning(draft: Draft) -> None:
         draft.leaves_out("augment.crop_scale")
         and task_type(recipe.task.kind).survives_cropping
         and recipe.data.fit != "tile"
+        and not recipe.freezes_backbone  # Crops would rule out the feature cache.
     ):
         reason = "Mild crops only. Mirroring or recolouring may change a label, so set those keys where it can't."
         draft.choose("augment.crop_scale", (0.8, 1.0), reason)

@@ -17,7 +17,7 @@ from dualtrain.errors import UserError
 IDLE_SECONDS = 600
 """A data set that nobody has read for this long gives way to another."""
 _RECHECK_SECONDS = 10
-_SPARE_DISK_BYTES = 10**9
+SPARE_DISK_BYTES = 10**9
 _BLOCK_BYTES = 4096
 _LEDGER = "bytes"
 
@@ -89,7 +89,7 @@ class DiskCache:
                 del held[folder]
         if sum(held.values()) + size > self._limit_bytes:
             return False
-        if shutil.disk_usage(self._root).free < size + _SPARE_DISK_BYTES:
+        if shutil.disk_usage(self._root).free < size + SPARE_DISK_BYTES:
             raise OSError("the disk is nearly full")
         self._folder.mkdir(exist_ok=True)
         (self._folder / _LEDGER).write_text(str(held.get(self._folder, 0) + size))

@@ -48,10 +48,12 @@ def plan_loader(
     taken_bytes: int,
     distant: bool = False,
     cores: int | None = None,
+    decodes: bool = True,
 ) -> LoaderPlan:
     """Workers and prefetch for each of a machine's `replicas`, in the budget beyond `taken_bytes`.
 
-    They share the `cores`, which are by default those of this process.
+    They share the `cores`, which are by default those of this process. Cached features are only copied, by a
+    loader that `decodes` nothing.
     """
     budget, reads = host_budget_bytes(hardware), concurrent_reads(hardware, distant)
 
@@ -66,6 +68,8 @@ def plan_loader(
     cores = cores or usable_cores()
     workers = min(16, max(1, cores // replicas)) if hardware.workers == "auto" else hardware.workers
     prefetch = max(2, min(accumulation, 8), -(-max(2 * workers, reads) // micro_batch))
+    if not decodes:
+        workers, prefetch, reads = 1, 2, 0
     room = (SHED_AT * budget - taken_bytes) / 2  # The other half is for compilers and checkpoints.
     while plan(workers, prefetch).host_bytes > room and prefetch > 1:
         prefetch -= 1

@@ -65,6 +65,8 @@ class FittedStep:
         self._phase_model, self._state, self._backend, self._target = phase_model, state, backend, target
         self._budget, self._replanned = budget_bytes(phase_model.recipe.hardware, target), replanned
         self._scoring_batch: int | None = None
+        if features := phase_model.features:
+            self._scoring_batch = min(plan.micro_batch, features.samples_a_pass(features.scored_views))
         self._counted_peak: int | None = None
         set_frozen(state.model, phase_model.frozen)
         self._undo: Callable[[], None] = lambda: None

@@ -47,7 +47,8 @@ class Folds:
     @classmethod
     def prepare(cls, resolved: Resolved, plugins: tuple[Path, ...] = ()) -> "Folds":
         recipes = fold_recipes(resolved.recipe, resolved.dataset)
-        return cls(resolved.recipe, [Job.prepare(replace(resolved, recipe=each), plugins) for each in recipes])
+        jobs = [Job.prepare(replace(resolved, recipe=each), plugins, len(recipes)) for each in recipes]
+        return cls(resolved.recipe, jobs)
 
     @property
     def warnings(self) -> list[str]:

@@ -15,6 +15,7 @@ from dualtrain.errors import UserError
 from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.tiles import epoch_rows
+from dualtrain.planning.feature_plan import Workload, with_cached_features
 from dualtrain.planning.phase_model import PhaseModel, examine_phases
 from dualtrain.planning.task_trial import try_task
 from dualtrain.plugins import KEYS, Kind, code_of, registered, unused_entries
@@ -49,7 +50,8 @@ class Job:
 
     @classmethod
     @returnable_tables()
-    def prepare(cls, given: Recipe | Resolved, plugins: tuple[Path, ...] = ()) -> "Job":
+    def prepare(cls, given: Recipe | Resolved, plugins: tuple[Path, ...] = (), runs: int = 1) -> "Job":
+        """So many `runs` like this one, itself included, share their cached features."""
         job = cls.of_data(given)
         recipe = job.recipe
         if not job.resolved.continues:
@@ -60,6 +62,8 @@ class Job:
         phase_models = examine_phases(recipe, labels.encoding, lambda stage: Canvas.holding(shapes, Cropping.of(stage)))
         if registered("task", recipe.task.kind):
             try_task(phase_models[-1], labels)
+        workload = Workload.of(shapes, labels.training, labels.validation, runs)
+        phase_models = with_cached_features(recipe, phase_models, workload)
         job.schedule.try_out()
         if (names := phase_models[0].survey.in_eval_mode) and not job.resolved.continues:
             raise UserError(

@@ -52,7 +52,8 @@ class Loop:
             self._save()
         while not (self._is_finished() or self._stop_reason()):
             step = progress.step
-            self._enter_phase(self.schedule.phase_at(step))
+            if not self._enter_phase(self.schedule.phase_at(step)):
+                break
             result = phases.step(partial(phases.prefetcher.step, step), self.schedule.pace(step), self.flags.own)
             if not self._log(result):
                 continue  # A lazy device is read only now and then, and nothing is decided in between.
@@ -66,9 +67,8 @@ class Loop:
 
     def validate(self) -> bool:
         """Validate the current weights. Return False if the run is to stop instead."""
-        if self.flags.reason:
+        if self.flags.reason or not self._enter_phase(self.schedule.phase_at(self.state.progress.step - 1)):
             return False
-        self._enter_phase(self.schedule.phase_at(self.state.progress.step - 1))
         average = self.state.average
         with self.monitor.timing("validation"), average.applied(self.backend) if average else nullcontext():
             self.validation = None  # So that the host never holds two galleries.
@@ -76,11 +76,16 @@ class Loop:
             release_memory()
         return self.validation is not None
 
-    def _enter_phase(self, index: int) -> None:
+    def _enter_phase(self, index: int) -> bool:
+        """Set up a phase and cache its features. Return False if the run is to stop instead."""
         if index != self.phases.index:
             with self.monitor.timing("set-up"):
                 self.phases.enter(index)
             self.monitor.log_phase(self.phases.step.plan)
+        if self.phases.lacks_features:
+            with self.monitor.timing("caching features"):
+                self.phases.fill_cache(self.flags.own, self._should_stop)
+        return not self.phases.lacks_features
 
     def _log(self, result: StepResult) -> bool:
         """Whether the step's numbers were read from the device."""

@@ -1,20 +1,25 @@
 """What is built anew for each phase: the step under its plan, the loader and the feed. All are planned at the start."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from dualtrain.backends.exchange import gather_json, on_writer, on_writer_at_length
 from dualtrain.backends.protocol import Backend
-from dualtrain.console import warn
+from dualtrain.console import say, warn
 from dualtrain.errors import RunError, Shortage, UserError, one_line
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import TrainingRequests
 from dualtrain.loading.sampler import SampleOrder, Share, balanced_frequencies
+from dualtrain.planning.feature_cache import FeatureCache, backbone_key
+from dualtrain.planning.feature_plan import describe_cache, without_cache
 from dualtrain.planning.plan import PhasePlan, saved_phases
 from dualtrain.planning.plan_cache import versions
 from dualtrain.planning.planner import budget_bytes, choose_phases, whole_plan
@@ -43,6 +48,8 @@ class Phases:
     def __init__(self, job: Job, state: State, backend: Backend, machine: Machine, folder: RunFolder | None) -> None:
         self._job, self._state, self._backend, self._machine, self._folder = job, state, backend, machine, folder
         self._target = agreed_target(backend)
+        self._caches: dict[int, FeatureCache] = {}
+        self._reserve_caches()
         plans = on_writer(backend, lambda: [plan.to_json() for plan in self._first_plans()])
         self.plans = list(map(PhasePlan.from_json, plans))
         self.index: int | None = None
@@ -110,7 +117,7 @@ class Phases:
         job, phase_model, self._latest = self._job, self._job.phase_models[index], index
         if self.index is not None:
             self._earlier_peak = self.peak_bytes() or 0
-            self.close()
+            self._leave()
             self.step.close()
             del self.step, self.loader, self.prefetcher
             release_settled()
@@ -120,15 +127,20 @@ class Phases:
         release_memory()
         self._loading = self._loading or self._plan_loaders()
         loading, requests = self._loading[index], training_requests(job, index)
-        self.loader = Loader(
-            job.dataset,
-            requests.cropping,
-            workers=loading.workers,
-            prefetch=0 if self._sheds else loading.prefetch,
-            allocate=self._backend.staging,
-            warn=warn,
-            reads=loading.reads,
-        )
+        if index in self._caches:
+            self.loader = self._caches[index].loader(requests.cropping)
+        else:
+            self.loader = Loader(
+                job.dataset,
+                requests.cropping,
+                workers=loading.workers,
+                prefetch=0 if self._sheds else loading.prefetch,
+                allocate=self._backend.staging,
+                warn=warn,
+                reads=loading.reads,
+            )
+        if self._backend.rank == 0 and (line := describe_cache(phase_model, self._backend.traits)):
+            say(line)
         requests.order.batch(max(self._state.progress.step, job.schedule.starts[index]))
         return_pages()  # Shuffling takes several times the order's own size.
         self.prefetcher, self.index = (
@@ -136,6 +148,16 @@ class Phases:
             index,
         )
         return True
+
+    @property
+    def lacks_features(self) -> bool:
+        """Whether the current phase must `fill_cache` before it takes a step."""
+        return self.index in self._caches and not self._caches[self.index].is_filled
+
+    def fill_cache(self, flags: Callable[[], list[float]], should_stop: Callable[[Sequence[float]], bool]) -> None:
+        assert self.index is not None
+        recipe, size = self._job.phase_models[self.index].recipe, self.plans[self.index].fill_batch
+        self._caches[self.index].fill(self._state.model, recipe, size, flags, should_stop)
 
     def shed_prefetch(self) -> None:
         self.loader.prefetch, self._sheds = 0, True
@@ -149,10 +171,32 @@ class Phases:
             write_json(self._folder.plan_file, whole_plan(self._job.phase_models, self._target, self.plans).to_json())
 
     def close(self) -> None:
+        self._leave()
+        for cache in self._caches.values():
+            cache.close()
+
+    def _leave(self) -> None:
         if self.index is not None:
             self.prefetcher.close()
             self.loader.close()
         self.index = None
+
+    def _reserve_caches(self) -> None:
+        """A phase that is still to come, and whose features find no room, takes pixels instead."""
+        job, backend, phase_models = self._job, self._backend, list(self._job.phase_models)
+        training, first = job.labels.training, job.schedule.phase_at(max(0, self._state.progress.step - 1))
+        for index, phase_model in enumerate(job.phase_models):
+            if (features := phase_model.features) is None or index < first:
+                continue
+            # No phase before this one trains the backbone, so it has its weights already.
+            key = backbone_key(self._state.model, phase_model.recipe, features.backbone, backend.traits.precision)
+            samples = dict.fromkeys(features.orientations, training) | {0: np.append(training, job.labels.validation)}
+            cache = FeatureCache(key, features.backbone.shape, job.dataset, samples, job.recipe.hardware, backend)
+            if reason := cache.reserve():
+                phase_models[index] = without_cache(phase_model, reason)
+            else:
+                self._caches[index] = cache
+        self._job = replace(job, phase_models=phase_models)
 
     def _replanned(self, index: int) -> Callable[[PhasePlan], None]:
         def keep(plan: PhasePlan) -> None:
@@ -169,7 +213,9 @@ class Phases:
         if saved and any(plan.trial and plan.trial.get("versions") != versions() for plan in saved):
             saved = None  # Other code would run than was tried.
         phase_models = self._job.phase_models
-        plans = saved if saved and len(saved) == len(phase_models) else choose_phases(phase_models, self._target)
+        if saved and [plan.fill_batch > 0 for plan in saved] != [each.features is not None for each in phase_models]:
+            saved = None
+        plans = saved or choose_phases(phase_models, self._target)
         for message in unmet_demands(phase_models, self._target, plans):
             warn(message)
         return plans
@@ -201,7 +247,8 @@ class Phases:
                 replicas=self._machine.replicas,
                 micro_batch=plan.micro_batch,
                 accumulation=plan.accumulation,
-                image_bytes=phase_model.canvas.image_bytes,
+                image_bytes=phase_model.sample_bytes,
+                decodes=phase_model.features is None,
                 taken_bytes=taken,
                 distant=self._job.dataset.is_distant,
                 cores=self._machine.cores,

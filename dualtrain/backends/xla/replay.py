@@ -80,6 +80,8 @@ class Replay:
         self._device = str(torch_xla.device())
         self._graph: _Graph | None = None
         self._shapes: list[Any] = []
+        self._others: dict[str, tuple[_Graph | None, int, int]] = {}
+        """For the other shapes that it was called with, such as a bag's few lengths: the graph and its counts."""
         self._fallbacks: list[str] = []
         self._calls = self._checked_at = self._unrecorded = 0
         self.is_lazy = not _can_replay()
@@ -88,7 +90,9 @@ class Replay:
         if self.is_lazy:
             return self._finished(self._function(*arguments))
         if (shapes := [(tensor.shape, tensor.dtype) for tensor in arguments]) != self._shapes:
-            self._graph, self._shapes = None, shapes  # The graph itself would check only their bytes.
+            self._others[repr(self._shapes)] = self._graph, self._calls, self._checked_at
+            self._graph, self._calls, self._checked_at = self._others.pop(repr(shapes), (None, 0, 0))
+            self._shapes = shapes  # The graph itself would check only their bytes.
         self._calls += 1
         seed, sources = xm.get_rng_state(self._device), [*self._state, *arguments]
         # Launching would wait for the graph before this one too, but with the GIL held.
