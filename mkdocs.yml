@@ -35,6 +35,7 @@ nav:
       - Pack images into shards: data.md
       - Cut out regions and patches: regions.md
       - Use channels, slices and slides: instruments.md
+      - Predict each slice of a CT series: scans.md
       - Read TFRecords, tars and buckets: sources.md
       - Split for validation: validation.md
       - Choose a task and its metrics: tasks.md

@@ -152,11 +152,16 @@ def test_head_ct(run_commands):
                 "RescaleIntercept": -1024,
             }
             write_dicom(Path("train" if scan < 32 else "test") / f"{scan}-{depth}.dcm", pixels, **tags)
-            rows += [{"image": f"{scan}-{depth}.dcm", "patient_id": scan, "bleed": scan % 2}] * (scan < 32)
+            rows += [{"image": f"{scan}-{depth}.dcm", "patient_id": scan, "bleed": scan % 2 * (depth > 0)}] * (
+                scan < 32
+            )
     write_table(Path("train.csv"), rows)
-    run_commands("head-ct.yaml", f"{BRIEF} train.epochs=12 data.views.count=3")
+    run_commands("head-ct.yaml", f"{BRIEF} train.epochs=8 train.lr=3e-3 data.views.count=3")
     assert [(row["id"], row["prediction"]) for row in read_table("predictions.csv")] == [
         (f"1.{n}", str(n % 2)) for n in range(32, 36)
+    ]
+    assert [(row["image"], row["prediction"]) for row in read_table("predictions.images.csv")] == [
+        (f"{n}-{depth}.dcm", str(n % 2 * (depth > 0))) for n in range(32, 36) for depth in range(3 + n % 4)
     ]
 
 

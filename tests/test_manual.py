@@ -17,6 +17,7 @@ import dualtrain
 from dualtrain.cli.main import app
 from dualtrain.recipe.schema import Recipe
 from tests.support.dicoms import write as write_dicom
+from tests.support.dicoms import write_series
 from tests.support.layouts import ROOT
 from tests.support.own_tasks import guide_plugin
 from tests.support.scans import mammogram, save_table
@@ -93,6 +94,9 @@ def test_each_command_works_or_says_what_it_needs(page, files, tmp_path, monkeyp
     for run in set(re.findall(r" (runs/(?:mine|small|breasts))", text)):
         if page.name != "README.md":
             dualtrain.train("recipe.yaml", {"run.dir": run})
+    if "slices.csv" in text:
+        write_series(Path("slices.csv"), Path("scans"), 10)
+        write_series(Path("new.csv"), Path("new-scans"), 1)
     if "model.name=" in text:
         recipe = yaml.safe_load(Path("recipe.yaml").read_text())
         del recipe["model"]["args"]
@@ -103,6 +107,10 @@ def test_each_command_works_or_says_what_it_needs(page, files, tmp_path, monkeyp
         if arguments == ["train", "lesions.yaml"]:
             pytest.importorskip("segmentation_models_pytorch")
             arguments += ["model.name=test_resnet", "model.pretrained=false", "train.epochs=1"]
+        if arguments == ["train", "scans.yaml"]:
+            written, shown = (yaml.safe_load(each) for each in (Path("scans.yaml").read_text(), *blocks(page, "yaml")))
+            assert all(written[name].keys() >= keys.keys() for name, keys in shown.items())
+            arguments += ["model.name=tiny_norm_net", "model.pretrained=false", "train.epochs=1", "run.report=false"]
         assert not app(arguments, standalone_mode=False), line
 
 

@@ -65,6 +65,8 @@ def predict(
         )
         what = "masks" if result.path and result.path.is_dir() else "rows"
         print(f"Wrote {result.samples} {what} to {result.path}.{filled}")
+        if result.images is not None:
+            print(f"Wrote {len(result.images)} rows, one for each image, to {result.images_path}.")
     if not fill_unreadable:
         remedy = "" if result.of_masks else " If every row needs one, add --fill-unreadable."
         fail_for_unreadable(result.unreadable, f"They have no prediction.{remedy}")

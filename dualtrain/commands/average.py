@@ -88,6 +88,7 @@ def _shared(run: TrainedRun) -> dict[str, object]:
         "data.fit": run.recipe.data.fit,
         "data.label": run.recipe.data.label,
         "task.auxiliary": [task.names for task in card.encoding.tasks[1:]],
+        "data.image_label": run.recipe.data.image_label,
         "data.inputs": [(each.column, each.categories) for each in card.encoding.inputs],
         "model.mean or model.std": (model.mean, model.std),
         "their images or labels": card.fingerprint,

@@ -173,6 +173,7 @@ def batches(
             for key, given in (
                 ("data.inputs", recipe.data.inputs),
                 ("data.weight", recipe.data.weight),
+                ("data.image_label", recipe.data.image_label),
                 ("task.auxiliary", recipe.task.auxiliary),
             )
             if given

@@ -16,8 +16,9 @@ from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
 from dualtrain.dataframes import Frame, Tabular
 from dualtrain.errors import RunError, UserError, quoted, suggest
+from dualtrain.inference.attention import Attention
 from dualtrain.inference.ensemble import Ensemble
-from dualtrain.inference.heat_maps import drawings
+from dualtrain.inference.heat_maps import drawings, is_slide_or_scan
 from dualtrain.inference.inputs import RawOptions
 from dualtrain.inference.job import InferenceJob
 from dualtrain.notebook_display import picture_html
@@ -25,6 +26,7 @@ from dualtrain.plugin_guard import naming_plugin_lines
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.reporting.heat import coloured
 from dualtrain.runs.blend_file import is_blend
+from dualtrain.runs.image_rows import by_row, image_rows
 from dualtrain.runs.predictions import write_table
 from dualtrain.runs.review import MISTAKES
 from dualtrain.runs.validated import own_data, stored_validation
@@ -33,7 +35,7 @@ from dualtrain.system.outputs import Written, check_output
 
 _INDEX, _COLUMNS = "heat-maps.csv", ("id", "image", "label", "score", "peak_x", "peak_y", "strength", "file")
 _TABLE, _PICTURE = "a table of heat maps", "a heat map"
-_KEPT_SIDE = 256
+_ATTENTION, _KEPT_SIDE = "attention.csv", 256
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class ExplainResult(Tabular):
     maps: list[HeatMap]
     unreadable: list[str] = field(default_factory=list)
     """The ids of the samples that could not be read, and have no map."""
+    attention: pa.Table | None = None
+    """The rows of attention.csv: each tile's or slice's weight in the pooling. None if no attention was drawn."""
 
     def _repr_html_(self) -> str:
         shown = [each for each in self.maps[:MISTAKES] if each.path.exists()]
@@ -101,6 +105,8 @@ def explain(
     folder = _folder(out, input, images, table)
     load_plugins(plugins)
     ensemble, backend = Ensemble.open(run), backend_apart(device, "fp32")
+    if is_slide_or_scan(ensemble.runs[0]):
+        check_output(f"{out}/{_ATTENTION}", _PICTURE, inputs=[input, table])
     if ensemble.settings.has_masks:
         raise UserError(f"{run} predicts masks, which need no heat map. Its report.html draws the worst of them.")
     names = ensemble.task.names
@@ -115,6 +121,7 @@ def explain(
         ranks = {sample: (rank, fold) for rank, (sample, fold) in enumerate(_worst(str(run), limit or MISTAKES))}
         ensembles = list(_by_fold(ensemble, ranks))
     written, maps, drawn = Written(folder), list[tuple[int, HeatMap]](), list[int]()
+    attention: list[pa.Table] = []
     try:
         with exact_as("fp32"):
             for inference_job in ensembles:
@@ -123,6 +130,9 @@ def explain(
                         ranks.get(each.sample, (each.sample,))[0],
                         inference_job.source.ids[each.sample].as_py(),
                     )
+                    if isinstance(each, Attention):
+                        attention.append(_saved_attention(each, ensemble, written, folder, rank + 1, sample))
+                        continue
                     for earlier in () if maps else written.files(_PICTURE):
                         written.remove(earlier, _PICTURE)
                     path = _free_name(folder, rank + 1, each.image)
@@ -144,9 +154,25 @@ def explain(
     ]
     result = ExplainResult(folder, [each for _, each in sorted(maps, key=lambda pair: pair[0])], unreadable)
     write_table(folder / _INDEX, result.to_arrow(), _TABLE)
+    if attention:
+        result = replace(result, attention=pa.concat_tables(attention))
+        write_table(folder / _ATTENTION, result.attention, _PICTURE)  # So the next call removes it with the pictures.
     if ensemble.runs[0].packing.roi and isinstance(ensembles[0].source, Dataset):
         tell([], ["Shards hold only the regions, so the maps are drawn on those. Raw images get them on the whole."])
     return result
+
+
+def _saved_attention(
+    attention: Attention, ensemble: Ensemble, written: Written, folder: Path, number: int, sample: str
+) -> pa.Table:
+    """Write its pictures, and return its rows."""
+    for picture in attention.pictures:
+        with written.replacing(_free_name(folder, number, sample, "attention"), _PICTURE) as partial:
+            picture.save(partial, "JPEG", quality=90)
+    rows = image_rows(ensemble.runs[0].packing, [sample], [attention.files])
+    return rows.append_column(
+        "attention", pa.array(by_row([attention.files], attention.weights[None]), from_pandas=True)
+    )
 
 
 def _worst(address: str, count: int) -> list[tuple[int, int]]:
@@ -181,9 +207,9 @@ def _folder(out: str | Path, input: str | Path | Frame | None, images: str | Pat
     return folder
 
 
-def _free_name(folder: Path, number: int, image: str) -> Path:
+def _free_name(folder: Path, number: int, image: str, kind: str = "heat") -> Path:
     stem = f"{number:04d}-" + re.sub(r"[^\w.-]+", "_", image.removesuffix(Path(image).suffix))[-50:]
-    names = (folder / f"{stem}{f'-{repeat}' * (repeat > 1)}.heat.jpg" for repeat in range(1, 10**9))
+    names = (folder / f"{stem}{f'-{repeat}' * (repeat > 1)}.{kind}.jpg" for repeat in range(1, 10**9))
     return next(path for path in names if not os.path.lexists(path))
 
 

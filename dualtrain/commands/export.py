@@ -165,7 +165,9 @@ def _check_heads(runs: list[TrainedRun]) -> None:
         pool, views = run.recipe.model.view_pool, run.recipe.data.views
         if run.card.views == 1:
             continue
-        if pool == "gru":
+        if run.encoding.image_task:
+            fault = "scores for each image of a bag, which an export does not give"
+        elif pool == "gru":
             fault = "a GRU, whose loop can't be exported for bags of any length"
         elif pool == "transformer" and run.packing.tiling:
             fault = "a transformer that needs each tile's coordinates, which an export does not take"
@@ -173,7 +175,7 @@ def _check_heads(runs: list[TrainedRun]) -> None:
             fault = "a transformer that is scored on a part of each bag, whose positions an export does not take"
         else:
             continue
-        raise UserError(f"{run.address} has {fault}. Use `dualtrain.load`, or train with another model.view_pool.")
+        raise UserError(f"{run.address} has {fault}. Use `dualtrain.load` or `predict` instead.")
 
 
 def _after_cutting(run: TrainedRun) -> TrainedRun:

@@ -66,6 +66,21 @@ class Predictor:
         """The images' features, as `embed` gives them. Those of several models stand side by side."""
         return np.hstack(self._outputs(images, table, features=True).values)
 
+    def image_scores(self, images: Iterable[Any], table: Columns = None) -> list[np.ndarray]:
+        """For a run with `data.image_label`: each bag's [images, `image_classes`], in the order of `predict`'s rows."""
+        if (task := self._ensemble.image_task()) is None:
+            raise UserError(f"{self._ensemble.runs[0].address} was trained without data.image_label.")
+        job = replace(self._job(images, table), image_task=task)
+        scores = self._run(job, False).images
+        assert scores is not None
+        counts = [sum(file.images for file in files) for files in job.files(self._backend)]
+        return [own[:count] for own, count in zip(scores, counts, strict=True)]
+
+    @property
+    def image_classes(self) -> list[str]:
+        """The columns of `image_scores`."""
+        return list(task.names) if (task := self._ensemble.image_task()) else []
+
     @cached_property
     def _galleries(self) -> list[Gallery]:
         return self._ensemble.galleries()
@@ -80,9 +95,11 @@ class Predictor:
         scores = ensemble.scores(self._outputs(images, table, ensemble.task.uses_gallery), self._galleries)
         return ensemble.task.predictions(ensemble.settings, [""] * len(scores), scores, cut)
 
-    @naming_plugin_lines()
     def _outputs(self, images: Iterable[Any], table: Columns, features: bool) -> Outputs:
-        inference_job = self._job(images, table)
+        return self._run(self._job(images, table), features)
+
+    @naming_plugin_lines()
+    def _run(self, inference_job: InferenceJob, features: bool) -> Outputs:
         with exact_as(self._backend.traits.precision):
             outputs = inference_job.outputs(self._hardware, self._backend, features, self._networks)
         if not outputs.readable.all():

@@ -26,6 +26,7 @@ from dualtrain.plugin_guard import naming_plugin_lines, with_plugins
 from dualtrain.plugins import Plugins, load_plugins
 from dualtrain.recipe.schema import Hardware
 from dualtrain.recipe.values import ImageSizeLike, listed
+from dualtrain.runs.image_rows import by_row, image_predictions, image_rows, images_file
 from dualtrain.runs.predictions import write_table
 from dualtrain.system.addresses import check_paths, check_tables
 from dualtrain.tasks.base import Gallery, Task
@@ -45,6 +46,10 @@ class PredictResult(Tabular):
     _rows: pa.Table = field(default_factory=NO_PREDICTIONS.to_arrow, repr=False, compare=False)
     of_masks: bool = field(default=False, repr=False)
     """Whether the runs predict masks."""
+    images: pa.Table | None = field(default=None, repr=False, compare=False)
+    """For runs with `data.image_label`, a row for each image of each bag."""
+    images_path: Path | None = field(default=None, repr=False)
+    """Where those were written: NAME.images.csv, beside NAME.csv."""
 
     def to_arrow(self) -> pa.Table:
         return self._rows
@@ -106,8 +111,10 @@ def predict(
     if gallery and not task.uses_gallery:
         raise UserError(f"--gallery does not apply to a {task.kind} run.")
     destination = None if out is None else predictions_file(out, [*listed(run), input, table, like, gallery])
+    if (image_task := ensemble.image_task()) and destination:
+        predictions_file(images_file(destination), [*listed(run), input, table, like, gallery])
     launcher = choose_launcher(hardware)
-    inference_job = ensemble.on(input, raw)
+    inference_job = replace(ensemble.on(input, raw), image_task=image_task)
     work = _Work(
         ensemble=ensemble,
         inference_job=inference_job,
@@ -166,7 +173,23 @@ class _Work:
         rows = self.like.filled(table, self.rows.chosen or [], self.sources) if self.like else table.to_arrow()
         if self.out is not None:
             on_writer(backend, partial(write_table, self.out, rows, PREDICTIONS, self.like is not None))
-        return PredictResult(self.out, len(rows), self.inference_job.unreadable(outputs.readable), rows)
+        result = PredictResult(self.out, len(rows), self.inference_job.unreadable(outputs.readable), rows)
+        if outputs.images is None:
+            return result
+        images, path = self._image_rows(outputs.images, outputs.readable, backend), self.out and images_file(self.out)
+        if path is not None:
+            on_writer(backend, partial(write_table, path, images, PREDICTIONS))
+        return replace(result, images=images, images_path=path)
+
+    def _image_rows(self, scores: np.ndarray, readable: np.ndarray, backend: Backend) -> pa.Table:
+        job, task = self.inference_job, self.inference_job.image_task
+        assert task is not None
+        bags = job.files(backend)
+        own = by_row(bags, np.where(readable[:, None, None], scores, np.nan))
+        if self.fills:
+            own[np.isnan(own).all(1)] = task.prior
+        rows = image_rows(self.ensemble.runs[0].packing, job.source.ids.to_pylist(), bags)
+        return image_predictions(task, rows, own)
 
     def _galleries(self, hardware: Hardware, backend: Backend) -> tuple[Task, list[Gallery]]:
         """With `--gallery`, the task's names are that one's identities."""

@@ -4,7 +4,8 @@ import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from operator import add
+from itertools import groupby
+from operator import add, itemgetter
 from typing import Any, cast
 
 import numpy as np
@@ -24,7 +25,7 @@ from dualtrain.data.source import IndexedSource
 from dualtrain.data.tables.cells import Columns
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
-from dualtrain.data.views import ViewTable, group_patches, group_views, with_bag
+from dualtrain.data.views import BagFile, ViewTable, group_patches, group_views, with_bag
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import ImageShapes, grid_of
@@ -210,6 +211,16 @@ class Dataset:
     def packed_values(self, name: str) -> set[str]:
         """The cells that a column had before `data.table` was joined."""
         return set(pc.unique(self._packed_column(name)).to_pylist())
+
+    def files_of(self, sample: int) -> list[BagFile]:
+        """In the order of the sample's images."""
+        row = np.array([sample]) if self.views is None else self.views.images[sample]
+        files, images = [], row[row >= 0]
+        for name, group in groupby(zip(self.image_ids.take(images).to_pylist(), images, strict=True), itemgetter(0)):
+            own = [self.locate(image) for _, image in group]
+            corners = [source.places[at, 1::-1].tolist() for source, at in own if source.places is not None]
+            files.append(BagFile(name, len(own), corners))
+        return files
 
     def read(self, index: int) -> bytes:
         return self.read_image(index if self.views is None else int(self.views.images.flat[index]))

@@ -14,6 +14,7 @@ from dualtrain.data.tables.numbers import MISSING_MARKS, is_numeric, number
 from dualtrain.errors import UserError, quoted, suggest
 from dualtrain.recipe.label_map import BLANK
 from dualtrain.recipe.schema import Data
+from dualtrain.recipe.values import listed
 
 _MAYBE_MISSING = ("na", "null", "?", "-", "--", "---", "\u2013", "\u2014")
 """These may also be names: of North America, say, or of a handwritten sign."""
@@ -55,13 +56,15 @@ class LabelCells:
         unknown = np.stack([self.unknown(name) for name in self.main], 1)
         return np.where(unknown, np.nan, values) if unknown.shape[1] in (1, values.shape[1]) else values
 
-    def idle_entries(self, columns: list[str]) -> Iterator[str]:
-        """`columns` are those of all targets."""
+    def idle_entries(self, columns: list[str], images: Columns | None = None) -> Iterator[str]:
+        """`columns` are those of all targets. `images` is the table of those in `data.image_label`."""
+        tables = dict.fromkeys(map(str.casefold, listed(self.data.image_label or [])), images)
         for key, value in self.data.label_map.items():
             if isinstance(value, dict) and key.casefold() not in map(str.casefold, columns):
                 raise UserError(f"data.label_map has a map for {key}, which is no label column.{suggest(key, columns)}")
             names, cells = ([key], list(value)) if isinstance(value, dict) else (self.main, [key])
-            present = {_form(text) for name in names for text in self.table.column(name).unique().to_pylist()}
+            own = [(tables.get(name.casefold()) or self.table).column(name) for name in names]
+            present = {_form(text) for column in own for text in column.unique().to_pylist()}
             if idle := [cell for cell in cells if _form(cell) not in present]:
                 yield f"data.label_map: no cell of {quoted(names, 3)} is {quoted(idle)}. Check its spelling."
 

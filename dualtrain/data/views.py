@@ -1,6 +1,7 @@
 """Which images form one sample: a file's patches, or the views that share some columns."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,16 @@ import pyarrow.compute as pc
 from dualtrain.errors import UserError
 from dualtrain.images.shapes import Bag, ImageShapes
 from dualtrain.recipe.schema import Views
+
+
+class BagFile(NamedTuple):
+    """One of the files of a sample."""
+
+    name: str
+    images: int
+    """How many it gave, which is 0 if it could not be read."""
+    corners: list[list[int]]
+    """Of a slide, each tile's x and y."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,8 @@ class ViewTable:
             values = " and ".join(map(repr, pc.unique(cells.take(images[images >= 0])).to_pylist()))
             raise UserError(
                 f"Column {name} differs between the views of {len(mixed)} samples: {self.ids[mixed[0]]} has {values}. "
-                "Give a sample's images one value, or add a column to data.views.by."
+                "Give a sample's images one value, or add a column to data.views.by. A label of each image goes in "
+                "data.image_label."
             )
         return cells.take(self.images[:, 0])
 

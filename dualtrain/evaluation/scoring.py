@@ -64,8 +64,14 @@ def score(
                 break
             if stops:
                 return None
-    table = np.concatenate([own for each in zip(*by_replica, strict=True) for own in each])[: len(samples)]
-    return Scores(table[:, first:], table[:, 1] > 0)
+    table = np.concatenate(equally_wide([own for each in zip(*by_replica, strict=True) for own in each]))
+    return Scores(table[: len(samples), first:], table[: len(samples), 1] > 0)
+
+
+def equally_wide(tables: list[np.ndarray]) -> list[np.ndarray]:
+    """With zeros after the narrower ones. Outputs for each image of a bag are as wide as its padded length."""
+    width = max(each.shape[1] for each in tables)
+    return [each if each.shape[1] == width else np.pad(each, ((0, 0), (0, width - each.shape[1]))) for each in tables]
 
 
 def passes_of(network: Callable[..., Tensor], backend: Backend, chunks: Iterator[tuple[Batch, Request]]) -> _Passes:

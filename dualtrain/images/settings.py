@@ -88,6 +88,11 @@ class Packing:
         return self.frames or self.tiling is not None
 
     @property
+    def splits_files(self) -> bool:
+        """Whether a file may give several images: frames, tiles or patches."""
+        return self.makes_bags or bool(self.roi and (self.roi.patches or 1) > 1)
+
+    @property
     def extensions(self) -> tuple[str, ...]:
         """The extensions of the files that are meant, in a folder that also holds previews."""
         return (*SLIDE_EXTENSIONS, ".tif", ".tiff", ".dcm") if self.tiling else ()

@@ -21,7 +21,7 @@ from dualtrain.runs.gallery import read_gallery
 from dualtrain.runs.reading import begun_runs
 from dualtrain.system.addresses import check_paths
 from dualtrain.tasks.base import Gallery, Task
-from dualtrain.tasks.vector import vector_task
+from dualtrain.tasks.vector import VectorTask, vector_task
 
 Runs = str | Path | Sequence[str | Path]
 
@@ -65,6 +65,17 @@ class Ensemble:
     @property
     def task(self) -> Task:
         return self.runs[0].encoding.main
+
+    def image_task(self) -> VectorTask | None:
+        """That of `data.image_label`, on which the runs must agree."""
+        first = self.runs[0].encoding.image_task
+        for run in self.runs[1:]:
+            own = run.encoding.image_task
+            if not (own.predicts_as(first) if own and first else own is first):
+                raise UserError(
+                    f"{run.address} has another data.image_label than {self.runs[0].address}: leave one out."
+                )
+        return first
 
     def on(self, input: str | Path | Frame | Dataset, options: RawOptions) -> InferenceJob:
         return replace(InferenceJob.on(self.runs, input, options, self.flips), teams=self.teams)

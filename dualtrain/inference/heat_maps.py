@@ -12,9 +12,11 @@ from PIL import Image
 
 from dualtrain.backends.protocol import Backend
 from dualtrain.images.false_colour import in_colour, stretched
+from dualtrain.inference.attention import Attention, along_the_scan, over_slides
 from dualtrain.inference.job import InferenceJob, loader_for
 from dualtrain.inference.originals import PICTURE_SIDE, Original, stored_originals
 from dualtrain.inference.raw import RawSamples
+from dualtrain.inference.trained import Member
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.loader import Loader, Request
 from dualtrain.loading.requests import scoring_requests
@@ -43,8 +45,11 @@ class Drawing:
     """x and y, in the pixels of the image as it came."""
 
 
-def drawings(inference_job: InferenceJob, name: int | None, backend: Backend) -> Iterator[Drawing]:
-    """The mean of the members, which are folds of one run. Unreadable samples are left out."""
+def drawings(inference_job: InferenceJob, name: int | None, backend: Backend) -> Iterator[Drawing | Attention]:
+    """The mean of the members, which are folds of one run. Unreadable samples are left out.
+
+    A slide's or a scan's drawings are followed by its attention.
+    """
     (group,), members = inference_job.groups, list(inference_job.members)
     task, source = vector_task(members[0].encoding.main, "explain"), group.source
     networks = [member.network(backend) for member in members]
@@ -76,11 +81,25 @@ def drawings(inference_job: InferenceJob, name: int | None, backend: Backend) ->
             score = (mean if task.uses_gallery else task.scores([mean], []))[0, found[0].name]
             seen = dict(zip(windows, zip(windows.values(), *(each.maps for each in found), strict=True), strict=True))
             views = map(seen.get, count())
+            slides: list[Original] = []
             originals = source.originals(sample) if isinstance(source, RawSamples) else stored_originals(source, sample)
+            if members[0].packing.tiling:
+                originals = iter(slides := list(originals))
             drawn = [(each.name, *done) for each in originals if (done := _drawn(each, views, is_data))]
             peak = max(heat.max() for _, _, heat, _ in drawn) or 1
             for image, picture, heat, place in drawn:
                 yield Drawing(sample, image, found[0].name, float(score), picture, heat / peak, place)
+            if found[0].attention is not None and is_slide_or_scan(members[0]):
+                files = source.files_of(sample)
+                weights = np.full(sum(file.images for file in files), np.nan, np.float32)
+                weights[list(windows)] = np.mean([each.attention for each in found if each.attention is not None], 0)
+                pictures = list(over_slides(slides, weights)) or [along_the_scan(weights)]
+                yield Attention(sample, files, weights, pictures)
+
+
+def is_slide_or_scan(member: Member) -> bool:
+    packing, recipe = member.packing, member.recipe
+    return bool(packing.makes_bags or packing.series or recipe.model.reads_order or recipe.data.image_label)
 
 
 def _windows(loader: Loader, request: Request, whole: bool) -> dict[int, np.ndarray]:

@@ -10,13 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import Backend
 from dualtrain.console import say, warn
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.inputs import encode_inputs
+from dualtrain.data.views import BagFile
 from dualtrain.dataframes import Frame
 from dualtrain.errors import RunError, UserError
-from dualtrain.evaluation.scoring import score
+from dualtrain.evaluation.scoring import equally_wide, score
 from dualtrain.inference.inputs import RawOptions, open_input
 from dualtrain.inference.raw import RawLoader, RawSamples
 from dualtrain.inference.trained import Member
@@ -29,7 +31,9 @@ from dualtrain.recipe.loading import check
 from dualtrain.recipe.schema import Hardware
 from dualtrain.system.cgroups import usable_cores
 from dualtrain.system.host_budget import concurrent_reads
+from dualtrain.tasks.image_labels import image_scores
 from dualtrain.tasks.objective import Objective, frozen_on
+from dualtrain.tasks.vector import VectorTask
 
 FLIPS: dict[str, list[tuple[int, ...]]] = {
     "none": [()],
@@ -54,6 +58,8 @@ class Outputs:
     """Each member's features, or each team's mean scores, as `Encoding.activate` gives them."""
     readable: np.ndarray
     original_sizes: Callable[[], np.ndarray] | None = None
+    images: np.ndarray | None = None
+    """The final scores of each image of each bag, [samples, views, names], if the job has an `image_task`."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,8 @@ class InferenceJob:
     teams: list[int]
     """For each member, from 0. A team's scores are averaged."""
     samples: np.ndarray
+    image_task: VectorTask | None = None
+    """With the first member's, each image of a bag is scored too."""
 
     @classmethod
     def on(
@@ -118,6 +126,13 @@ class InferenceJob:
         lost = [fault for source in sources for fault in source.faults]
         return [*self.source.ids.take(self.samples[~readable]).to_pylist(), *lost]
 
+    def files(self, backend: Backend) -> list[list[BagFile]]:
+        """Each sample's, after `outputs`. Only the replica that has read a raw file knows how many images it gave."""
+        if isinstance(self.source, Dataset):
+            return list(map(self.source.files_of, self.samples))
+        listed = {at: files for each in gather_json(backend, list(self.source.listed.items())) for at, files in each}
+        return [list(map(BagFile._make, listed[sample])) for sample in self.samples]
+
     def outputs(
         self, hardware: Hardware, backend: Backend, features: bool, loaded: Sequence[Network] | None = None
     ) -> Outputs:
@@ -133,13 +148,15 @@ class InferenceJob:
                 "These runs were trained on images that were packed in other ways. Predict with each alone."
             )
         sums: dict[int, np.ndarray] = {}
-        readable = np.ones(count, bool)
+        readable, of_images = np.ones(count, bool), []
         for group in self.groups:
             networks = [loaded[place] if loaded else self.members[place].network(backend) for place in group.places]
             own = [teams[place] for place in group.places]
             part = self._of_group(group, networks, own, hardware, backend, features)
             del networks
             readable &= part.readable
+            if self.image_task:
+                of_images.append(part.values.pop())
             for team, each in zip(dict.fromkeys(own), part.values, strict=True):
                 sums[team] = sums[team] + each if team in sums else each
         values = [sums[team] / teams.count(team) for team in sorted(sums)]
@@ -151,7 +168,10 @@ class InferenceJob:
                 f"The scores of {len(broken)} images, such as {example}, are not finite in "
                 f"{backend.traits.precision}, so nothing was written. Try --precision fp32."
             )
-        return Outputs(values, readable, lambda: self.source.original_sizes()[self.samples])
+        images = None
+        if self.image_task:
+            images = image_scores(self.image_task, np.sum(equally_wide(of_images), 0) / len(self.members))
+        return Outputs(values, readable, lambda: self.source.original_sizes()[self.samples], images)
 
     def _of_group(
         self,
@@ -162,7 +182,7 @@ class InferenceJob:
         backend: Backend,
         features: bool,
     ) -> Outputs:
-        """Each team's sum, in the order of their first members."""
+        """Each team's sum, in the order of their first members, and then with `image_task` the sum for the images."""
         members = [self.members[place] for place in group.places]
         widths: list[int] = []
         scale = self.members[0].encoding.main
@@ -186,7 +206,7 @@ class InferenceJob:
 
         def forward(batch: Batch, carried: Tensor | None = None) -> Tensor:
             results: dict[int, list[Tensor]] = {}
-            earlier, left = iter(() if carried is None else carried.split(carried_widths, 1)), []
+            earlier, left, of_images = iter(() if carried is None else carried.split(carried_widths, 1)), [], []
             for member, network, team, inputs in zip(
                 members, networks, teams, _own_inputs(batch, members), strict=True
             ):
@@ -198,11 +218,15 @@ class InferenceJob:
                     width = carried_width(network.model, group.source.shapes)
                     left += [each[:, :width] for each in outputs]
                     outputs = [each[:, width:] for each in outputs]
+                if self.image_task:
+                    activated = [member.encoding.activate_images(each, self.image_task) for each in outputs]
+                    of_images.append(torch.stack(activated).mean(0))
                 if not features:
                     outputs = [member.encoding.activate(each, scale) for each in outputs]
                 results.setdefault(team, []).append(torch.stack(outputs).mean(0))
-            widths[:] = [each[0].shape[1] for each in results.values()]
-            return torch.cat([*left, *(torch.stack(each).sum(0) for each in results.values())], 1)
+            sums = [torch.stack(each).sum(0) for each in (*results.values(), of_images) if each]
+            widths[:] = [each.shape[1] for each in sums]
+            return torch.cat([*left, *sums], 1)
 
         samples, micro_batch = self.samples, hardware.micro_batch
         if micro_batch == "auto":

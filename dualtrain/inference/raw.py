@@ -14,7 +14,7 @@ import pyarrow as pa
 from dualtrain.console import warn
 from dualtrain.data.indexed import DICOM_COLUMNS, find_column
 from dualtrain.data.lineage import Identities
-from dualtrain.data.views import ViewTable, group_views, with_bag
+from dualtrain.data.views import BagFile, ViewTable, group_views, with_bag
 from dualtrain.errors import UserError
 from dualtrain.images.codecs import PackedImage, fitted_shape, packed_shape
 from dualtrain.images.provenance import Provenance, provenance_of
@@ -81,6 +81,8 @@ class RawSamples:
         self.shapes = with_bag(ImageShapes(sizes, channels, headers.bits, tile_grid=grid), views)
         self._made: dict[int, list[Sequence[PackedImage]] | Exception] = {}
         """By sample, the images of each of its files."""
+        self.listed: dict[int, list[BagFile]] = {}
+        """The files of each sample that this process has cut."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cutter": None, "_packing": self._cutter.packing}
@@ -154,7 +156,12 @@ class RawSamples:
             except UnreadableImage as error:
                 files.append([])
                 faults.append(error)
-        described = [(image.shape, image.place) for images in files for image in images]
+        by_file = [[(image.shape, image.place) for image in images] for images in files]
+        self.listed[sample] = [
+            BagFile(self._samples.ids[file], len(own), [list(place[1::-1]) for _, place in own if place])
+            for file, own in zip(self._files[sample].tolist(), by_file, strict=False)
+        ]
+        described = [each for own in by_file for each in own]
         shapes = [(shape.height, shape.width) for shape, _ in described]
         if described and self.shapes.tile_grid is not None:
             self.shapes.tile_grid[sample, : len(described)] = grid_of(np.array([place for _, place in described]))
@@ -165,6 +172,9 @@ class RawSamples:
         kept = shapes or [(1, 1)]
         sizes[len(kept) :], sizes[: len(kept)] = 0, kept
         self._made[sample] = files if shapes else faults[0]
+
+    def files_of(self, sample: int) -> list[BagFile]:
+        return self.listed[sample]
 
     def release(self, sample: int) -> None:
         self._made.pop(sample, None)

@@ -11,6 +11,7 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.backends.selection import choose_launcher
 from dualtrain.console import tell
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.image_cells import ImageCells
 from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.tables.cells import Columns
 from dualtrain.dataframes import Frame
@@ -28,7 +29,8 @@ from dualtrain.runs.reading import begun_runs
 from dualtrain.runs.truth import cases_of
 from dualtrain.runs.validated import Scored, own_data, stored_fold
 from dualtrain.tasks.base import INPUT, LabelColumns
-from dualtrain.tasks.vector import VectorTask
+from dualtrain.tasks.image_labels import ImageLabels
+from dualtrain.tasks.vector import VectorTask, vector_task
 
 
 @dataclass(frozen=True)
@@ -80,16 +82,30 @@ def on_input(
         raise UserError("--input has no masks to compare with. Pack it with `dualtrain pack --masks`.")
     if label and len(label) != len(trained):
         raise UserError(f"--label names {len(label)} column(s), and {name} was trained on {', '.join(trained)}.")
-    if not label and len(trained) == 1 and not _has(source, trained[0]) and _has(source, "label"):
+    if (
+        not (label or recipe.data.labels_only_images)
+        and len(trained) == 1
+        and not _has(source, trained[0])
+        and _has(source, "label")
+    ):
         tell([], [f"--input has no column {trained[0]}, so the labels are taken from its column label."])
         label = ["label"]
     maps = _renamed(recipe.data.label_map, dict(zip(trained, label, strict=False)))
     subtasks = task.subtasks.values() if isinstance(task, VectorTask) else ()
     classes = {*task.names, *(name for _, subtask in subtasks for name in subtask.names)}
-    cells = LabelCells(source, recipe.data.model_copy(update={"label_map": maps}), label or trained, classes, True)
+    of_images = None
+    if recipe.data.labels_only_images:
+        if not isinstance(source, Dataset):
+            raise UserError(f"{name} has a label for each image, and those are read from shards. Pack --input first.")
+        of_images = ImageCells(source)
+    cells = LabelCells(
+        of_images or source, recipe.data.model_copy(update={"label_map": maps}), label or trained, classes, True
+    )
     masks = source.masks if isinstance(source, Dataset) else None
     truth = task.read_known(LabelColumns(cells, cells.main, INPUT, recipe.task, (), masks, source.original_sizes))
     truth = cells.masked(truth) if task.has_own_rows else truth
+    if of_images:
+        truth = ImageLabels(vector_task(task, "data.image_label"), of_images, truth).of_bags()
     samples = np.flatnonzero(~np.isnan(truth).all(1))
     if not len(samples):
         raise UserError(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dualtrain.data.image_cells import IMAGE_LABEL
 from dualtrain.data.randomness import Stream, random_bits
 from dualtrain.images.shapes import ImageShapes
 
@@ -21,6 +22,14 @@ def picked(lengths: np.ndarray, count: int, pick: str, place: tuple[int, int, np
 def chunk(lengths: np.ndarray, count: int, number: int) -> np.ndarray:
     views = number * count + np.arange(count)
     return np.where(views < lengths[:, None], views, -1)
+
+
+def targets_of(targets: dict[str, np.ndarray], views: np.ndarray) -> dict[str, np.ndarray]:
+    """The targets, with the labels of only these views in place of those of all."""
+    if IMAGE_LABEL not in targets:
+        return targets
+    labels = np.take_along_axis(targets[IMAGE_LABEL], views[..., None], 1)
+    return targets | {IMAGE_LABEL: np.where(views[..., None] >= 0, labels, np.nan)}
 
 
 def positions(shapes: ImageShapes, samples: np.ndarray, views: np.ndarray | None) -> np.ndarray:

@@ -93,7 +93,7 @@ class FeatureLoader(Loader):
             views = bags.chunk(lengths, next(each for each in padded_lengths(self._most_views) if each >= longest), 0)
         else:
             views = bags.picked(lengths, self.canvas.views, bag.pick, request.place)
-        yield replace(request, views=views)
+        yield replace(request, views=views, targets=bags.targets_of(request.targets, views))
 
     def _start(self, request: Request) -> tuple[Batch, list[Future[None]]]:
         sizes = self._sizes(request.samples, request.views) * request.wanted[:, None, None]

@@ -161,7 +161,8 @@ class Loader:
             )
             sizes = self._sizes(request.samples, views)
             windows = self.cropping.augmented(sizes, *request.place) if request.place else self.cropping.centred(sizes)
-            yield replace(request, windows=windows, views=views, last=number == chunks - 1)
+            targets = bags.targets_of(request.targets, views)
+            yield replace(request, windows=windows, views=views, targets=targets, last=number == chunks - 1)
 
     def _sizes(self, samples: np.ndarray, views: np.ndarray | None) -> np.ndarray:
         sizes = self.source.shapes.all_sizes

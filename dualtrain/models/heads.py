@@ -48,6 +48,8 @@ class ModelInterface(Protocol):
     @property
     def main_outputs(self) -> int: ...
     @property
+    def image_outputs(self) -> int: ...
+    @property
     def has_decoder(self) -> bool: ...
     @property
     def has_auxiliary_decoder(self) -> bool: ...
@@ -117,6 +119,9 @@ class TaskHead(nn.Module):
         if kind := _SEQUENCES.get(settings.view_pool):
             self.projection, self.sequence, features = nn.Linear(features, WIDTH), kind(), kind.width
         self._view_width = WIDTH if self.sequence else features
+        self.image_classifier = nn.Linear(features, encoding.image_outputs) if encoding.image_outputs else None
+        self._streams = self.sequence is None and self.image_classifier is None
+        """Whether a bag can be pooled chunk by chunk, with none of its images kept."""
         self.attention: nn.Module | None = None
         if settings.view_pool == "attention":
             # No last bias: a softmax ignores it.
@@ -142,27 +147,47 @@ class TaskHead(nn.Module):
 
     def features(self, backbone: Tensor, present: Tensor, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
         """`backbone` is [N * views, F], or with GeM [N * views, F, cells]. Without `positions`, the bags are whole."""
+        return self._of_bag(self._by_view(backbone, present), present, inputs, positions, features=True)
+
+    def logits(self, backbone: Tensor, present: Tensor, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Each sample's own, and with `data.image_label` then those of each of its views in turn."""
+        return self._of_bag(self._by_view(backbone, present), present, inputs, positions, features=False)
+
+    def attention_weights(self, backbone: Tensor, present: Tensor, positions: Tensor) -> Tensor | None:
+        """[N, views]. None if the pooling has no attention."""
+        if self.attention is None:
+            return None
         views = self._in_context(self._by_view(backbone, present), present, positions)
-        return self._of_pooled(self._over_views(views, present[..., None]), inputs)
+        return torch.where(present, self.attention(views)[..., 0], -1e30).softmax(1)
 
     def carried_width(self, views: int, longest: int) -> int:
         """What `with_chunk` carries for a bag of up to `longest` images, in chunks of `views`."""
-        if self.sequence is None:
+        if self._streams:
             return self._view_width + 2
         return 1 + -(-longest // views) * views * (self._view_width + 3)
 
     def with_chunk(
-        self, carried: Tensor, backbone: Tensor, present: Tensor, inputs: Tensor, positions: Tensor
+        self, carried: Tensor, backbone: Tensor, present: Tensor, inputs: Tensor, positions: Tensor, features: bool
     ) -> tuple[Tensor, Tensor]:
-        """Add a chunk of a bag to what the earlier ones left. Returns that, and the features of the bag so far."""
+        """Add a chunk of a bag to what the earlier ones left. Returns that, and the logits or features so far."""
         views = self._by_view(backbone, present)
-        if self.sequence is None:
+        if self._streams:
             carried = self._pooled_with(carried, views, present)
-            return carried, self._of_pooled(carried[:, :-2], inputs)
+            output = self._of_pooled(carried[:, :-2], inputs)
+            return carried, output if features else self(output)
         carried, bag = _appended(carried, torch.cat([views, positions, present[..., None].float()], 2))
-        present = with_first(bag[..., -1] > 0)
-        views = self._in_context(bag[..., :-3], present, bag[..., -3:-1])
-        return carried, self._of_pooled(self._over_views(views, present[..., None]), inputs)
+        return carried, self._of_bag(bag[..., :-3], with_first(bag[..., -1] > 0), inputs, bag[..., -3:-1], features)
+
+    def _of_bag(
+        self, views: Tensor, present: Tensor, inputs: Tensor, positions: Tensor | None, features: bool
+    ) -> Tensor:
+        views = self._in_context(views, present, positions)
+        output = self._of_pooled(self._over_views(views, present[..., None]), inputs)
+        if features:
+            return output
+        if self.image_classifier is None:
+            return self(output)
+        return torch.cat([self(output), self.image_classifier(self.dropout(views)).flatten(1)], 1)
 
     def _of_pooled(self, pooled: Tensor, inputs: Tensor) -> Tensor:
         pooled = self.dropout(pooled)

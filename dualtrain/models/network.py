@@ -66,8 +66,10 @@ class Network(nn.Module):
         output = images if batch.holds_features else self.backbone_features(images)
         head = task_head(self.model)
         assert head is not None
-        carried, output = head.with_chunk(carried, output, batch.sizes[..., 0] > 0, batch.inputs, batch.positions)
-        return torch.cat([carried, output if features else head(output)], 1)
+        carried, output = head.with_chunk(
+            carried, output, batch.sizes[..., 0] > 0, batch.inputs, batch.positions, features
+        )
+        return torch.cat([carried, output], 1)
 
     def outputs(self, images: Tensor, batch: Batch, features: bool = False) -> Tensor:
         inputs = blended(batch.inputs, batch) if self.training and self._recipe.augment.mixes else batch.inputs
@@ -182,5 +184,4 @@ def run_head(
     """All that follows `run_backbone`. `positions` are as in `Batch`, and are needed for tiles or a part of a bag."""
     if (head := task_head(model)) is None:
         return output.float()
-    output = head.features(output, with_first(present), inputs, positions)
-    return output if features else head(output)
+    return (head.features if features else head.logits)(output, with_first(present), inputs, positions)

@@ -56,6 +56,8 @@ class Saliency:
     logits: Tensor
     maps: list[np.ndarray]
     """For each view, stretched over the model's input. What speaks against the output is 0."""
+    attention: np.ndarray | None = None
+    """Each view's weight in the pooling, if that has attention."""
 
 
 def find_saliency(
@@ -68,7 +70,7 @@ def find_saliency(
     model = network.model.requires_grad_(False)
     blocks = [model.get_submodule(each) for each in find_blocks(model) if not each.startswith(TASK_HEAD)]
     with _hooked([(block, lambda *_: check()) for block in blocks]):
-        outputs, logits = _through_the_head(network, chunks)
+        outputs, logits, attention = _through_the_head(network, chunks)
         with torch.enable_grad():
             own, name = logits[0, : target.outputs], target.explained_name if name is None else name
             if name is None:
@@ -85,21 +87,24 @@ def find_saliency(
                 if len(shares) > _MOST_MAPS:
                     found = (found / found.max() if found.any() else found + 1) * shares[view]
                 maps.append(found)
-    return Saliency(name, logits.detach(), maps)
+    return Saliency(name, logits.detach(), maps, attention)
 
 
 def logits_of(network: Network, chunks: Chunks) -> Tensor:
     return _through_the_head(network, chunks)[1].detach()
 
 
-def _through_the_head(network: Network, chunks: Chunks) -> tuple[Tensor, Tensor]:
-    """Each view's output, and the logits that follow from those."""
+def _through_the_head(network: Network, chunks: Chunks) -> tuple[Tensor, Tensor, np.ndarray | None]:
+    """Each view's output, the logits that follow from those, and `Saliency.attention`."""
     with torch.no_grad():
         outputs = torch.cat([_backbone(network.model, image) for image in _each_view(network, chunks)])
     present, inputs = torch.ones(1, len(outputs), dtype=torch.bool, device=outputs.device), next(iter(chunks())).inputs
     positions = torch.cat([batch.positions for batch in chunks()], 1)[:, : len(outputs)]
+    head = task_head(network.model)
+    weights = head.attention_weights(outputs, present, positions) if head else None
     with torch.enable_grad():
-        return outputs, run_head(network.model, outputs.requires_grad_(), present, inputs, positions=positions)
+        logits = run_head(network.model, outputs.requires_grad_(), present, inputs, positions=positions)
+    return outputs, logits, None if weights is None else weights[0].detach().cpu().numpy()
 
 
 def _each_view(network: Network, chunks: Chunks) -> Iterator[Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.backends.protocol import Traits
+from dualtrain.data.image_cells import IMAGE_LABEL
 from dualtrain.errors import UserError
 from dualtrain.layers.blocks import is_users_code, reached_leaves
 from dualtrain.layers.norm import live_norms, regroup_norms
@@ -29,6 +30,7 @@ from dualtrain.planning.layout import Layout
 from dualtrain.plugins import bound, check_plugin
 from dualtrain.recipe.phases import phases
 from dualtrain.recipe.schema import SCHEDULES, Recipe
+from dualtrain.tasks.base import LABEL
 from dualtrain.tasks.encoding import Encoding
 from dualtrain.transforms.augment import check_augment_plugins
 
@@ -111,7 +113,7 @@ class PhaseModel:
         )
 
     def blank_batch(self, count: int, allocate: Allocate) -> Batch:
-        targets, inputs = self.encoding.target_shapes, self.encoding.input_width
+        targets, inputs = self.target_shapes((self.features or self.canvas).views), self.encoding.input_width
         if features := self.features:
             return empty_feature_batch(features.backbone.shape, count, features.views, allocate, targets, inputs)
         return empty_batch(self.canvas, count, allocate, targets, inputs, True)
@@ -120,6 +122,11 @@ class PhaseModel:
     def sample_bytes(self) -> int:
         """Of one sample in a batch."""
         return self.features.sample_bytes(self.features.views) if self.features else self.canvas.image_bytes
+
+    def target_shapes(self, views: int) -> dict[str, tuple[int, ...]]:
+        """Those of a sample of so many views."""
+        task = self.encoding.image_task
+        return self.encoding.target_shapes | ({IMAGE_LABEL: (views, *task.target_shapes[LABEL])} if task else {})
 
 
 def examine_phases(recipe: Recipe, encoding: Encoding, canvas_of: Callable[[Recipe], Canvas]) -> list[PhaseModel]:
@@ -186,7 +193,7 @@ def _logits(model: nn.Module, phase_model: PhaseModel, count: int) -> Tensor:
             f"{recipe.model.name} can't take train.image_size {list(recipe.train.image_size)} with "
             f"train.norm_batch {recipe.train.norm_group}: {type(error).__name__}: {error}. Change one of them.{staged}"
         ) from error
-    if logits.shape != (count, outputs) and not (
+    if logits.shape != (count, outputs + views * phase_model.encoding.image_outputs) and not (
         phase_model.encoding.has_decoder or phase_model.encoding.has_auxiliary_decoder
     ):
         raise UserError(

@@ -94,7 +94,8 @@ class PlanCache:
             _source(own_functions(recipe)),
             [phase_model.canvas, phase_model.sizes, phase_model.frozen, sorted(phase_model.stateless)],
             phase_model.features,
-            [encoding.input_width, encoding.target_shapes, [(task.kind, task.outputs) for task in encoding.tasks]],
+            [encoding.image_outputs, phase_model.target_shapes(1)],
+            [encoding.input_width, [(task.kind, task.outputs) for task in encoding.tasks]],
             [(model.settings, model.size) for each in encoding.main.teachers.values() for model in each.models],
             [target.name, target.replicas, target.traits],
         ]

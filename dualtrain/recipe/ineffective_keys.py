@@ -36,12 +36,14 @@ def ineffective_keys(recipe: Recipe) -> Iterator[str]:
     data, task, model, train = recipe.data, recipe.task, recipe.model, recipe.train
     augments = [stage.augment for stage in recipe.stage_recipes()]
     joins = task.kind in ("multilabel", "multitarget") or (task.kind == "regression" and isinstance(data.label, list))
-    joins |= any(each.kind == "multilabel" for each in task.auxiliary)
+    joins |= any(each.kind == "multilabel" for each in task.auxiliary) or task.image_kind == "multilabel"
     mixes = any(each.mixes and each.mix_chance for each in augments)
     last = recipe.stages[-1].epochs if recipe.stages else train.epochs
     reasons = [
         ("data.table_key", data.table is None, "there is no data.table"),
         ("task.separator", not joins and task.separator != " ", "the task is not multilabel"),
+        ("task.image_kind task.image_classes task.image_weight", not data.image_label, "there is no data.image_label"),
+        ("task.image_kind task.image_classes", data.labels_only_images, "data.label is the images' label"),
         ("task.new_label", task.kind != "retrieval", "the task is not retrieval"),
         ("model.decoder", not (task.has_masks or task.has_auxiliary_masks), "the task is not segmentation"),
         ("task.focal_gamma", task.loss != "focal", "task.loss is not focal"),

@@ -1,6 +1,6 @@
 """Every key of a recipe, with its default and its meaning."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationError, WrapValidator, model_validator
 
@@ -9,7 +9,7 @@ from dualtrain.plugins import Kind
 from dualtrain.recipe.augment import Augment as Augment
 from dualtrain.recipe.label_map import LabelMap
 from dualtrain.recipe.section import Section, chosen
-from dualtrain.recipe.task import TaskSection
+from dualtrain.recipe.task import TaskSection, VectorKind
 from dualtrain.recipe.values import (
     MAX_COUNT,
     MAX_SIDE,
@@ -149,6 +149,11 @@ class Data(Section):
     )
     views: Views | None = chosen(None, "Several images as one sample.")
     label: Columns = chosen("label", "The column that holds the class or value, or [several](tasks.md).")
+    image_label: Columns | None = Field(
+        None,
+        description="The column or columns with [a label for each image](scans.md#a-label-for-each-slice) of a bag. If "
+        "`label` names the same, each bag's label follows from its images'.",
+    )
     label_map: LabelMap = Field(
         {}, description="[What label cells stand for](tasks.md#uncertain-and-blank-labels), as in `{-1: 1, null: 0}`."
     )
@@ -176,6 +181,12 @@ class Data(Section):
         if stray := set(self.categorical) - set(self.inputs):
             raise ValueError(f"data.categorical names {min(stray)}, which is not in data.inputs")
         return self
+
+    @property
+    def labels_only_images(self) -> bool:
+        """Whether `label` is a label of each image, from which a bag's own follows."""
+        own, images = ([name.casefold() for name in listed(each or [])] for each in (self.label, self.image_label))
+        return own == images
 
     @property
     def masks_labels(self) -> bool:
@@ -230,6 +241,11 @@ class Model(Section):
     )
     decoder: Literal["unet", "fpn", "deeplabv3plus"] = Field("unet", description="The head that gives masks.")
     arcface: ArcFace | None = Field(None, description="Classify by angle, with a margin. `{}` takes the defaults.")
+
+    @property
+    def reads_order(self) -> bool:
+        """Whether the order of a sample's images changes the result."""
+        return self.view_pool in ("gru", "transformer")
 
     @model_validator(mode="before")
     @classmethod
@@ -498,9 +514,23 @@ class Recipe(Section):
             raise ValueError("pseudo_labels are soft, which suits neither retrieval nor model.arcface")
         if self.model.arcface and (kind not in ("multiclass", "retrieval") or isinstance(self.data.label, list)):
             raise ValueError("model.arcface needs one column of classes, and task.kind multiclass or retrieval")
+        if self.data.image_label and (key := self._unfit_for_image_labels(stages)):
+            raise ValueError(f"data.image_label does not go with {key}: remove one")
         if self.task.has_masks and (key := self._unfit_for_masks(stages)):
             raise ValueError(f"{key} does not apply to segmentation: remove it")
         return self
+
+    def _unfit_for_image_labels(self, stages: list["Recipe"]) -> str | None:
+        data, kind = self.data, self.task.kind
+        keys = {
+            f"task.kind={kind}": kind not in get_args(VectorKind)
+            and (data.labels_only_images or kind != "multitarget"),
+            "data.views.score=count or pick=first, which leave images out": data.views and not data.views.scores_all,
+            "masks in task.auxiliary": any(each.kind == "segmentation" for each in self.task.auxiliary),
+            "augment.mixup or cutmix": any(stage.augment.mixes for stage in stages),
+            "pseudo_labels": any(each.pseudo_labels for each in data.sources),
+        }
+        return next((key for key, value in keys.items() if value), None)
 
     def _unfit_for_masks(self, stages: list["Recipe"]) -> str | None:
         data, task, model = self.data, self.task, self.model

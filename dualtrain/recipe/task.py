@@ -12,6 +12,8 @@ from dualtrain.recipe.values import Arguments, Columns, Name, Named, NamedList, 
 
 TaskKind = Literal["multiclass", "binary", "multilabel", "multitarget", "regression", "retrieval", "segmentation"]
 """The `kind` of each task in the folders of dualtrain/tasks/. A plugin may register others."""
+VectorKind = Literal["multiclass", "binary", "multilabel", "regression"]
+"""The kinds that `data.image_label` can have."""
 ClassWeights = Annotated[
     Literal["balanced"] | dict[str, PositiveFloat] | None, expecting("balanced, or weights above 0 such as {cat: 2}")
 ]
@@ -60,6 +62,9 @@ class TaskSection(Section):
     focal_gamma: float = Field(2, ge=0, description="How much the focal loss discounts easy samples.")
     class_weights: ClassWeights = Field(None, description="`balanced`, or weights by class, such as `{1: 20}`.")
     auxiliary: list[Auxiliary] = Field([], description="More targets, which are learned but not predicted.")
+    image_kind: VectorKind = chosen("multiclass", "What `data.image_label` holds, if that is not `data.label`.")
+    image_classes: Classes = Field([], description="Its classes or labels, in their order.")
+    image_weight: float = Field(1, gt=0, description="A bag's mean loss over its images is multiplied by this.")
     metrics: NamedList = Field([], description="[Metrics](tasks.md#metrics) to report. The first decides what is best.")
     pool_by: NameList = Field([], description="Compute the metrics after pooling the samples that share these columns.")
     pool: Literal["mean", "max"] = Field("mean", description="How their scores become one.")

@@ -53,11 +53,12 @@ class Resolved:
 
 
 @returnable_tables()
-def resolve(recipe: Recipe, *, resumes: bool = False, learns: bool = True) -> Resolved:
+def resolve(recipe: Recipe, *, resumes: bool = False, learns: bool = True, finds_scans: bool = False) -> Resolved:
     """Fill in the keys that the recipe leaves out.
 
     With `resumes`, a run that has begun in `run.dir` or `run.resume_from` keeps the values that it stored. Without
-    `learns`, only the keys that shape the model's input are chosen, and the data need no labels.
+    `learns`, only the keys that shape the model's input are chosen, and the data need no labels. With `finds_scans`,
+    as for `init`, a series' slices become one sample.
     """
     if learns:
         check_declarations(recipe.task)
@@ -72,11 +73,14 @@ def resolve(recipe: Recipe, *, resumes: bool = False, learns: bool = True) -> Re
         _refuse_missing_parts(opened.images(draft.recipe))
         split_defaults.leave_out_test_set(draft, opened.images(draft.recipe))
         task_defaults.settle_table(draft, opened.images(draft.recipe))
+    if finds_scans:
+        task_defaults.choose_scans(draft, opened.images(draft.recipe))
     task_defaults.choose_views(draft, opened.images(draft.recipe))
     dataset = opened.samples(draft.recipe)
     training_defaults.choose_input(draft, dataset)
     if learns:
         task_defaults.choose_task(draft, dataset)
+        task_defaults.choose_image_task(draft, dataset)
         split_defaults.choose_validation(draft, dataset)
         training_defaults.choose_batch(draft, dataset)
         mask_defaults.choose_norm_batch(draft)

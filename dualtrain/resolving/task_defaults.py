@@ -7,6 +7,7 @@ import numpy as np
 from dualtrain.data.class_names import read_classes
 from dualtrain.data.containers.foreign import ForeignSet
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.image_cells import ImageCells
 from dualtrain.data.label_cells import LabelCells
 from dualtrain.data.tables.cells import categories
 from dualtrain.errors import UserError, quoted
@@ -42,6 +43,9 @@ def choose_label(draft: Draft, images: Dataset) -> None:
     label = next((folded[name] for name in _LABELS if name in folded), None)
     if not draft.leaves_out("data.label") or "label" in folded:
         return
+    if label is None and recipe.data.image_label:
+        draft.choose("data.label", recipe.data.image_label, "Only the images have labels. A bag's follows from theirs.")
+        return
     if label is None:
         known = f"Its columns are {', '.join(images.columns)}." if images.columns else "It holds images only."
         raise UserError(
@@ -69,6 +73,24 @@ def settle_table(draft: Draft, images: Dataset) -> None:
             "and `keep` gives them their packed cells, and blanks in the table's new columns."
         )
     draft.choose("data.table_missing", "keep", reason)
+
+
+def choose_scans(draft: Draft, images: Dataset) -> None:
+    """Make a sample of each series, give scans a head that knows their order, and notice a label of each slice."""
+    label = draft.recipe.data.label
+    if not isinstance(label, str) or draft.recipe.task.has_masks:
+        return
+    if images.packing.series and len(np.unique(series := categories(images.image_column("series"))[1])) < len(series):
+        draft.choose("data.views.by", ["series"], "The slices of a series are one sample.")
+        pairs = np.stack([series, read_classes(images.image_column(label))[1]], 1)
+        of_slices = len(np.unique(pairs, axis=0)) > len(np.unique(series))
+    elif images.packing.frames:
+        of_slices = ImageCells(images).holds_lists(label)
+    else:
+        return
+    draft.choose("model.view_pool", "transformer", "It is told each slice's position in its scan.")
+    if of_slices:
+        draft.choose("data.image_label", label, "Each slice has a label of its own, and a scan's follows from those.")
 
 
 def choose_views(draft: Draft, images: Dataset) -> None:
@@ -105,7 +127,8 @@ def choose_task(draft: Draft, dataset: Dataset) -> None:
     recipe = draft.recipe
     if not isinstance(label := recipe.data.label, str) or not issubclass(task_type(recipe.task.kind), VectorTask):
         return
-    cells = LabelCells(dataset.label_columns, recipe.data, [label], recipe.task.classes).column(label)
+    table = ImageCells(dataset) if recipe.data.labels_only_images else dataset.label_columns
+    cells = LabelCells(table, recipe.data, [label], recipe.task.classes).column(label)
     names, codes = read_classes(cells)
     if not names:
         return  # Reading the labels says what is wrong.
@@ -115,13 +138,29 @@ def choose_task(draft: Draft, dataset: Dataset) -> None:
         if earlier and earlier.kind in task_types() and sorted(earlier.names) == sorted(names):
             kind, reason = earlier.kind, f"As in {recipe.model.init_from}, which has these classes."
         else:
-            kind, reason = guess_kind(recipe, dataset, label, names, codes)
+            kind, reason = guess_kind(recipe, table, label, names, codes)
         if suits_the_recipe(kind, recipe):
             draft.choose("task.kind", kind, reason)
     counts = dict(zip(names, np.bincount(codes[codes >= 0], minlength=len(names)).tolist(), strict=True))
     for key, value, reason in task_type(draft.recipe.task.kind).defaults(draft.recipe, counts, parent):
-        if draft.leaves_out(key):
+        # `train.balance` draws bags, whose classes are not as frequent as their images'.
+        if draft.leaves_out(key) and not (key == "train.balance" and recipe.data.labels_only_images):
             draft.choose(key, value, reason)
+
+
+def choose_image_task(draft: Draft, dataset: Dataset) -> None:
+    recipe, label = draft.recipe, draft.recipe.data.image_label
+    if label is None or recipe.data.labels_only_images or not draft.leaves_out("task.image_kind"):
+        return
+    if not isinstance(label, str):
+        raise UserError(
+            "data.image_label names several columns. Say what they hold in task.image_kind, such as multilabel."
+        )
+    table, classes = ImageCells(dataset), recipe.task.image_classes
+    names, codes = read_classes(LabelCells(table, recipe.data, [], classes).column(label))
+    if names:
+        own = recipe.model_copy(update={"task": recipe.task.model_copy(update={"classes": classes})})
+        draft.choose("task.image_kind", *guess_kind(own, table, label, names, codes))
 
 
 def _parents_task(recipe: Recipe, dataset: Dataset) -> Task | None:

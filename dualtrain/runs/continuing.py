@@ -95,7 +95,8 @@ def check_continues(folder: RunFolder, intent: Intent) -> None:
 
 def _outline(encoding: Encoding) -> list[object]:
     """What of an encoding does not depend on rounding."""
-    return [*(task.outline() for task in encoding.tasks), *(each.categories for each in encoding.inputs)]
+    tasks = [*encoding.tasks, *filter(None, [encoding.image_task])]
+    return [*(task.outline() for task in tasks), *(each.categories for each in encoding.inputs)]
 
 
 def edited_plugins(saved: dict[str, str], now: dict[str, str]) -> list[str]:

@@ -62,6 +62,7 @@ class RunFolder:
         self.summary_file = self.path / "summary.json"
         self.weights_file = self.path / "model.safetensors"
         self.predictions_file = self.path / "predictions.csv"
+        self.image_predictions_file = self.path / "predictions.images.csv"
         self.truth_file = self.path / "truth.parquet"
         self.lineage_file = self.path / "lineage.parquet"
         self.gallery_file = self.path / "gallery.safetensors"
@@ -82,6 +83,7 @@ class RunFolder:
             self.trackers_file,
             self.weights_file,
             self.predictions_file,
+            self.image_predictions_file,
             self.truth_file,
             self.gallery_file,
             self.review_file,

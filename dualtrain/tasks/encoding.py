@@ -10,7 +10,7 @@ from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.values import listed
 from dualtrain.tasks.base import Task
 from dualtrain.tasks.kinds import stored_task, task_type
-from dualtrain.tasks.vector import VectorTask
+from dualtrain.tasks.vector import VectorTask, vector_task
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Rows = TypeVar("Rows", np.ndarray, "Tensor")
 WEIGHT = "data.weight"
 """The name under which `data.weight` travels with the targets."""
+_OF_IMAGES = "data.image_label"
 _ALWAYS_STORED: dict[str, Any] = {"indexed": False, "spreads": [], "columns": [], "sizes": [], "ranges": []}
 """run.json has these keys for every task."""
 
@@ -33,6 +34,8 @@ class Encoding:
     """Whether each sample has a weight."""
     scales: dict[str, list[float]] | None = None
     """Of channels that are data, as `Levels.scales` gives them."""
+    image_task: VectorTask | None = None
+    """That of `data.image_label`."""
 
     @property
     def channels(self) -> int:
@@ -51,9 +54,20 @@ class Encoding:
     def main_outputs(self) -> int:
         return self.main.outputs
 
+    @property
+    def image_outputs(self) -> int:
+        """The logits of each image of a bag, which follow the bag's own `outputs`."""
+        return self.image_task.outputs if self.image_task else 0
+
+    def activate_images(self, outputs: "Tensor", first: VectorTask) -> "Tensor":
+        """As `activate` for each view, as [N, views * names]."""
+        assert self.image_task is not None
+        own = outputs[:, self.outputs :].reshape(-1, self.image_outputs)
+        return self.image_task.activate_like(own, first).reshape(len(outputs), -1)
+
     def main_part(self, outputs: Rows) -> Rows:
         """The main task's columns of a model's outputs."""
-        return outputs[:, : self.main.outputs] if self.tasks[1:] else outputs
+        return outputs[:, : self.main.outputs] if self.tasks[1:] or self.image_task else outputs
 
     def activate(self, outputs: "Tensor", first: Task | None = None) -> "Tensor":
         """`Task.activate` of the main task's outputs, on the scale of an ensemble's `first` task."""
@@ -89,14 +103,17 @@ class Encoding:
         return sum(each.width for each in self.inputs)
 
     def to_json(self) -> dict[str, Any]:
-        content = asdict(replace(self, tasks=[]))
-        del content["tasks"]
+        content = asdict(replace(self, tasks=[], image_task=None))
+        del content["tasks"], content["image_task"]
+        if self.image_task:
+            content["image_target"] = {"kind": self.image_task.kind} | self.image_task.to_json()
         return {"targets": [{"kind": task.kind} | _ALWAYS_STORED | task.to_json() for task in self.tasks], **content}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Encoding":
         tasks, inputs = list(map(stored_task, content["targets"])), [Input(**each) for each in content["inputs"]]
-        return cls(tasks, inputs, content.get("weighted", False), content.get("scales"))
+        of_images = vector_task(stored_task(content["image_target"]), _OF_IMAGES) if "image_target" in content else None
+        return cls(tasks, inputs, content.get("weighted", False), content.get("scales"), of_images)
 
     @classmethod
     def assumed(cls, recipe: Recipe, classes: int) -> "Encoding":
@@ -107,7 +124,11 @@ class Encoding:
         tasks = [task_type(settings.kind).placeholder(names, classes, listed(recipe.data.label))]
         tasks = [replace(tasks[0], args=settings.args)]
         tasks += [task_type(each.kind).placeholder(names, 2, listed(each.label)) for each in settings.auxiliary]
-        return cls(tasks, [Input(name) for name in recipe.data.inputs], recipe.data.weight is not None)
+        data, of_images = recipe.data, None
+        if data.image_label:
+            beside = task_type(settings.image_kind).placeholder(names, 2, listed(data.image_label))
+            of_images = vector_task(tasks[0] if data.labels_only_images else beside, _OF_IMAGES)
+        return cls(tasks, [Input(name) for name in data.inputs], data.weight is not None, image_task=of_images)
 
 
 def target_name(task: int, name: str) -> str:

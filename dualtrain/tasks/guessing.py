@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from dualtrain.data.dataset import Dataset
 from dualtrain.data.presence import read_presence
 from dualtrain.data.roles import words_of
+from dualtrain.data.tables.cells import Columns
 from dualtrain.data.tables.numbers import read_numbers
 from dualtrain.errors import UserError, quoted
 from dualtrain.plugins import registered
@@ -20,11 +20,11 @@ _QUANTITY_WORDS = {"age", "count", "score", "price", "year", "weight", "height",
 _AMOUNT = re.compile(r"\s*[<>~\u2264\u2265]?=?\s*-?\d[\d.,]*\s*(%|[^\W\d]{1,3})?\s*")
 
 
-def guess_kind(recipe: Recipe, dataset: Dataset, label: str, names: list[str], codes: np.ndarray) -> tuple[str, str]:
+def guess_kind(recipe: Recipe, table: Columns, label: str, names: list[str], codes: np.ndarray) -> tuple[str, str]:
     """The kind and the reason. `names` are the distinct cells of the column `label`, and `codes` each sample's."""
     classes = "multiclass", f"Column {label} holds {len(names):,} classes."
     rows = np.flatnonzero(codes >= 0)[:1000]
-    folders = (name.split("/")[:-1] for name in dataset.ids.take(rows).to_pylist())
+    folders = (name.split("/")[:-1] for name in table.ids.take(rows).to_pylist())
     are_folders = all(names[code] in each for code, each in zip(codes[rows], folders, strict=True))
     numbers = [value for value in read_numbers(names) if value is not None]
     if len(numbers) == len(names) and not (

@@ -9,6 +9,7 @@ import numpy as np
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.groups import SplitRules
+from dualtrain.data.image_cells import IMAGE_LABEL, ImageCells
 from dualtrain.data.indexed import find_column
 from dualtrain.data.inputs import encode_inputs, fit_input
 from dualtrain.data.label_cells import LabelCells
@@ -23,6 +24,7 @@ from dualtrain.recipe.task import Auxiliary, TaskSection
 from dualtrain.recipe.values import listed
 from dualtrain.tasks.base import LabelColumns, Task
 from dualtrain.tasks.encoding import WEIGHT, Encoding, target_name
+from dualtrain.tasks.image_labels import ImageLabels
 from dualtrain.tasks.kinds import task_type
 from dualtrain.tasks.teacher import Teacher
 from dualtrain.tasks.vector import VectorTask, vector_task
@@ -48,6 +50,8 @@ class Labels:
     """What the split left out, and what the label map did not find."""
     teachers: list[Usage]
     """The runs behind its pseudo-labels."""
+    images: ImageLabels | None = None
+    """Those of `data.image_label`."""
 
     @property
     def task(self) -> Task:
@@ -93,15 +97,22 @@ def read_labels(
     """`ancestors` are the runs that the first weights come from, whose training samples are not held out."""
     settings = settings or TaskSection()
     columns = listed(data.label) if task_type(settings.kind).has_labels() else []
-    others = [name for each in settings.auxiliary for name in listed(each.label)]
+    others = [name for each in settings.auxiliary for name in listed(each.label)] + listed(data.image_label or [])
     stated = {*settings.classes, *(name for each in settings.auxiliary for name in each.classes)}
     cells = LabelCells(dataset.label_columns, data, columns, stated)
-    notes = list(cells.idle_entries([*columns, *others]))
-    main, truth = _read(dataset, cells, columns, settings, "data.label", settings)
-    main, pseudo = replace(main, args=settings.args), dataset.pseudo_labelled
-    truth = _blanked(cells.masked(truth) if main.has_own_rows else truth, pseudo)
-    _check_blanks(cells, main, truth, pseudo)
+    of_images = ImageCells(dataset) if data.image_label else None
+    # The cells of the main target may be those of the images.
+    own = replace(cells, table=of_images) if of_images and data.labels_only_images else cells
+    notes = list(own.idle_entries([*columns, *others], of_images))
+    main, truth = _read(dataset, own, columns, settings, "data.label", settings)
+    main = replace(main, args=settings.args)
+    pseudo = dataset.pseudo_labelled if own is cells else np.zeros(len(truth), bool)
+    truth = _blanked(own.masked(truth) if main.has_own_rows else truth, pseudo)
+    _check_blanks(own, main, truth, pseudo)
     main.check(truth, settings)
+    images = _image_labels(dataset, of_images, data, settings, main, truth) if of_images else None
+    if images and data.labels_only_images:
+        truth, pseudo = images.of_bags(), dataset.pseudo_labelled
     main.check_metrics(settings, "task.metrics")
     found = partial(find_column, columns=dataset.columns, where=dataset.name)
     if leaked := set(map(found, columns)) & set(map(found, data.inputs)):
@@ -131,9 +142,30 @@ def read_labels(
         targets[WEIGHT] = _weights(dataset, data.weight, training, pseudo).astype(np.float32)
     inputs = [fit_input(dataset, name, name in data.categorical, training, validation) for name in data.inputs]
     pools = groups(dataset, settings.pool_by, "task.pool_by", validation)[1] if settings.pool_by else None
-    encoding = Encoding(tasks, inputs, data.weight is not None, dataset.shapes.scales)
+    if images:
+        images = images.fitted(training)
+        targets[IMAGE_LABEL] = images.targets()
+    encoding = Encoding(tasks, inputs, data.weight is not None, dataset.shapes.scales, images.task if images else None)
     encoded = encode_inputs(dataset, inputs)
-    return Labels(encoding, truth, learned, targets, encoded, strata, training, validation, pools, notes, teachers)
+    return Labels(
+        encoding, truth, learned, targets, encoded, strata, training, validation, pools, notes, teachers, images
+    )
+
+
+def _image_labels(
+    dataset: Dataset, table: ImageCells, data: Data, settings: TaskSection, main: Task, truth: np.ndarray
+) -> ImageLabels:
+    """`main` and its `truth` are the images' own if the bags have no label."""
+    key, columns = "data.image_label", listed(data.image_label or [])
+    if data.labels_only_images:
+        return ImageLabels(vector_task(main, key), table, truth)
+    cells = LabelCells(table, data, [], settings.image_classes)
+    section = Auxiliary(label=columns, kind=settings.image_kind, classes=settings.image_classes)
+    for name in columns:
+        if (blank := cells.column(name).to_numpy(zero_copy_only=False) == "").all():
+            refuse_blanks(cells, blank, name, key)
+    task, truth = _read(dataset, cells, columns, section, key, settings)
+    return ImageLabels(vector_task(task, key), table, truth)
 
 
 def _blanked(truth: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dualtrain.backends.protocol import Backend
+from dualtrain.data.image_cells import IMAGE_LABEL
 from dualtrain.errors import UserError
 from dualtrain.loading import draws
 from dualtrain.loading.batch import Batch
@@ -21,6 +22,7 @@ from dualtrain.recipe.augment import Augment
 from dualtrain.recipe.schema import Recipe
 from dualtrain.tasks.base import LossOptions, Targets, Task
 from dualtrain.tasks.encoding import WEIGHT, Encoding, target_name
+from dualtrain.tasks.image_labels import ImageLoss
 from dualtrain.tasks.micro_batch import MicroBatch
 from dualtrain.transforms.augment import partner_shares, partners
 from dualtrain.transforms.geometry import Geometry
@@ -39,6 +41,7 @@ class Objective:
             replace(task, standard_loss=task.build_loss(LossOptions(backend.constant) if number else options))
             for number, task in enumerate(encoding.tasks)
         ]
+        self._image_loss = ImageLoss(recipe, encoding.image_task, options) if encoding.image_task else None
 
     def of_pass(self, network: Network, run: Callable[..., Tensor], batch: Batch) -> Tensor:
         """The loss of a training pass. `run` is the network, or a wrapper round it."""
@@ -51,7 +54,13 @@ class Objective:
         """The sum over samples, so that the caller can divide by the global batch."""
         targets, prepared = [self.targets(batch, number) for number in range(len(self.tasks))], prepared or {}
         weights = batch.targets.get(WEIGHT)
-        losses = self._per_sample(outputs, targets, prepared, weights)
+        if self._image_loss is None:
+            losses = self._per_sample(outputs, targets, prepared, weights)
+        else:
+            own, labels = self._encoding.outputs, batch.targets[IMAGE_LABEL]
+            losses = self._per_sample(outputs[:, :own], targets, prepared, None)
+            losses = losses + self._image_loss(outputs[:, own:].reshape(*labels.shape[:2], -1), labels)
+            losses = losses if weights is None else losses * weights
         if self._recipe.augment.mixes:  # What was prepared comes from the mixed image already.
             share, others = partner_shares(batch), [{name: partners(own[name]) for name in own} for own in targets]
             weights = None if weights is None else partners(weights)

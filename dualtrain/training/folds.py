@@ -23,6 +23,7 @@ from dualtrain.resolving.resolver import Resolved
 from dualtrain.runs.continuing import check_continues
 from dualtrain.runs.extending import is_shorter
 from dualtrain.runs.folder import FOLDS_FORMAT, FOLDS_VERSION, RunFolder, list_checkpoints
+from dualtrain.runs.image_rows import join_tables
 from dualtrain.runs.metrics_log import nulled
 from dualtrain.runs.mirror import in_turn, put
 from dualtrain.runs.predictions import read_predictions, write_predictions
@@ -122,6 +123,9 @@ class Folds:
         folders = [readable(job.recipe.run.dir, _read_of_a_fold) for job in self.jobs]
         table, metrics = self._out_of_fold(folders, summaries)
         self._put(whole.predictions_file, partial(write_predictions, table=table))
+        if self.recipe.data.image_label:
+            files = [folder.image_predictions_file for folder in folders]
+            self._put(whole.image_predictions_file, partial(join_tables, files))
         if self.recipe.run.report:
             folds = AllFolds(
                 self.recipe.run.dir, nulled(metrics), {_name(at): each for at, each in enumerate(summaries)}
@@ -143,14 +147,18 @@ class Folds:
     def _out_of_fold(
         self, folders: list[RunFolder], summaries: list[dict[str, Any]]
     ) -> tuple[Predictions, dict[str, float]]:
-        """The final weights' predictions, and the metrics as `evaluate` gives them. `loss` is the folds' mean."""
+        """The final weights' predictions, and the metrics as `evaluate` gives them.
+
+        `loss` and the metrics of `data.image_label` are the folds' mean.
+        """
         scored = Scored.joined(self.recipe.run.dir, [stored_fold(job.recipe.run.dir) for job in self.jobs])
         counted = scored.take(np.flatnonzero(scored.readable))
         evaluator = counted.evaluator()
         metrics = evaluator.measure(counted.scores) | evaluator.tuned(counted.final_scores)
-        if "loss" in summaries[0]["metrics"]:
-            losses, sizes = [each["metrics"]["loss"] for each in summaries], np.bincount(counted.cases.folds)
-            metrics["loss"] = math.nan if None in losses else float(np.average(losses, weights=sizes))
+        for name in summaries[0]["metrics"]:
+            if name == "loss" or (name.startswith("image_") and name not in metrics):
+                values, sizes = [each["metrics"][name] for each in summaries], np.bincount(counted.cases.folds)
+                metrics[name] = math.nan if None in values else float(np.average(values, weights=sizes))
         tables = [read_predictions(folder.predictions_file, scored.task.score_dtype) for folder in folders]
         return Predictions.joined(tables, np.argsort(scored.cases.samples)), metrics
 
@@ -207,4 +215,10 @@ def _name(number: int) -> str:
 
 
 def _read_of_a_fold(folder: RunFolder) -> list[Path]:
-    return [folder.predictions_file, folder.metrics_file, folder.plan_file, folder.review_file]
+    return [
+        folder.predictions_file,
+        folder.image_predictions_file,
+        folder.metrics_file,
+        folder.plan_file,
+        folder.review_file,
+    ]

@@ -153,7 +153,7 @@ class Job:
 def _refuse_unsorted_slices(recipe: Recipe, data: Dataset) -> None:
     """The names of DICOM files say nothing of their order."""
     pool, views = recipe.model.view_pool, recipe.data.views
-    if pool not in ("gru", "transformer") or not (views and views.by):
+    if not recipe.model.reads_order or not (views and views.by):
         return
     for source in data.sources:
         if set(DICOM_COLUMNS) & set(source.columns) and not (source.packing.series or source.packing.makes_bags):

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from dualtrain.backends.exchange import gather_json, on_writer
 from dualtrain.console import say, tell, warn
 from dualtrain.loading.cropping import Cropping
@@ -12,15 +15,16 @@ from dualtrain.runs.checkpoints import Snapshot, checksum, read_checkpoint
 from dualtrain.runs.claiming import drop_checkpoints
 from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.gallery import save_gallery
+from dualtrain.runs.image_rows import by_row, image_predictions, image_rows
 from dualtrain.runs.metrics_log import nulled
-from dualtrain.runs.predictions import write_predictions
+from dualtrain.runs.predictions import write_predictions, write_table
 from dualtrain.runs.report import write_report
 from dualtrain.runs.review import Explained, illustrated_review, review
 from dualtrain.runs.truth import write_truth
 from dualtrain.runs.weights import save_weights
 from dualtrain.system.host_budget import host_budget_bytes
 from dualtrain.system.host_watch import HostWatch
-from dualtrain.system.outputs import write_json
+from dualtrain.system.outputs import RUN, write_json
 from dualtrain.training.heat_maps import Explainer
 from dualtrain.training.ineffective_keys import ineffective_in_the_end
 from dualtrain.training.job import Job
@@ -138,6 +142,8 @@ def _write_validation(folder: RunFolder, job: Job, loop: Loop, explained: Explai
     if len(validation.scores):
         validator, readable = loop.validator, validation.readable
         write_predictions(folder.predictions_file, validator.predictions(validation))
+        if validation.image_scores is not None:
+            write_table(folder.image_predictions_file, _image_predictions(job, validation.image_scores), RUN)
         write_truth(folder, validator.cases, readable, validation.held_out)
         evaluator, scores = validator.evaluator(readable), validation.scores[readable]
         analysis = evaluator.analyse(scores, scores if validation.held_out is None else validation.held_out[readable])
@@ -148,6 +154,14 @@ def _write_validation(folder: RunFolder, job: Job, loop: Loop, explained: Explai
         else:
             content = illustrated_review(job.labels.task, evaluator, scores, analysis, job.dataset)
         write_json(folder.review_file, content)
+
+
+def _image_predictions(job: Job, scores: np.ndarray) -> pa.Table:
+    dataset, samples, task = job.dataset, job.labels.validation, job.labels.encoding.image_task
+    assert task is not None
+    bags = [dataset.files_of(sample) for sample in samples]
+    rows = image_rows(dataset.packing, dataset.ids.take(samples).to_pylist(), bags)
+    return image_predictions(task, rows, by_row(bags, scores))
 
 
 def _warnings(loop: Loop) -> Iterator[str]:

@@ -35,7 +35,7 @@ class TracedStep:
         self._state, self._backend, self._train, self._seed = state, backend, recipe.train, recipe.run.seed
         self.network = Network(model, recipe, backend)
         self._objective = Objective(recipe, phase_model.encoding, backend, state.frozen)
-        self._target_names = [*phase_model.encoding.target_shapes, *[MASK] * bool(phase_model.canvas.mask_planes)]
+        self._target_names = [*phase_model.target_shapes(1), *[MASK] * bool(phase_model.canvas.mask_planes)]
         settings = recipe.train.random_freeze
         self._freezing = RandomFreezing(model, settings, self._seed) if settings else None
         self._statistics = RunningStatistics(model, grouping)

@@ -12,6 +12,7 @@ from dualtrain.evaluation.evaluator import Evaluator
 from dualtrain.evaluation.scoring import Scores
 from dualtrain.recipe.task import TaskSection
 from dualtrain.tasks.base import Gallery
+from dualtrain.tasks.image_labels import image_scores
 from dualtrain.tasks.labels import Labels
 from dualtrain.tasks.objective import plain_loss
 from dualtrain.tasks.predictions import Predictions
@@ -33,6 +34,8 @@ class ValidationResult:
     """Where validation chose the epoch, the cross-fitted scores from which `metrics` come."""
     masks: dict[int, np.ndarray] = field(default_factory=dict)
     """As in `Scores`."""
+    image_scores: np.ndarray | None = None
+    """With `data.image_label`, [samples, views, names]."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,13 @@ class Validator:
             metrics["loss"] = evaluator.value("loss", scores[readable], np.empty(0))
         elif "loss" in task.metrics:
             metrics["loss"] = plain_loss(task, values[readable], labels.truth[labels.validation[readable]])
-        return ValidationResult(metrics, scores, readable, finite, gallery, masks=outputs.masks)
+        of_images = None
+        if images := labels.images:
+            activated = labels.encoding.activate_images(torch.from_numpy(outputs.values), images.task)
+            of_images = image_scores(images.task, activated.numpy())
+            of_images[~readable] = np.nan
+            metrics |= images.metrics(labels.validation[readable], of_images[readable])
+        return ValidationResult(metrics, scores, readable, finite, gallery, masks=outputs.masks, image_scores=of_images)
 
     def evaluator(self, rows: np.ndarray) -> Evaluator:
         return self.labels.task.evaluator(self.settings, self.cases.take(rows))

@@ -5,6 +5,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
+from tests.support.results import read_table
 from tests.support.tables import write_table
 
 TILE = 32
@@ -39,6 +40,23 @@ def write_set(folder, write, count=96):
         write(folder / "images", index, random)
     rows = [{"image": n, "label": n % 2, "split": "train" if n < count * 2 // 3 else "val"} for n in range(count)]
     return write_table(folder / "labels.csv", rows)
+
+
+def slice_labels(index):
+    """2 to 10 slices. In every other stack, a third of them are bright."""
+    return [int(index % 2 and at % 3 == index // 2 % 2) for at in range(2 + index % 9)]
+
+
+def write_labelled_stacks(folder):
+    """As `write_set`, with a column `bright` that lists each stack's `slice_labels`."""
+
+    def write(images, index, random):
+        bright = np.array(slice_labels(index), np.uint8)[:, None, None, None] * 100
+        np.save(images / f"{index}.npy", random.integers(0, 150, (len(bright), 16, 16, 2), dtype=np.uint8) + bright)
+
+    rows = read_table(write_set(folder, write, 48))
+    cells = [" ".join(map(str, slice_labels(index))) for index in range(48)]
+    return write_table(folder / "labels.csv", [row | {"bright": cell} for row, cell in zip(rows, cells, strict=True)])
 
 
 def tissue(random, marked=None, rows=5, columns=10):

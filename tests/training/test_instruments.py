@@ -15,7 +15,15 @@ from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
-from tests.support.instruments import HIDDEN, TILE, band_5_of_6, marked_tile, one_tile_of_50, write_set
+from tests.support.instruments import (
+    HIDDEN,
+    TILE,
+    band_5_of_6,
+    marked_tile,
+    one_tile_of_50,
+    write_labelled_stacks,
+    write_set,
+)
 from tests.support.results import read_summary, read_table, read_weights
 from tests.support.scenarios import observations, train_all
 from tests.support.tables import write_table
@@ -66,7 +74,9 @@ def test_replicas_learn_and_score_the_same(sets, tmp_path, layout):
         "stacks": BINARY | BAG | {"model.view_pool": "attention", "train.norm_batch": 4, "train.epochs": 3}
     }
     keys |= {pool: keys["stacks"] | {"model.view_pool": pool, "train.epochs": 2} for pool in ("gru", "transformer")}
-    sets = dict.fromkeys(keys, sets["stacks"]) | sets
+    keys["transformer"] |= {"data.image_label": "bright", "task.image_kind": "binary", "train.lr": 0.02}
+    sets = sets | {"gru": sets["stacks"]}
+    sets["transformer"] = dualtrain.pack(write_labelled_stacks(tmp_path / "raw"), tmp_path / "shards", frames=True).path
     recipes = {name: tiny_recipe(sets[name], tmp_path / "alone" / name, own) for name, own in keys.items()}
     train_all(layout, tmp_path, recipes, replicas=2)
     for name, recipe in recipes.items():
@@ -76,6 +86,8 @@ def test_replicas_learn_and_score_the_same(sets, tmp_path, layout):
             scores_of(alone / "predictions.csv"), abs=1e-3
         )
         assert name not in HIDDEN or read_summary(tmp_path / name)["metrics"]["accuracy"] >= 0.95
+    ours, theirs = (scores_of(each / "transformer/predictions.images.csv") for each in (tmp_path, tmp_path / "alone"))
+    assert ours == pytest.approx(theirs, abs=1e-3)
     for name in keys.keys() - HIDDEN.keys() if layout == "xla" else ():
         seen = observations(tmp_path, name)[0]
         assert seen["after"]["fallbacks"] == []
@@ -203,7 +215,12 @@ def test_slides_with_one_telling_tile_of_50_are_learned_and_the_heat_map_finds_i
     assert run.metrics["accuracy"] >= 0.9
     assert on_raw_files(run.dir, shards) == pytest.approx(scores_of(run.dir / "predictions.csv"), abs=1e-5)
     for source in (table, shards):
-        maps = dualtrain.explain(run.dir, source, tmp_path / "maps", limit=6).maps[1::2]
+        result = dualtrain.explain(run.dir, source, tmp_path / "maps", limit=6)
+        maps, tiles = result.maps[1::2], result.attention.sort_by("attention").to_pylist()
+        strongest = {row["id"]: (row["y"] // TILE - 1, row["x"] // TILE - 1) for row in tiles}
+        assert len(tiles) == 300 and [strongest[n] for n in "135"] == [marked_tile(n) for n in (1, 3, 5)]
+        drawn = np.asarray(Image.open(tmp_path / "maps/0002-1.attention.jpg"))[TILE + 1 :: TILE, TILE + 1 :: TILE, 2]
+        assert divmod(int(drawn.argmin()), drawn.shape[1]) == marked_tile(1)  # Yellow has the least blue.
         assert [(y // TILE - 1, x // TILE - 1) for x, y in (each.peak for each in maps)] == [
             marked_tile(n) for n in (1, 3, 5)
         ]

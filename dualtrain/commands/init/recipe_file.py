@@ -66,9 +66,9 @@ def init(
 
 
 def _from_data(address: str, label: str | None, hours: float | None, target: str | None) -> str:
-    """The keys that depend on the data are those that a bare `train` would choose."""
+    """The keys that depend on the data are those that a bare `train` would choose, and those for scans."""
     bare = {"data": {"path": address} | ({"label": label} if label else {}), "model": {"name": BACKBONE}}
-    resolved = resolve(load_recipe(bare))
+    resolved = resolve(load_recipe(bare), finds_scans=True)
     recipe, dataset = resolved.recipe, resolved.dataset
     label = find_column(str(recipe.data.label), dataset.columns, address)
     if "task.kind" not in resolved.resolution.choices:
@@ -78,7 +78,7 @@ def _from_data(address: str, label: str | None, hours: float | None, target: str
         raise UserError("--hours can't estimate segmentation. Leave it out, and see `dualtrain plan --measure`.")
     if hours is not None:
         budget = fit_to_hours(resolved, hours, target)
-        resolved = resolve(load_recipe(bare, _keys_of(budget.choice)))
+        resolved = resolve(load_recipe(bare, _keys_of(budget.choice)), finds_scans=True)
         estimate = "".join(f"\n# {line}" for line in textwrap.wrap(budget.estimate, 116, break_on_hyphens=False))
         length, time_limit = _length_lines(budget.choice), f"{hours * 60:.10g}m" if hours % 1 else f"{hours:g}h"
     resolved.announce()
