@@ -11,7 +11,7 @@ import dualtrain
 from dualtrain.data.shards import ShardSet
 from dualtrain.images import rasters
 from dualtrain.images.rasters import Rectangle
-from tests.support.masks import scene, write_scenes
+from tests.support.masks import decoded_by_pycocotools, scene, write_scenes
 from tests.support.tables import write_table
 
 COLOURS = np.array([[0, 0, 0], [0, 255, 0], [255, 0, 0]], np.uint8)
@@ -88,6 +88,15 @@ def test_run_length_codes_in_either_order(tmp_path, order, found):
     write_table(tmp_path / "codes.csv", rows)
     masking, masks = packed(tmp_path, "codes.csv")
     assert masking.run_order == found and np.array_equal(np.concatenate(masks), truth)
+
+
+def test_run_length_codes_agree_with_pycocotools(tmp_path):
+    write_scenes(tmp_path, draw=None)
+    edges = [np.sort(np.random.default_rng(seed).choice(48 * 72 + 1, 40, False)).reshape(-1, 2) for seed in range(3)]
+    codes = [*(" ".join(f"{start + 1} {stop - start}" for start, stop in each) for each in edges), "1 5 3450 7"]
+    write_table(tmp_path / "codes.csv", [{"id": f"{at:02d}", "rle": code} for at, code in enumerate(codes)])
+    masks = np.concatenate(packed(tmp_path, "codes.csv", run_order="columns")[1])
+    assert np.array_equal(masks, [decoded_by_pycocotools(code, (48, 72)) for code in codes])
 
 
 def test_the_order_of_codes_for_square_images_must_be_given(tmp_path):

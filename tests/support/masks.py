@@ -1,6 +1,9 @@
 """Generated images with masks, and a recipe that segments them in a moment."""
 
+import warnings
+
 import numpy as np
+import pytest
 from PIL import Image
 
 import dualtrain
@@ -47,3 +50,13 @@ def mask_recipe(shards, run, overrides=()):
         "run": {"dir": str(run), "report": False},
     }
     return dualtrain.load_recipe(content, overrides)
+
+
+def decoded_by_pycocotools(code, size):
+    """A table's code lists each run's start and length. COCO's lists the lengths of the gaps and the runs in turn."""
+    coco, (starts, lengths) = pytest.importorskip("pycocotools.mask"), np.array(code.split(), int).reshape(-1, 2).T
+    edges = np.column_stack([starts - 1, starts - 1 + lengths]).ravel()
+    counts = np.diff([0, *edges, np.prod(size)]).tolist()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return coco.decode(coco.frPyObjects({"counts": counts, "size": list(size)}, *size))

@@ -24,7 +24,7 @@ from dualtrain.training.job import Job
 from dualtrain.training.phases import training_requests
 from dualtrain.transforms.geometry import Geometry
 from dualtrain.transforms.preprocessor import Preprocessor, normalisation_of
-from tests.support.masks import mask_recipe, pack_scenes, scene, write_scenes
+from tests.support.masks import decoded_by_pycocotools, mask_recipe, pack_scenes, scene, write_scenes
 from tests.support.results import largest_difference, read_table, read_weights
 from tests.support.tables import write_table
 
@@ -74,11 +74,8 @@ def test_codes_arrays_and_the_onnx_export_give_the_same_masks(run, tmp_path):
     Image.fromarray(pixels).save(tmp_path / "new.png")
     (mask,) = dualtrain.load(run.dir, flips="horizontal")([pixels])
     rows = read_table(dualtrain.predict(run.dir, tmp_path / "new.png", tmp_path / "codes.csv", flips="horizontal").path)
-    decoded = np.zeros(mask.size, np.uint8)
-    for row in rows:
-        for start, length in np.array(row["rle"].split(), int).reshape(-1, 2):
-            decoded[start - 1 : start - 1 + length] = int(row["class"])
-    assert len(np.unique(mask)) == 3 and np.array_equal(decoded, mask.ravel("F"))
+    decoded = sum(int(row["class"]) * decoded_by_pycocotools(row["rle"], mask.shape) for row in rows)
+    assert len(np.unique(mask)) == 3 and np.array_equal(decoded, mask)
     exported = dualtrain.export(run.dir, tmp_path / "model.onnx", flips="horizontal").path
     (scores,) = onnxruntime.InferenceSession(exported).run(["scores"], {"images": pixels[None]})
     assert (scores[0].argmax(2) != mask).sum() <= 1
