@@ -108,6 +108,8 @@ def predict(
         raise UserError(f"--pool is {pool!r}: expected mean or max.")
     if columns and not task.averages_scores:
         raise UserError(f"--pool-by does not apply to a {task.kind} run.")
+    if fill_unreadable and not task.has_own_rows:
+        raise UserError(f"--fill-unreadable does not apply to a {task.kind} run.")
     if gallery and not task.uses_gallery:
         raise UserError(f"--gallery does not apply to a {task.kind} run.")
     destination = None if out is None else predictions_file(out, [*listed(run), input, table, like, gallery])

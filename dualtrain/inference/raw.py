@@ -29,7 +29,7 @@ from dualtrain.loading.batch import Batch
 from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.decoding import Canvas
 from dualtrain.loading.loader import Loader, Request
-from dualtrain.packing.masks.storing import overview_shape, upright_size
+from dualtrain.packing.masks.storing import overview_shape
 from dualtrain.packing.regions.cutting import Cutter, RunFinder
 from dualtrain.packing.regions.tissue import overview, slide_of
 from dualtrain.packing.samples import Samples
@@ -104,16 +104,7 @@ class RawSamples:
 
     def original_sizes(self) -> np.ndarray:
         """Each sample's height and width in its file. This reads every header again."""
-
-        def size(file: int) -> tuple[int, int]:
-            with suppress(UnreadableImage, OSError):
-                if self._packing.bands:
-                    return self._cutter.frames(file, set()).shape[1:3]
-                return upright_size(self._samples.path(file), self._packing)
-            return 1, 1
-
-        with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-            return np.array(list(pool.map(size, self._files[:, 0].tolist())))
+        return self.rasters.original_sizes
 
     def identities(self) -> Identities:
         """This reads every file once."""

@@ -216,7 +216,7 @@ class Declared:
 
 def literal(cell: str) -> Any:
     """A cell's number or lists, or else its text. pandas writes lists as Python does, and not as JSON."""
-    if not (text := cell.strip()):
+    if not (text := cell.replace("\xa0", " ").strip()):
         return None
     if text[0] not in "[({":
         return text if (value := number(text)) is None else value

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
+from unicodedata import normalize
 
 import numpy as np
 
@@ -286,7 +287,7 @@ def _box_lists(given: Any) -> list[Any]:
 
 def _class_of(box: Sequence[Any]) -> str:
     name = box[4] if len(box) > 4 else "object"
-    return str(int(name)) if isinstance(name, float) and name.is_integer() else str(name).strip()
+    return str(int(name)) if isinstance(name, float) and name.is_integer() else normalize("NFC", str(name).strip())
 
 
 def _most_confident(boxes: Tensor, count: int) -> Tensor:
