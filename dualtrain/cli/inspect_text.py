@@ -34,7 +34,8 @@ def inspect_text(result: InspectResult) -> str:
 
 def _balance(result: InspectResult) -> Iterator[str]:
     if not result.balance:
-        yield "No column named label: give data.label=NAME to count classes."
+        if result.label is None and "mask" not in result.columns:
+            yield "No column named label: give data.label=NAME to count classes."
         return
     yield f"{len(result.balance):,} classes in {result.label}:"
     shown = list(result.balance.items())[:_CLASSES_TO_SHOW]

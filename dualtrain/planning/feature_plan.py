@@ -100,6 +100,8 @@ def _backbone(phase_model: PhaseModel) -> FrozenBackbone | str:
         return "the backbone is trained, without train.freeze=backbone"
     if encoding.has_decoder or encoding.has_auxiliary_decoder or recipe.task.takes_masks:
         return "the task takes whole feature maps, or masks"
+    if any(kind.coordinates for kind in [*encoding.main.targets.values(), *encoding.main.predicted.values()]):
+        return "the task's points or boxes move with each image"
     if encoding.main.overrides("prepare"):
         return "the task prepares the images itself"
     if recipe.hardware.feature_cache == "off":

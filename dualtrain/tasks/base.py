@@ -382,6 +382,13 @@ class Task:
         """`picture`, from one sample's rows."""
         return self.picture(image, *self._declared.on_picture(image.size, truth, scores))
 
+    def with_targets(self, image: Image, targets: Arrays, scale: float) -> Image:
+        """For `inspect`: a training image with one sample's targets, whose coordinates are multiplied by `scale`."""
+        scaled = self._declared.truth.scaled(
+            {name: each[None] for name, each in targets.items()}, np.full((1, 2), scale)
+        )
+        return self._declared.drawn(image, {name: each[0] for name, each in scaled.items()}, {})
+
     # Predictions.
 
     def predictions(

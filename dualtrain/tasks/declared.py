@@ -209,8 +209,8 @@ class Declared:
     def drawn(self, image: Image.Image, truth: Arrays, predicted: Arrays) -> Image.Image:
         canvas = ImageDraw.Draw(image := image.convert("RGB"))
         for own, arrays, colour in ((self.truth, truth, _TRUE_COLOUR), (self.scores, predicted, _PREDICTED_COLOUR)):
-            for name, kind in own.kinds.items():
-                kind.draw(canvas, arrays[name], self._names, colour)
+            for name, array in arrays.items():
+                own.kinds[name].draw(canvas, array, self._names, colour)
         return image
 
 

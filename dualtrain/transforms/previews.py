@@ -1,6 +1,6 @@
 """Samples as small pictures, by the steps that the model's input goes through."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 
 import numpy as np
@@ -20,9 +20,16 @@ from dualtrain.transforms.preprocessor import Preprocessor
 
 
 def previews(
-    source: ImageSource, cropping: Cropping, requests: list[Request], side: int
+    source: ImageSource,
+    cropping: Cropping,
+    requests: list[Request],
+    side: int,
+    marked: Callable[[Image.Image, Batch, int], Image.Image] | None = None,
 ) -> Iterator[tuple[int, list[Image.Image]]]:
-    """Each sample with its views. A training sample's mask is drawn over it."""
+    """Each sample with its views. A training sample's mask is drawn over it.
+
+    `marked` may draw on a finished picture. It is also given the batch, and the sample's place in that.
+    """
 
     def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype)
@@ -45,7 +52,7 @@ def previews(
                     pictures = [with_mask(pictures[0], _moved_masks(batch, cropping, masking)[slot], masking)]
                 for picture in pictures:
                     picture.thumbnail((side, side))
-                yield sample, pictures
+                yield sample, [marked(pictures[0], batch, slot)] if marked else pictures
 
 
 def _moved_masks(batch: Batch, cropping: Cropping, masking: Masking) -> np.ndarray:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
+from scipy import ndimage
 
 import dualtrain
 from dualtrain.backends.protocol import Traits
@@ -16,6 +17,7 @@ from dualtrain.data.indexed import ORIGINAL_SIZE
 from dualtrain.plugins import load_plugins
 from dualtrain.tasks.objective import frozen_module
 from dualtrain.training.job import Job
+from tests.support.masks import pack_scenes
 from tests.support.own_tasks import EXAMPLES, PLUGINS, guide_plugin, own_recipe, pack_pictures, picture
 from tests.support.results import largest_difference, read_table, read_weights
 from tests.support.tables import write_table
@@ -152,6 +154,49 @@ def test_pretraining_needs_no_labels_and_starts_any_fold_without_its_plugin(shar
     assert len(shared) == len(after) - 2 and largest_difference(shared, {name: before[name] for name in shared}) == 0
 
 
+PLAIN = """
+import numpy as np
+import dualtrain
+
+@dualtrain.register("task")
+class Count(dualtrain.Task):
+    targets = {"count": dualtrain.Values(1), "mask": dualtrain.Masks()}
+
+    def parse(self, cell):
+        return {"count": len(cell)}
+
+    def prepare(self, batch):
+        return batch.images, {"area": batch.targets["mask"][:, 1:].mean((1, 2, 3))}
+
+    def loss(self, outputs, targets):
+        return (outputs[:, 1] - targets["area"]).square() + (outputs[:, 0] - targets["count"][:, 0]).square()
+
+    def predict(self, outputs):
+        return {"count": outputs[:, :1]}
+
+    def worst(self, truth, predicted, scale=1):
+        return scale * np.abs(predicted["count"] - truth["count"]).max()
+
+    metrics = {"worst": dualtrain.Metric(worst, lower_is_better=True)}
+"""
+
+
+def test_a_task_may_have_values_masks_no_head_and_a_metric_of_the_whole_set(tmp_path):
+    (plugin := tmp_path / "plain.py").write_text(PLAIN)
+    keys = TINY | {"data.label": "mask", "train.epochs": 10, "train.lr": 0.3}
+    keys |= {"task.metrics": [{"name": "worst", "args": {"scale": 2}}]}
+    run = dualtrain.train(own_recipe("Count", pack_scenes(tmp_path), tmp_path / "run", keys), plugins=plugin)
+    counts = np.array([json.loads(row["prediction"]) for row in read_table(run.dir / "predictions.csv")])
+    assert run.metrics["worst"] == pytest.approx(2 * np.abs(counts - len("masks")).max()) and run.metrics["worst"] < 2
+    assert dualtrain.evaluate(run.dir).metrics["worst"].low < run.metrics["worst"]
+
+
+def test_a_task_is_planned_without_its_data(tmp_path):
+    recipe = own_recipe("boxes", tmp_path / "not-packed", tmp_path, {"train.image_size": 256})
+    plans = [dualtrain.plan(recipe, target="t4", classes=count, plugins=PLUGINS).plan.stages[0] for count in (2, 500)]
+    assert plans[0].tensor_bytes < plans[1].tensor_bytes
+
+
 def test_a_frozen_module_counts_in_the_memory_plan(shards, teacher, tmp_path):
     plans = [
         dualtrain.plan(student(shards, source, tmp_path, {"data.validation": None}), target="t4", plugins=PLUGINS)
@@ -203,6 +248,19 @@ def test_boxes_are_read_as_people_write_them_in_the_pixels_of_the_original(shard
 def test_boxes_that_cannot_be_meant_are_refused_with_the_cause(shards, tmp_path, cells, cause):
     with pytest.raises(dualtrain.UserError, match=cause):
         boxes_read(shards, tmp_path, *cells)
+
+
+def test_inspect_draws_the_boxes_on_the_augmented_images(shards, tmp_path):
+    recipe = own_recipe(
+        "boxes", shards, tmp_path, {"augment.flip": "both", "train.batch_size": 2, "train.image_size": 128}
+    )
+    result = dualtrain.inspect(recipe, sheet=tmp_path / "sheet.png", plugins=PLUGINS)
+    pixels = np.asarray(Image.open(tmp_path / "sheet.png").convert("RGB")).astype(int)
+    drawn, red = (pixels == [0, 0xE0, 0x40]).all(2), pixels[..., 0] - pixels[..., 2] > 100
+    assert "training/validation boxes" in result.notes[0] and not result.balance
+    assert (
+        red.sum() > 500 and (red & ~ndimage.binary_fill_holes(ndimage.binary_dilation(drawn))).sum() < 0.01 * red.sum()
+    )
 
 
 def test_shrunk_shards_that_do_not_record_the_original_sizes_are_refused(shards, tmp_path):

@@ -1,14 +1,17 @@
 """A contact sheet: samples as they are stored, or a batch as the model will see it."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from dualtrain.backends.protocol import Traits
 from dualtrain.data.dataset import Dataset
 from dualtrain.errors import UserError
 from dualtrain.images.overlays import squared, with_mask
+from dualtrain.loading.batch import Batch
 from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Request
 from dualtrain.loading.requests import TrainingRequests, scoring_requests
@@ -17,8 +20,10 @@ from dualtrain.loading.tiles import epoch_rows
 from dualtrain.recipe.augment import Augment
 from dualtrain.recipe.schema import Recipe
 from dualtrain.system.outputs import check_output, replacing
+from dualtrain.tasks.base import Task
 from dualtrain.tasks.labels import Labels
 from dualtrain.transforms.augment import check_augment_plugins
+from dualtrain.transforms.geometry import Geometry
 from dualtrain.transforms.previews import previews
 
 MAX_TILES = 64
@@ -54,12 +59,21 @@ def first_batch_tiles(dataset: Dataset, labels: Labels, recipe: Recipe, captions
     order = SampleOrder(labels.training[rows], batch_size, seed, frequencies=frequencies)
     requests = TrainingRequests(order, cropping, dataset.shapes.sizes, labels.targets, seed)
     shown = list(requests.between(0, 1, Share(0, 1, pair)))[: max(1, MAX_TILES // dataset.shapes.views // pair)]
-    return _tiles(dataset, cropping, shown, captions)
+    return _tiles(dataset, cropping, shown, captions, None if labels.task.has_own_rows else labels.task)
 
 
-def _tiles(dataset: Dataset, cropping: Cropping, requests: list[Request], captions: list[str] | None) -> list[Tile]:
-    tiles = []
-    for sample, views in previews(dataset, cropping, requests, _SIDE):
+def _marked(task: Task, cropping: Cropping, picture: Image.Image, batch: Batch, slot: int) -> Image.Image:
+    """The picture with its boxes and points, as the loss gets them."""
+    moved = task.transform(batch.targets, Geometry(batch, cropping.size, cropping.augment, Traits("fp32")))
+    arrays = {name: moved[name][slot].numpy() for name in task.target_shapes}
+    return task.with_targets(picture, arrays, picture.width / cropping.size[1])
+
+
+def _tiles(
+    dataset: Dataset, cropping: Cropping, requests: list[Request], captions: list[str] | None, task: Task | None = None
+) -> list[Tile]:
+    tiles, marked = [], partial(_marked, task, cropping) if task and task.target_shapes else None
+    for sample, views in previews(dataset, cropping, requests, _SIDE, marked):
         name = dataset.ids[sample].as_py()[-30:]
         tiles += [(view, f"{captions[sample]}: {name}" if captions else name) for view in views]
     return tiles

@@ -90,7 +90,8 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
     has_label = data.label != "label" or "label" in map(str.casefold, dataset.columns)
     cells = None
     if labels:
-        cells = labels.task.describe(labels.truth)
+        cells = labels.task.describe(labels.truth) if labels.task.has_own_rows else None
+        notes = notes if cells else [labels.summary(), *notes]
     elif has_label and isinstance(data.label, str):
         cells = dataset.column(data.label).to_pylist()
 

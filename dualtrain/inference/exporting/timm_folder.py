@@ -36,8 +36,8 @@ def write_timm(folder: Path, run: TrainedRun, caller_steps: list[str]) -> nn.Mod
     """Write a run as a folder for timm, and return the model as timm reads it back."""
     if (arguments := timm_arguments(run.recipe, run.encoding, run.card.views)) is None:
         raise UserError(
-            f"timm can't build {run.address}, which is a plugin's model or has views, extra inputs, GeM, an embedding "
-            "or ArcFace. Use --format onnx or torch."
+            f"timm can't build {run.address}, which is a plugin's model or has views, extra inputs, GeM, an embedding, "
+            "ArcFace or a decoder. Use --format onnx or torch."
         )
     model: Any = run.model()
     size, source = run.recipe.train.image_size, model.pretrained_cfg
