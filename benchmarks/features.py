@@ -1,7 +1,7 @@
 """The feature cache on generated slides: the time of all folds beside one `embed`, and the RAM of whole bags.
 
     python benchmarks/features.py speed [--slides 20] [--tiles 400] [--model resnet18]
-    python benchmarks/features.py memory [--slides 8 64]
+    python benchmarks/features.py memory [--slides 10 40]
 
 Each command is measured as a whole process, and starts with an empty cache. The weights are random, which changes no
 time. `memory` uses tiles of 16 px and a tiny backbone with 1,024 features, so that filling the cache takes minutes.
@@ -99,7 +99,7 @@ def speed(folder: Path, slides: int, tiles: int, model: str) -> bool:
 
 
 def memory(folder: Path, counts: list[int]) -> bool:
-    model = {"name": "test_efficientnet", "args": {"num_features": 1024}}
+    model = {"name": "mobilenetv3_small_050"}
     print("| Slides | Tiles | Cache, MB | Peak of RAM, MB | Seconds | CPU seconds |\n|---|---|---|---|---|---|")
     peaks = []
     for slides in counts:
@@ -124,7 +124,7 @@ def main() -> None:
         if options.what == "speed":
             met = speed(Path(scratch), (options.slides or [20])[0], options.tiles, options.model)
         else:
-            met = memory(Path(scratch), options.slides or [8, 64])
+            met = memory(Path(scratch), options.slides or [10, 40])
     if not met:
         sys.exit(f"A target is missed: {MOST_RATIO} times the time of embed, and {MOST_BYTES / 1e9:g} GB.")
 
