@@ -1,4 +1,4 @@
-# Whole slides with one label each. A step takes 64 of a slide's tiles, and validation all of them.
+# Whole slides with one label each. A frozen backbone sees each tile once, and every step takes all of a slide's tiles.
 #
 #   dualtrain pack train.csv shards/slides --mpp 1
 #   dualtrain train configs/slides.yaml
@@ -9,29 +9,23 @@
 
 data:
   path: shards/slides
-  views: {count: 64, pick: random}
+  views: {pick: all}
+  validation: {folds: 5, fold: all}
 
 task:
   metrics: [roc_auc, accuracy]
 
 model:
-  name: resnet18.a1_in1k
-  view_pool: attention
-
-augment:
-  flip: horizontal
-  quarter_turns: true
-  brightness: 0.1
-  saturation: 0.2
-  hue: 0.03
+  name: convnext_tiny.fb_in22k_ft_in1k  # One that was trained on slides does better. Name it as hf-hub:OWNER/NAME.
+  view_pool: gated_attention
+  dropout: 0.1
 
 train:
+  freeze: backbone
   image_size: 256
   batch_size: 8
-  norm_batch: 2
-  epochs: 15
-  lr: 3e-4
-  warmup_epochs: 1
+  epochs: 20
+  lr: 1e-3
 
 run:
   dir: runs/slides

@@ -172,7 +172,7 @@ def test_slides(run_commands):
         pixels = tissue(np.random.default_rng(n), None, 8, 22) // np.uint8([1, 1 + n % 2, 1])
         write_slide(folder / f"s{n}.tiff", pixels, mpp=1)
     write_table(Path("train.csv"), [{"image_id": f"s{n}", "label": "ab"[n % 2]} for n in range(32)])
-    run_commands("slides.yaml", f"{BRIEF} train.epochs=12 data.views.count=2")
+    run_commands("slides.yaml", f"{BRIEF} train.epochs=12 train.lr=0.3")
     assert [row["prediction"] for row in read_table("predictions.csv")] == list("abab")
     assert len(read_table("heat-maps/heat-maps.csv")) == 2
 

@@ -88,7 +88,7 @@ class ShardSet(IndexedImages):
             index = _read_index(join(named, INDEX), self.manifest)
         except OSError as error:
             raise UserError(f"Can't read {named}: {reason(error)}.") from error
-        self.part = self.manifest.part
+        self.part, self.file_versions = self.manifest.part, [shard.sha256 for shard in self.manifest.shards]
         files = [join(self._folder, shard.name) for shard in self.manifest.shards]
         fingerprint, masking = self.manifest.fingerprint, self.packing.masking
         super().__init__(path, files, index.filter(index[LAYER].is_null()) if masking else index, fingerprint, hardware)

@@ -35,6 +35,8 @@ class IndexedSource(ImageSource, Protocol):
     fingerprint: str
     """Of the content, whatever its address."""
     files: list[str]
+    file_versions: list[str]
+    """For each file, text that changes with any of its bytes. Two images' CRCs may be equal by chance."""
     file_numbers: np.ndarray
     """Each image's place in `files`."""
     places: np.ndarray | None

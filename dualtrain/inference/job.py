@@ -1,7 +1,7 @@
 """Scoring images with several models and test-time augmentation (TTA), while each image is on the device."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -21,6 +21,7 @@ from dualtrain.errors import RunError, UserError
 from dualtrain.evaluation.scoring import equally_wide, score
 from dualtrain.inference.inputs import RawOptions, open_input
 from dualtrain.inference.raw import RawLoader, RawSamples
+from dualtrain.inference.shared_backbone import SharedBackbone
 from dualtrain.inference.trained import Member
 from dualtrain.loading.batch import Batch, batch_and_rest
 from dualtrain.loading.cropping import Cropping
@@ -152,7 +153,7 @@ class InferenceJob:
         for group in self.groups:
             networks = [loaded[place] if loaded else self.members[place].network(backend) for place in group.places]
             own = [teams[place] for place in group.places]
-            part = self._of_group(group, networks, own, hardware, backend, features)
+            part = self._of_group(group, networks, own, hardware, backend, features, caches=loaded is None)
             del networks
             readable &= part.readable
             if self.image_task:
@@ -181,6 +182,7 @@ class InferenceJob:
         hardware: Hardware,
         backend: Backend,
         features: bool,
+        caches: bool,
     ) -> Outputs:
         """Each team's sum, in the order of their first members, and then with `image_task` the sum for the images."""
         members = [self.members[place] for place in group.places]
@@ -193,6 +195,7 @@ class InferenceJob:
         ]
 
         objectives = [] if features or scale.has_own_rows else [_objective(member, backend) for member in members]
+        shared = SharedBackbone.of(members, networks, FLIPS[self.flips], backend) if caches and not objectives else None
 
         def predicted(batch: Batch) -> Tensor:
             """For a task that declares its targets. Its models are one team, whose sum is what they agree on."""
@@ -207,13 +210,15 @@ class InferenceJob:
         def forward(batch: Batch, carried: Tensor | None = None) -> Tensor:
             results: dict[int, list[Tensor]] = {}
             earlier, left, of_images = iter(() if carried is None else carried.split(carried_widths, 1)), [], []
+            computed = shared.features(batch) if shared else None
             for member, network, team, inputs in zip(
                 members, networks, teams, _own_inputs(batch, members), strict=True
             ):
                 own = network.preprocessor.centred(batch)._replace(inputs=inputs)
-                outputs = [
-                    network(own, next(earlier, None), features=features, flip=axes) for axes in FLIPS[self.flips]
-                ]
+                flips = [(own, axes) for axes in FLIPS[self.flips]]
+                if computed is not None:
+                    flips = [(own._replace(pixels=each), ()) for each in computed]
+                outputs = [network(each, next(earlier, None), features=features, flip=axes) for each, axes in flips]
                 if carried is not None:
                     width = carried_width(network.model, group.source.shapes)
                     left += [each[:, :width] for each in outputs]
@@ -233,7 +238,10 @@ class InferenceJob:
             micro_batch = min(-(-len(samples) // backend.replicas), *(each.recipe.train.norm_group for each in members))
             if group.source.shapes.bag:  # Bags of unlike lengths would wait for the longest.
                 micro_batch = max(1, micro_batch // group.source.shapes.views)
-        with closing(loader_for(group.source, members, hardware, backend, micro_batch)) as loader:
+        with ExitStack() as held:
+            source = group.source
+            cached = shared.cached(source, samples, backend, held) if shared and isinstance(source, Dataset) else None
+            loader = held.enter_context(closing(cached or loader_for(source, members, hardware, backend, micro_batch)))
             one_pass: Callable[..., Tensor] = predicted if objectives else forward
             replayed = backend.replayed(lambda *parts: one_pass(*batch_and_rest(parts)), [], "a pass")
             scores = score(

@@ -76,11 +76,11 @@ class FeatureLoader(Loader):
         read: Read,
         shape: tuple[int, ...],
         allocate: Allocate,
-        orientation: int = 0,
+        scored: tuple[int, ...] = (0,),
     ) -> None:
-        """Outside training, all images have this `orientation`."""
+        """Outside training, an image's features in each of the `scored` orientations lie end to end."""
         super().__init__(source, cropping, workers=2, prefetch=2, allocate=allocate, warn=lambda _: None)
-        self._table, self._read, self._shape, self._orientation = source.views, read, shape, orientation
+        self._table, self._read, self._shape, self._scored = source.views, read, shape, scored
 
     def _of_bag(self, request: Request, whole: bool) -> Iterator[Request]:
         if (bag := self.source.shapes.bag) is None:
@@ -99,7 +99,8 @@ class FeatureLoader(Loader):
         sizes = self._sizes(request.samples, request.views) * request.wanted[:, None, None]
         shapes = {name: values.shape[1:] for name, values in request.targets.items()}
         inputs = 0 if request.inputs is None else request.inputs.shape[1]
-        batch = empty_feature_batch(self._shape, len(sizes), sizes.shape[1], self._allocate, shapes, inputs)
+        shape = (len(self._scored) * self._shape[0], *self._shape[1:])
+        batch = empty_feature_batch(shape, len(sizes), sizes.shape[1], self._allocate, shapes, inputs)
         filled: list[tuple[Tensor, np.ndarray | None]] = [
             (batch.targets[name], values) for name, values in request.targets.items()
         ]
@@ -118,17 +119,19 @@ class FeatureLoader(Loader):
         images = request.samples[rows]
         if self._table is not None:
             images = self._table.images[images, columns if request.views is None else request.views[rows, columns]]
-        orientations, places = self._orientations(request, rows, columns), rows * sizes.shape[1] + columns
-        unreadable = self._read(orientations, images, features.reshape(-1, *self._shape), places)
+        drawn, into = self._drawn_orientations(request, rows, columns), features.reshape(-1, *self._shape)
+        places = (rows * sizes.shape[1] + columns) * len(self._scored)
+        for number, orientation in enumerate(self._scored):
+            unreadable = self._read(drawn + orientation, images, into, places + number)
         for row, first in zip(*np.unique(rows[unreadable], return_index=True), strict=True):
             # The model sees such a sample as black, and a BatchNorm in the head counts it.
             features[row, 0] = features[row, columns[unreadable][first]]
             sizes[row], batch.weights.numpy()[row] = 0, 0
 
-    def _orientations(self, request: Request, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    def _drawn_orientations(self, request: Request, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         augment, bag = self.cropping.augment, self.source.shapes.bag
         if request.place is None or not (augment.quarter_turns or augment.flip != "none"):
-            return np.full(len(rows), self._orientation)
+            return np.zeros(len(rows), np.int64)
         seed, step, positions = request.place
         # The padded length depends on the micro-batch, and so has no part in an image's random numbers.
         slots = positions[rows] * (self._most_views if bag and bag.pick == "all" else self.canvas.views) + columns

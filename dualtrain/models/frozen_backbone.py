@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from dualtrain.loading.feature_store import LARGEST_IMAGE_BYTES
 from dualtrain.models.heads import head_names, task_head
 from dualtrain.models.network import run_backbone, run_classifier
 from dualtrain.recipe.schema import Recipe
+from dualtrain.units import format_bytes
 
 _IMAGES = 2
 _LIVE_TENSORS = 3
@@ -51,6 +53,8 @@ def examine_backbone(model: Any, recipe: Recipe, channels: int, trains: bool) ->
         return f"the backbone of {name} draws random numbers, as for dropout or model.drop_path"
     if whole.operators != backbone.operators + rest.operators:
         return f"the backbone of {name} acts otherwise in training, or its classifier takes other features"
+    if (size := 4 * features[0].numel()) > LARGEST_IMAGE_BYTES:
+        return f"the head takes {format_bytes(size)} of features for each image"
     digest = hashlib.sha256(repr(backbone.operators).encode()).hexdigest()
     return FrozenBackbone(tuple(features.shape[1:]), _LIVE_TENSORS * backbone.largest_bytes // _IMAGES, digest)
 

@@ -39,6 +39,8 @@ from dualtrain.system.host_budget import concurrent_reads
 from dualtrain.transforms.preprocessor import normalisation_of
 from dualtrain.units import format_seconds
 
+FOLDER = "features"
+"""In `hardware.cache_dir`."""
 PASSES_A_WRITE = 32
 _CPU_PASS_PIXELS, _DEVICE_PASS_PIXELS, _MOST_IMAGES = 2**20, 2**23, 128
 _LINE_SECONDS, _WAIT_SECONDS = 30, 0.2
@@ -85,7 +87,7 @@ class FeatureCache:
     ) -> None:
         """`samples` are those that are needed in each orientation."""
         self._shape, self._dataset, self._hardware, self._backend = shape, dataset, hardware, backend
-        self._root, dtype = Path(hardware.cache_dir).expanduser().absolute() / "features", backend.traits.precision
+        self._root, dtype = Path(hardware.cache_dir).expanduser().absolute() / FOLDER, backend.traits.precision
         self._stores = [FeatureStore(self._root / _name(key, each), shape, DTYPES[dtype]) for each in dataset.sources]
         self._wanted = {orientation: dataset.stored_images(each) for orientation, each in samples.items()}
         self._unreadable = [set[int]() for _ in self._stores]
@@ -102,7 +104,7 @@ class FeatureCache:
                 store = self._stores[block.source]
                 growth[store.folder] += store.header_bytes + missing * store.image_bytes
         try:
-            disk = socket.gethostname() + disk_name(cache_folder(self._hardware.cache_dir, self._root.name))
+            disk = socket.gethostname() + disk_name(cache_folder(self._hardware.cache_dir, FOLDER))
             reason = reserve_room(self._root, growth, self._hardware.feature_cache, self._held)
         except (UserError, OSError):
             reason = f"hardware.cache_dir {self._root.parent} can't be written to, or has no file locks"
@@ -147,8 +149,8 @@ class FeatureCache:
                         return
         self.is_filled = True
 
-    def loader(self, cropping: Cropping, orientation: int = 0) -> FeatureLoader:
-        return FeatureLoader(self._dataset, cropping, self._read, self._shape, self._backend.staging, orientation)
+    def loader(self, cropping: Cropping, orientations: tuple[int, ...] = (0,)) -> FeatureLoader:
+        return FeatureLoader(self._dataset, cropping, self._read, self._shape, self._backend.staging, orientations)
 
     def close(self) -> None:
         """From now on, other runs may take its room."""
@@ -250,11 +252,9 @@ class FeatureCache:
 
 
 def _name(key: str, source: IndexedSource) -> str:
-    """The packing is part of it, since it says how the files of a tar are converted. Ids and labels are not."""
-    digest = hashlib.sha256(json.dumps([key, source.packing.to_json()], sort_keys=True).encode())
-    for numbers in (source.content_keys, source.shapes.sizes):
-        digest.update(np.ascontiguousarray(numbers).data)
-    return digest.hexdigest()[:32]
+    """The packing is part of it, since it says how the files of a tar are converted."""
+    parts = [key, source.file_versions, source.packing.to_json()]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 @torch.no_grad()

@@ -10,7 +10,6 @@ from dualtrain.backends.protocol import DTYPES, Traits
 from dualtrain.errors import UserError
 from dualtrain.images.shapes import ImageShapes
 from dualtrain.loading.feature_loader import orientations_of
-from dualtrain.loading.feature_store import LARGEST_IMAGE_BYTES
 from dualtrain.models.frozen_backbone import FrozenBackbone, examine_backbone
 from dualtrain.models.heads import head_names
 from dualtrain.planning.phase_model import CachedFeatures, PhaseModel
@@ -114,7 +113,4 @@ def _backbone(phase_model: PhaseModel) -> FrozenBackbone | str:
         model = phase_model.build(Traits("fp32"))
     if dict(model.named_parameters()).keys() - head_names(model) - set(phase_model.stateless):
         return "an earlier stage trains the backbone"
-    backbone = examine_backbone(model, recipe, encoding.channels, trains=True)
-    if not isinstance(backbone, str) and (size := 4 * math.prod(backbone.shape)) > LARGEST_IMAGE_BYTES:
-        return f"the head takes {format_bytes(size)} of features for each image"
-    return backbone
+    return examine_backbone(model, recipe, encoding.channels, trains=True)

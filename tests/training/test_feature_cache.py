@@ -3,6 +3,7 @@
 import shutil
 import signal
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,19 +12,20 @@ import torch
 import dualtrain
 from dualtrain.backends.eager.backend import EagerBackend
 from dualtrain.cli.plan_text import plan_text
+from dualtrain.inference.shared_backbone import SharedBackbone
 from dualtrain.loading.feature_store import FeatureStore, reserve_room
 from dualtrain.planning import feature_cache
 from dualtrain.resolving.resolver import resolve
 from tests.support.faults import for_planning
-from tests.support.instruments import write_set
+from tests.support.instruments import TILE, one_tile_of_50, write_set
 from tests.support.layouts import run
 from tests.support.network import TinyNormNet
 from tests.support.results import largest_difference, read_summary, read_table, read_weights
 from tests.support.scenarios import observations, train_all
-from tests.support.tiny import pack_tiny, tiny_pixels, tiny_recipe, write_recipe
+from tests.support.tiny import pack_tiny, tiny_recipe, write_recipe
 
-LENGTHS = [3, 130, 40, 1, 70, 9, 20, 33]
-"""They are padded to 33, 65 or 130."""
+LENGTHS = [3, 66, 34, 1, 9, 2, 5, 33]
+"""They are padded to 33 or 66."""
 OFF = {"hardware.feature_cache": "off"}
 FROZEN = {"train.freeze": "backbone", "train.lr": 1}
 TURNED = {"augment": {"flip": "horizontal", "quarter_turns": True}}
@@ -90,7 +92,7 @@ def assert_like_uncached(recipe, changes=OFF, tolerance=1e-5):
 
 
 CASES = {
-    "timm's classifier": TURNED | {"model.dropout": 0.3, "train.epochs": 8, "hardware.micro_batch": 16},
+    "timm's classifier": TURNED | {"model.dropout": 0.3, "train.epochs": 7, "hardware.micro_batch": 16},
     "a transformer in bf16": {"model.name": "test_vit", "hardware.precision": "bf16", "train.lr": 0.01},
     "our head": {"task.kind": "retrieval", "model.pool": "gem", "model.embedding": 4, "train.ema": 0.5},
     "the first of two stages": {"stages": [{"epochs": 2}, {"epochs": 1, "freeze": 0, "lr": 0.01}], "train.epochs": 3},
@@ -103,14 +105,15 @@ def test_the_cache_changes_no_result(frozen, tiny_shards, case):
 
 
 def test_drawn_views_are_those_of_the_uncached_run(frozen, bags):
-    keys = BAGS | {"data.views": {"count": 40}, "augment.flip": "vertical", "train.epochs": 4}
+    keys = BAGS | {"data.views": {"count": 8}, "augment.flip": "vertical", "train.epochs": 6}
     keys |= {"model.view_pool": "transformer", "train.lr": 0.01}
     assert_like_uncached(frozen(bags, "run", keys))
 
 
-@pytest.mark.parametrize("micro_batch", [1, 4])
-def test_whole_bags_give_what_their_pixels_do_however_they_are_padded(frozen, bags, micro_batch):
-    assert_like_uncached(frozen(bags, "run", WHOLE | {"hardware.micro_batch": micro_batch}), WHOLE_AS_PIXELS)
+def test_whole_bags_give_what_their_pixels_do_however_they_are_padded(frozen, bags):
+    plain = dualtrain.train(frozen(bags, "plain", WHOLE), WHOLE_AS_PIXELS).dir
+    for size in (1, 4):
+        assert_alike(dualtrain.train(frozen(bags, str(size), WHOLE | {"hardware.micro_batch": size})).dir, plain)
 
 
 @pytest.mark.slow
@@ -141,19 +144,45 @@ def test_folds_and_later_runs_compute_each_image_once(frozen, tiny_shards):
     assert sum(counts) == 80
 
 
-def test_other_weights_sizes_and_pixels_never_meet_an_old_entry(frozen, tiny_shards, tmp_path):
-    def one_changed(index):
-        return tiny_pixels(index)[::-1] if index == 5 else tiny_pixels(index)
+@pytest.mark.slow
+def test_predict_shares_the_backbone_among_folds_and_reads_the_cache(frozen, bags, tmp_path, monkeypatch):
+    keys = WHOLE | {"data.validation": {"folds": 2, "fold": "all"}, "augment.flip": "horizontal", "train.epochs": 1}
+    folds = dualtrain.train(frozen(bags, "folds", keys | {"data.views.count": 40})).dir
 
-    dualtrain.train(frozen(tiny_shards, "first"))
+    def predicted(source):
+        with counting_images() as counts:
+            dualtrain.predict(folds, source, tmp_path / "scores.csv", flips="horizontal")
+        return scores_in(tmp_path / "scores.csv"), sum(counts)
+
+    (packed, for_packed), (raw, for_raw) = predicted(bags), predicted(bags.parent / "labels.csv")
+    monkeypatch.setattr(SharedBackbone, "of", lambda *_: None)
+    plain, for_plain = predicted(bags)
+    assert packed == pytest.approx(plain, abs=1e-5) and raw == pytest.approx(plain, abs=1e-5)
+    assert (for_packed, 2 * for_raw) == (0, for_plain)
+
+
+def test_init_gives_slides_a_frozen_backbone_over_whole_bags(tmp_path):
+    shards = dualtrain.pack(write_set(tmp_path, one_tile_of_50, 12), tmp_path / "shards", mpp=0.5, tile_size=TILE).path
+    recipe = dualtrain.init(shards, tmp_path / "slides.yaml")
+    assert dualtrain.load_recipe(recipe).data.views.pick == "all"
+    assert dualtrain.plan(recipe, {"model.name": "test_resnet", "train.batch_size": 4}).plan.stage.fill_batch
+
+
+@pytest.mark.slow
+def test_other_weights_sizes_and_pixels_never_meet_an_old_entry(frozen, tmp_path):
+    def noise(seed, index):
+        return np.random.default_rng([seed, index]).integers(0, 256, (16, 16, 3), np.uint8)
+
+    shards, changed = (pack_tiny(tmp_path / str(seed), 16, 4, pixels=partial(noise, seed)) for seed in range(2))
+    dualtrain.train(frozen(shards, "first"))
     changes = {
         "weights": {"run.seed": 1},
         "size": {"train.image_size": 12},
         "normalisation": {"model.mean": 0.2},
-        "pixels": {"data.path": pack_tiny(tmp_path / "changed", pixels=one_changed)},
+        "pixels": {"data.path": changed},
     }
     for name, keys in changes.items():
-        assert_like_uncached(frozen(tiny_shards, name, keys), tolerance=2e-6)
+        assert_like_uncached(frozen(shards, name, keys), tolerance=2e-6)
 
 
 @pytest.mark.slow

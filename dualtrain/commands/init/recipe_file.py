@@ -21,6 +21,12 @@ from dualtrain.system.outputs import Written, check_output, write_text
 SCHEMA = "recipe.schema.json"
 _KIND = "a recipe"
 _MOST_HOURS = 10_000
+_FOR_SLIDES = {"model.view_pool": "gated_attention", "train.freeze": "backbone"}
+_SLIDE_MODEL = """
+  # A backbone that was trained on slides does better. Name it as hf-hub:OWNER/NAME.
+  view_pool: gated_attention  # A few of a slide's tiles may hold the answer."""
+_SLIDE_TRAINING = """
+  freeze: backbone  # Each tile's features are computed once, and all epochs and folds train on those."""
 _NO_FLIP = "\n  flip: none  # `horizontal` if a mirror image has the same label, and `both` if there is no up either."
 
 
@@ -66,10 +72,15 @@ def init(
 
 
 def _from_data(address: str, label: str | None, hours: float | None, target: str | None) -> str:
-    """The keys that depend on the data are those that a bare `train` would choose, and those for scans."""
+    """The keys that depend on the data are those that a bare `train` would choose, and those for scans and slides."""
     bare = {"data": {"path": address} | ({"label": label} if label else {}), "model": {"name": BACKBONE}}
     resolved = resolve(load_recipe(bare), finds_scans=True)
     recipe, dataset = resolved.recipe, resolved.dataset
+    of_slides = dataset.packing.tiling is not None and hours is None
+    if of_slides:
+        del resolved, dataset  # A cohort's index is large.
+        resolved = resolve(load_recipe(bare, _FOR_SLIDES))
+        dataset = resolved.dataset
     label = find_column(str(recipe.data.label), dataset.columns, address)
     if "task.kind" not in resolved.resolution.choices:
         raise UserError(f"Column {label} of {address} is empty. Name another with --label.")
@@ -86,6 +97,8 @@ def _from_data(address: str, label: str | None, hours: float | None, target: str
     data, task, model, augment, train = (
         _chosen_lines(resolved, section) for section in ("data", "task", "model", "augment", "train")
     )
+    if of_slides:
+        model, train = _SLIDE_MODEL + model, _SLIDE_TRAINING + train
     flip = "" if "augment.flip" in resolved.resolution.choices else _NO_FLIP
     return f"""# {len(dataset):,} samples. Any key can also be set on the command line, as in train.epochs=3.
 # {SCHEMA}, beside this file, lets an editor complete and check the keys.

@@ -43,7 +43,7 @@ class ForeignSet(IndexedImages):
         self._source, self._hardware, self._given = source, hardware, packing
         files = [absolute(file) for file in files]
         try:
-            indexes = _indexes(source, files, hardware)
+            indexes, self.file_versions = _indexes(source, files, hardware)
         except OSError as error:
             raise UserError(f"Can't read {source.path}: {reason(error)}.") from error
         scans = list(map(remarks, indexes))
@@ -97,7 +97,8 @@ def _headers(index: pa.Table) -> list[Header | None]:
     return [headers[number] for number in texts.indices.fill_null(-1).to_pylist()]
 
 
-def _indexes(source: Source, files: list[str], hardware: Hardware) -> list[pa.Table]:
+def _indexes(source: Source, files: list[str], hardware: Hardware) -> tuple[list[pa.Table], list[str]]:
+    """Each file's index, and the name of that, which changes with the file."""
     folder, jobs = cache_folder(hardware.cache_dir, "indexes"), []
     for file, entry in zip(files, describe_all(files), strict=True):
         if entry is None or entry.is_folder:
@@ -107,7 +108,8 @@ def _indexes(source: Source, files: list[str], hardware: Hardware) -> list[pa.Ta
     pool = ThreadPoolExecutor(_FILES_AT_ONCE)
     try:
         indexes = pool.map(lambda job: load_index(*job), jobs)
-        return list(track(indexes, "Indexing, once", len(jobs), console=Console(stderr=True), disable=quiet))
+        shown = track(indexes, "Indexing, once", len(jobs), console=Console(stderr=True), disable=quiet)
+        return list(shown), [path.stem for path, *_ in jobs]
     finally:
         pool.shutdown(cancel_futures=True)
 
