@@ -29,6 +29,7 @@ nav:
   - Home: index.md
   - Tutorials:
       - From photos to predictions: tutorial.md
+      - From masks to masks: tutorial-masks.md
       - Install: install.md
       - Move over from timm's train.py: timm.md
   - How-to guides:

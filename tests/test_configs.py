@@ -11,6 +11,7 @@ from PIL import Image
 from dualtrain.cli.main import main
 from tests.support.dicoms import write as write_dicom
 from tests.support.instruments import tissue, write_slide
+from tests.support.masks import LEAF_COLOURS, scene, write_scenes
 from tests.support.results import read_summary, read_table
 from tests.support.tables import write_table
 from tests.support.tiny import CLASSES, tiny_pixels
@@ -175,6 +176,17 @@ def test_slides(run_commands):
     run_commands("slides.yaml", f"{BRIEF} train.epochs=12 train.lr=0.3")
     assert [row["prediction"] for row in read_table("predictions.csv")] == list("abab")
     assert len(read_table("heat-maps/heat-maps.csv")) == 2
+
+
+@pytest.mark.slow
+def test_coffee_leaves(run_commands):
+    pytest.importorskip("segmentation_models_pytorch")
+    write_scenes(Path("leaves"), 10, lambda mask: Image.fromarray(LEAF_COLOURS[mask]))
+    save("new-leaves", "new.png", scene(99)[0])
+    run_commands(
+        "coffee-leaves.yaml", "model.name=test_resnet model.pretrained=false train.image_size=32 train.lr=0.01"
+    )
+    assert (np.asarray(Image.open("found/new.png").convert("RGB")) == LEAF_COLOURS[scene(99)[1]]).all(2).mean() > 0.9
 
 
 def test_whales(run_commands):

@@ -19,6 +19,7 @@ from dualtrain.recipe.schema import Recipe
 from tests.support.dicoms import write as write_dicom
 from tests.support.dicoms import write_series
 from tests.support.layouts import ROOT
+from tests.support.masks import LEAF_COLOURS, write_scenes
 from tests.support.own_tasks import guide_plugin
 from tests.support.scans import mammogram, save_table
 
@@ -61,6 +62,8 @@ def files(tmp_path_factory):
     save_table(folder / "test.csv", patient_id=patients, image_id=list(range(IMAGES)), label=labels)
     pyarrow.parquet.write_table(pyarrow.csv.read_csv(folder / "test.csv"), folder / "train.parquet")
     (folder / "mine.py").write_text(blocks(ROOT / "docs/plugins.md", "python")[0])
+    write_scenes(folder / "leaves", 10, lambda mask: Image.fromarray(LEAF_COLOURS[mask]))
+    shutil.copytree(folder / "leaves/images", folder / "new-leaves")
     (folder / "keypoints.py").write_text(guide_plugin())
     save_table(folder / "points.csv", image=names, points=["[[10, 20], [30, 40]]"] * IMAGES)
     own = yaml.safe_load(blocks(ROOT / "docs/own-task.md", "yaml")[0])
@@ -104,7 +107,7 @@ def test_each_command_works_or_says_what_it_needs(page, files, tmp_path, monkeyp
     for line in commands(page):
         program, *arguments = shlex.split(line, comments=True)
         assert program == "dualtrain", f"Mark with '# needs ...' what this test can't run: {line}"
-        if arguments == ["train", "lesions.yaml"]:
+        if arguments[0] == "train" and arguments[1] in ("lesions.yaml", "coffee.yaml"):
             pytest.importorskip("segmentation_models_pytorch")
             arguments += ["model.name=test_resnet", "model.pretrained=false", "train.epochs=1"]
         if arguments == ["train", "scans.yaml"]:

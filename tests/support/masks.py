@@ -8,6 +8,8 @@ from PIL import Image
 
 import dualtrain
 
+LEAF_COLOURS = np.array([[0, 0, 0], [0, 0xB0, 0], [0xFF, 0, 0]], np.uint8)
+
 
 def scene(index, size=(48, 72)):
     """Noise with a red box of class 1 and a green one of class 2, as pixels and mask."""
