@@ -41,7 +41,7 @@ def along_the_scan(weights: np.ndarray) -> Image.Image:
     seen = np.flatnonzero(~np.isnan(weights))
     figure = line_chart([Line((seen + 1).tolist(), weights[seen].tolist(), dotted=True)], "image", (8, 2.7))
     figure.axes[0].set_ylabel("attention", fontsize=9)
-    figure.axes[0].set_ylim(bottom=0)
+    figure.axes[0].set_ylim(0, 1.1 * weights[seen].max())
     figure.axes[0].locator_params("x", integer=True)
     figure.savefig(file := io.BytesIO(), format="png")
     return Image.open(file).convert("RGB")

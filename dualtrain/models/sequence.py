@@ -1,13 +1,15 @@
 """The layers that let each image of a bag see the others: a bidirectional GRU, and a small transformer.
 
 Both take [N, images, WIDTH] with a mask, in which a bag's images come first and the padding last. A long bag is cut
-into blocks, and each block sees its two neighbours. So memory grows only with the bag's length, and the GRU's loop,
-which XLA unrolls, stays short. Blocks count from a bag's first image, so padding never moves them.
+into blocks, and each block sees its two neighbours. So memory grows only with the bag's length, and the GRU's loop
+stays short. Blocks count from a bag's first image, so padding never moves them.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from dualtrain.layers.scan import Scan, Tensors
 
 WIDTH = 128
 _GRU_BLOCK, _ATTENTION_BLOCK = 128, 256
@@ -27,6 +29,7 @@ class BidirectionalGru(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.forwards, self.backwards = nn.GRUCell(WIDTH, WIDTH), nn.GRUCell(WIDTH, WIDTH)
+        self.scan = Scan()
 
     def forward(self, images: Tensor, present: Tensor, positions: Tensor) -> Tensor:
         count, length = present.shape
@@ -46,14 +49,17 @@ class BidirectionalGru(nn.Module):
         cells = self.forwards, self.backwards
         weight = torch.stack([cell.weight_hh.T for cell in cells])
         bias = torch.stack([cell.bias_hh[None] for cell in cells])
-        state, states = gates.new_zeros(2, gates.shape[1], WIDTH), []
-        for own, counts in zip(gates.unbind(2), mask.unbind(2), strict=True):
-            own_gates, own_new = own.split(2 * WIDTH, 2)
-            held_gates, held_new = (torch.bmm(state, weight) + bias).split(2 * WIDTH, 2)
-            reset, keep = (own_gates + held_gates).sigmoid().split(WIDTH, 2)
-            state = state + counts * (1 - keep) * ((own_new + reset * held_new).tanh() - state)
-            states.append(state)
-        return torch.stack(states, 2)
+        carried = gates.new_zeros(2, gates.shape[1], WIDTH), weight, bias
+        return self.scan.loop(_gru_step, carried, (gates.movedim(2, 0), mask.movedim(2, 0)))[1].movedim(0, 2)
+
+
+def _gru_step(carried: Tensors, given: Tensors) -> tuple[Tensors, Tensor]:
+    (state, weight, bias), (gates, counts) = carried, given
+    own_gates, own_new = gates.split(2 * WIDTH, 2)
+    held_gates, held_new = (torch.bmm(state, weight) + bias).split(2 * WIDTH, 2)
+    reset, keep = (own_gates + held_gates).sigmoid().split(WIDTH, 2)
+    state = state + counts * (1 - keep) * ((own_new + reset * held_new).tanh() - state)
+    return (state, weight, bias), state
 
 
 class Transformer(nn.Module):

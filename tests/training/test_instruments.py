@@ -91,6 +91,7 @@ def test_replicas_learn_and_score_the_same(sets, tmp_path, layout):
     for name in keys.keys() - HIDDEN.keys() if layout == "xla" else ():
         seen = observations(tmp_path, name)[0]
         assert seen["after"]["fallbacks"] == []
+        assert seen["steps"][-1]["traces"] < len(seen["steps"])  # The passes are replayed.
         assert seen["steps"][-1]["compilations"] == seen["steps"][5]["compilations"]
 
 
@@ -225,6 +226,19 @@ def test_slides_with_one_telling_tile_of_50_are_learned_and_the_heat_map_finds_i
             marked_tile(n) for n in (1, 3, 5)
         ]
         assert Image.open(maps[0].path).size == (12 * TILE, 7 * TILE)
+
+
+@pytest.mark.slow
+def test_a_transformer_gets_the_same_tile_coordinates_from_raw_slides_and_is_exported_only_for_scans(sets, tmp_path):
+    keys = BAG | {"model.view_pool": "transformer", "task.kind": "binary", "train.lr": 0.01}
+    table = write_set(tmp_path, one_tile_of_50, 12)
+    shards = dualtrain.pack(table, tmp_path / "shards", mpp=0.5, tile_size=TILE, max_tiles=10).path
+    run = dualtrain.train(tiny_recipe(shards, tmp_path / "slides", keys)).dir
+    assert on_raw_files(run, shards) == pytest.approx(scores_of(run / "predictions.csv"), abs=1e-5)
+    with pytest.raises(dualtrain.UserError, match="coordinates"):
+        dualtrain.export(run, tmp_path / "model.pt2")
+    run = dualtrain.train(tiny_recipe(sets["stacks"], tmp_path / "scans", keys)).dir
+    assert dualtrain.export(run, tmp_path / "model.pt2").difference < 1e-4
 
 
 @pytest.mark.parametrize("pick", ["first", "even"])

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dualtrain.backends.protocol import Target, Traits
 from dualtrain.backends.targets import xla_target
+from dualtrain.backends.xla.loops import keep_loops_rolled
 from dualtrain.backends.xla.positions import resize_positions_by_matrices
 from dualtrain.backends.xla.recompute import recompute
 from dualtrain.backends.xla.rehearsal import Lockstep
@@ -80,6 +81,7 @@ class XlaBackend:
 
     def adapt(self, model: nn.Module) -> None:
         resize_positions_by_matrices(model)
+        keep_loops_rolled(model)
 
     def replicate(self, module: nn.Module, captured: bool = False) -> NoReturn:
         raise RunError("A traced step sums its own gradients.")
