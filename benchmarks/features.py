@@ -1,6 +1,6 @@
 """The feature cache on generated slides: the time of all folds beside one `embed`, and the RAM of whole bags.
 
-    python benchmarks/features.py speed [--slides 20] [--tiles 400] [--model resnet18]
+    python benchmarks/features.py speed [--slides 20] [--tiles 256] [--model resnet18]
     python benchmarks/features.py memory [--slides 10 40]
 
 Each command is measured as a whole process, and starts with an empty cache. The weights are random, which changes no
@@ -117,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["speed", "memory"])
     parser.add_argument("--slides", type=int, nargs="+")
-    parser.add_argument("--tiles", type=int, default=400)
+    parser.add_argument("--tiles", type=int, default=256)
     parser.add_argument("--model", default="resnet18")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -63,7 +63,7 @@ def with_cached_features(recipe: Recipe, phase_models: list[PhaseModel], workloa
         uncached, cached = epochs * workload.runs * workload.epoch, replace(phase_model, features=features)
         if isinstance(backbone, str):
             planned.append(without_cache(cached, backbone))
-        elif features.views == count and 0 < uncached <= features.images:
+        elif not cached.takes_whole_bags and 0 < uncached <= features.images:
             reason = f"caching {features.images:,} images is no less work than the {uncached:,} that the run takes"
             planned.append(without_cache(cached, reason))
         else:
@@ -73,8 +73,7 @@ def with_cached_features(recipe: Recipe, phase_models: list[PhaseModel], workloa
 
 def without_cache(phase_model: PhaseModel, reason: str) -> PhaseModel:
     """The phase on pixels. Whole bags are then refused, since no step could hold them."""
-    assert phase_model.features is not None
-    if phase_model.features.views > phase_model.canvas.views:
+    if phase_model.features and phase_model.takes_whole_bags:
         raise UserError(
             f"data.views.pick=all takes up to {phase_model.features.views:,} images of a sample, which needs cached "
             f"features. There are none, since {reason}. Change that, or set data.views.pick=random."

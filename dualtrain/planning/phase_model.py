@@ -119,6 +119,11 @@ class PhaseModel:
         return empty_batch(self.canvas, count, allocate, targets, inputs, True)
 
     @property
+    def takes_whole_bags(self) -> bool:
+        """Whether a step takes more of a sample's images than a batch of pixels holds."""
+        return self.features is not None and self.features.views > self.canvas.views
+
+    @property
     def sample_bytes(self) -> int:
         """Of one sample in a batch."""
         return self.features.sample_bytes(self.features.views) if self.features else self.canvas.image_bytes

@@ -109,6 +109,8 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
         spare = loop.flags.seconds_left, host_budget_bytes(job.recipe.hardware) - watch.peak_bytes
         explainer = Explainer(job.recipe.stage_recipes()[-1], job.dataset, job.labels, weights, loop.backend, *spare)
         explains = job.recipe.run.report and job.labels.task.has_own_rows and not job.labels.encoding.has_decoder
+        # The explainer sees one chunk of a bag, which says little of a head that has learned from all of it.
+        explains = explains and not job.phase_models[-1].takes_whole_bags
         _write_validation(folder, job, loop, explainer if explains else lambda _: iter(()))
     if job.recipe.run.report:
         write_report(folder.report_file, [(folder, summary)])
