@@ -52,8 +52,9 @@ def copy_codes(
     A checksum of 0 is not known. The images in the mask `doubtful` may be blank.
     """
     by_source, by_bytes = np.full((2, len(checksums)), -1)
-    for images in _equal_sets(checksums):
-        if checksums[images[0]] and not (doubtful[images[0]] and is_blank(partial(read, images[0]))):
+    known = np.flatnonzero(checksums)
+    for images in (known[places].tolist() for places in _equal_sets(checksums[known])):
+        if not (doubtful[images[0]] and is_blank(partial(read, images[0]))):
             by_source[images] = images[0]
     for images in _equal_sets(content_keys):
         is_settled = by_source[images[0]] >= 0 and (by_source[images] == by_source[images[0]]).all()

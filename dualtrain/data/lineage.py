@@ -153,7 +153,8 @@ class Identities:
 
     @cached_property
     def id_keys(self) -> np.ndarray:
-        return id_keys(self.ids.to_pylist())
+        ids = self.ids.dictionary_encode()  # A slide's 10,000 tiles have one id.
+        return id_keys(ids.dictionary.to_pylist())[ids.indices.to_numpy()]
 
     @cached_property
     def _cells(self) -> dict[str, pa.Array]:
