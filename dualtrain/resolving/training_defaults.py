@@ -43,6 +43,7 @@ class Family:
 
 
 _LAMB = Family("a network with BatchNorm whose pretraining with LAMB left large weights", lr=2e-3, head_lr=6e-3)
+_SMALL_WEIGHTS = Family("a small network with small weights, which a higher rate destroys", lr=1e-4, head_lr=2e-3)
 _WITH_BATCHNORM = Family("a convolutional network with BatchNorm", lr=5e-4, head_lr=5e-3)
 _WITHOUT_BATCHNORM = Family("a network without BatchNorm or attention", lr=1e-4, head_lr=2e-3)
 _TRANSFORMER = Family("a transformer", lr=5e-5, head_lr=2e-3)
@@ -135,7 +136,9 @@ def family_of(settings: Model) -> Family | None:
         return _DINO if "dino" in f"{architecture} {weights}" else _TRANSFORMER
     if not any(isinstance(layer, _BatchNorm) for layer in layers.values()):
         return _WITHOUT_BATCHNORM
-    return _LAMB if re.search(r"\.(a[123]h?|lamb)_", weights) else _WITH_BATCHNORM
+    if ".lamb_" in weights:  # Theirs are a seventh as large as those of the recipes A1 to A3, which also use LAMB.
+        return _SMALL_WEIGHTS
+    return _LAMB if re.search(r"\.a[123]h?_", weights) else _WITH_BATCHNORM
 
 
 def _fine_tunes(settings: Model) -> bool:
