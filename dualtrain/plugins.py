@@ -84,7 +84,8 @@ def require(kind: Kind, name: str, key: str, built_in: Iterable[str] = ()) -> En
         return entry
     known = [*built_in, *(other for other_kind, other in _ENTRIES if other_kind == kind)]
     raise UserError(
-        f"{key}: there is no {kind} {name}.{suggest(name, known)} If it is your own, give its file with --plugin."
+        f"{key}: there is no {kind} {name}.{suggest(name, known)} If it is your own, give its file with --plugin, "
+        "or in Python with plugins=."
     )
 
 

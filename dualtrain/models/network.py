@@ -155,7 +155,10 @@ def run_backbone(model: Any, images: Tensor, features: bool = False) -> Tensor:
         decoder = getattr(model, DECODER)
         output = decoder(model.forward_intermediates(images, decoder.wanted, intermediates_only=True), images)
         if not isinstance(output, Tensor):
-            raise UserError(f"A task's head must return one tensor, not a {type(output).__name__}. Join them with cat.")
+            raise UserError(
+                f"{type(decoder).__name__}.forward returns a {type(output).__name__}, and a task's head must return "
+                "one tensor. Join the parts with torch.cat, and split them again in loss() and predict()."
+            )
     elif (head := task_head(model)) is None:
         output = model.forward_head(model.forward_features(images), pre_logits=True) if features else model(images)
     else:

@@ -63,6 +63,7 @@ def try_task(phase_model: PhaseModel, labels: Labels) -> None:
             prepared = _prepare(task, *given)[1]
         _check_each_alone(task.loss, objective.tasks[0].loss, (outputs, targets | prepared))
         if task.has_labels() and not task.has_own_rows:
+            _check_empty_sample(objective.tasks[0], outputs, targets, prepared)
             _check_each_alone(task.predict, lambda each: _sorted_values(task.predict(each)), (outputs,))
             _try_metrics(phase_model, objective.rows(outputs, batch).numpy(), labels.truth[samples])
 
@@ -101,7 +102,8 @@ def _without_values(phase_model: PhaseModel, batch: Batch) -> tuple[Tensor, Targ
         if not (isinstance(losses, Tensor) and losses.requires_grad):
             raise ValueError("it must return a tensor with a gradient. Don't detach the outputs, or take their argmax")
         if losses.dim() and losses.shape != (_SAMPLES,):  # For a lone number, the second trial finds the line.
-            raise ValueError(f"it must return one loss for each sample, [N], and returns [N, {losses.shape[-1]}]")
+            sides = ", ".join("N" if side == _SAMPLES else str(side) for side in losses.shape)
+            raise ValueError(f"it must return one loss for each sample, [N], and returns [{sides}]")
     if task.has_labels() and not task.has_own_rows:
         with _as_declared(task.predict), torch.no_grad():
             objective.rows(outputs, batch)
@@ -172,6 +174,19 @@ def _check_first_alone(method: Callable[..., Any], function: Callable[..., Any],
     raise PluginError(f"{_definition(method)} depends on the other samples, or on their number. {_EACH_ALONE}")
 
 
+@torch.no_grad()
+def _check_empty_sample(task: Task, outputs: Tensor, targets: Targets, prepared: Targets) -> None:
+    """Or each step with such a sample would be dropped, with no more than a warning."""
+    paddings = {name: kind.padding for name, kind in task.targets.items() if kind.padding}
+    empty = {name: torch.zeros_like(targets[name]) + torch.tensor(row) for name, row in paddings.items()}
+    usual, without = (task.loss(outputs, targets | each | prepared).isfinite() for each in ({}, empty))
+    if (usual & ~without).any():
+        raise PluginError(
+            f"{_definition(task.loss)} is not finite for a sample without any {' or '.join(empty)} in view, as a crop "
+            "may leave it. Where you divide by their number, use .clamp(min=1)."
+        )
+
+
 class _Recording(TorchFunctionMode):
     """Keeps every tensor that the user's lines make."""
 
@@ -194,7 +209,14 @@ def _try_metrics(phase_model: PhaseModel, rows: np.ndarray, truth: np.ndarray) -
     task, names = phase_model.encoding.main, np.arange(_SAMPLES).astype(str)
     scores, blank = task.in_pixels(rows, partial(task.original_sizes, truth)), np.full(_SAMPLES, "", object)
     cases = Cases(names, np.arange(_SAMPLES), truth, blank, blank, np.zeros(_SAMPLES, int))
-    task.evaluator(phase_model.recipe.task, cases).measure(scores)
+    evaluator = task.evaluator(phase_model.recipe.task, cases)
+    name, value = next(iter(evaluator.measure(scores).items()))
+    perfect = task.perfect_scores(truth) if evaluator.sign > 0 and value > 0 else None
+    if perfect is not None and evaluator.measure(perfect)[name] == 0:
+        raise PluginError(
+            f"The metric {name} is 0 for the truth itself and {value:.3g} for random outputs, so the worst epoch "
+            "would count as the best. Give its Metric lower_is_better=True."
+        )
     if not isinstance(task.illustrated(Image.new("RGB", (64, 64)), truth[0], np.nan_to_num(scores[0])), Image.Image):
         raise PluginError(f"{_definition(task.picture)}: it must return a PIL image.")
 

@@ -126,7 +126,7 @@ class Task:
     """By default, all of them. The first decides what is best."""
     Options: ClassVar[type[Options]] = Options
     survives_cropping: ClassVar[bool] = True
-    """Whether a mild crop leaves its labels true. It may change a count or a size."""
+    """Whether a mild crop leaves its labels true. It may change a count or a size, so with `Values` this is False."""
 
     averages_scores: ClassVar[bool] = False
     """Whether it has one score for each name, so that samples can be pooled and runs blended."""
@@ -157,6 +157,9 @@ class Task:
     def __init_subclass__(cls) -> None:
         if not set(cls.default_metrics) <= cls.metrics.keys():
             cls.default_metrics = list(cls.metrics)
+        is_stated = any("survives_cropping" in vars(each) for each in cls.__mro__ if each is not Task)
+        if not is_stated and any(isinstance(each, kinds.Values) for each in cls.targets.values()):
+            cls.survives_cropping = False
 
     @cached_property
     def options(self) -> Any:
@@ -373,6 +376,10 @@ class Task:
     def evaluator(self, settings: TaskSection, cases: Cases) -> Evaluator:
         """What computes the metrics of these samples, and finds what the report shows of them."""
         return RowEvaluator(settings, cases, self, self._declared)
+
+    def perfect_scores(self, truth: np.ndarray) -> np.ndarray | None:
+        """Those that equal the truth. None if the task predicts other things than its declared values and points."""
+        return self._declared.perfect_scores(truth)
 
     def describe(self, truth: np.ndarray) -> list[str]:
         """Each sample's truth as text."""

@@ -119,6 +119,11 @@ class Declared:
                     f"as x={x:g}, y={y:g} in {columns.table.ids[sample]}, which is {sizes[sample, 0]:g} px wide and "
                     f"{sizes[sample, 1]:g} px high. Give x first, in the pixels of the upright file that was packed."
                 )
+            try:
+                if not self._shapes:  # Later data are read as the run's own were.
+                    kind.check([each[name] for each in samples], sizes)
+            except ValueError as error:
+                raise UserError(f"{columns.key}: in {name}, {error}.") from None
 
     # The truth.
 
@@ -198,6 +203,12 @@ class Declared:
         arrays = self.scores.split(scores.astype(np.float64))
         arrays = self.scores.scaled(arrays, original_sizes()[:, ::-1]) if self.scores.has_coordinates else arrays
         return self.scores.joined(self.scores.rounded(arrays))
+
+    def perfect_scores(self, truth: np.ndarray) -> np.ndarray | None:
+        kinds, arrays = self.scores.kinds, self.split(truth)
+        if any(isinstance(kind, Boxes) or kind != self.truth.kinds.get(name) for name, kind in kinds.items()):
+            return None
+        return self.scores.joined({name: arrays[name][..., : kind.coordinates or None] for name, kind in kinds.items()})
 
     def on_picture(self, size: tuple[int, int], truth: np.ndarray, scores: np.ndarray) -> tuple[Arrays, Arrays]:
         """One sample's truth and prediction, in the pixels of a picture of this width and height."""

@@ -12,7 +12,7 @@ from dualtrain.evaluation.metric import Metric
 from dualtrain.plugins import registered, require
 from dualtrain.recipe.task import TaskSection
 from dualtrain.tasks.base import Options, Task
-from dualtrain.tasks.targets import Masks, Target
+from dualtrain.tasks.targets import Boxes, Masks, Points, Target
 
 
 @cache
@@ -38,6 +38,10 @@ def check_declarations(settings: TaskSection) -> None:
         "each of its targets must be an instance, such as dualtrain.Boxes()": not all(
             isinstance(each, Target) for each in declared
         ),
+        'truth["size"] is each image\'s size, so its target needs another name': (
+            "size" in kind.targets and any(isinstance(each, Boxes | Points) for each in declared)
+        ),
+        "only a dualtrain.Masks() may be named `mask`": not isinstance(kind.targets.get("mask", Masks()), Masks),
         "each of its metrics must be a dualtrain.Metric(function)": not all(
             isinstance(each, Metric) for each in kind.metrics.values()
         ),

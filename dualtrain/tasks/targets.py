@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from unicodedata import normalize
 
 import numpy as np
@@ -26,6 +26,8 @@ Shape = tuple[int, ...]
 _FEWEST_PREDICTED_BOXES = 100
 _SAME_OBJECT_IOU = 0.55
 _LEAST_DRAWN_CONFIDENCE = 0.3
+_MOST_NUMBERED_POINTS = 30
+_FEWEST_TELLING_BOXES = 10
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Target:
     def classes(self, given: Any) -> set[str]:
         """The names of classes in that answer."""
         return set()
+
+    def check(self, answers: list[np.ndarray], sizes: np.ndarray) -> None:
+        """Refuse coordinates that are misread, where only all samples together show it. `sizes` are [samples, 2]."""
 
     def listed(self, array: np.ndarray, names: Sequence[str]) -> Any:
         """One sample's answer or prediction as JSON holds it."""
@@ -66,7 +71,9 @@ class Target:
 
     def restored(self, predicted: Tensor, shape: Shape, geometry: Geometry) -> Tensor:
         """A batch's prediction, from the input's pixels to shares of each image, as [N, *shape]."""
-        if predicted.shape[1:].numel() != np.prod(shape):
+        sides = [[side for side in each if side != 1] for each in (predicted.shape[1:], shape)]
+        is_reordered = sides[0] != sides[1] and min(map(len, sides)) > 1
+        if predicted.shape[1:].numel() != np.prod(shape) or is_reordered:
             raise ValueError(f"it must be {_batched(shape)}")
         return predicted.reshape(-1, *shape)
 
@@ -122,8 +129,20 @@ class Points(Target):
             raise ValueError(f"expected {form}")
         if self.count is not None and len(values) not in (0, self.count):
             raise ValueError(f"expected {self.count} points, and found {len(values)}")
-        known = ~np.isnan(values).any(1) & (values[:, 2:] > 0).all(1)
+        known = ~np.isnan(values).any(1) & (values[:, 2:] > 0).all(1) & (values[:, :2] != -1).any(1)
         return np.where(known[:, None], np.column_stack([values[:, :2], known]), 0)
+
+    def check(self, answers: list[np.ndarray], sizes: np.ndarray) -> None:
+        if all(len(each) % 3 == 0 for each in answers):
+            thirds = np.concatenate([each[:, :2].ravel()[2::3] for each in answers])
+            if thirds.any() and np.isin(thirds, (0, 1, 2)).all():
+                raise ValueError(
+                    "every third number is 0, 1 or 2, as in COCO's flat lists. Write [[x, y, visible], ...], or "
+                    "group the numbers so in the task's parse()"
+                )
+        count = max(map(len, answers))
+        if self.mirrored is not None and sorted(self.mirrored) != list(range(count)):
+            raise ValueError(f"there are {count} points, so `mirrored` must list each of 0 to {count - 1} once")
 
     def listed(self, array: np.ndarray, names: Sequence[str]) -> Any:
         return [row[:2] if row[2:] != [0] else None for row in array.tolist()]
@@ -157,8 +176,12 @@ class Points(Target):
         return torch.where(geometry.is_mirrored[:, None, None], swapped, points)
 
     def draw(self, canvas: ImageDraw, array: np.ndarray, names: Sequence[str], colour: str) -> None:
-        for x, y in filter(None, self.listed(array, names)):
-            canvas.ellipse((x - 3, y - 3, x + 3, y + 3), colour, "black")
+        for place, point in enumerate(self.listed(array, names)):
+            if point is not None:
+                x, y = point
+                canvas.ellipse((x - 3, y - 3, x + 3, y + 3), colour, "black")
+                if 1 < len(array) <= _MOST_NUMBERED_POINTS:  # Or a left point would look like a right one.
+                    canvas.text((x - 3, y + 4), str(place), colour, stroke_width=1, stroke_fill="black")
 
 
 @dataclass(frozen=True)
@@ -175,19 +198,40 @@ class Boxes(Target):
     """Predicted boxes that are kept for an image. By default 100, or as many as the fullest image has."""
     least_visible: float = 0.25
     """A box is dropped if augmentation leaves less than this share of it in view."""
+    format: Literal["xyxy", "xywh"] | None = None
+    """Of the labels alone: two corners or, as in COCO, the top left one, the width and the height.
+
+    By default they are two corners, and labels that look like the other format are refused.
+    """
 
     def array(self, given: Any, names: Sequence[str]) -> np.ndarray:
         places, boxes = {name: place for place, name in enumerate(names)}, _box_lists(given)
         if unknown := sorted(self.classes(given) - places.keys()):
             raise ValueError(f"the class {unknown[0]!r} is not one of {quoted(list(names))}")
         corners = _numbers([box[:4] for box in boxes], "a box's corners as numbers").reshape(-1, 4)
+        if self.format == "xywh":
+            corners[:, 2:] += corners[:, :2]
         if len(wrong := np.flatnonzero(~(corners[:, 2:] >= corners[:, :2]).all(1))):
-            raise ValueError(f"{boxes[wrong[0]]} ends before it starts. Give two corners, not a width and a height")
+            advice = '. Give two corners, not a width and a height, or declare Boxes(format="xywh")'
+            raise ValueError(f"{boxes[wrong[0]]} ends before it starts{'' if self.format == 'xywh' else advice}")
         rows = np.column_stack([corners, [places[_class_of(box)] for box in boxes]])
         return rows[(corners[:, 2:] > corners[:, :2]).all(1)]  # A stray click leaves a box without an area.
 
     def classes(self, given: Any) -> set[str]:
         return set(map(_class_of, _box_lists(given)))
+
+    def check(self, answers: list[np.ndarray], sizes: np.ndarray) -> None:
+        """The width and height of a large object exceed its x and y, and so pass for a second corner."""
+        pairs = zip(answers, sizes, strict=True)
+        ends = np.concatenate([(each[:, :2] + each[:, 2:4]) / size for each, size in pairs if (size > 1).any()] or [[]])
+        if self.format is not None or len(ends) < _FEWEST_TELLING_BOXES:
+            return
+        # Read as sizes, the boxes come near their images' far edges and never cross them. Centred ones would end at 1.
+        if ends.max() <= 1.01 and np.quantile(ends, 0.9, axis=0).min() > 0.6 and ends.mean(0).min() < 0.95:
+            raise ValueError(
+                "read as two corners, every box has its centre in the top left quarter of its image. If they are x, y, "
+                'width and height, declare Boxes(format="xywh"), and otherwise Boxes(format="xyxy")'
+            )
 
     def listed(self, array: np.ndarray, names: Sequence[str]) -> Any:
         return [[*row[:4], names[int(row[4])], *row[5:]] for row in array.tolist() if row[4] >= 0]

@@ -242,12 +242,39 @@ def test_boxes_are_read_as_people_write_them_in_the_pixels_of_the_original(shard
         (['[[1, 2, 3, 4, "A"]]'], "Spell them alike"),
         (['[[0.1, 0.2, 0.3, 0.4, "a"]]'] * 2, "Give them in pixels"),
         (['[[100, 200, 300, 400, "a"]]'] * 2, "outside their images.*128 px wide"),
+        (['[[10, 20, 100, 60, "a"]]'] * 2, "top left quarter.*xywh"),
         (["[]"] * 2, "nothing to learn"),
     ],
 )
 def test_boxes_that_cannot_be_meant_are_refused_with_the_cause(shards, tmp_path, cells, cause):
     with pytest.raises(dualtrain.UserError, match=cause):
         boxes_read(shards, tmp_path, *cells)
+
+
+def test_boxes_may_be_declared_in_either_format():
+    given, sizes = [[10, 20, 100, 60, "a"]], np.tile([128, 96], (20, 1))
+    assert dualtrain.Boxes(format="xywh").array(given, ["a"]).tolist() == [[10, 20, 110, 80, 0]]
+    dualtrain.Boxes(format="xyxy").check([dualtrain.Boxes().array(given, ["a"])] * 20, sizes)
+    dualtrain.Boxes().check([np.array([[side, side, 128 - side, 96 - side, 0]]) for side in range(20)], sizes)
+
+
+def test_marks_of_visibility_are_not_taken_for_coordinates():
+    points = dualtrain.Points()
+    assert points.array([[-1, -1], [-1, 5]], []).tolist() == [[0, 0, 0], [-1, 5, 1]]
+    with pytest.raises(ValueError, match="COCO"):
+        points.check([points.array([30, 40, 2, 0, 0, 0], [])], np.array([[128, 96]]))
+
+
+def test_predicted_values_may_be_flat_but_not_transposed():
+    assert dualtrain.Values().restored(torch.zeros(4, 6), (2, 3), None).shape == (4, 2, 3)
+    with pytest.raises(ValueError, match=r"must be \[N, 2, 3\]"):
+        dualtrain.Values().restored(torch.zeros(4, 3, 2), (2, 3), None)
+
+
+def test_values_are_not_cropped_by_default_unless_the_task_allows_it():
+    counting = type("Counting", (dualtrain.Task,), {"targets": {"count": dualtrain.Values()}})
+    allowing = type("Allowing", (counting,), {"survives_cropping": True})
+    assert not counting.survives_cropping and type("Derived", (allowing,), {}).survives_cropping
 
 
 def test_inspect_draws_the_boxes_on_the_augmented_images(shards, tmp_path):
@@ -309,6 +336,11 @@ def test_a_mistake_is_caught_before_step_1_with_its_line_and_the_rule(shards, tm
         ),
         (LOSS, "return distances", {}, r"in loss: it must return one loss for each sample"),
         (PREDICT, 'return {"points": outputs[:, 0]}', {}, r"in predict: .*must be \[N, 2, 2\]"),
+        (LOSS, "return distances.sum(1) / visible.sum(1)", {}, "in loss is not finite for a sample without any points"),
+        (", lower_is_better=True", "", {}, "pixel_error is 0 for the truth itself"),
+        ("Points()}", "Points(mirrored=[1, 0, 2])}", {}, "there are 2 points"),
+        ('targets = {"points"', 'targets = {"size"', {}, "needs another name"),
+        ('targets = {"points"', 'targets = {"mask"', {}, "may be named `mask`"),
         ("Points()}", "Points}", {}, "must be an instance"),
         ("    metrics = ", "    other = ", {}, "needs `metrics`"),
         ("", "", {"task.args.widht": 8}, "Did you mean.*width"),
