@@ -158,7 +158,8 @@ class Task:
         if not set(cls.default_metrics) <= cls.metrics.keys():
             cls.default_metrics = list(cls.metrics)
         is_stated = any("survives_cropping" in vars(each) for each in cls.__mro__ if each is not Task)
-        if not is_stated and any(isinstance(each, kinds.Values) for each in cls.targets.values()):
+        has_values = any(isinstance(each, kinds.Values) for each in cls.targets.values())
+        if has_values and not (is_stated or cls.has_own_rows):
             cls.survives_cropping = False
 
     @cached_property

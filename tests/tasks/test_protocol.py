@@ -30,6 +30,10 @@ def test_the_recipe_knows_the_kind_of_each_task():
     assert set(get_args(TaskKind)) == set(task_types())
 
 
+def test_of_our_tasks_only_regression_is_not_cropped_by_default():
+    assert [kind for kind, task in task_types().items() if not task.survives_cropping] == ["regression"]
+
+
 def test_only_tasks_and_the_recipe_name_a_kind_of_task():
     root, named = Path(dualtrain.__file__).parent, re.compile(rf"""["']({"|".join(task_types())})["']""")
     files = {path.relative_to(root).as_posix() for path in root.rglob("*.py") if named.search(path.read_text("utf-8"))}
