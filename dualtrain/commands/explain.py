@@ -12,7 +12,7 @@ from PIL import Image
 
 from dualtrain.backends.eager.apart import backend_apart
 from dualtrain.backends.eager.tf32 import exact_as
-from dualtrain.console import tell
+from dualtrain.console import say, tell
 from dualtrain.data.dataset import Dataset
 from dualtrain.dataframes import Frame, Tabular
 from dualtrain.errors import RunError, UserError, quoted, suggest
@@ -120,6 +120,9 @@ def explain(
     else:
         ranks = {sample: (rank, fold) for rank, (sample, fold) in enumerate(_worst(str(run), limit or MISTAKES))}
         ensembles = list(_by_fold(ensemble, ranks))
+    count, models = sum(len(each.samples) for each in ensembles), len(ensembles[0].members)
+    by_folds = f", each by {models} folds. One fold's folder as the run is quicker" if models > 1 else ""
+    say(f"Explaining {count:,} sample(s){by_folds}.")
     written, maps, drawn = Written(folder), list[tuple[int, HeatMap]](), list[int]()
     attention: list[pa.Table] = []
     try:

@@ -39,10 +39,15 @@ class ImageCells:
         return self._split(cells, name) if self._dataset.packing.splits_files else cells
 
     def holds_lists(self, name: str) -> bool:
-        """Whether each file's cell is blank, or has an item for each of its images."""
+        """Whether each file's cell is blank or has an item for each of its images, or most cells repeat an item.
+
+        No class or set of labels repeats one. So such cells are lists even if some have the wrong length.
+        """
         cells = self._dataset.image_column(name).take(self._images[self._starts]).to_pylist()
-        counts = np.array([len(_ITEM.findall(cell)) for cell in cells])
-        return bool(counts.max() > 1 and ((counts == 0) | (counts == self._counts)).all())
+        lists = list(map(_ITEM.findall, cells))
+        counts, repeating = np.array(list(map(len, lists))), sum(len(set(each)) < len(each) for each in lists)
+        all_fit = counts.max() > 1 and ((counts == 0) | (counts == self._counts)).all()
+        return bool(all_fit or 2 * repeating > np.count_nonzero(counts))
 
     @cached_property
     def _starts(self) -> np.ndarray:

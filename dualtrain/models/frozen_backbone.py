@@ -50,7 +50,10 @@ def examine_backbone(model: Any, recipe: Recipe, channels: int, trains: bool) ->
     except (RuntimeError, TypeError, AttributeError):
         return f"{name} can't be cut before its classifier"
     if backbone.random or whole.random > rest.random:
-        return f"the backbone of {name} draws random numbers, as for dropout or model.drop_path"
+        return (
+            f"the backbone of {name} draws random numbers, as for dropout or stochastic depth "
+            "(model.args.drop_path_rate=0 turns the latter off)"
+        )
     if whole.operators != backbone.operators + rest.operators:
         return f"the backbone of {name} acts otherwise in training, or its classifier takes other features"
     if (size := 4 * features[0].numel()) > LARGEST_IMAGE_BYTES:

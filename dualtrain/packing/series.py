@@ -36,7 +36,10 @@ def in_series(samples: Samples, reorder: bool, needs_order: bool, apart: str | N
     with ThreadPoolExecutor(_THREADS) as pool:
         slices = list(pool.map(header, range(len(samples))))
     if not any(each and each.series for each in slices):
-        raise UserError(f"--series needs DICOM files with a SeriesInstanceUID, and {samples.describe(0)} is none.")
+        raise UserError(
+            f"--series needs DICOM files with a SeriesInstanceUID, and {samples.describe(0)} is none. Leave it out "
+            "for NIfTI volumes and other files that each hold a whole scan."
+        )
     members = defaultdict(list)
     for index, each in enumerate(slices):
         own = samples.columns[apart][index] if apart in samples.columns else ""

@@ -134,6 +134,11 @@ def choose_task(draft: Draft, dataset: Dataset) -> None:
         return  # Reading the labels says what is wrong.
     parent = cache(partial(_parents_task, recipe, dataset))
     if draft.leaves_out("task.kind"):
+        if dataset.packing.frames and not recipe.data.labels_only_images and ImageCells(dataset).holds_lists(label):
+            raise UserError(
+                f"Column {label} seems to list a label for each frame. To learn those, set data.image_label={label}. "
+                "If each cell is the whole file's label, set task.kind."
+            )
         earlier = parent()  # A second stage keeps the first's head.
         if earlier and earlier.kind in task_types() and sorted(earlier.names) == sorted(names):
             kind, reason = earlier.kind, f"As in {recipe.model.init_from}, which has these classes."

@@ -82,13 +82,14 @@ def test_evaluate_derives_the_bags_labels_of_other_data(run, shards):
         dualtrain.evaluate(run.dir, shards.parent / "labels.csv")
 
 
-def test_explain_draws_the_attention_along_a_scan(run, shards, tmp_path):
-    for _ in range(2):
-        dualtrain.explain(run.dir, shards.parent / "images/3.npy", tmp_path)
+def test_explain_draws_the_attention_along_a_scan(run, shards, tmp_path, capsys):
+    for name in ("0.npy", "1.npy"):
+        dualtrain.explain(run.dir, shards.parent / "images" / name, tmp_path)
+    assert "Explaining 1 " in capsys.readouterr().err
     rows = read_table(tmp_path / "attention.csv")
-    assert [int(row["frame"]) for row in rows] == list(range(1, len(slice_labels(3)) + 1))
+    assert [int(row["frame"]) for row in rows] == list(range(1, len(slice_labels(1)) + 1))
     assert sum(float(row["attention"]) for row in rows) == pytest.approx(1)
-    assert [path.name for path in tmp_path.glob("*.attention.jpg")] == ["0001-3.attention.jpg"]
+    assert [path.name for path in tmp_path.glob("*.attention.jpg")] == ["0001-1.attention.jpg"]
 
 
 def test_the_loss_is_each_bags_mean_over_its_labelled_images(shards, tmp_path):
@@ -129,7 +130,7 @@ def test_whole_bags_of_cached_features_at_two_lengths_give_the_rows_of_predict(t
     for index, row in enumerate(rows):
         row |= {"bright": "0 1 1 " * (1 + 2 * index), "split": "val" if index % 5 < 2 else "train"}
     shards = dualtrain.pack(write_table(tmp_path / "labels.csv", rows), tmp_path / "shards", frames=True).path
-    keys = KEYS | {"data.views": {"pick": "all"}, "model.name": "test_resnet", "train.freeze": "backbone"}
+    keys = KEYS | {"data.views": {"pick": "all"}, "train.epochs": 1, "train.freeze": "backbone"}
     keys |= {"train.batch_size": 2, "train.norm_batch": 1, "hardware.micro_batch": 1}
     stored = read_table(dualtrain.train(tiny_recipe(shards, tmp_path / "run", keys)).dir / "predictions.images.csv")
     predicted = dualtrain.predict(tmp_path / "run", tmp_path / "labels.csv").images.to_pylist()
@@ -151,6 +152,17 @@ def test_init_finds_series_and_labels_of_slices_and_unsorted_ones_are_refused(sh
     unsorted = tiny_recipe(dualtrain.pack(table, tmp_path / "files").path, tmp_path, keys | {"model.view_pool": "gru"})
     with pytest.raises(dualtrain.UserError, match="--series"):
         Job.of_data(unsorted)
+
+
+def test_lists_of_labels_never_become_classes_for_one_wrong_length_or_a_missing_key(shards, tmp_path):
+    rows = read_table(shards.parent / "labels.csv")[:12]
+    rows[5]["bright"] += " 0"
+    table = write_table(tmp_path / "labels.csv", rows)
+    miscounted = dualtrain.pack(table, tmp_path / "shards", images=shards.parent / "images", frames=True).path
+    with pytest.raises(dualtrain.UserError, match=r"has 7 image\(s\), and its cell .* has 8 label"):
+        dualtrain.init(miscounted, tmp_path / "scans.yaml", label="bright")
+    with pytest.raises(dualtrain.UserError, match=r"data\.image_label=bright"):
+        Job.of_data(tiny_recipe(shards, tmp_path, {"data.label": "bright"}))
 
 
 @pytest.mark.parametrize(
