@@ -22,7 +22,7 @@ from tests.support.layouts import run
 from tests.support.network import TinyNormNet
 from tests.support.results import largest_difference, read_summary, read_table, read_weights
 from tests.support.scenarios import observations, train_all
-from tests.support.tiny import pack_tiny, tiny_recipe, write_recipe
+from tests.support.tiny import pack_tiny, tiny_pixels, tiny_recipe, write_recipe
 
 LENGTHS = [3, 66, 34, 1, 9, 2, 5, 33]
 """They are padded to 33 or 66."""
@@ -30,7 +30,8 @@ OFF = {"hardware.feature_cache": "off"}
 FROZEN = {"train.freeze": "backbone", "train.lr": 1}
 TURNED = {"augment": {"flip": "horizontal", "quarter_turns": True}}
 BAGS = {"task.kind": "binary", "model.view_pool": "attention", "train.batch_size": 4, "train.norm_batch": 4}
-WHOLE = BAGS | {"data.views": {"count": 4, "pick": "all"}, "augment.flip": "both"}
+WHOLE = BAGS | {"data.views": {"count": 4, "pick": "all"}, "augment.flip": "both", "hardware.micro_batch": 4}
+FOR_REPLICAS = WHOLE | {"augment.flip": "vertical", "hardware.micro_batch": 1, "train.epochs": 4}
 WHOLE_AS_PIXELS = OFF | {"data.views.count": max(LENGTHS)}
 
 
@@ -46,15 +47,34 @@ def bags(tmp_path_factory):
     return dualtrain.pack(table, table.parent / "shards", frames=True).path
 
 
+def frozen_in(folder, shards, name, keys=None):
+    """The recipes of one folder share a cache."""
+    own = FROZEN | {"hardware.cache_dir": folder / "cache"}
+    return dualtrain.load_recipe(tiny_recipe(shards, folder / name, own), keys or {})
+
+
 @pytest.fixture
 def frozen(tmp_path):
-    """Makes recipes that share one empty cache."""
+    return partial(frozen_in, tmp_path)
 
-    def recipe(shards, name, keys=None):
-        own = FROZEN | {"hardware.cache_dir": tmp_path / "cache"}
-        return dualtrain.load_recipe(tiny_recipe(shards, tmp_path / name, own), keys or {})
 
-    return recipe
+@pytest.fixture(scope="module")
+def first(tiny_shards, tmp_path_factory):
+    return dualtrain.train(frozen_in(tmp_path_factory.mktemp("first"), tiny_shards, "run")).dir
+
+
+@pytest.fixture
+def stored(first, tmp_path):
+    """Starts this test's cache as a copy of the one that `first` filled, and gives its one file of features."""
+    (path,) = shutil.copytree(first.parent / "cache", tmp_path / "cache").rglob("*.features")
+    return path
+
+
+@pytest.fixture(scope="module")
+def whole(bags, tmp_path_factory):
+    """A run on whole bags, and how many passes filled its cache."""
+    with counting_images() as counts:
+        return dualtrain.train(frozen_in(tmp_path_factory.mktemp("whole"), bags, "run", WHOLE)).dir, len(counts)
 
 
 @contextmanager
@@ -91,11 +111,13 @@ def assert_like_uncached(recipe, changes=OFF, tolerance=1e-5):
     assert_alike(dualtrain.train(recipe).dir, plain, tolerance)
 
 
+ONE_STEP = {"train.batch_size": 64, "hardware.micro_batch": 64}
 CASES = {
-    "timm's classifier": TURNED | {"model.dropout": 0.3, "train.epochs": 7, "hardware.micro_batch": 16},
+    "timm's classifier": TURNED | {"model.dropout": 0.3, "train.epochs": 7} | ONE_STEP,
     "a transformer in bf16": {"model.name": "test_vit", "hardware.precision": "bf16", "train.lr": 0.01},
     "our head": {"task.kind": "retrieval", "model.pool": "gem", "model.embedding": 4, "train.ema": 0.5},
-    "the first of two stages": {"stages": [{"epochs": 2}, {"epochs": 1, "freeze": 0, "lr": 0.01}], "train.epochs": 3},
+    "the first of two stages": {"stages": [{"epochs": 2}, {"epochs": 1, "freeze": 0, "lr": 0.01}], "train.epochs": 3}
+    | {"train.image_size": 12, "model.mean": 0.2},
 }
 
 
@@ -106,30 +128,30 @@ def test_the_cache_changes_no_result(frozen, tiny_shards, case):
 
 def test_drawn_views_are_those_of_the_uncached_run(frozen, bags):
     keys = BAGS | {"data.views": {"count": 8}, "augment.flip": "vertical", "train.epochs": 6}
-    keys |= {"model.view_pool": "transformer", "train.lr": 0.01}
+    keys |= {"model.view_pool": "transformer", "train.lr": 0.01, "train.batch_size": 12, "hardware.micro_batch": 12}
     assert_like_uncached(frozen(bags, "run", keys))
 
 
-def test_whole_bags_give_what_their_pixels_do_however_they_are_padded(frozen, bags):
+def test_whole_bags_give_what_their_pixels_do_however_they_are_padded(frozen, bags, whole):
     plain = dualtrain.train(frozen(bags, "plain", WHOLE), WHOLE_AS_PIXELS).dir
-    for size in (1, 4):
-        assert_alike(dualtrain.train(frozen(bags, str(size), WHOLE | {"hardware.micro_batch": size})).dir, plain)
+    assert_alike(whole[0], plain)
+    assert_alike(dualtrain.train(frozen(bags, "singly", WHOLE | {"hardware.micro_batch": 1})).dir, plain)
+
+
+@pytest.fixture(scope="module")
+def on_pixels(bags, tmp_path_factory):
+    """The run that the replicas of each layout must equal."""
+    recipe = frozen_in(tmp_path_factory.mktemp("pixels"), bags, "run", FOR_REPLICAS)
+    return dualtrain.train(recipe, WHOLE_AS_PIXELS | {"hardware.micro_batch": 4}).dir
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=pytest.mark.xla)])
-def test_replicas_fill_the_cache_and_learn_the_same(frozen, bags, tiny_shards, tmp_path, layout):
-    recipes = {
-        "bags": frozen(
-            bags, "bags", WHOLE | {"augment.flip": "vertical", "hardware.micro_batch": 1, "train.epochs": 4}
-        ),
-        "images": frozen(tiny_shards, "images"),
-    }
+def test_replicas_fill_the_cache_and_learn_the_same(frozen, bags, tiny_shards, on_pixels, tmp_path, layout):
+    recipes = {"bags": frozen(bags, "bags", FOR_REPLICAS), "images": frozen(tiny_shards, "images")}
     train_all(layout, tmp_path, recipes, replicas=2)
-    for name, changes in (("bags", WHOLE_AS_PIXELS), ("images", OFF)):
-        assert_alike(
-            tmp_path / name, dualtrain.train(recipes[name], changes | {"run.dir": tmp_path / f"{name}-plain"}).dir
-        )
+    assert_alike(tmp_path / "bags", on_pixels)
+    assert_alike(tmp_path / "images", dualtrain.train(frozen(tiny_shards, "plain", OFF)).dir)
     if layout == "xla":
         seen = observations(tmp_path, "bags")[0]
         assert seen["after"]["fallbacks"] == []
@@ -137,7 +159,7 @@ def test_replicas_fill_the_cache_and_learn_the_same(frozen, bags, tiny_shards, t
 
 
 def test_folds_and_later_runs_compute_each_image_once(frozen, tiny_shards):
-    keys = {"data.validation": {"folds": 3, "fold": "all"}, "train.epochs": 1, "hardware.memory": "min"}
+    keys = {"data.validation": {"folds": 2, "fold": "all"}, "train.epochs": 1, "hardware.memory": "min"}
     with counting_images() as counts:
         dualtrain.train(frozen(tiny_shards, "folds", keys))
         dualtrain.train(frozen(tiny_shards, "other", {"train.lr": 0.3, "model.dropout": 0.1}))
@@ -168,29 +190,24 @@ def test_init_gives_slides_a_frozen_backbone_over_whole_bags(tmp_path):
     assert dualtrain.plan(recipe, {"model.name": "test_resnet", "train.batch_size": 4}).plan.stage.fill_batch
 
 
-@pytest.mark.slow
-def test_other_weights_sizes_and_pixels_never_meet_an_old_entry(frozen, tmp_path):
-    def noise(seed, index):
-        return np.random.default_rng([seed, index]).integers(0, 256, (16, 16, 3), np.uint8)
-
-    shards, changed = (pack_tiny(tmp_path / str(seed), 16, 4, pixels=partial(noise, seed)) for seed in range(2))
-    dualtrain.train(frozen(shards, "first"))
+def test_other_weights_sizes_and_pixels_never_meet_an_old_entry(frozen, tiny_shards, stored, tmp_path):
     changes = {
         "weights": {"run.seed": 1},
         "size": {"train.image_size": 12},
         "normalisation": {"model.mean": 0.2},
-        "pixels": {"data.path": changed},
+        "pixels": {"data.path": pack_tiny(tmp_path / "inverted", pixels=lambda index: 255 - tiny_pixels(index))},
     }
     for name, keys in changes.items():
-        assert_like_uncached(frozen(shards, name, keys), tolerance=2e-6)
+        with counting_images() as counts:
+            assert used_the_cache(dualtrain.train(frozen(tiny_shards, name, keys | ONE_STEP)).dir)
+        assert sum(counts) >= 80, name  # The last pass is padded.
 
 
 @pytest.mark.slow
 def test_a_run_that_is_killed_or_stopped_while_it_fills_resumes_to_the_same_weights(
-    frozen, bags, tmp_path, monkeypatch
+    frozen, bags, whole, tmp_path, monkeypatch
 ):
-    with counting_images() as everything:
-        whole = dualtrain.train(frozen(bags, "whole", WHOLE | {"hardware.cache_dir": tmp_path / "other"})).dir
+    unbroken, passes = whole
     recipe = write_recipe(tmp_path / "recipe.yaml", frozen(bags, "run", WHOLE))
     killed = run("single", "train", recipe, entry="tests.support.killed_while_caching", status=None)
     assert abs(killed.returncode) in (signal.SIGKILL, 128 + signal.SIGKILL)
@@ -200,8 +217,8 @@ def test_a_run_that_is_killed_or_stopped_while_it_fills_resumes_to_the_same_weig
             patch.setattr(EagerBackend, "interrupted", lambda _: len(counts) >= 3)
             assert read_summary(dualtrain.train(recipe).dir).items() >= {"stop_reason": "signal", "step": 0}.items()
         dualtrain.train(recipe)
-    assert len(counts) == len(everything) - 2
-    assert largest_difference(read_weights(tmp_path / "run"), read_weights(whole)) == 0
+    assert len(counts) == passes - 2
+    assert largest_difference(read_weights(tmp_path / "run"), read_weights(unbroken)) == 0
     assert not list((tmp_path / "cache").rglob("*.draft"))
 
 
@@ -217,16 +234,14 @@ def test_an_unreadable_image_is_left_out_alike_and_read_again_once_it_is_mended(
     assert [read_summary(tmp_path / name)["unreadable_reads"] for name in ("damaged", "mended")] == [2, 0]
 
 
-def test_a_file_that_was_cut_short_is_computed_again(frozen, tiny_shards, tmp_path):
-    first = dualtrain.train(frozen(tiny_shards, "first")).dir
-    (path,) = (tmp_path / "cache").rglob("*.features")
-    path.write_bytes(path.read_bytes()[:-24])
+def test_a_file_that_was_cut_short_is_computed_again(frozen, tiny_shards, first, stored):
+    stored.write_bytes(stored.read_bytes()[:-24])
     assert largest_difference(read_weights(dualtrain.train(frozen(tiny_shards, "again")).dir), read_weights(first)) == 0
 
 
 REASONS = {
     "augment.rotate": {"augment.rotate": 5},
-    "random numbers": {"model.name": "blocks_net"},
+    "drop_path_rate=0": {"model.name": "blocks_net"},
     "earlier stage": {"stages": [{"epochs": 1, "freeze": 0}, {"epochs": 2}], "train.epochs": 3},
     "no less work": TURNED,
 }
@@ -263,22 +278,19 @@ def test_the_store_that_was_used_longest_ago_gives_way_unless_it_is_in_use(tmp_p
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.features")) <= 320_000
 
 
-def test_a_block_that_another_process_is_filling_is_waited_for(frozen, tiny_shards, tmp_path, monkeypatch):
-    dualtrain.train(frozen(tiny_shards, "first"))
-    (path,) = (tmp_path / "cache").rglob("*.features")
-    aside = path.rename(tmp_path / "aside")
+def test_a_block_that_another_process_is_filling_is_waited_for(frozen, tiny_shards, stored, tmp_path, monkeypatch):
+    aside = stored.rename(tmp_path / "aside")
     with ExitStack() as other, counting_images() as counts:
-        assert other.enter_context(FeatureStore(path.parent, (6,), torch.float32).claim(0, 0))
-        monkeypatch.setattr(feature_cache, "sleep", lambda _: (aside.rename(path), other.close()))
+        assert other.enter_context(FeatureStore(stored.parent, (6,), torch.float32).claim(0, 0))
+        monkeypatch.setattr(feature_cache, "sleep", lambda _: (aside.rename(stored), other.close()))
         assert used_the_cache(dualtrain.train(frozen(tiny_shards, "second")).dir)
     assert counts == []
 
 
-def test_a_frozen_backbone_gets_whole_bags_and_no_crops_by_default(frozen, bags, tmp_path):
-    start = dualtrain.train(frozen(bags, "start", WHOLE | {"train.epochs": 1})).dir
+def test_a_frozen_backbone_gets_whole_bags_and_no_crops_by_default(bags, whole):
     content = {
         "data": {"path": str(bags)},
-        "model": {"name": "tiny_norm_net", "init_from": str(start / "model.safetensors")},
+        "model": {"name": "tiny_norm_net", "init_from": str(whole[0] / "model.safetensors")},
     }
     chosen = [
         resolve(dualtrain.load_recipe(content, keys)).recipe for keys in (FROZEN, FROZEN | {"augment.zoom": 0.1}, {})

@@ -67,28 +67,37 @@ def test_a_class_that_a_photograph_would_lose_is_learned_and_predicted_from_raw_
     assert on_raw_files(run.dir, sets[name]) == pytest.approx(scores_of(run.dir / "predictions.csv"), abs=1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=pytest.mark.xla)])
-def test_replicas_learn_and_score_the_same(sets, tmp_path, layout):
+@pytest.fixture(scope="module")
+def trained_alone(sets, tmp_path_factory):
+    """Recipes by name, each trained in one process."""
+    folder = tmp_path_factory.mktemp("alone")
     keys = dict.fromkeys(HIDDEN, BINARY) | {
         "stacks": BINARY | BAG | {"model.view_pool": "attention", "train.norm_batch": 4, "train.epochs": 3}
     }
     keys |= {pool: keys["stacks"] | {"model.view_pool": pool, "train.epochs": 2} for pool in ("gru", "transformer")}
     keys["transformer"] |= {"data.image_label": "bright", "task.image_kind": "binary", "train.lr": 0.02}
     sets = sets | {"gru": sets["stacks"]}
-    sets["transformer"] = dualtrain.pack(write_labelled_stacks(tmp_path / "raw"), tmp_path / "shards", frames=True).path
-    recipes = {name: tiny_recipe(sets[name], tmp_path / "alone" / name, own) for name, own in keys.items()}
+    sets["transformer"] = dualtrain.pack(write_labelled_stacks(folder / "raw"), folder / "shards", frames=True).path
+    recipes = {name: tiny_recipe(sets[name], folder / name, own) for name, own in keys.items()}
+    return recipes, {name: dualtrain.train(recipe).dir for name, recipe in recipes.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=pytest.mark.xla)])
+def test_replicas_learn_and_score_the_same(trained_alone, tmp_path, layout):
+    recipes, runs = trained_alone
     train_all(layout, tmp_path, recipes, replicas=2)
-    for name, recipe in recipes.items():
-        alone = dualtrain.train(recipe).dir
+    for name, alone in runs.items():
         torch.testing.assert_close(read_weights(tmp_path / name), read_weights(alone), rtol=1e-3, atol=1e-3)
         assert scores_of(tmp_path / name / "predictions.csv") == pytest.approx(
             scores_of(alone / "predictions.csv"), abs=1e-3
         )
         assert name not in HIDDEN or read_summary(tmp_path / name)["metrics"]["accuracy"] >= 0.95
-    ours, theirs = (scores_of(each / "transformer/predictions.images.csv") for each in (tmp_path, tmp_path / "alone"))
+    ours, theirs = (
+        scores_of(each / "predictions.images.csv") for each in (tmp_path / "transformer", runs["transformer"])
+    )
     assert ours == pytest.approx(theirs, abs=1e-3)
-    for name in keys.keys() - HIDDEN.keys() if layout == "xla" else ():
+    for name in runs.keys() - HIDDEN.keys() if layout == "xla" else ():
         seen = observations(tmp_path, name)[0]
         assert seen["after"]["fallbacks"] == []
         assert seen["steps"][-1]["traces"] < len(seen["steps"])  # The passes are replayed.
