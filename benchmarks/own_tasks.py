@@ -112,7 +112,7 @@ def _accuracies(name: str, recipe: Any, keys: dict[str, Any], work: Path, plugin
 
 
 def distillation(folder: Path, work: Path, overrides: list[str]) -> None:
-    """The student alone is trained with the student's own recipe, and also with dualtrain's defaults."""
+    """The student alone has the same augmentation, epochs and seeds."""
     keys, recipe = _clothing(folder, work), dualtrain.load_recipe(EXAMPLES / "distillation.yaml", overrides)
     plain = {"data": {"path": keys["data.path"]}, "model": {"name": _STUDENT}, "train": {"epochs": recipe.train.epochs}}
     of_teacher = {"model.name": _TEACHER, "train.epochs": 4, "augment.flip": "horizontal"}
@@ -121,7 +121,6 @@ def distillation(folder: Path, work: Path, overrides: list[str]) -> None:
     taught = keys | {"task.args.teacher": str(teacher.dir)}
     _accuracies("distilled", recipe, taught, work, EXAMPLES / "distillation.py")
     _accuracies("alone", plain | {"augment": recipe.augment.model_dump(exclude_unset=True)}, keys, work)
-    _accuracies("alone-with-defaults", plain, keys, work)
 
 
 def pretraining(folder: Path, work: Path, overrides: list[str]) -> None:

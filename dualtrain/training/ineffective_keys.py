@@ -38,7 +38,7 @@ def ineffective_for_data(recipe: Recipe, dataset: Dataset, labels: Labels) -> It
         [
             (
                 "data.fit",
-                fits and all(stage.augment.crop_scale == (1, 1) for stage in stages),
+                fits and data.fit != "tile" and not any(stage.augment.transforms for stage in stages),
                 "every image has the input's aspect",
             ),
             ("data.fraction", len(labels.training) + len(labels.validation) == len(dataset), "it keeps every sample"),

@@ -7,6 +7,7 @@ import pytest
 import dualtrain
 from dualtrain.errors import Diverged
 from dualtrain.recipe.comparison import learning_settings
+from dualtrain.runs.folder import RunFolder
 from tests.support.results import read_weights
 from tests.support.tiny import tiny_recipe
 
@@ -125,7 +126,8 @@ def test_changing_one_key_changes_the_weights_or_draws_a_message(table_shards, t
             run = dualtrain.train(tiny_recipe(table_shards, tmp_path / str(next(runs)), keys | {"run.trackers": []}))
         except (dualtrain.UserError, Diverged) as error:
             return None, str(error)
-        return {name: tensor.tolist() for name, tensor in read_weights(run.dir).items()}, capsys.readouterr().err
+        weights = {name: tensor.tolist() for name, tensor in read_weights(run.dir).items()}
+        return (weights, RunFolder(run.dir).card().classes), capsys.readouterr().err  # A key may only rename a class.
 
     before = None
     while before is None:
