@@ -13,7 +13,7 @@ import dualtrain
 class Distillation(dualtrain.Multiclass):
     class Options(dualtrain.Options):
         teacher: dualtrain.Teacher
-        temperature: float = 8  # Above 1, the student also learns which wrong classes the teacher finds likely.
+        temperature: float = 2  # Above 1, the student also learns which wrong classes the teacher finds likely.
         teacher_share: float = 0.9  # Of the loss. The rest is the labels'.
 
     def frozen(self, pretrained: bool) -> nn.Module:
