@@ -172,6 +172,21 @@ class Evaluator(ABC):
         return Interval(interval.value, low, high)
 
 
+class ResamplingEvaluator(Evaluator):
+    """The evaluator of a task without a threshold, whose metrics need not be means over the samples."""
+
+    @abstractmethod
+    def in_draws(self, label: str, scores: np.ndarray, draws: Draws) -> np.ndarray:
+        """One of the `reported` metrics, in each of the draws."""
+
+    def estimate(self, label: str, scores: np.ndarray, thresholds: np.ndarray) -> Estimate:
+        values = self.in_draws(label, scores, self.draws)
+        return Estimate(float(values[0]), values)
+
+    def without_each_fold(self, scores: np.ndarray) -> np.ndarray:
+        return self.in_draws(self.metric_names[0], scores, Draws.leaving_out(self.cases.cross_folds))
+
+
 class AveragingEvaluator(Evaluator):
     """The evaluator of a task whose scores can be averaged, so that runs can be blended."""
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from dualtrain.arguments import args_of, name_of
 from dualtrain.errors import UserError, shortened
-from dualtrain.evaluation.bootstrap import Draws, Estimate
-from dualtrain.evaluation.evaluator import Evaluator, SampleRows
+from dualtrain.evaluation.bootstrap import Draws
+from dualtrain.evaluation.evaluator import ResamplingEvaluator, SampleRows
 from dualtrain.tasks.declared import Declared
 
 _OfRows = Callable[[np.ndarray], np.ndarray]
@@ -18,19 +18,12 @@ _OfRows = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
-class RowEvaluator(Evaluator):
+class RowEvaluator(ResamplingEvaluator):
     declared: Declared
 
     def value(self, label: str, scores: np.ndarray, thresholds: np.ndarray) -> float:
         values = self._metric_of(label, scores)(np.arange(len(scores)))
         return math.nan if np.isnan(values).all() else float(np.nanmean(values))
-
-    def estimate(self, label: str, scores: np.ndarray, thresholds: np.ndarray) -> Estimate:
-        values = self._in_draws(label, scores, self.draws)
-        return Estimate(float(values[0]), values)
-
-    def without_each_fold(self, scores: np.ndarray) -> np.ndarray:
-        return self._in_draws(self.metric_names[0], scores, Draws.leaving_out(self.cases.cross_folds))
 
     def losses(self, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
         """By the first metric of each sample alone."""
@@ -46,7 +39,7 @@ class RowEvaluator(Evaluator):
         found, losses = self.declared.scores.texts(tables[best]), self.losses(tables[best], thresholds)
         return SampleRows(self.declared.describe(self.cases.truth), found, losses, {})
 
-    def _in_draws(self, label: str, scores: np.ndarray, draws: Draws) -> np.ndarray:
+    def in_draws(self, label: str, scores: np.ndarray, draws: Draws) -> np.ndarray:
         of_rows, rows = self._metric_of(label, scores), np.arange(len(scores))
         if (values := of_rows(rows)).ndim:
             return draws.means(values[:, None])[:, 0]

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from dualtrain.arguments import args_of, name_of
-from dualtrain.evaluation.bootstrap import Draws, Estimate
-from dualtrain.evaluation.evaluator import Evaluator, SampleRows
+from dualtrain.evaluation.bootstrap import Draws
+from dualtrain.evaluation.evaluator import ResamplingEvaluator, SampleRows
 from dualtrain.evaluation.metric import Metric
 
 _Empty = Annotated[float, Field(ge=0, le=1)] | None
@@ -39,7 +39,7 @@ METRICS = {
 
 
 @dataclass(frozen=True)
-class MaskEvaluator(Evaluator):
+class MaskEvaluator(ResamplingEvaluator):
     names: list[str]
     scored: list[int]
     describe: Callable[[np.ndarray], list[str]]
@@ -57,14 +57,7 @@ class MaskEvaluator(Evaluator):
         }
 
     def value(self, label: str, scores: np.ndarray, thresholds: np.ndarray) -> float:
-        return float(self._in_draws(label, scores, Draws(np.zeros(len(scores), int), np.ones((1, 1), np.float32)))[0])
-
-    def estimate(self, label: str, scores: np.ndarray, thresholds: np.ndarray) -> Estimate:
-        values = self._in_draws(label, scores, self.draws)
-        return Estimate(float(values[0]), values)
-
-    def without_each_fold(self, scores: np.ndarray) -> np.ndarray:
-        return self._in_draws(self.metric_names[0], scores, Draws.leaving_out(self.cases.cross_folds))
+        return float(self.in_draws(label, scores, Draws(np.zeros(len(scores), int), np.ones((1, 1), np.float32)))[0])
 
     def losses(self, scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
         return dice_losses(scores, self.cases.truth, self.scored)
@@ -75,7 +68,7 @@ class MaskEvaluator(Evaluator):
         losses = self.losses(tables[best], thresholds)
         return SampleRows(self.describe(self.cases.truth), self.describe(predicted), losses, values)
 
-    def _in_draws(self, label: str, scores: np.ndarray, draws: Draws) -> np.ndarray:
+    def in_draws(self, label: str, scores: np.ndarray, draws: Draws) -> np.ndarray:
         name, classes = self._classes_by_label[label]
         metric, counts = (
             METRICS[name_of(name)],
