@@ -135,8 +135,8 @@ def test_changing_one_key_changes_the_weights_or_draws_a_message(table_shards, t
         base = KINDS[seed % len(KINDS)] | {key: CHANGES[key] for key in drawn}
         before, _ = outcome(base)
     silent = []
-    # Between them, the seeds change every key.
-    for key in (key for key in sorted(CHANGES)[seed::4] if base.get(key) != CHANGES[key]):
+    # Between them, two seeds change every key.
+    for key in (key for key in sorted(CHANGES)[seed % 2 :: 2] if base.get(key) != CHANGES[key]):
         after, said = outcome(base | {key: CHANGES[key]})
         messages = [line for line in said.splitlines() if "no effect" in line]
         if after == before and not any(key in line for line in messages):
