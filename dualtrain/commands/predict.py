@@ -112,9 +112,10 @@ def predict(
         raise UserError(f"--fill-unreadable does not apply to a {task.kind} run.")
     if gallery and not task.uses_gallery:
         raise UserError(f"--gallery does not apply to a {task.kind} run.")
-    destination = None if out is None else predictions_file(out, [*listed(run), input, table, like, gallery])
+    given = [*listed(run), input, table, like, gallery]
+    destination = None if out is None else predictions_file(out, given)
     if (image_task := ensemble.image_task()) and destination:
-        predictions_file(images_file(destination), [*listed(run), input, table, like, gallery])
+        predictions_file(images_file(destination), given)
     launcher = choose_launcher(hardware)
     inference_job = replace(ensemble.on(input, raw), image_task=image_task)
     work = _Work(

@@ -77,6 +77,13 @@ def split(
     return np.flatnonzero(trained).astype(np.int32), np.flatnonzero(held_out).astype(np.int32)
 
 
+def rarest_labels(truth: np.ndarray) -> np.ndarray:
+    """The place of each sample's rarest label, as its stratum. Samples without a label form one more."""
+    present = truth >= 0.5
+    rarity = np.where(present, present.sum(0, dtype=np.int32), np.int32(len(truth) + 1))
+    return np.where(present.any(1), rarity.argmin(1), truth.shape[1]).astype(np.int32)
+
+
 def fold_units(dataset: Dataset, validation: Validation, rules: SplitRules) -> np.ndarray:
     """A number for each sample. Those that share one go into one fold."""
     units, eligible = np.arange(len(dataset)), ~dataset.training_only

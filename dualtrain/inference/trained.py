@@ -13,15 +13,13 @@ from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import ImageShapes
 from dualtrain.models.build import build_model, check_model, resize_model
 from dualtrain.models.network import Network, place_model
-from dualtrain.models.origins import is_stored
 from dualtrain.plugins import code_of
 from dualtrain.recipe.schema import Recipe, Views
 from dualtrain.recipe.task import TaskSection
 from dualtrain.recipe.values import ImageSizeLike, parse_image_size
 from dualtrain.runs.initial_weights import load_initial_weights
-from dualtrain.runs.trained_weights import trained_run
+from dualtrain.runs.trained_weights import check_buildable, trained_run
 from dualtrain.tasks.encoding import Encoding
-from dualtrain.tasks.kinds import task_type
 from dualtrain.transforms.preprocessor import set_normalisation
 
 
@@ -32,11 +30,7 @@ class TrainedRun:
         self.folder, self.weights_file = self._weights.folder, self._weights.path
         self.address, self.card = address, self.folder.card()
         self.recipe, self.encoding = self.folder.standalone_recipe().stage_recipes()[-1], self.card.encoding
-        # A run folder may be someone else's, and its recipe must not make timm open other files.
-        if is_stored(self.recipe.model.name):
-            raise UserError(f"{self.folder.card_file} is damaged: it does not say what {self.recipe.model.name} is.")
-        task_type(self.recipe.task.kind)  # Which asks for its plugin.
-        check_model(self.recipe.model.model_copy(update={"pretrained": False}))
+        check_buildable(self.folder, self.recipe)
         self.packing = Packing.from_json(self.card.packing)
         if self.packing.makes_bags and self.recipe.data.views is None:  # A new file may give many more images.
             data = self.recipe.data.model_copy(update={"views": Views(count=self.card.views, score="all")})

@@ -106,8 +106,6 @@ class FeatureLoader(Loader):
         ]
         filled += [(batch.inputs, request.inputs), (batch.sizes, sizes), (batch.weights, request.wanted)]
         filled += [(batch.positions, bags.positions(self.source.shapes, request.samples, request.views))]
-        if self._table is None:  # A target may move with its one image.
-            filled += [(batch.windows, request.windows[:, None]), (batch.draws, request.draws)]
         for tensor, values in filled:
             if values is not None:
                 tensor.numpy()[:] = values

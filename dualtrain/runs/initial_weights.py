@@ -11,16 +11,14 @@ from torch import Tensor, nn
 from dualtrain.console import say
 from dualtrain.errors import UserError, quoted
 from dualtrain.models.adapting import Fit, fit_tensors, other_settings, plain_state
-from dualtrain.models.build import build_model, check_model
+from dualtrain.models.build import build_model
 from dualtrain.models.heads import TASK_HEAD, head_names
 from dualtrain.models.lora import merged
-from dualtrain.models.origins import is_stored
 from dualtrain.runs.checkpoints import FORMAT, read_checkpoint
 from dualtrain.runs.folder import RunFolder
 from dualtrain.runs.foreign_weights import Section, read_torch_file, sections
-from dualtrain.runs.trained_weights import trained_run, validated_weights
+from dualtrain.runs.trained_weights import check_buildable, trained_run, validated_weights
 from dualtrain.runs.weights import read_weights_file
-from dualtrain.tasks.kinds import task_type
 from dualtrain.transforms.preprocessor import scaling_of
 
 
@@ -95,11 +93,8 @@ def _architecture(run: RunFolder) -> nn.Module | None:
     """The run's model without values. None if it can't be built here, as when its plugin is not loaded."""
     with suppress(UserError), torch.device("meta"):
         recipe, card = run.standalone_recipe().stage_recipes()[-1], run.card()
-        # A run folder may be someone else's, and its recipe must not make timm open other files.
-        if not is_stored(recipe.model.name):
-            task_type(recipe.task.kind)
-            check_model(recipe.model.model_copy(update={"pretrained": False}))
-            return build_model(recipe.model, card.encoding, [recipe.train.image_size], views=card.views)
+        check_buildable(run, recipe)
+        return build_model(recipe.model, card.encoding, [recipe.train.image_size], views=card.views)
     return None
 
 

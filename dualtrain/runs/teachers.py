@@ -7,12 +7,10 @@ import numpy as np
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.lineage import Identities
 from dualtrain.errors import UserError
-from dualtrain.models.build import check_model
-from dualtrain.models.origins import is_stored
 from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.lineage_file import lineage_of, teacher_options
 from dualtrain.runs.reading import begun_runs
-from dualtrain.runs.trained_weights import trained_run
+from dualtrain.runs.trained_weights import check_buildable, trained_run
 from dualtrain.tasks.kinds import task_type
 from dualtrain.tasks.labels import read_labels
 from dualtrain.tasks.teacher import Teacher, TeacherModel
@@ -52,9 +50,7 @@ def _model(address: str, dataset: Dataset) -> TeacherModel:
         raise UserError(f"{address} can't be a teacher. That takes a classifier or a regressor of single images.")
     if encoding.channels != (len(dataset.shapes.scales["mean"]) if dataset.shapes.scales else 3):
         raise UserError(f"{address} takes {encoding.channels} channels, unlike these data. Pack them as its own were.")
-    if is_stored(recipe.model.name):  # A run folder may be someone else's, and must not make timm open other files.
-        raise UserError(f"{folder.card_file} is damaged: it does not say what {recipe.model.name} is.")
-    check_model(recipe.model.model_copy(update={"pretrained": False}))
+    check_buildable(folder, recipe)
     content = hashlib.sha256()
     for _, tensor in sorted(weights.read().items()):
         content.update(tensor.float().numpy().tobytes())

@@ -7,11 +7,15 @@ from torch import Tensor
 
 from dualtrain.console import warn
 from dualtrain.errors import UserError
+from dualtrain.models.build import check_model
 from dualtrain.models.lora import merged
+from dualtrain.models.origins import is_stored
+from dualtrain.recipe.schema import Recipe
 from dualtrain.runs.checkpoints import Snapshot, read_checkpoint, read_newest
 from dualtrain.runs.folder import RunFolder, list_checkpoints
 from dualtrain.runs.reading import begun_runs, readable
 from dualtrain.runs.weights import read_final_weights
+from dualtrain.tasks.kinds import task_type
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,15 @@ def trained_run(address: str) -> TrainedWeights:
     step = progress["best_step"] if progress["best_step"] in files else progress["step"]
     warn(f"{address} is unfinished: using its checkpoint of step {step}.")
     return TrainedWeights(folder, files[step])
+
+
+def check_buildable(folder: RunFolder, recipe: Recipe) -> None:
+    """Refuse a run whose model can't be built here, as when its plugin is not loaded. `recipe` is the run's own."""
+    # A run folder may be someone else's, and its recipe must not make timm open other files.
+    if is_stored(recipe.model.name):
+        raise UserError(f"{folder.card_file} is damaged: it does not say what {recipe.model.name} is.")
+    task_type(recipe.task.kind)
+    check_model(recipe.model.model_copy(update={"pretrained": False}))
 
 
 def validated_weights(checkpoint: Snapshot, averaged: bool = True) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw
 
+from dualtrain.data.splits import rarest_labels
 from dualtrain.data.tables.cells import categories
 from dualtrain.data.tables.numbers import number
 from dualtrain.errors import UserError, quoted, shortened
@@ -143,9 +144,7 @@ class Declared:
 
     def strata(self, truth: np.ndarray) -> np.ndarray:
         """Each image's rarest class of box."""
-        present = self._box_counts(truth) > 0
-        rarity = np.where(present, present.sum(0), len(truth) + 1)
-        return np.argmin(np.column_stack([rarity, np.full(len(truth), len(truth) + 0.5)]), 1).astype(np.int32)
+        return rarest_labels(self._box_counts(truth)) if self._names else np.zeros(len(truth), np.int32)
 
     def summary(self, truth: np.ndarray, training: np.ndarray, validation: np.ndarray) -> str:
         if not (counts := self._box_counts(truth)).any():

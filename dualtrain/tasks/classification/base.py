@@ -96,13 +96,6 @@ class Classification(VectorTask):
         return TemperedScores(temperature, None if self.independent_outputs else sizes)
 
 
-def rarest_labels(truth: np.ndarray) -> np.ndarray:
-    """The place of each sample's rarest label, as its stratum. Samples without a label form one more."""
-    present = truth >= 0.5
-    rarity = np.where(present, present.sum(0, dtype=np.int32), np.int32(len(truth) + 1))
-    return np.where(present.any(1), rarity.argmin(1), truth.shape[1]).astype(np.int32)
-
-
 def oversampling(recipe: Recipe, counts: dict[str, int]) -> Iterator[Choice]:
     """Draw rare classes more often, unless the recipe deals with them in another way."""
     largest, smallest, settings = max(counts.values()), min(counts.values()), recipe.task

@@ -13,6 +13,7 @@ import numpy as np
 from dualtrain.arguments import name_of
 from dualtrain.data.class_names import read_classes, states_an_order
 from dualtrain.data.groups import SplitRules
+from dualtrain.data.splits import rarest_labels
 from dualtrain.errors import UserError, quoted
 from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.evaluator import Evaluator
@@ -20,7 +21,7 @@ from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.task import TaskSection
 from dualtrain.tasks.base import LABEL, Choice, LabelColumns, Loss, LossOptions, Task
 from dualtrain.tasks.classification import checks, reading
-from dualtrain.tasks.classification.base import Classification, oversampling, rarest_labels
+from dualtrain.tasks.classification.base import Classification, oversampling
 from dualtrain.tasks.classification.evaluator import ClassEvaluator
 from dualtrain.tasks.classification.metrics import MULTICLASS
 from dualtrain.tasks.vector import Probe, VectorTask, check_columns_are_outputs, strata_with_blanks, with_unknowns

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import special
 
 from dualtrain.data.presence import read_presence
+from dualtrain.data.splits import rarest_labels
 from dualtrain.data.tables.cells import categories
 from dualtrain.data.tables.numbers import read_numbers
 from dualtrain.errors import UserError, quoted
@@ -20,7 +21,7 @@ from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.task import TaskSection
 from dualtrain.tasks.base import Choice, LabelColumns, Loss, LossOptions, Task
 from dualtrain.tasks.classification import checks, reading
-from dualtrain.tasks.classification.base import Classification, oversampling, rarest_labels
+from dualtrain.tasks.classification.base import Classification, oversampling
 from dualtrain.tasks.classification.evaluator import ThresholdEvaluator
 from dualtrain.tasks.classification.exclusive import IGNORE_INDEX
 from dualtrain.tasks.classification.label_lists import read_lists

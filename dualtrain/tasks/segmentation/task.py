@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dualtrain.data.masks import Masks
+from dualtrain.data.splits import rarest_labels
 from dualtrain.errors import UserError, quoted, shortened
 from dualtrain.evaluation.cases import Cases
 from dualtrain.evaluation.evaluator import Evaluator
@@ -23,7 +24,6 @@ from dualtrain.recipe.schema import Recipe
 from dualtrain.recipe.task import TaskSection
 from dualtrain.tasks import targets
 from dualtrain.tasks.base import Choice, LabelColumns, Loss, LossOptions, Targets, Task
-from dualtrain.tasks.classification.base import rarest_labels
 from dualtrain.tasks.predictions import Predictions, check_score_names, where_scored
 from dualtrain.tasks.segmentation.evaluator import METRICS, MaskEvaluator
 
