@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from benchmarks.race.phase_models import PhaseModel, draw_images
 from scipy.stats import quantile_test
 
 import dualtrain
+from benchmarks.race.workloads import Workload, draw_images
 from dualtrain.data.shards import INDEX, MANIFEST, ShardSet
 from dualtrain.packing.writer import encode_index
 from dualtrain.training.job import Job
@@ -61,7 +61,7 @@ def slowdown(small: Path, large: Path, turn: int) -> float:
 
 def main() -> int:
     with tempfile.TemporaryDirectory() as name:
-        draw_images(PhaseModel("", 32, 16), Path(name))
+        draw_images(Workload("", 32, 16), Path(name))
         shards = dualtrain.pack(Path(name) / "train", Path(name) / "shards").path
         small, large = stretched(shards, SMALL), stretched(shards, LARGE)
         started = time.perf_counter()
