@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -13,10 +13,12 @@ from dualtrain.data.indexed import IndexedImages
 from dualtrain.errors import UserError, quoted
 from dualtrain.images.masks import BACKGROUND, BLOCK_SIDE, Layer, Masking, decode_mask
 from dualtrain.images.rasters import Rectangle
+from dualtrain.images.shapes import UnreadableImage
 
 LAYER = "layer"
 """The index's column for `PackedImage.place` of a layer. It is null for an image."""
 _CACHED_BYTES = 256 * 2**20
+_MEASURED_MASKS = 3
 
 
 class Rasters(Protocol):
@@ -140,6 +142,24 @@ class Masks:
     @property
     def masking(self) -> Masking:
         return self.sources[0].masking
+
+    @cached_property
+    def thickness(self) -> float:
+        """The mean width in pixels of the thickest class's objects, as twice their area over their outline.
+
+        Each class is measured in the few masks that have most of it.
+        """
+        widths = [0.0]
+        for at in (at for at, name in enumerate(self.masking.classes) if name != BACKGROUND):
+            for sample in np.argsort(-self.counts[:, at], kind="stable")[:_MEASURED_MASKS].tolist():
+                try:
+                    mask = self.whole_mask(sample)
+                except UnreadableImage:
+                    continue
+                marked = mask[at] == 1 if self.masking.overlapping else mask[0] == at
+                outline = sum(np.count_nonzero(np.diff(marked, axis=axis)) for axis in (0, 1))
+                widths.append(2 * marked.sum() / max(outline, 1) * self.sizes[sample, 0] / len(marked))
+        return float(max(widths))
 
     def whole_mask(self, sample: int) -> np.ndarray:
         source, image = self._locate(sample)

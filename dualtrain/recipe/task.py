@@ -60,6 +60,9 @@ class TaskSection(Section):
         "for masks `cross_entropy` or `dice`; or a plugin's.",
     )
     focal_gamma: float = Field(2, ge=0, description="How much the focal loss discounts easy samples.")
+    dice_smoothing: float = chosen(
+        0, "Added to both sides of the Dice loss's fraction, as a share of the pixels, and at least one.", ge=0, le=1
+    )
     class_weights: ClassWeights = Field(None, description="`balanced`, or weights by class, such as `{1: 20}`.")
     auxiliary: list[Auxiliary] = Field([], description="More targets, which are learned but not predicted.")
     image_kind: VectorKind = chosen("multiclass", "What `data.image_label` holds, if that is not `data.label`.")

@@ -3,7 +3,9 @@
 import math
 
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.masks import Masks
 from dualtrain.errors import UserError
+from dualtrain.images.masks import BACKGROUND
 from dualtrain.packing.masks.opening import COLUMN
 from dualtrain.resolving.draft import Draft
 from dualtrain.resolving.training_defaults import size_step
@@ -29,6 +31,15 @@ def choose_segmentation(draft: Draft, images: Dataset) -> None:
     for key, value, reason in Segmentation.tile_defaults(draft.recipe, images.masks, size_step(recipe.model.name)[0]):
         if draft.leaves_out(key):
             draft.choose(key, value, reason)
+    if draft.leaves_out("task.dice_smoothing") and recipe.task.loss != "cross_entropy":
+        reason = "The rarest class's share of the pixels, so that a sample with little of it does not sway the loss."
+        draft.choose("task.dice_smoothing", _rarest_share(images.masks), reason)
+
+
+def _rarest_share(masks: Masks) -> float:
+    shares = masks.counts.sum(0) / masks.sizes.prod(1, dtype=float).sum()
+    marked = [share for name, share in zip(masks.masking.classes, shares, strict=True) if share and name != BACKGROUND]
+    return float(f"{min(marked, default=0):.2g}")
 
 
 def choose_norm_batch(draft: Draft) -> None:

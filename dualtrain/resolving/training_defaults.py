@@ -83,12 +83,15 @@ def choose_batch(draft: Draft, dataset: Dataset) -> None:
     """Fine-tuning on few samples gains from more steps, and so from smaller batches."""
     epoch = epoch_rows(draft.recipe, dataset.masks, np.arange(len(dataset)))
     samples, norm_batch = round(len(epoch) * draft.recipe.data.fraction), draft.recipe.train.norm_batch
-    if _fine_tunes(draft.recipe.model):
+    if draft.recipe.data.fit == "tile":  # Each has thousands of labelled pixels.
+        size = 8
+    elif _fine_tunes(draft.recipe.model):
         size = 8 if samples < 1000 else 16 if samples < 10_000 else 32
     else:
         size = 8 if samples < 128 else 32
     if draft.leaves_out("train.batch_size") and (norm_batch == "auto" or size % norm_batch == 0):
-        draft.choose("train.batch_size", size, f"For {samples:,} samples. It is accumulated where it does not fit.")
+        what = "tiles" if draft.recipe.data.fit == "tile" else "samples"
+        draft.choose("train.batch_size", size, f"For {samples:,} {what}. It is accumulated where it does not fit.")
 
 
 def choose_fine_tuning(draft: Draft) -> None:

@@ -37,6 +37,7 @@ CHANGES = {
     "task.new_label": "other",
     "task.loss": "focal",
     "task.focal_gamma": 3,
+    "task.dice_smoothing": 0.1,
     "task.class_weights": "balanced",
     "task.auxiliary": [{"label": "side"}],
     "task.pool": "max",

@@ -18,6 +18,8 @@ from dualtrain.inference.masks import check_destination
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.sampler import Share
 from dualtrain.models.network import run_backbone, run_model
+from dualtrain.recipe.task import TaskSection
+from dualtrain.resolving.resolver import resolve
 from dualtrain.tasks.base import LossOptions
 from dualtrain.tasks.segmentation import Segmentation
 from dualtrain.training.job import Job
@@ -176,6 +178,34 @@ def test_padding_and_ignored_pixels_add_no_loss():
     shares = torch.stack([~marked, marked], 1).float()[:, None]
     padded = torch.nn.functional.pad(shares, (0, 4))
     assert torch.allclose(loss(logits, {"mask": padded}), loss(logits[..., :4], {"mask": shares}))
+
+
+@pytest.mark.parametrize(("share", "pixels"), [(0, 1), (0.25, 8)])
+def test_the_loss_is_torchs_cross_entropy_plus_the_librarys_dice_of_each_sample_alone(share, pixels):
+    from segmentation_models_pytorch.losses import DiceLoss
+
+    options = LossOptions(torch.tensor, TaskSection(kind="segmentation", dice_smoothing=share))
+    logits, truth = torch.randn(2, 3, 4, 8, generator=torch.manual_seed(0)), torch.arange(64).view(2, 4, 8) % 7 % 3
+    shares = torch.nn.functional.one_hot(truth, 3).permute(0, 3, 1, 2).float()[:, None]
+    # The library halves both sides of the fraction before it smooths them.
+    parts = torch.nn.CrossEntropyLoss(), DiceLoss("multiclass", classes=[1, 2], smooth=pixels / 2)
+    expected = [sum(part(logits[[at]], truth[[at]]).item() for part in parts) for at in range(2)]
+    found = Segmentation(["background", "a", "b"]).build_loss(options)(logits, {"mask": shares})
+    assert found.tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("width", "side"), [(8, 128), (64, 256)])
+def test_few_images_of_thin_objects_get_smaller_tiles(tmp_path, width, side):
+    mask = np.zeros((1024, 1024), np.uint8)
+    mask[:, 100 : 100 + width] = 255
+    for name in ("images", "masks"):
+        (tmp_path / name).mkdir()
+        for number in range(20):
+            Image.fromarray(np.roll(mask, number, 1)).save(tmp_path / name / f"{number}.png", compress_level=1)
+    shards = dualtrain.pack(tmp_path / "images", tmp_path / "shards", masks=tmp_path / "masks").path
+    recipe = resolve(dualtrain.load_recipe({"data": {"path": str(shards)}, "model": {"name": "resnet18"}})).recipe
+    assert (recipe.data.fit, recipe.train.image_size, recipe.train.batch_size) == ("tile", (side, side), 8)
+    assert recipe.task.dice_smoothing == pytest.approx(width / 1024, rel=0.01)
 
 
 @pytest.mark.parametrize("key", ["augment.mixup=1", "data.fit=crop", "task.class_weights=balanced"])

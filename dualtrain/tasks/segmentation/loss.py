@@ -9,7 +9,6 @@ from dualtrain.tasks.base import LossOptions, Targets
 
 _NAMES = ("auto", "cross_entropy", "dice")
 """`auto` is the sum of the other two."""
-_SMOOTHING_PIXELS = 1.0
 
 
 class MaskLoss:
@@ -17,6 +16,7 @@ class MaskLoss:
         self._overlapping, self._name = overlapping, options.settings.loss
         if self._name not in _NAMES:
             raise UserError(f"task.loss {self._name} does not suit segmentation: use {', '.join(_NAMES)}.")
+        self._smoothing = options.settings.dice_smoothing
         self._class_shares = options.constant([(at in scored) / len(scored) for at in range(classes)])
 
     def __call__(self, logits: Tensor, targets: Targets) -> Tensor:
@@ -33,6 +33,7 @@ class MaskLoss:
             losses.append(surprise.sum((1, 2, 3)) / known.sum((1, 2, 3)).clamp(min=1))
         if self._name != "cross_entropy":
             right, total = (chances * truth).sum((2, 3)), (chances * known + truth).sum((2, 3))
-            dice = (2 * right + _SMOOTHING_PIXELS) / (total + _SMOOTHING_PIXELS)
+            smoothing = (self._smoothing * known.sum((2, 3))).clamp(min=1)
+            dice = (2 * right + smoothing) / (total + smoothing)
             losses.append(((1 - dice) * self._class_shares).sum(1))
         return torch.stack(losses).sum(0)

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from dualtrain.transforms.geometry import Geometry
 
 _LARGEST_WHOLE_SIDE, _TILE_SIDES, _FEWEST_SAMPLES = 1024, (512, 256, 128), 256
+_TILES_OF_THIN_OBJECTS, _SIDE_BY_THICKNESS = 1000, 8
+"""Thin objects need little context, and gain from the more steps that smaller tiles give for the same arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,10 @@ class Segmentation(Task):
             return
         enough = [side for side in sides if tile_counts(sizes, (side, side)).sum() >= _FEWEST_SAMPLES]
         side = (enough or sides[-1:] or [step * max(1, min(usual, _TILE_SIDES[-1]) // step)])[0]
+        for smaller in (each for each in sides if each < side):
+            is_few = tile_counts(sizes, (side, side)).sum() < _TILES_OF_THIN_OBJECTS
+            if is_few and smaller >= _SIDE_BY_THICKNESS * masks.thickness:
+                side = smaller
         size = recipe.train.image_size if "image_size" in given.get("train", {}) else (side, side)
         yield Choice("data.fit", "tile", f"Tiles keep the detail of these {len(sizes):,} images of about {usual:,} px.")
         yield Choice("train.image_size", side, f"The images hold {tile_counts(sizes, size).sum():,} such tiles.")
