@@ -76,7 +76,7 @@ def _plain_loop(folder: Path, names: list[str], steps: int, batch_size: int, sid
 
 
 def windows(run: Path, image: Path) -> None:
-    """The same model, windows, overlap and batch. Each side's best of three."""
+    """The same model, windows, overlap and batch. Each side's median of nine turns."""
     from monai.inferers import sliding_window_inference
 
     model, pixels = dualtrain.load(run, device="cpu", micro_batch=8), np.array(Image.open(image).convert("RGB"))
@@ -92,11 +92,14 @@ def windows(run: Path, image: Path) -> None:
         return blended[0].argmax(0).numpy()
 
     seconds, masks = {"dualtrain": list[float](), "MONAI": []}, {}
-    for name, work in [("dualtrain", lambda: model([image])[0]), ("MONAI", monai)] * 3:
+    for name, work in [("dualtrain", lambda: model([image])[0]), ("MONAI", monai)] * 9:
         start = time.process_time()
         masks[name] = work()
         seconds[name].append(time.process_time() - start)
-    print({name: f"{min(each):.2f} CPU seconds" for name, each in seconds.items()})
+    print(
+        "CPU seconds:",
+        {name: f"{np.median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for name, each in seconds.items()},
+    )
     print(f"{np.count_nonzero(masks['dualtrain'] != masks['MONAI'])} of {pixels[..., 0].size:,} pixels differ.")
 
 

@@ -1,5 +1,6 @@
 """Predicting masks with finished runs: the mean of their probabilities and of flips, to files or to arrays."""
 
+import math
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +37,8 @@ from dualtrain.tasks.segmentation.validation import score_masks
 from dualtrain.tasks.segmentation.windows import MaskPredictor, NotFinite, Stopped, Strips
 
 _MASK = "a predicted mask"
+_CPU_PASS_PIXELS = 2**18
+"""A CPU gains nothing from larger passes, and their feature maps would fill the RAM."""
 _FILE_SUFFIXES = (".parquet", ".tsv", ".json", ".jsonl", ".geojson", ".npy", ".png", ".jpg", ".tif", ".tiff")
 
 
@@ -65,7 +68,14 @@ class MaskJob:
         samples = self.job.samples
         with self._prepared(backend, loaded) as (probabilities, loader, micro_batch):
             predictor = MaskPredictor(
-                self.masking, probabilities, backend, loader, micro_batch, lambda: [float(backend.interrupted())], any
+                self.masking,
+                probabilities,
+                backend,
+                loader,
+                micro_batch,
+                flags=lambda: [float(backend.interrupted())],
+                should_stop=any,
+                fills_up=backend.traits.lazy or backend.replicas > 1,
             )
             wanted = self.sizes[samples]
             sizes = loader.rasters.sizes[samples] if loader.rasters else wanted
@@ -108,6 +118,10 @@ class MaskJob:
 
         if micro_batch == "auto":
             micro_batch = min(each.recipe.train.norm_group for each in members)
+            if backend.target().shares_host_memory:
+                micro_batch = min(
+                    micro_batch, max(1, _CPU_PASS_PIXELS // math.prod(members[0].recipe.train.image_size))
+                )
         replayed = backend.replayed(forward, [], "a pass")
         with closing(loader_for(self.job.source, members, self.hardware, backend, micro_batch)) as loader:
             yield lambda batch: replayed(*batch.tensors()), loader, micro_batch

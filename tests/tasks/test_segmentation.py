@@ -84,6 +84,14 @@ def test_codes_arrays_and_the_onnx_export_give_the_same_masks(run, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_model_is_given_no_more_windows_than_the_image_has(run):
+    model, counts = dualtrain.load(run.dir, micro_batch=4), []
+    model.module.conv1.register_forward_hook(lambda layer, inputs, output: counts.append(len(output)))
+    model([scene(0)[0]])
+    assert counts == ([4, 2] if dualtrain.load_recipe(run.dir / "recipe.yaml").data.fit == "tile" else [1])
+
+
+@pytest.mark.slow
 def test_a_huge_geotiff_is_read_and_written_in_pieces_and_keeps_its_place(run, tmp_path, monkeypatch):
     pixels, scale = scene(5, (150, 210))[0], (0.5, 0.5, 0.0)
     tifffile.imwrite(tmp_path / "scene.tif", pixels, tile=(64, 64), extratags=[(33550, "d", 3, scale, True)])

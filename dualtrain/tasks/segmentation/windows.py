@@ -7,7 +7,7 @@ them.
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby, islice
 
 import numpy as np
@@ -21,7 +21,6 @@ from dualtrain.images.masks import Masking
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.loader import Loader, Request
-from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
 
 OVERLAP = 0.25
@@ -51,6 +50,8 @@ class MaskPredictor:
     flags: Callable[[], list[float]]
     should_stop: Callable[[Sequence[float]], bool]
     """As `score` takes these two."""
+    fills_up: bool = True
+    """Whether the last pass repeats a window to keep its shape, as compiled passes and several replicas need."""
 
     def masks(self, samples: np.ndarray, sizes: np.ndarray) -> Iterator[tuple[int, Strips]]:
         """Each sample's place among `samples`, with its mask. A whole image's is resized to its row of `sizes`.
@@ -71,11 +72,12 @@ class MaskPredictor:
         loader, share = self.loader, Share(self.backend.rank, self.backend.replicas, self.micro_batch)
 
         def requests() -> Iterator[Request]:
-            for index, request in enumerate(
-                scoring_requests(samples, loader.cropping, loader.source.shapes.sizes, share)
-            ):
-                mine = share.positions(index).clip(max=len(samples) - 1)
-                yield request if corners is None else replace(request, corners=corners[mine])
+            for positions in map(share.positions, range(share.passes(len(samples)))):
+                positions = positions if self.fills_up else positions[positions < len(samples)]
+                mine = positions.clip(max=len(samples) - 1)
+                windows = loader.cropping.centred(loader.source.shapes.sizes[samples[mine]])
+                own = None if corners is None else corners[mine]
+                yield Request(samples[mine], windows, {}, positions < len(samples), corners=own)
 
         def rows() -> Generator[Tensor | None, None, None]:
             first = 2 + len(self.flags())
