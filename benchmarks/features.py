@@ -2,12 +2,16 @@
 
     python benchmarks/features.py speed [--slides 20] [--tiles 256] [--model resnet18]
     python benchmarks/features.py memory [--slides 10 40]
+    python benchmarks/features.py index [--slides 100 1000 3000]
 
 Each command is measured as a whole process, and starts with an empty cache. The weights are random, which changes no
 time. `memory` uses tiles of 16 px and a tiny backbone with 1,024 features, so that filling the cache takes minutes.
+`index` does the same with many more slides, and trains on ten of them. All are opened, split and checked for leaks.
 """
 
 import argparse
+import hashlib
+import io
 import json
 import math
 import os
@@ -15,15 +19,20 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import tifffile
 import yaml
+from PIL import Image
 
 MOST_RATIO, MOST_BYTES = 1.3, 2 * 10**9
 FOLDS, EPOCHS, WHOLE_BAG = 5, 20, 10_000
+INDEX, _ROW_GROUP = "index.parquet", 2**20
 
 
 class Cost(NamedTuple):
@@ -64,6 +73,27 @@ def pack_slides(folder: Path, slides: int, tiles: int, side: int) -> Path:
     return folder / "shards"
 
 
+def many_slides(folder: Path, slides: int) -> Path:
+    """Shards that are written directly, since `pack` would take hours. Tiles differ in a number after their end."""
+    shards, encoded = pack_slides(folder, 2, WHOLE_BAG, 16), io.BytesIO()
+    Image.new("RGB", (16, 16), (200, 130, 180)).save(encoded, "PNG")
+    slide, manifest = pq.read_table(shards / INDEX)[:WHOLE_BAG], json.loads((shards / "manifest.json").read_text())
+    length = len(picture := encoded.getvalue()) + 8
+    with (shards / "shard-000000.tar").open("wb") as tar, pq.ParquetWriter(shards / INDEX, slide.schema) as index:
+        for first in range(0, slides * WHOLE_BAG, _ROW_GROUP):
+            numbers = np.arange(first, min(first + _ROW_GROUP, slides * WHOLE_BAG))
+            tar.writelines(tiles := [picture + each.to_bytes(8, "little") for each in numbers.tolist()])
+            owners, rows = numbers // WHOLE_BAG, slide.take(numbers % WHOLE_BAG)
+            columns = {name: rows[name] for name in rows.schema.names}
+            columns |= {"id": owners, "column:label": owners % 2, "source_checksum": owners + 1}
+            columns |= {"offset": numbers * length, "length": [length] * len(tiles), "crc32": [*map(zlib.crc32, tiles)]}
+            index.write_table(pa.table(columns).cast(slide.schema))
+    manifest["index_sha256"] = hashlib.sha256((shards / INDEX).read_bytes()).hexdigest()
+    manifest["shards"][0] |= {"samples": slides, "images": slides * WHOLE_BAG, "bytes": slides * WHOLE_BAG * length}
+    (shards / "manifest.json").write_text(json.dumps(manifest))
+    return shards
+
+
 def write_recipe(shards: Path, name: str, model: dict[str, Any], **train: Any) -> Path:
     """All other keys keep their defaults, among them the whole bags and the report."""
     folder = shards.parent
@@ -98,14 +128,16 @@ def speed(folder: Path, slides: int, tiles: int, model: str) -> bool:
     return folds.seconds <= MOST_RATIO * embed.seconds
 
 
-def memory(folder: Path, counts: list[int]) -> bool:
+def memory(folder: Path, counts: list[int], trains_on_all: bool) -> bool:
     model = {"name": "mobilenetv3_small_050"}
     print("| Slides | Tiles | Cache, MB | Peak of RAM, MB | Seconds | CPU seconds |\n|---|---|---|---|---|---|")
     peaks = []
     for slides in counts:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            shards = pack_slides(Path(scratch), slides, WHOLE_BAG, 16)
-            cost = measured("train", write_recipe(shards, "run", model, epochs=2, batch_size=4, image_size=16))
+            place, share = Path(scratch), 1 if trains_on_all else min(1, 10 / slides)
+            shards = pack_slides(place, slides, WHOLE_BAG, 16) if trains_on_all else many_slides(place, slides)
+            recipe = write_recipe(shards, "run", model, epochs=2, batch_size=4, image_size=16)
+            cost = measured("train", recipe, f"data.fraction={share}")
             stored, tiles = sum(each.stat().st_size for each in Path(scratch).rglob("*.features")), count_tiles(shards)
         figures = slides, tiles, stored / 1e6, cost.peak_bytes / 1e6, cost.seconds, cost.cpu_seconds
         print("".join(f"| {each:,.0f} " for each in figures) + "|", flush=True)
@@ -115,7 +147,7 @@ def memory(folder: Path, counts: list[int]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["speed", "memory"])
+    parser.add_argument("what", choices=["speed", "memory", "index"])
     parser.add_argument("--slides", type=int, nargs="+")
     parser.add_argument("--tiles", type=int, default=256)
     parser.add_argument("--model", default="resnet18")
@@ -124,7 +156,8 @@ def main() -> None:
         if options.what == "speed":
             met = speed(Path(scratch), (options.slides or [20])[0], options.tiles, options.model)
         else:
-            met = memory(Path(scratch), options.slides or [10, 40])
+            usual = [10, 40] if options.what == "memory" else [100, 1000, 3000]
+            met = memory(Path(scratch), options.slides or usual, trains_on_all=options.what == "memory")
     if not met:
         sys.exit(f"A target is missed: {MOST_RATIO} times the time of embed, and {MOST_BYTES / 1e9:g} GB.")
 

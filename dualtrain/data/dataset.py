@@ -2,8 +2,8 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
 from itertools import groupby
 from operator import add, itemgetter
 from typing import Any, cast
@@ -14,27 +14,32 @@ import pyarrow.compute as pc
 
 from dualtrain.data.choosing import chosen_rows
 from dualtrain.data.containers.foreign import ForeignSet
-from dualtrain.data.copies import copy_codes, may_be_blank
+from dualtrain.data.copies import copy_codes, may_be_blank, shared_tile_codes
 from dualtrain.data.indexed import find_column
 from dualtrain.data.masks import Masks, Rasters, StoredMasks, WholeRasters
 from dualtrain.data.opening import open_sources
 from dualtrain.data.path_columns import path_columns
 from dualtrain.data.pseudo_labels import PseudoLabels
 from dualtrain.data.roles import role_in, role_of
-from dualtrain.data.source import IndexedSource
+from dualtrain.data.source import ImageSource, IndexedSource
 from dualtrain.data.tables.cells import Columns
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
-from dualtrain.data.views import BagFile, ViewTable, group_patches, group_views, with_bag
+from dualtrain.data.views import BagFile, ViewTable, group_patches, group_views
 from dualtrain.errors import UserError
 from dualtrain.images.settings import Packing
-from dualtrain.images.shapes import ImageShapes, grid_of
-from dualtrain.recipe.schema import Data, Hardware, Recipe
+from dualtrain.images.shapes import Bag, ByView, ImageShapes, grid_of
+from dualtrain.recipe.schema import Data, Hardware, Recipe, Views
 from dualtrain.system.addresses import absolute, base_name, is_distant
+
+_CELLS_AT_ONCE = 64
 
 
 class Dataset:
-    """An ImageSource with columns. `notes` tells the user what was left out or kept along the way."""
+    """An ImageSource with columns. `notes` tells the user what was left out or kept along the way.
+
+    Each image of a sample is one of its views. A slide counts as one image, and gives a view for each of its tiles.
+    """
 
     def __init__(
         self,
@@ -80,18 +85,15 @@ class Dataset:
         kept &= chosen_rows(data.where, self.image_ids, self.image_column, self.notes) | unlabelled
         if not kept.all():
             self._kept, self.image_ids = np.flatnonzero(kept), self.image_ids.filter(kept)
+        self._view_settings = data.views
         self.views = self._group(data)
         """None if each image is a sample."""
+        if self.views is not None and any(source.tiles for source in self.sources):
+            self.views = replace(self.views, tiles=self.view_counts)
         self.ids = self.image_ids if self.views is None else self.views.ids
         self.training_only = self._of_kept(np.repeat(marks, np.diff(self._starts)))
-        sizes = self.image_sizes
         if self.views is not None:
-            self.training_only, sizes = self.training_only[self.views.images[:, 0]], self.views.sizes(sizes)
-        channels, bits = (max(getattr(each.shapes, name) for each in self.sources) for name in ("channels", "bits"))
-        levels = reduce(add, [each.shapes.levels for each in self.sources]) if self.packing.bands else None
-        planes = self.packing.masking.planes if self.packing.masking else 0
-        shapes = ImageShapes(sizes, channels, bits, levels, mask_planes=planes, tile_grid=self._tile_grid())
-        self.shapes = with_bag(shapes, data.views)
+            self.training_only = self.training_only[self.views.images[:, 0]]
         self.fingerprint = self._fingerprint(marks)
 
     @classmethod
@@ -100,6 +102,14 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @cached_property
+    def shapes(self) -> ImageShapes:
+        channels, bits = (max(getattr(each.shapes, name) for each in self.sources) for name in ("channels", "bits"))
+        levels = reduce(add, [each.shapes.levels for each in self.sources]) if self.packing.bands else None
+        planes = self.packing.masking.planes if self.packing.masking else 0
+        shapes = ImageShapes(self.image_sizes, channels, bits, levels, mask_planes=planes)
+        return shapes if self.views is None else self._shapes_of_views(shapes, self.views, self._view_settings)
 
     @property
     def columns(self) -> list[str]:
@@ -124,10 +134,14 @@ class Dataset:
         return self._of_kept(_chained(sizes))
 
     @property
-    def tile_places(self) -> np.ndarray | None:
-        """Of slides, each tile's `PackedImage.place`."""
-        places = [source.places for source in self.sources]
-        return None if any(each is None for each in places) else self._of_kept(_chained(places))
+    def view_counts(self) -> np.ndarray:
+        """For each image 1, or a slide's number of tiles."""
+        return self._of_kept(_view_counts(self.sources))
+
+    @property
+    def view_sources(self) -> list[ImageSource]:
+        """For each source, what its views are read from."""
+        return [source.tiles or source for source in self.sources]
 
     @property
     def content_keys(self) -> np.ndarray:
@@ -191,13 +205,16 @@ class Dataset:
 
     @cached_property
     def copies(self) -> list[np.ndarray]:
-        """Which images are copies of each other, numbered as by `copy_codes`."""
+        """Which images are copies of each other, numbered as by `copy_codes`. The last has slides that share a tile."""
         sources = self.source_keys
         if self.views is not None:  # A file's patches or frames are one sample, and the first stands for all.
             ids = self.image_ids
             later = np.append(False, pc.equal(ids[1:], ids[:-1]).to_numpy(zero_copy_only=False))
             sources = np.where(later & (sources == np.roll(sources, 1)), 0, sources)
-        return copy_codes(sources, self.content_keys, self.may_be_blank, self.read_image)
+        codes = copy_codes(sources, self.content_keys, self.may_be_blank, self.read_image)
+        if any(source.tiles for source in self.sources):
+            codes.append(self._of_kept(shared_tile_codes(self.sources)))
+        return codes
 
     def column(self, name: str) -> pa.Array:
         """Each sample's cell, as text. The name's letter case matters only between two columns."""
@@ -217,13 +234,18 @@ class Dataset:
         row = np.array([sample]) if self.views is None else self.views.images[sample]
         files, images = [], row[row >= 0]
         for name, group in groupby(zip(self.image_ids.take(images).to_pylist(), images, strict=True), itemgetter(0)):
-            own = [self.locate(image) for _, image in group]
-            corners = [source.places[at, 1::-1].tolist() for source, at in own if source.places is not None]
-            files.append(BagFile(name, len(own), corners))
+            count, corners = 0, list[list[int]]()
+            for source, at in (self.locate(image) for _, image in group):
+                own = source.tiles.places[source.tiles.of_slide(at)][:, 1::-1].tolist() if source.tiles else []
+                count, corners = count + max(1, len(own)), corners + own
+            files.append(BagFile(name, count, corners))
         return files
 
     def read(self, index: int) -> bytes:
-        return self.read_image(index if self.views is None else int(self.views.images.flat[index]))
+        if self.views is None:
+            return self.read_image(index)
+        (number,), (position,) = self.locate_views(*np.divmod([index], self.views.shape[1]))
+        return self.view_sources[number].read(int(position))
 
     def read_image(self, image: int) -> bytes:
         source, position = self.locate(image)
@@ -234,11 +256,17 @@ class Dataset:
         number = int(self._starts.searchsorted(image, "right")) - 1
         return self.sources[number], image - int(self._starts[number])
 
-    def locate_all(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each image's place in `sources`, and its position there."""
+    def locate_views(self, samples: np.ndarray, views: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each view's place in `view_sources`, and its position there."""
+        images, tiles = (samples, views) if self.views is None else self.views.locate(samples, views)
         images = images if self._kept is None else self._kept[images]
         numbers = self._starts.searchsorted(images, "right") - 1
-        return numbers, images - self._starts[numbers]
+        positions = images - self._starts[numbers]
+        for number, source in enumerate(self.sources):
+            if source.tiles:
+                own = numbers == number
+                positions[own] = source.tiles.firsts[positions[own]] + tiles[own]
+        return numbers, positions
 
     def stored_images(self, samples: np.ndarray) -> list[np.ndarray]:
         """For each source, a mask of the images that belong to these samples."""
@@ -252,9 +280,27 @@ class Dataset:
             return values
         return values[self._kept] if isinstance(values, np.ndarray) else values.take(self._kept)
 
-    def _tile_grid(self) -> np.ndarray | None:
-        places = self.tile_places
-        return None if places is None or self.views is None else grid_of(places)[self.views.images]
+    def _shapes_of_views(self, images: ImageShapes, table: ViewTable, settings: Views | None) -> ImageShapes:
+        sizes, (samples, views), bag = ByView(table.shape, partial(table.sizes, images.sizes)), table.shape, None
+        if settings and settings.keeps_all:
+            views, bag = min(views, settings.count), Bag(sizes, table.lengths, settings.pick, settings.scores_all)
+        return replace(
+            images,
+            sizes=sizes[np.arange(samples)[:, None], np.arange(views)],
+            bag=bag,
+            tile_grid=ByView(table.shape, self._tile_grid) if all(each.tiles for each in self.sources) else None,
+            listed_sizes=images.sizes[table.images[table.images >= 0]] if bag else None,
+        )
+
+    def _tile_grid(self, samples: np.ndarray, views: np.ndarray) -> np.ndarray:
+        """A view that a sample lacks gets the place of its first."""
+        assert self.views is not None
+        numbers, positions = self.locate_views(samples, views * ((views >= 0) & (views < self.views.lengths[samples])))
+        grid = np.zeros((*samples.shape, 2), np.float32)
+        for number, source in enumerate(self.sources):
+            if source.tiles and (own := numbers == number).any():
+                grid[own] = grid_of(source.tiles.places[positions[own]])
+        return grid
 
     def _sound(self, data: Data, labelled: np.ndarray) -> np.ndarray:
         """A mask without the few images whose label files are missing. Too many bad samples are refused."""
@@ -318,8 +364,14 @@ class Dataset:
         content = hashlib.sha256(repr([[each.fingerprint for each in self.sources], marks]).encode())
         for labels in self.pseudo_labels.values():
             content.update(labels.fingerprint.encode())
+        counts = _view_counts(self.sources)
         for name, cells in sorted(self._joined.items()):
-            content.update(repr([name, cells.to_pylist()]).encode())
+            # The text of `[name, cells]` with a cell for each tile, which stored runs have on record.
+            for start in range(0, len(cells), _CELLS_AT_ONCE):
+                rows = np.arange(start, min(start + _CELLS_AT_ONCE, len(cells)))
+                listed = repr(cells.take(rows.repeat(counts[rows])).to_pylist())[1:-1]
+                content.update(((", " if start else f"[{name!r}, [") + listed).encode())
+            content.update(b"]]")
         return content.hexdigest()
 
 
@@ -373,6 +425,10 @@ def _split_by_names(sources: list[IndexedSource]) -> pa.Array | None:
     return pa.array(roles).take(
         np.concatenate([source.file_numbers + first for source, first in zip(sources, firsts, strict=False)])
     )
+
+
+def _view_counts(sources: list[IndexedSource]) -> np.ndarray:
+    return _chained([np.diff(each.tiles.firsts) if each.tiles else np.broadcast_to(1, len(each)) for each in sources])
 
 
 def _chained(parts: list[Any]) -> Any:

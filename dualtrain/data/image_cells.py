@@ -27,9 +27,9 @@ class ImageCells:
                 "them, as with data.views.by=series, or name the column in data.label."
             )
         self._dataset = dataset
-        self.present = dataset.views.images >= 0
+        self.present = np.arange(dataset.views.shape[1]) < dataset.views.lengths[:, None]
         """bool [samples, views]."""
-        self._images = dataset.views.images[self.present]
+        self._images = dataset.views.locate(*np.nonzero(self.present))[0]
         self.ids = dataset.image_ids.take(self._images)
         self.owners = np.nonzero(self.present)[0]
         """Each row's sample."""

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dualtrain.data.slide_tiles import SlideTiles
 from dualtrain.errors import UserError, suggest
 from dualtrain.images.provenance import stored_key
 from dualtrain.images.shapes import ImageShapes, UnreadableImage, joint_shapes
@@ -30,7 +31,6 @@ INDEX_NUMBERS = {
     "channels": np.uint8,
     "bits": np.uint8,
 }
-PLACE = "place"
 ORIGINAL_SIZE = ("original_height", "original_width")
 """Of each image before it was shrunk. An index has these only if it may have been."""
 SOURCE = "source_checksum"
@@ -46,6 +46,7 @@ _EQUAL_READS = 4
 class IndexedImages:
     faults: Sequence[str] = ()
     notes: Sequence[str] = ()
+    tiles: SlideTiles | None = None
 
     def __init__(
         self, path: str | Path, files: list[str], index: pa.Table, fingerprint: str, hardware: Hardware | None
@@ -57,10 +58,6 @@ class IndexedImages:
         self._shapes = joint_shapes(
             np.column_stack([index[name].to_numpy() for name in ("height", "width", "channels", "bits")])
         )
-        self.places = None
-        """Of a slide's tiles, each as `PackedImage.place`."""
-        if PLACE in index.column_names:
-            self.places = index[PLACE].combine_chunks().flatten().to_numpy().reshape(len(index), -1)
         self.recorded_sizes = None
         """`ORIGINAL_SIZE`, if the index has it."""
         if ORIGINAL_SIZE[0] in index.column_names:
@@ -96,7 +93,7 @@ class IndexedImages:
 
     @property
     def image_bytes(self) -> int:
-        return int(self._length.sum())
+        return self.tiles.image_bytes if self.tiles else int(self._length.sum())
 
     @property
     def content_keys(self) -> np.ndarray:
@@ -117,32 +114,38 @@ class IndexedImages:
         return self._columns[find_column(name, self.columns, self.path)].combine_chunks()
 
     def read(self, index: int) -> bytes:
+        """Of a slide, its first tile."""
+        if self.tiles:
+            return self.tiles.read(int(self.tiles.firsts[index]))
+        return self.read_stored(index, index, *(int(each[index]) for each in (self._offset, self._length, self._crc32)))
+
+    def read_stored(self, number: int, image: int, offset: int, length: int, crc32: int) -> bytes:
+        """Bytes of this image's file. `number` tells them from all others, as a slide's tiles need."""
         if self._cache is None:
-            return self._fetch(index)
-        data = self._cache.get(str(index))
-        if data is None or len(data) != self._length[index] or zlib.crc32(data) != self._crc32[index]:
-            data = self._fetch(index)
-            self._cache.put(str(index), data)
+            return self._fetch(number, image, offset, length, crc32)
+        data = self._cache.get(str(number))
+        if data is None or len(data) != length or zlib.crc32(data) != crc32:
+            data = self._fetch(number, image, offset, length, crc32)
+            self._cache.put(str(number), data)
         return data
 
-    def _fetch(self, index: int) -> bytes:
-        file, offset, length = self.files[self.file_numbers[index]], int(self._offset[index]), int(self._length[index])
-        wrong: list[int] = []
+    def _fetch(self, number: int, image: int, offset: int, length: int, crc32: int) -> bytes:
+        file, wrong = self.files[self.file_numbers[image]], list[int]()
 
         def attempt() -> bytes | None:
             data = self._reader(file)(offset, length)
-            if (checksum := zlib.crc32(data)) == self._crc32[index]:
+            if (checksum := zlib.crc32(data)) == crc32:
                 return data
             wrong.append(checksum)
-            if wrong[-_EQUAL_READS:] == [checksum] * _EQUAL_READS or self._damaged.get(index) == checksum:
-                self._damaged[index] = checksum
+            if wrong[-_EQUAL_READS:] == [checksum] * _EQUAL_READS or self._damaged.get(number) == checksum:
+                self._damaged[number] = checksum
                 return None
             _forget_pages(file)
-            raise OSError(f"image {self._ids[index]} arrived damaged")
+            raise OSError(f"image {self._ids[image]} arrived damaged")
 
         data = retrying(attempt, file, known_to_exist=True)
         if data is None:
-            raise UnreadableImage(f"image {self._ids[index]} in {file} does not match its checksum")
+            raise UnreadableImage(f"image {self._ids[image]} in {file} does not match its checksum")
         return data
 
     def _reader(self, file: str) -> Callable[[int, int], bytes]:

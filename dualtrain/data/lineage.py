@@ -153,7 +153,7 @@ class Identities:
 
     @cached_property
     def id_keys(self) -> np.ndarray:
-        ids = self.ids.dictionary_encode()  # A slide's 10,000 tiles have one id.
+        ids = self.ids.dictionary_encode()  # A file's frames have one id.
         return id_keys(ids.dictionary.to_pylist())[ids.indices.to_numpy()]
 
     @cached_property

@@ -2,7 +2,11 @@
 
 import hashlib
 import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,7 @@ from pydantic import BaseModel, Field
 
 from dualtrain.data.indexed import INDEX_NUMBERS, IndexedImages
 from dualtrain.data.masks import LAYER, StoredMasks
+from dualtrain.data.slide_tiles import PLACE, SlideTiles
 from dualtrain.errors import UserError
 from dualtrain.images.levels import Levels
 from dualtrain.images.settings import Packing
@@ -20,7 +25,7 @@ from dualtrain.recipe.schema import Hardware
 from dualtrain.redaction import redacted_values
 from dualtrain.system.addresses import absolute, checked, join
 from dualtrain.system.retries import reason
-from dualtrain.system.transfer import Entry, describe, describe_all, read_file
+from dualtrain.system.transfer import BLOCK_BYTES, Entry, describe, describe_all, download, read_file
 
 FORMAT = "dualtrain-shards"
 VERSION = 5
@@ -30,6 +35,7 @@ UNFINISHED_MANIFEST = "manifest.json.unfinished"
 INDEX = "index.parquet"
 
 _REMEDY = "Copy it again, or pack again into a new folder."
+_ROWS_AT_ONCE = 2**16
 
 
 class ShardEntry(BaseModel):
@@ -85,7 +91,9 @@ class ShardSet(IndexedImages):
             shards = [join(named, shard.name) for shard in self.manifest.shards]
             for address, entry, shard in zip(shards, describe_all(shards), self.manifest.shards, strict=True):
                 _check_size(address, entry, shard.bytes)
-            index = _read_index(join(named, INDEX), self.manifest)
+            if self.packing.tiling:
+                self.tiles = SlideTiles(_index_in_batches(join(named, INDEX), self.manifest), self.read_stored)
+            index = self.tiles.slides if self.tiles else _read_index(join(named, INDEX), self.manifest)
         except OSError as error:
             raise UserError(f"Can't read {named}: {reason(error)}.") from error
         self.part, self.file_versions = self.manifest.part, [shard.sha256 for shard in self.manifest.shards]
@@ -151,24 +159,57 @@ def _read_index(path: str, manifest: Manifest) -> pa.Table:
         data = read_file(path)
     except FileNotFoundError:
         raise UserError(f"{path} is missing. {_REMEDY}") from None
-    if hashlib.sha256(data).hexdigest() != manifest.index_sha256:
-        raise UserError(f"{path} is damaged, or belongs to another packing. {_REMEDY}")
-    try:
+    _check_digest(path, [data], manifest)
+    with suppress(pa.ArrowException, OSError):
         index = pq.ParquetFile(pa.BufferReader(data)).read()
-        if _agrees(index, manifest.shards):
+        if len(index) == _rows_of(manifest)[-1] and _agrees(index, 0, manifest):
             return index
-    except (pa.ArrowException, OSError):
-        pass
-    raise UserError(f"{path} does not describe the shards in {MANIFEST}. {_REMEDY}")
+    raise _wrong_index(path)
 
 
-def _agrees(index: pa.Table, shards: list[ShardEntry]) -> bool:
-    if not {"id", *INDEX_NUMBERS} <= set(index.column_names):
+def _index_in_batches(path: str, manifest: Manifest) -> Iterator[pa.RecordBatch]:
+    """The index of slides, of which only a part is in RAM at a time."""
+    if (entry := describe(path)) is None:
+        raise UserError(f"{path} is missing. {_REMEDY}")
+    with tempfile.TemporaryDirectory() as folder:
+        download(path, entry.bytes, copy := Path(folder, INDEX))
+        with copy.open("rb") as file:
+            _check_digest(path, iter(partial(file.read, BLOCK_BYTES), b""), manifest)
+        first = 0
+        with suppress(pa.ArrowException), pq.ParquetFile(copy, pre_buffer=False) as index:
+            for batch in index.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+                if PLACE not in batch.schema.names or not _agrees(batch, first, manifest):
+                    raise _wrong_index(path)
+                first += len(batch)
+                yield batch
+        if first != _rows_of(manifest)[-1]:
+            raise _wrong_index(path)
+
+
+def _check_digest(path: str, blocks: Iterable[bytes], manifest: Manifest) -> None:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    if digest.hexdigest() != manifest.index_sha256:
+        raise UserError(f"{path} is damaged, or belongs to another packing. {_REMEDY}")
+
+
+def _wrong_index(path: str) -> UserError:
+    return UserError(f"{path} does not describe the shards in {MANIFEST}. {_REMEDY}")
+
+
+def _rows_of(manifest: Manifest) -> np.ndarray:
+    """The row of the index at which each shard ends."""
+    return np.cumsum([entry.images or entry.samples for entry in manifest.shards])
+
+
+def _agrees(rows: pa.Table | pa.RecordBatch, first: int, manifest: Manifest) -> bool:
+    """Whether the index's rows from `first` on lie in the shards where the manifest says."""
+    if not {"id", *INDEX_NUMBERS} <= set(rows.schema.names):
         return False
-    samples = [entry.images or entry.samples for entry in shards]
-    if len(index) != sum(samples):
+    counts = np.diff(_rows_of(manifest).clip(first, first + len(rows)), prepend=first)
+    shard, offset, length = (rows[name].to_numpy() for name in ("shard", "offset", "length"))
+    if not np.array_equal(shard, np.repeat(np.arange(len(counts)), counts)):
         return False
-    shard, offset, length = (index[name].to_numpy() for name in ("shard", "offset", "length"))
-    shard_bytes = np.repeat([entry.bytes for entry in shards], samples)
-    in_order = np.array_equal(shard, np.repeat(np.arange(len(shards)), samples))
-    return in_order and bool(((offset >= 0) & (length > 0) & (offset + length <= shard_bytes)).all())
+    shard_bytes = np.repeat([entry.bytes for entry in manifest.shards], counts)
+    return bool(((offset >= 0) & (length > 0) & (offset + length <= shard_bytes)).all())

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
+from dualtrain.data.slide_tiles import SlideTiles
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import ImageShapes
 
@@ -39,8 +40,8 @@ class IndexedSource(ImageSource, Protocol):
     """For each file, text that changes with any of its bytes. Two images' CRCs may be equal by chance."""
     file_numbers: np.ndarray
     """Each image's place in `files`."""
-    places: np.ndarray | None
-    """Of a slide's tiles."""
+    tiles: SlideTiles | None
+    """If its images are slides. Each then has the size and the bytes of its first tile."""
     recorded_sizes: np.ndarray | None
     """Of its images before they were shrunk, if that is on record."""
     faults: Sequence[str]

@@ -1,6 +1,7 @@
 """Which images form one sample: a file's patches, or the views that share some columns."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dualtrain.errors import UserError
-from dualtrain.images.shapes import Bag, ImageShapes
-from dualtrain.recipe.schema import Views
 
 
 class BagFile(NamedTuple):
@@ -26,10 +25,41 @@ class BagFile(NamedTuple):
 class ViewTable:
     ids: pa.Array
     images: np.ndarray
-    """[samples, views]: positions among all images, then -1 for the views that a sample lacks."""
+    """[samples, N]: positions among all images, then -1 for those that a sample lacks."""
+    tiles: np.ndarray | None = None
+    """Where there are slides, the views that each image gives. Otherwise each gives one."""
 
-    def sizes(self, image_sizes: np.ndarray) -> np.ndarray:
-        return image_sizes[self.images] * (self.images >= 0)[..., None]
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Each sample's number of views."""
+        return self._counts.sum(1)
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """The number of samples, and the views that each has room for."""
+        return len(self.images), max(self.images.shape[1], int(self.lengths.max()))
+
+    def locate(self, samples: np.ndarray, views: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The image that gives each of these views, or -1, and the view's place among that image's tiles."""
+        present = (views >= 0) & (views < self.lengths[samples])
+        if self.tiles is None:
+            return np.where(present, self.images[samples, views], -1), np.zeros(present.shape, np.int64)
+        at = self._starts[samples * self.images.shape[1]] + views * present
+        cells = self._starts.searchsorted(at, "right") - 1
+        return np.where(present, self.images.ravel()[cells], -1), at - self._starts[cells]
+
+    def sizes(self, image_sizes: np.ndarray, samples: np.ndarray, views: np.ndarray) -> np.ndarray:
+        images = self.locate(samples, views)[0]
+        return image_sizes[images] * (images >= 0)[..., None]
+
+    @property
+    def _counts(self) -> np.ndarray:
+        return self.images >= 0 if self.tiles is None else self.tiles[self.images] * (self.images >= 0)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        """For each cell of `images`, the views of all cells before it."""
+        return self._counts.cumsum() - self._counts.ravel()
 
     def owners(self, images: int) -> np.ndarray:
         """Each of so many images' sample, or -1 if it is in none."""
@@ -90,13 +120,6 @@ def group_views(
         )
     names = pc.binary_join_element_wise(*(cells.take(np.sort(firsts)) for cells in keys.values()), "_")
     return ViewTable(names, _table(owners[kept], np.flatnonzero(kept), count if keeps_all else count * patches))
-
-
-def with_bag(shapes: ImageShapes, views: Views | None) -> ImageShapes:
-    """`shapes` has the sizes of all images of each sample."""
-    if not (views and views.keeps_all):
-        return shapes
-    return replace(shapes, sizes=shapes.sizes[:, : views.count], bag=Bag(shapes.sizes, views.pick, views.scores_all))
 
 
 def _codes(cells: pa.Array) -> np.ndarray:

@@ -1,6 +1,8 @@
 """What is known of images without their pixels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +21,24 @@ class NeedsBands(UnreadableImage):
 
 
 @dataclass(frozen=True)
+class ByView:
+    """Stands for an array of [samples, views, 2] that would be too large, and works out only what is asked for."""
+
+    shape: tuple[int, int]
+    look_up: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+    def __getitem__(self, samples_and_views: tuple[Any, Any]) -> np.ndarray:
+        return self.look_up(*np.broadcast_arrays(*samples_and_views))
+
+
+@dataclass(frozen=True)
 class Bag:
     """Samples of more images than a pass takes."""
 
-    sizes: np.ndarray
+    sizes: np.ndarray | ByView
     """Of all their images, as `ImageShapes.sizes` is of the first few."""
+    lengths: np.ndarray
+    """How many images each has."""
     pick: str
     scores_all: bool
 
@@ -42,20 +57,33 @@ class ImageShapes:
     """Of channels that are data."""
     bag: Bag | None = None
     mask_planes: int = 0
-    tile_grid: np.ndarray | None = None
-    """Of slides, float32 in the shape of `all_sizes`: each tile's row and column."""
+    tile_grid: np.ndarray | ByView | None = None
+    """Of slides, float32 [samples, most_views, 2]: each tile's row and column."""
+    listed_sizes: np.ndarray | None = None
+    """`image_sizes`, where they don't follow from `sizes`."""
 
     @property
     def scales(self) -> dict[str, list[float]] | None:
         return self.levels.scales() if self.levels else None
 
     @property
-    def all_sizes(self) -> np.ndarray:
-        return self.bag.sizes if self.bag else self.sizes
+    def image_sizes(self) -> np.ndarray:
+        """Rows of every height and width that occurs, perhaps with rows of 0. A slide has one row for all its tiles."""
+        return self.sizes.reshape(-1, 2) if self.listed_sizes is None else self.listed_sizes
 
     @property
     def views(self) -> int:
         return self.sizes.shape[1] if self.sizes.ndim == 3 else 1
+
+    @property
+    def most_views(self) -> int:
+        return self.bag.sizes.shape[1] if self.bag else self.views
+
+    def lengths(self, samples: np.ndarray) -> np.ndarray:
+        """How many images each of these samples has."""
+        if self.bag:
+            return self.bag.lengths[samples]
+        return (self.sizes[samples].reshape(len(samples), self.views, 2)[..., 0] > 0).sum(1)
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ def _refuse_lost_detail(run: Member, dataset: Dataset, address: str) -> None:
     box, own_box = dataset.packing.size, run.packing.size
     if box is None or box == own_box:
         return
-    sizes = dataset.shapes.all_sizes.reshape(-1, 2)
+    sizes = dataset.shapes.image_sizes
     shrunk = sizes[(sizes == box).any(1)]
     wanted = np.minimum(run.recipe.train.image_size, own_box or np.inf)
     if (shrunk < _LEAST_SHARE_OF_SIZE * wanted).all(1).any():

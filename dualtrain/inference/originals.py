@@ -7,6 +7,8 @@ import numpy as np
 from PIL import Image
 
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.slide_tiles import SlideTiles
+from dualtrain.data.source import ImageSource
 from dualtrain.loading.decoding import decode_into
 from dualtrain.packing.regions.maps import Place
 
@@ -32,30 +34,27 @@ def stored_originals(dataset: Dataset, sample: int) -> Iterator[Original]:
     images = (
         [sample] if dataset.views is None else [each for each in dataset.views.images[sample].tolist() if each >= 0]
     )
-    by_file: dict[str, list[int]] = {}
     for image in images:
-        name = dataset.image_ids[image].as_py()
-        if dataset.packing.tiling:
-            by_file.setdefault(name, []).append(image)
+        name, (source, position) = dataset.image_ids[image].as_py(), dataset.locate(image)
+        if source.tiles:
+            yield _mosaic(name, source.tiles, position)
         else:
-            pixels = _pixels(dataset, image)
+            pixels = _pixels(source, position)
             yield Original(name, pixels, pixels.shape[:2], [Place(slice(0, len(pixels)), slice(0, pixels.shape[1]))])
-    for name, own in by_file.items():
-        tiles = np.array([source.places[at] for source, at in map(dataset.locate, own) if source.places is not None])
-        scale = min(1, PICTURE_SIDE / tiles[0, 3:].max())
-        mosaic = Image.new("RGB", [max(1, round(side * scale)) for side in tiles[0, :2:-1].tolist()], "white")
-        for image, (top, left, side) in zip(own, np.ceil(tiles[:, :3] * scale).astype(int).tolist(), strict=True):
-            mosaic.paste(Image.fromarray(_pixels(dataset, image)).resize((side, side)), (left, top))
-        yield Original.of_tiles(name, np.asarray(mosaic), tiles)
 
 
-def _pixels(dataset: Dataset, image: int) -> np.ndarray:
-    source, position = dataset.locate(image)
+def _mosaic(name: str, tiles: SlideTiles, slide: int) -> Original:
+    own = tiles.of_slide(slide)
+    places = tiles.places[own]
+    scale = min(1, PICTURE_SIDE / places[0, 3:].max())
+    mosaic = Image.new("RGB", [max(1, round(side * scale)) for side in places[0, :2:-1].tolist()], "white")
+    for tile, (top, left, side) in enumerate(np.ceil(places[:, :3] * scale).astype(int).tolist(), own.start):
+        mosaic.paste(Image.fromarray(_pixels(tiles, tile)).resize((side, side)), (left, top))
+    return Original.of_tiles(name, np.asarray(mosaic), places)
+
+
+def _pixels(source: ImageSource, position: int) -> np.ndarray:
     size = source.shapes.sizes[position]
-    decode_into(
-        pixels := np.empty((*size, source.shapes.channels), f"u{source.shapes.bits // 8}"),
-        source.read(position),
-        size,
-        1,
-    )
+    pixels = np.empty((*size, source.shapes.channels), f"u{source.shapes.bits // 8}")
+    decode_into(pixels, source.read(position), size, 1)
     return pixels

@@ -14,13 +14,13 @@ import pyarrow as pa
 from dualtrain.console import warn
 from dualtrain.data.indexed import DICOM_COLUMNS, find_column
 from dualtrain.data.lineage import Identities
-from dualtrain.data.views import BagFile, ViewTable, group_views, with_bag
+from dualtrain.data.views import BagFile, ViewTable, group_views
 from dualtrain.errors import UserError
 from dualtrain.images.codecs import PackedImage, fitted_shape, packed_shape
 from dualtrain.images.provenance import Provenance, provenance_of
 from dualtrain.images.rasters import huge_raster
 from dualtrain.images.settings import Packing
-from dualtrain.images.shapes import UNREADABLE_SHAPE, ImageShapes, Shape, UnreadableImage, grid_of, joint_shapes
+from dualtrain.images.shapes import UNREADABLE_SHAPE, Bag, ImageShapes, Shape, UnreadableImage, grid_of, joint_shapes
 from dualtrain.inference.activation import ActivationMaps
 from dualtrain.inference.given import SAMPLE
 from dualtrain.inference.originals import PICTURE_SIDE, Original
@@ -77,8 +77,11 @@ class RawSamples:
         width = max(width, -(-views.count // self._files.shape[1]) if views else 1)
         sizes = np.repeat(headers.sizes[self._files], width, axis=1)
         channels = packing.bands.stored if packing.bands else headers.channels
-        grid = np.zeros(sizes.shape, np.float32) if packing.tiling else None
-        self.shapes = with_bag(ImageShapes(sizes, channels, headers.bits, tile_grid=grid), views)
+        self._sizes, self._grid = sizes, np.zeros(sizes.shape, np.float32) if packing.tiling else None
+        self.shapes = ImageShapes(sizes, channels, headers.bits, tile_grid=self._grid)
+        if views and views.keeps_all:
+            bag = Bag(sizes, np.full(len(sizes), sizes.shape[1]), views.pick, views.scores_all)
+            self.shapes = replace(self.shapes, sizes=sizes[:, : views.count], bag=bag, listed_sizes=headers.sizes)
         self._made: dict[int, list[Sequence[PackedImage]] | Exception] = {}
         """By sample, the images of each of its files."""
         self.listed: dict[int, list[BagFile]] = {}
@@ -134,13 +137,13 @@ class RawSamples:
         if self._packing.roi is None:
             return canvas
         # A region below its bound may be decoded with less reduction than the bound would be.
-        height, width = (-(-self.shapes.all_sizes.max(axis=(0, 1)) // 8) * 8).tolist()
+        height, width = (-(-self._sizes.max(axis=(0, 1)) // 8) * 8).tolist()
         return replace(canvas, height=height, width=width)
 
     def cut(self, sample: int) -> None:
         if sample in self._made:
             return
-        sizes, files, faults = self.shapes.all_sizes[sample], list[Sequence[PackedImage]](), []
+        sizes, files, faults = self._sizes[sample], list[Sequence[PackedImage]](), []
         for file in self._files[sample][self._files[sample] >= 0]:
             try:
                 files.append(self._images(file))
@@ -154,14 +157,16 @@ class RawSamples:
         ]
         described = [each for own in by_file for each in own]
         shapes = [(shape.height, shape.width) for shape, _ in described]
-        if described and self.shapes.tile_grid is not None:
-            self.shapes.tile_grid[sample, : len(described)] = grid_of(np.array([place for _, place in described]))
+        if described and self._grid is not None:
+            self._grid[sample, : len(described)] = grid_of(np.array([place for _, place in described]))
         if faults and not self._skips_views:
             shapes = []
         for fault in faults if shapes else ():
             warn(f"A view of {self.ids[sample]} is unreadable and left out: {fault}")
         kept = shapes or [(1, 1)]
         sizes[len(kept) :], sizes[: len(kept)] = 0, kept
+        if self.shapes.bag:
+            self.shapes.bag.lengths[sample] = len(kept)
         self._made[sample] = files if shapes else faults[0]
 
     def files_of(self, sample: int) -> list[BagFile]:
@@ -189,7 +194,7 @@ class RawSamples:
                     yield Original(f"{name}#{number}" if self._packing.frames else name, frame, frame.shape[:2], places)
 
     def read(self, index: int) -> bytes:
-        sample, view = divmod(index, self.shapes.all_sizes.shape[1])
+        sample, view = divmod(index, self._sizes.shape[1])
         if isinstance(made := self._made[sample], Exception):
             raise made
         for images in made:

@@ -38,5 +38,5 @@ def positions(shapes: ImageShapes, samples: np.ndarray, views: np.ndarray | None
         views = np.tile(np.arange(shapes.views), (len(samples), 1))
     if shapes.tile_grid is not None:
         return shapes.tile_grid[samples[:, None], views]
-    lengths = (shapes.all_sizes[samples].reshape(len(samples), -1, 2)[..., 0] > 0).sum(1, keepdims=True)
+    lengths = shapes.lengths(samples)[:, None]
     return np.stack([views, lengths - 1 - views], 2)

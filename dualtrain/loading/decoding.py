@@ -25,7 +25,7 @@ class Canvas:
 
     @classmethod
     def holding(cls, shapes: ImageShapes, cropping: Cropping) -> "Canvas":
-        sizes = np.array([cropping.size]) if cropping.fit == "tile" else shapes.all_sizes.reshape(-1, 2)
+        sizes = np.array([cropping.size]) if cropping.fit == "tile" else shapes.image_sizes
         height, width = (-(-sizes // cropping.reductions(sizes)[:, None])).max(axis=0).tolist()
         if cropping.augment.transforms:  # One may turn the image.
             height = width = max(height, width)

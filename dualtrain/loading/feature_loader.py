@@ -24,8 +24,8 @@ from dualtrain.recipe.augment import Augment
 
 TRANSPOSED, UPSIDE_DOWN, MIRRORED = 4, 2, 1
 _MOST_LENGTHS, _SHORTEST_LENGTH = 6, 32
-Read = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
-"""As `FeatureStore.read`, for a data set's images. It returns a mask of those that are unreadable."""
+Read = Callable[[np.ndarray, tuple[np.ndarray, np.ndarray], np.ndarray, np.ndarray], np.ndarray]
+"""As `FeatureStore.read`, for views as `Dataset.locate_views` gives them. It returns a mask of the unreadable ones."""
 
 
 def oriented(images: Tensor, orientation: int) -> Tensor:
@@ -80,16 +80,16 @@ class FeatureLoader(Loader):
     ) -> None:
         """Outside training, an image's features in each of the `scored` orientations lie end to end."""
         super().__init__(source, cropping, workers=2, prefetch=2, allocate=allocate, warn=lambda _: None)
-        self._table, self._read, self._shape, self._scored = source.views, read, shape, scored
+        self._locate, self._read, self._shape, self._scored = source.locate_views, read, shape, scored
 
     def _of_bag(self, request: Request, whole: bool) -> Iterator[Request]:
         if (bag := self.source.shapes.bag) is None:
             yield request
             return
-        lengths = (bag.sizes[request.samples, :, 0] > 0).sum(1) * request.wanted
+        lengths = bag.lengths[request.samples] * request.wanted
         if whole or (bag.pick == "all" and request.place is not None):
             # XLA needs the same shapes on all replicas, so the length follows from all their samples.
-            longest = (bag.sizes[request.samples if request.peers is None else request.peers, :, 0] > 0).sum(1).max()
+            longest = bag.lengths[request.samples if request.peers is None else request.peers].max()
             views = bags.chunk(lengths, next(each for each in padded_lengths(self._most_views) if each >= longest), 0)
         else:
             views = bags.picked(lengths, self.canvas.views, bag.pick, request.place)
@@ -114,13 +114,11 @@ class FeatureLoader(Loader):
     def _fill(self, batch: Batch, request: Request) -> None:
         sizes, features = batch.sizes.numpy(), batch.pixels.numpy()
         rows, columns = np.nonzero(sizes[..., 0])
-        images = request.samples[rows]
-        if self._table is not None:
-            images = self._table.images[images, columns if request.views is None else request.views[rows, columns]]
+        stored = self._locate(request.samples[rows], columns if request.views is None else request.views[rows, columns])
         drawn, into = self._drawn_orientations(request, rows, columns), features.reshape(-1, *self._shape)
         places = (rows * sizes.shape[1] + columns) * len(self._scored)
         for number, orientation in enumerate(self._scored):
-            unreadable = self._read(drawn + orientation, images, into, places + number)
+            unreadable = self._read(drawn + orientation, stored, into, places + number)
         for row, first in zip(*np.unique(rows[unreadable], return_index=True), strict=True):
             # The model sees such a sample as black, and a BatchNorm in the head counts it.
             features[row, 0] = features[row, columns[unreadable][first]]

@@ -109,7 +109,7 @@ class Loader:
         self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="dualtrain-loader")
         self._decoding = threading.Semaphore(workers)
         self._reported: set[int] = set()
-        self._workers, self._most_views = workers, source.shapes.all_sizes[:1].size // 2
+        self._workers, self._most_views = workers, source.shapes.most_views
         self._transform_workers: TransformWorkers | None = None
         self.rasters: Rasters | None = cast(Any, source).rasters if cropping.fit == "tile" else None
 
@@ -153,7 +153,7 @@ class Loader:
         if bag is None:
             yield request
             return
-        lengths = (bag.sizes[request.samples, :, 0] > 0).sum(1) * request.wanted
+        lengths = bag.lengths[request.samples] * request.wanted
         chunks = max(1, -(-int(lengths.max()) // count)) if whole else 1
         for number in range(chunks):
             views = (
@@ -165,12 +165,12 @@ class Loader:
             yield replace(request, windows=windows, views=views, targets=targets, last=number == chunks - 1)
 
     def _sizes(self, samples: np.ndarray, views: np.ndarray | None) -> np.ndarray:
-        sizes = self.source.shapes.all_sizes
+        shapes = self.source.shapes
         if self.rasters is not None:
             return self.cropping.held(self.rasters.sizes[samples])[:, None]
-        if views is None:
-            return sizes[samples].reshape(len(samples), -1, 2)
-        return sizes[samples[:, None], views] * (views >= 0)[..., None]
+        if views is None or shapes.bag is None:
+            return shapes.sizes[samples].reshape(len(samples), -1, 2)
+        return shapes.bag.sizes[samples[:, None], views] * (views >= 0)[..., None]
 
     def _start(self, request: Request) -> tuple[Batch, list[Future[None]]]:
         sizes = self._sizes(request.samples, request.views)

@@ -251,7 +251,7 @@ def task_head(model: nn.Module) -> TaskHead | None:
 def carried_width(model: nn.Module, shapes: ImageShapes) -> int:
     """How many numbers go from one chunk of such a bag to the next."""
     head = task_head(model)
-    return head.carried_width(shapes.views, shapes.bag.sizes.shape[1]) if head and shapes.bag else 0
+    return head.carried_width(shapes.views, shapes.most_views) if head and shapes.bag else 0
 
 
 def head_names(model: Any) -> set[str]:

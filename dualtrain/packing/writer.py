@@ -13,10 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, ORIGINAL_SIZE, PLACE, with_provenance
+from dualtrain.data.indexed import COLUMN_PREFIX, INDEX_NUMBERS, ORIGINAL_SIZE, with_provenance
 from dualtrain.data.masks import LAYER
 from dualtrain.data.parts import Part
 from dualtrain.data.shards import INDEX, Manifest, ShardEntry
+from dualtrain.data.slide_tiles import PLACE
 from dualtrain.images.codecs import PackedImage
 from dualtrain.images.levels import Levels
 from dualtrain.images.provenance import Provenance

@@ -18,7 +18,7 @@ from dualtrain.backends.exchange import gather_json
 from dualtrain.backends.protocol import DTYPES, Backend, Target
 from dualtrain.console import say, warn
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.source import IndexedSource
+from dualtrain.data.source import ImageSource, IndexedSource
 from dualtrain.errors import UserError
 from dualtrain.evaluation.scoring import score
 from dualtrain.loading.batch import batch_and_rest
@@ -133,7 +133,7 @@ class FeatureCache:
                 computed = False
                 for block in self._with_progress([_Block(*each) for each in blocks]):
                     if block.source not in loaders:
-                        loader = self._image_loader(self._dataset.sources[block.source], recipe, images_at_once)
+                        loader = self._image_loader(self._dataset.view_sources[block.source], recipe, images_at_once)
                         loaders[block.source] = resources.enter_context(closing(loader))
                     claim = self._stores[block.source].claim(block.orientation, block.number)
                     with claim if self._backend.rank == 0 else nullcontext(True) as is_free:
@@ -157,18 +157,21 @@ class FeatureCache:
         self._held.close()
 
     def _blocks(self) -> Iterator[_Block]:
-        for orientation, masks in self._wanted.items():
-            for source, (store, mask) in enumerate(zip(self._stores, masks, strict=True)):
-                numbers = np.flatnonzero(np.logical_or.reduceat(mask, np.arange(0, len(mask), store.block_images)))
-                yield from (_Block(source, orientation, number) for number in numbers.tolist())
+        for orientation in self._wanted:
+            for at, (store, source) in enumerate(zip(self._stores, self._dataset.sources, strict=True)):
+                count = -(-len(source.tiles or source) // store.block_images)
+                yield from (_Block(at, orientation, number) for number in range(count))
 
     def _missing(self, block: _Block) -> list[int]:
-        """The block's images that are needed and are not on this disk, by their positions in the source."""
-        store = self._stores[block.source]
+        """The block's views that are needed and are not on this disk, by their positions in the source."""
+        store, source = self._stores[block.source], self._dataset.sources[block.source]
         first = block.number * store.block_images
-        wanted = self._wanted[block.orientation][block.source][first : first + store.block_images]
-        missing = first + np.flatnonzero(wanted & ~store.held(block.orientation, block.number)[: len(wanted)])
-        return [image for image in missing.tolist() if image not in self._unreadable[block.source]]
+        views = np.arange(first, min(first + store.block_images, len(source.tiles or source)))
+        wanted = self._wanted[block.orientation][block.source][source.tiles.slides_of(views) if source.tiles else views]
+        if not wanted.any():
+            return []
+        missing = views[wanted & ~store.held(block.orientation, block.number)[: len(wanted)]]
+        return [view for view in missing.tolist() if view not in self._unreadable[block.source]]
 
     def _agreed(self, items: list[Any]) -> list[Any]:
         """What any disk's writer lists, in order. All replicas wait here until each writer has written."""
@@ -214,7 +217,7 @@ class FeatureCache:
     def _stops(self, flags: Flags, should_stop: ShouldStop) -> bool:
         return should_stop(np.sum(gather_json(self._backend, flags()), 0).tolist())
 
-    def _image_loader(self, source: IndexedSource, recipe: Recipe, images_at_once: int) -> Loader:
+    def _image_loader(self, source: ImageSource, recipe: Recipe, images_at_once: int) -> Loader:
         hardware = self._hardware
         workers = (
             min(16, max(1, usable_cores() // self._neighbours)) if hardware.workers == "auto" else hardware.workers
@@ -238,9 +241,11 @@ class FeatureCache:
                 say(f"Caching features: {done / len(blocks):.0%}, {format_seconds(left)} left")
             yield block
 
-    def _read(self, orientations: np.ndarray, images: np.ndarray, into: np.ndarray, places: np.ndarray) -> np.ndarray:
-        sources, positions = self._dataset.locate_all(images)
-        unreadable = np.zeros(len(images), bool)
+    def _read(
+        self, orientations: np.ndarray, views: tuple[np.ndarray, np.ndarray], into: np.ndarray, places: np.ndarray
+    ) -> np.ndarray:
+        sources, positions = views
+        unreadable = np.zeros(len(sources), bool)
         for source in np.unique(sources).tolist():
             own = sources == source
             if self._unreadable[source]:

@@ -34,12 +34,11 @@ class Workload:
 
     @classmethod
     def of(cls, shapes: ImageShapes, training: np.ndarray, validation: np.ndarray, runs: int = 1) -> "Workload":
-        present, bag = shapes.all_sizes[..., 0].reshape(len(shapes.sizes), -1) > 0, shapes.bag
-        lengths = present.sum(1)
+        lengths, bag = shapes.lengths(np.arange(len(shapes.sizes))), shapes.bag
         trained = lengths if bag and bag.pick == "all" else lengths.clip(max=shapes.views)
         scored = lengths if bag and bag.scores_all else lengths.clip(max=shapes.views)
         epoch = trained[training].sum() + scored[validation].sum()
-        return cls(int(lengths[training].sum()), int(lengths[validation].sum()), int(epoch), present.shape[1], runs)
+        return cls(int(lengths[training].sum()), int(lengths[validation].sum()), int(epoch), shapes.most_views, runs)
 
     def cached_images(self, orientations: int) -> int:
         return self.training * orientations + self.validation

@@ -101,7 +101,7 @@ def choose_views(draft: Draft, images: Dataset) -> None:
         if views is not None and views.by:
             cells = np.stack([categories(images.image_column(name))[1] for name in views.by], 1)
             owners = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
-        largest = int(np.bincount(owners).max())
+        largest = int(np.bincount(owners, images.view_counts).max())
         reason = f"A sample has up to {largest:,} images. A step draws this many, and validation takes all."
         if images.packing.makes_bags and largest > usual and _suits_whole_bags(draft):
             reason = f"A sample has up to {largest:,} images, and the backbone takes this many at a time."

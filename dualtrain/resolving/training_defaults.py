@@ -65,7 +65,7 @@ def choose_input(draft: Draft, dataset: Dataset) -> None:
 
 def image_sizes(dataset: Dataset) -> np.ndarray:
     """The height and width of each image, as rows."""
-    sizes = dataset.shapes.all_sizes.reshape(-1, 2)
+    sizes = dataset.shapes.image_sizes
     return sizes[sizes[:, 0] > 0]
 
 

@@ -108,7 +108,7 @@ class _Work:
         labels, shapes, train = Job.of_data(resolved).labels, resolved.dataset.shapes, resolved.recipe.train
         validated = len(labels.validation)
         if shapes.bag and shapes.bag.scores_all:
-            lengths = (shapes.bag.sizes[labels.validation, :, 0] > 0).sum(1)
+            lengths = shapes.bag.lengths[labels.validation]
             validated = int((-(-lengths // shapes.views)).sum())
         return cls(len(labels.training) // train.batch_size * train.batch_size, validated, train.decay_share)
 

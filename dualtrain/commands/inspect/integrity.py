@@ -2,8 +2,10 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 from rich.console import Console
@@ -11,6 +13,7 @@ from rich.progress import track
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.shards import ShardSet
+from dualtrain.data.source import ImageSource
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.loading.decoding import decode_into
 from dualtrain.recipe.schema import Hardware
@@ -25,22 +28,35 @@ _REDUCTION = 8  # A JPEG at an eighth of its size is still read to its end.
 def unreadable_images(dataset: Dataset) -> dict[str, str]:
     """Each image that fails its checksum or does not decode, by id, with the reason."""
 
-    def fault(image: int) -> str | None:
-        source, position = dataset.locate(image)
+    def stored() -> Iterator[tuple[int, ImageSource, int]]:
+        """Each image with where it is read, and a slide with each of its tiles."""
+        for image in range(len(dataset.image_ids)):
+            source, at = dataset.locate(image)
+            if source.tiles:
+                yield from ((image, source.tiles, tile) for tile in range(*source.tiles.firsts[at : at + 2]))
+            else:
+                yield image, source, at
+
+    def fault(place: tuple[int, ImageSource, int]) -> tuple[int, str | None]:
+        image, source, position = place
         size = source.shapes.sizes[position]
         canvas = np.empty((*-(-size // _REDUCTION), source.shapes.channels), f"u{source.shapes.bits // 8}")
         try:
             decode_into(canvas, source.read(position), size, _REDUCTION)
         except UnreadableImage as error:
-            return str(error)
-        return None
+            return image, str(error)
+        return image, None
 
-    count, threads = len(dataset.image_ids), max(usable_cores(), concurrent_reads(Hardware(), dataset.is_distant))
+    count, threads = (
+        int(dataset.view_counts.sum()),
+        max(usable_cores(), concurrent_reads(Hardware(), dataset.is_distant)),
+    )
     with ThreadPoolExecutor(threads) as pool:
-        runs = (range(count)[start : start + _IMAGES_AT_ONCE] for start in range(0, count, _IMAGES_AT_ONCE))
+        places = stored()
+        runs = (islice(places, _IMAGES_AT_ONCE) for _ in range(0, count, _IMAGES_AT_ONCE))
         faults = (each for run in runs for each in pool.map(fault, run))
         shown = track(faults, "Checking images", count, console=Console(stderr=True), transient=True)
-        return {dataset.image_ids[image].as_py(): reason for image, reason in enumerate(shown) if reason}
+        return {dataset.image_ids[image].as_py(): reason for image, reason in shown if reason}
 
 
 def changed_shards(dataset: Dataset) -> list[str]:
@@ -59,10 +75,12 @@ def changed_shards(dataset: Dataset) -> list[str]:
 
 
 def duplicate_images(dataset: Dataset) -> list[list[int]]:
-    """Sets of images with equal bytes. The index names the candidates, so only those are read."""
+    """Sets of images with equal bytes, and of slides with an equal tile. Only the index's candidates are read."""
     _, inverse, counts = np.unique(dataset.content_keys, return_inverse=True, return_counts=True)
-    alike = defaultdict(list)
-    for image in np.flatnonzero(counts[inverse] > 1).tolist():
+    alike, is_tiled = defaultdict[bytes | int, list[int]](list), dataset.view_counts > 1
+    for slide in np.flatnonzero(is_tiled & (dataset.copies[-1] >= 0)).tolist() if is_tiled.any() else ():
+        alike[dataset.copies[-1][slide]].append(slide)
+    for image in np.flatnonzero((counts[inverse] > 1) & ~is_tiled).tolist():
         with suppress(UnreadableImage):
             alike[hashlib.sha256(dataset.read_image(image)).digest()].append(image)
     return [images for images in alike.values() if len(images) > 1]

@@ -116,7 +116,7 @@ def _inspect(recipe: Recipe, is_recipe: bool, group: str | None, sheet: Path | N
     heights, widths = ((int(side.min()), int(np.median(side)), int(side.max())) for side in sizes.T)
     return InspectResult(
         samples=len(dataset),
-        images=len(sizes),
+        images=int(dataset.view_counts.sum()),
         files=sum(len(source.files) for source in dataset.sources),
         image_bytes=sum(source.image_bytes for source in dataset.sources),
         columns=dataset.columns,

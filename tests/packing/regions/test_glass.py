@@ -55,7 +55,7 @@ def test_white_padding_and_uneven_light_do_not_turn_glass_into_tissue(tmp_path):
 def kept(folder, pixels):
     (folder / "in").mkdir()
     write_slide(folder / "in/a.tif", pixels.clip(0, 255).astype(np.uint8))
-    places = ShardSet(dualtrain.pack(folder / "in", folder / "shards", mpp=0.5, tile_size=TILE).path).places
+    places = ShardSet(dualtrain.pack(folder / "in", folder / "shards", mpp=0.5, tile_size=TILE).path).tiles.places[:]
     found = np.zeros((8, 8), bool)
     found[tuple(places[:, :2].T // TILE)] = True
     return found
