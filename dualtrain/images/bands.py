@@ -12,6 +12,7 @@ from dualtrain.images.dropped import Dropped
 from dualtrain.images.formats import ARRAY_START
 from dualtrain.images.instruments import Bands
 from dualtrain.images.levels import Levels
+from dualtrain.images.npy import read_array_header
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import Shape, UnreadableImage
 
@@ -101,6 +102,5 @@ def unpack_bands(encoded: bytes) -> np.ndarray:
     """[height, width, channels]. An array's pixels are not copied."""
     if not encoded.startswith(ARRAY_START):
         return np.atleast_3d(imagecodecs.png_decode(encoded))
-    np.lib.format.read_magic(file := io.BytesIO(encoded))
-    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    shape, dtype = read_array_header(file := io.BytesIO(encoded))
     return np.frombuffer(encoded, dtype, offset=file.tell()).reshape(shape)

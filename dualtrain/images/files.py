@@ -20,6 +20,7 @@ from dualtrain.images.formats import (
     looks_like_image,
     split_extension,
 )
+from dualtrain.images.npy import load_array
 
 # Listed although nothing here reads them: they are then reported by name instead of going missing.
 _OTHER_IMAGES = (".heic", ".heif", ".jxl")
@@ -161,7 +162,7 @@ def _refuse_previews(source: Path, files: dict[str, File], images: Collection[st
 def _may_be_a_sample(array: File) -> bool:
     """Whether it is more than a vector, a list of points or boxes, or a mask."""
     try:
-        values = np.load(io.BytesIO(array.read_bytes()), allow_pickle=False)
+        values = load_array(io.BytesIO(array.read_bytes()))
     except (OSError, ValueError, EOFError):
         return False
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "uif":

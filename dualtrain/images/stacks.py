@@ -27,6 +27,7 @@ from dualtrain.images.formats import (
     nifti_version,
 )
 from dualtrain.images.header import PHOTOGRAPH, Header
+from dualtrain.images.npy import load_array, read_array_header
 from dualtrain.images.orientation import orientation_of, upright_array
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import NeedsBands, UnreadableImage
@@ -116,7 +117,7 @@ def _read_stack(source: File, packing: Packing, dropped: set[Dropped], measuring
     file, mapped = io.BytesIO(data), measuring or bool(bands and (bands.windows or bands.range))
     with as_unreadable():
         if is_array(file):
-            values = np.load(file, allow_pickle=False)
+            values = load_array(file)
             stack = arranged(values, guessed_axes(values.shape, packing.frames))
         elif nifti_version(file):
             stack = nifti_reader().read_frames(file)
@@ -195,10 +196,7 @@ def _deep_ppm(data: bytes, height: int, width: int) -> np.ndarray:
 
 
 def _array_header(file: IO[bytes]) -> Header:
-    version = np.lib.format.read_magic(file)
-    shape, _, dtype = (
-        np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-    )(file)
+    shape, dtype = read_array_header(file)
     frames, channels = frames_and_channels(shape, guessed_axes(shape, False))
     header = Header(channels, frames, 8 * dtype.itemsize, has_fixed_range=False)  # Arrays are never pictures.
     return replace(header, has_unnamed_planes=len(shape) == 3 and may_be_frames(shape, "QYX"))

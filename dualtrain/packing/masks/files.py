@@ -17,6 +17,7 @@ from dualtrain.errors import UserError, quoted
 from dualtrain.images.codecs import as_unreadable
 from dualtrain.images.formats import is_lossy, is_tiff
 from dualtrain.images.masks import BACKGROUND, IGNORE, nearest
+from dualtrain.images.npy import load_array
 from dualtrain.images.orientation import orientation_of, upright
 from dualtrain.images.rasters import Raster, Rectangle, huge_raster, squares
 from dualtrain.images.shapes import UnreadableImage
@@ -175,7 +176,7 @@ def _opened(file: Path) -> Raster:
 def _pixels(file: Path) -> np.ndarray:
     with file.open("rb") as opened:
         if file.suffix.lower() == ".npy" or is_tiff(opened):
-            values = np.squeeze(np.load(file) if file.suffix.lower() == ".npy" else _tiff_pixels(file))
+            values = np.squeeze(load_array(opened) if file.suffix.lower() == ".npy" else _tiff_pixels(file))
             whole = values.astype(np.int32)
             if (whole != values).any() or whole.min() < 0 or whole.max() > 65535 or values.shape[2:] not in ((), (3,)):
                 raise UnreadableImage("a mask is one picture of whole numbers from 0, or of colours")
