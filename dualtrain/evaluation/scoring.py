@@ -46,7 +46,7 @@ def score(
     """Run the network on the samples. None if that was cut short, by default when any replica is interrupted.
 
     After every pass, `should_stop` is given the sums of the replicas' `flags`. For all of a bag, `network` also takes
-    and gives `carried_width` columns, as `Network` does.
+    and gives `carried_width` columns, and on an eager device takes `pools`, as `Network` does.
     """
     flags, share = flags or (lambda: [float(backend.interrupted())]), Share(backend.rank, backend.replicas, micro_batch)
     requests = scoring_requests(samples, loader.cropping, loader.source.shapes.sizes, share, inputs)
@@ -86,7 +86,7 @@ def _in_chunks(
     network: Callable[..., Tensor], backend: Backend, chunks: Iterator[tuple[Batch, Request]], width: int
 ) -> _Passes:
     """XLA needs the same work of all replicas. So one whose bags were shorter repeats its last pass, to no end."""
-    state, begins, batch = None, True, None
+    state, begins, batch, outputs = None, True, None, None
     for chunk in chain(chunks, repeat(None) if backend.replicas > 1 else ()):
         batch = batch if chunk is None else backend.place(chunk[0])
         assert batch is not None
@@ -94,10 +94,15 @@ def _in_chunks(
             state = backend.constant([0.0] * len(batch.weights) * (1 + width)).view(-1, 1 + width)
         with torch.no_grad():
             state = torch.where(backend.constant([begins, 0])[:1] > 0, 0, state)
-            faults, outputs = state[:, 0] + (1 - batch.weights), network(batch, state[:, 1:])
-            state = torch.cat([faults[:, None], outputs[:, :width]], 1)
-        begins = chunk is None or chunk[1].last
-        yield chunk is not None and begins, (faults == 0).float(), outputs[:, width:]
+            faults, ends = state[:, 0] + (1 - batch.weights), chunk is not None and chunk[1].last
+            if ends or outputs is None or backend.traits.lazy:
+                both = network(batch, state[:, 1:])
+                carried, outputs = both[:, :width], both[:, width:]
+            else:  # These outputs would not count, and a sequence head over the whole bag is costly.
+                carried = network(batch, state[:, 1:], pools=False)
+            state = torch.cat([faults[:, None], carried], 1)
+        begins = chunk is None or ends
+        yield ends, (faults == 0).float(), outputs
 
 
 def gathered(passes: _Passes, backend: Backend, flags: Callable[[], list[float]]) -> Iterator[Callable[[], Tensor]]:

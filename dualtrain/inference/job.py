@@ -207,7 +207,7 @@ class InferenceJob:
             widths[:] = [rows[0].shape[1]]
             return scale.merged(torch.stack(rows)) * len(members)
 
-        def forward(batch: Batch, carried: Tensor | None = None) -> Tensor:
+        def forward(batch: Batch, carried: Tensor | None = None, pools: bool = True) -> Tensor:
             results: dict[int, list[Tensor]] = {}
             earlier, left, of_images = iter(() if carried is None else carried.split(carried_widths, 1)), [], []
             computed = shared.features(batch) if shared else None
@@ -218,11 +218,16 @@ class InferenceJob:
                 flips = [(own, axes) for axes in FLIPS[self.flips]]
                 if computed is not None:
                     flips = [(own._replace(pixels=each), ()) for each in computed]
-                outputs = [network(each, next(earlier, None), features=features, flip=axes) for each, axes in flips]
+                outputs = [
+                    network(each, next(earlier, None), features=features, flip=axes, pools=pools)
+                    for each, axes in flips
+                ]
                 if carried is not None:
                     width = carried_width(network.model, group.source.shapes)
                     left += [each[:, :width] for each in outputs]
                     outputs = [each[:, width:] for each in outputs]
+                if not pools:
+                    continue
                 if self.image_task:
                     activated = [member.encoding.activate_images(each, self.image_task) for each in outputs]
                     of_images.append(torch.stack(activated).mean(0))
@@ -230,7 +235,8 @@ class InferenceJob:
                     outputs = [member.encoding.activate(each, scale) for each in outputs]
                 results.setdefault(team, []).append(torch.stack(outputs).mean(0))
             sums = [torch.stack(each).sum(0) for each in (*results.values(), of_images) if each]
-            widths[:] = [each.shape[1] for each in sums]
+            if pools:
+                widths[:] = [each.shape[1] for each in sums]
             return torch.cat([*left, *sums], 1)
 
         samples, micro_batch = self.samples, hardware.micro_batch
@@ -243,9 +249,9 @@ class InferenceJob:
             cached = shared.cached(source, samples, backend, held) if shared and isinstance(source, Dataset) else None
             loader = held.enter_context(closing(cached or loader_for(source, members, hardware, backend, micro_batch)))
             one_pass: Callable[..., Tensor] = predicted if objectives else forward
-            replayed = backend.replayed(lambda *parts: one_pass(*batch_and_rest(parts)), [], "a pass")
+            replayed = backend.replayed(lambda *parts, **keys: one_pass(*batch_and_rest(parts), **keys), [], "a pass")
             scores = score(
-                lambda batch, *carried: replayed(*batch.tensors(), *carried),
+                lambda batch, *carried, **keys: replayed(*batch.tensors(), *carried, **keys),
                 backend,
                 loader,
                 samples,

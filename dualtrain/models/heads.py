@@ -166,17 +166,20 @@ class TaskHead(nn.Module):
             return self._view_width + 2
         return 1 + -(-longest // views) * views * (self._view_width + 3)
 
-    def with_chunk(
-        self, carried: Tensor, backbone: Tensor, present: Tensor, inputs: Tensor, positions: Tensor, features: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Add a chunk of a bag to what the earlier ones left. Returns that, and the logits or features so far."""
+    def with_chunk(self, carried: Tensor, backbone: Tensor, present: Tensor, positions: Tensor) -> Tensor:
+        """Add a chunk of a bag to what the earlier ones left."""
         views = self._by_view(backbone, present)
         if self._streams:
-            carried = self._pooled_with(carried, views, present)
+            return self._pooled_with(carried, views, present)
+        return _appended(carried, torch.cat([views, positions, present[..., None].float()], 2))
+
+    def of_carried(self, carried: Tensor, inputs: Tensor, features: bool) -> Tensor:
+        """The logits or the features of the chunks so far."""
+        if self._streams:
             output = self._of_pooled(carried[:, :-2], inputs)
-            return carried, output if features else self(output)
-        carried, bag = _appended(carried, torch.cat([views, positions, present[..., None].float()], 2))
-        return carried, self._of_bag(bag[..., :-3], with_first(bag[..., -1] > 0), inputs, bag[..., -3:-1], features)
+            return output if features else self(output)
+        bag = carried[:, 1:].reshape(len(carried), -1, self._view_width + 3)
+        return self._of_bag(bag[..., :-3], with_first(bag[..., -1] > 0), inputs, bag[..., -3:-1], features)
 
     def _of_bag(
         self, views: Tensor, present: Tensor, inputs: Tensor, positions: Tensor | None, features: bool
@@ -231,12 +234,12 @@ class TaskHead(nn.Module):
         return (features * weights).sum(1) / weights.sum(1)
 
 
-def _appended(carried: Tensor, chunk: Tensor) -> tuple[Tensor, Tensor]:
-    """`carried` is the number of chunks so far, and then room for all. Returns it, and the same as [N, images, C]."""
+def _appended(carried: Tensor, chunk: Tensor) -> Tensor:
+    """`carried` is the number of chunks so far, and then room for all."""
     done, slots = carried[:, :1], carried[:, 1:].reshape(len(chunk), -1, *chunk.shape[1:])
     is_next = torch.arange(slots.shape[1], device=chunk.device) == done
     slots = torch.where(is_next[..., None, None], chunk[:, None], slots)
-    return torch.cat([done + 1, slots.flatten(1)], 1), slots.flatten(1, 2)
+    return torch.cat([done + 1, slots.flatten(1)], 1)
 
 
 def with_first(present: Tensor) -> Tensor:

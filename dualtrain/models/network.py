@@ -51,13 +51,14 @@ class Network(nn.Module):
         features: bool = False,
         flip: tuple[int, ...] = (),
         images: Tensor | None = None,
+        pools: bool = True,
     ) -> Tensor:
         """Logits, or the `features` that they are made from. `flip` names the images' axes to mirror.
 
         `images` take the place of the batch's own, if a task has changed those.
 
         For a chunk of a bag, `carried` is what the earlier chunks left, or zeros. The result then starts with what this
-        one leaves.
+        one leaves, and holds nothing more unless it `pools`.
         """
         if images is None:
             images = self.images(batch).flip(flip) if flip else self.images(batch)
@@ -66,10 +67,8 @@ class Network(nn.Module):
         output = images if batch.holds_features else self.backbone_features(images)
         head = task_head(self.model)
         assert head is not None
-        carried, output = head.with_chunk(
-            carried, output, batch.sizes[..., 0] > 0, batch.inputs, batch.positions, features
-        )
-        return torch.cat([carried, output], 1)
+        carried = head.with_chunk(carried, output, batch.sizes[..., 0] > 0, batch.positions)
+        return torch.cat([carried, head.of_carried(carried, batch.inputs, features)], 1) if pools else carried
 
     def outputs(self, images: Tensor, batch: Batch, features: bool = False) -> Tensor:
         inputs = blended(batch.inputs, batch) if self.training and self._recipe.augment.mixes else batch.inputs

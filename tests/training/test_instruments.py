@@ -15,6 +15,7 @@ from dualtrain.loading.cropping import Cropping
 from dualtrain.loading.loader import Loader
 from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
+from dualtrain.models.heads import task_head
 from tests.support.instruments import (
     HIDDEN,
     TILE,
@@ -244,6 +245,10 @@ def test_a_transformer_gets_the_same_tile_coordinates_from_raw_slides_and_is_exp
     shards = dualtrain.pack(table, tmp_path / "shards", mpp=0.5, tile_size=TILE, max_tiles=10).path
     run = dualtrain.train(tiny_recipe(shards, tmp_path / "slides", keys)).dir
     assert on_raw_files(run, shards) == pytest.approx(scores_of(run / "predictions.csv"), abs=1e-5)
+    model, calls = dualtrain.load(run, micro_batch=1), []
+    task_head(model.module).sequence.register_forward_hook(lambda *_: calls.append(1))
+    model(sorted((tmp_path / "images").iterdir())[:3])
+    assert len(calls) == 1 + 3  # After the first of all chunks, and after each slide's last.
     with pytest.raises(dualtrain.UserError, match="coordinates"):
         dualtrain.export(run, tmp_path / "model.pt2")
     run = dualtrain.train(tiny_recipe(sets["stacks"], tmp_path / "scans", keys)).dir
