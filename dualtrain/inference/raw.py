@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import astuple, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -88,7 +89,8 @@ class RawSamples:
         """The files of each sample that this process has cut."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cutter": None, "_packing": self._cutter.packing}
+        state = {name: value for name, value in vars(self).items() if name != "rasters"}
+        return state | {"_cutter": None, "_packing": self._cutter.packing}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _cutter=Cutter(state["_samples"], state["_packing"], ActivationMaps, usable_cores()))
@@ -101,12 +103,12 @@ class RawSamples:
         )
         return cells if self._views is None else self._views.common(cells, name)
 
-    @property
+    @cached_property
     def rasters(self) -> RawRasters:
         return RawRasters(self._samples, self._cutter, self.shapes.sizes.reshape(-1, 2))
 
     def original_sizes(self) -> np.ndarray:
-        """Each sample's height and width in its file. This reads every header again."""
+        """Each sample's height and width in its file. The first call reads every header again."""
         return self.rasters.original_sizes
 
     def identities(self) -> Identities:
