@@ -98,7 +98,7 @@ def _tiles_of_one_key(sources: Sequence[IndexedSource], starts: np.ndarray) -> I
     """
     tiled = [(start, source.tiles) for start, source in zip(starts, sources, strict=False) if source.tiles]
     bits = (sum(len(tiles) for _, tiles in tiled) // _TILES_A_PASS).bit_length()
-    for share in range(2**bits):
+    for share in range(2**bits if tiled else 0):
         parts = []
         for start, tiles in tiled:
             for first in range(0, len(tiles), _TILES_A_PASS):

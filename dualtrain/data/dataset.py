@@ -205,16 +205,23 @@ class Dataset:
 
     @cached_property
     def copies(self) -> list[np.ndarray]:
-        """Which images are copies of each other, numbered as by `copy_codes`. The last has slides that share a tile."""
+        """Which images are copies of each other, numbered as by `copy_codes`."""
         sources = self.source_keys
         if self.views is not None:  # A file's patches or frames are one sample, and the first stands for all.
             ids = self.image_ids
             later = np.append(False, pc.equal(ids[1:], ids[:-1]).to_numpy(zero_copy_only=False))
             sources = np.where(later & (sources == np.roll(sources, 1)), 0, sources)
         codes = copy_codes(sources, self.content_keys, self.may_be_blank, self.read_image)
-        if any(source.tiles for source in self.sources):
-            codes.append(self._of_kept(shared_tile_codes(self.sources)))
-        return codes
+        return [*codes, self.shared_tiles] if self.is_slide.any() else codes
+
+    @cached_property
+    def shared_tiles(self) -> np.ndarray:
+        """Likewise for the slides that have a tile in common."""
+        return self._of_kept(shared_tile_codes(self.sources))
+
+    @property
+    def is_slide(self) -> np.ndarray:
+        return np.array([source.tiles is not None for source in self.sources])[self.image_sources]
 
     def column(self, name: str) -> pa.Array:
         """Each sample's cell, as text. The name's letter case matters only between two columns."""

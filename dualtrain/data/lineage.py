@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from dualtrain.data.copies import decoded, is_blank
+from dualtrain.data.copies import decoded, is_blank, may_be_blank
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.groups import entity_of
 from dualtrain.data.indexed import DICOM_COLUMNS
@@ -140,7 +140,7 @@ class Identities:
         is_sure = (counts[codes] == 1) | (np.max(dataset.copies, 0) >= 0)
         contents = np.where(dataset.source_keys != 0, dataset.source_keys, keys * is_sure)
         columns = {name: dataset.image_column(name) for name in dataset.columns}
-        return cls(
+        identities = cls(
             len(dataset),
             dataset.owners,
             dataset.image_ids,
@@ -149,6 +149,29 @@ class Identities:
             dataset.packing,
             dataset.read_image,
             dataset.may_be_blank,
+        )
+        return identities._with_tiles(dataset) if dataset.is_slide.any() else identities
+
+    def _with_tiles(self, dataset: Dataset) -> "Identities":
+        """Add a few of each slide's tiles as images, by which it is known even after its file was saved anew."""
+        slides, keys, readers = list[int](), list[int](), list[Callable[[], bytes]]()
+        for slide in np.flatnonzero(dataset.is_slide).tolist():
+            source, position = dataset.locate(slide)
+            assert source.tiles is not None
+            tiles = source.tiles.sketches[position]
+            slides += [slide] * len(tiles)
+            keys += source.tiles.content_keys[tiles].tolist()
+            readers += [partial(source.tiles.read, tile) for tile in tiles.tolist()]
+        count = len(self.ids)
+        rows = np.append(np.arange(count), slides)
+        return replace(
+            self,
+            owners=self.owners[rows],
+            ids=self.ids.take(rows),
+            contents=np.append(self.contents, keys),
+            columns={name: cells.take(rows) for name, cells in self.columns.items()},
+            read=lambda image: self.read(image) if image < count else readers[image - count](),
+            may_be_blank=np.append(self.may_be_blank, may_be_blank(np.array(keys), dataset.image_sizes[slides])),
         )
 
     @cached_property

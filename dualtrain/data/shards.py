@@ -1,5 +1,6 @@
 """The shard format, and reading it by byte offset."""
 
+import errno
 import hashlib
 import json
 import tempfile
@@ -92,7 +93,7 @@ class ShardSet(IndexedImages):
             for address, entry, shard in zip(shards, describe_all(shards), self.manifest.shards, strict=True):
                 _check_size(address, entry, shard.bytes)
             if self.packing.tiling:
-                self.tiles = SlideTiles(_index_in_batches(join(named, INDEX), self.manifest), self.read_stored)
+                self.tiles = self._read_tiles(join(named, INDEX))
             index = self.tiles.slides if self.tiles else _read_index(join(named, INDEX), self.manifest)
         except OSError as error:
             raise UserError(f"Can't read {named}: {reason(error)}.") from error
@@ -107,6 +108,16 @@ class ShardSet(IndexedImages):
             )
         if self.manifest.levels:
             self._shapes = replace(self._shapes, levels=Levels(**self.manifest.levels))
+
+    def _read_tiles(self, index: str) -> SlideTiles:
+        try:
+            return SlideTiles(_index_in_batches(index, self.manifest), self.read_stored)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise UserError(
+                f"{tempfile.gettempdir()} has no room for the tiles of {index}. Set TMPDIR to a folder that has."
+            ) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardSet, (self._folder, self._hardware)

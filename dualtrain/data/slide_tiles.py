@@ -5,6 +5,7 @@ To labels, splits and lineage a slide is one image, so the RAM that they take do
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from dualtrain.system.disk_array import DiskArray
 
 PLACE = "place"
 """The column of an index that holds `PackedImage.place`."""
-_PLACE_NUMBERS = 5
+_PLACE_NUMBERS, _SKETCH_TILES = 5, 8
 ReadStored = Callable[[int, int, int, int, int], bytes]
 """As `IndexedImages.read_stored`."""
 
@@ -54,6 +55,13 @@ class SlideTiles:
     @property
     def ids(self) -> pa.Array:
         return pa.RunEndEncodedArray.from_arrays(self.firsts[1:], self.slides["id"].combine_chunks())
+
+    @cached_property
+    def sketches(self) -> list[np.ndarray]:
+        """Each slide's few tiles with the lowest checksums. Slides with many tiles in common likely share one."""
+        slides = map(self.of_slide, range(len(self.slides)))
+        checksums = ((own.start, self.content_keys[own].astype(np.uint32)) for own in slides)
+        return [first + np.argsort(own, kind="stable")[:_SKETCH_TILES] for first, own in checksums]
 
     def slides_of(self, tiles: np.ndarray) -> np.ndarray:
         return self.firsts.searchsorted(tiles, "right") - 1

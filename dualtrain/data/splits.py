@@ -95,7 +95,7 @@ def fold_units(dataset: Dataset, validation: Validation, rules: SplitRules) -> n
         # Groups are numbered in the order of their cells, so that the folds don't follow the order of the rows.
         codes = links[0].codes
         known = np.flatnonzero((owners >= 0) & (codes >= 0))
-        units += int(dataset.view_counts.sum())
+        units += int(dataset.view_counts.sum())  # `_subset` draws by these numbers, so stored runs depend on them.
         units[owners[known]] = np.unique(codes[known], return_inverse=True)[1]
     return joined(units, owners, links + ([] if validation.leaks == "allow" else fixed_links(dataset, rules)))
 

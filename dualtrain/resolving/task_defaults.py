@@ -103,7 +103,10 @@ def choose_views(draft: Draft, images: Dataset) -> None:
             owners = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
         largest = int(np.bincount(owners, images.view_counts).max())
         reason = f"A sample has up to {largest:,} images. A step draws this many, and validation takes all."
-        if images.packing.makes_bags and largest > usual and _suits_whole_bags(draft):
+        if views is not None and views.by and views.pick == "first":
+            largest = int(np.bincount(owners[np.unique(images.owners, return_index=True)[1]]).max())
+            reason = f"A sample has up to {largest:,} files, of which the first so many are taken."
+        elif images.packing.makes_bags and largest > usual and _suits_whole_bags(draft):
             reason = f"A sample has up to {largest:,} images, and the backbone takes this many at a time."
             draft.choose(
                 "data.views.pick", "all", "Over a frozen backbone's cached features, a step takes all of them."

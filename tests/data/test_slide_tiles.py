@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 import tarfile
+import tempfile
 import tracemalloc
 
 import numpy as np
@@ -89,6 +90,18 @@ def test_slides_that_share_one_tile_are_copies(packed):
     assert (found.images, found.duplicates, found.unreadable) == (2 * sum(COLUMNS), [["2.tif", "5.tif"]], {})
 
 
+def test_a_run_knows_a_slide_by_its_tiles(packed):
+    of_five, others = (Dataset(Data(path=str(packed), where={"pair": [pair]})) for pair in "21")
+    usage = Identities.of(others).usage("run", np.array([0]), np.array([1]), None, [], 1)
+    assert Identities.of(of_five).trained_by(usage).tolist() == [False, True]
+
+
+def test_a_full_temporary_folder_is_named(packed, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "wb", buffering=0))  # noqa: SIM115
+    with pytest.raises(UserError, match="Set TMPDIR"):
+        shards.ShardSet(packed)
+
+
 def test_inspect_finds_a_damaged_tile_within_a_slide(packed, tmp_path):
     tar = shutil.copytree(packed, tmp_path / "shards") / "shard-000000.tar"
     tile = in_tars(packed)[2][0][5]
@@ -155,5 +168,5 @@ def test_opening_and_checking_slides_takes_no_ram_for_each_tile(packed, tmp_path
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert dataset.shapes.bag.lengths.sum() == tiles and len(identities.ids) == len(COLUMNS)
+    assert dataset.shapes.bag.lengths.sum() == tiles and identities.samples == len(COLUMNS)
     assert peak + pa.total_allocated_bytes() - in_arrow < 4 * tiles

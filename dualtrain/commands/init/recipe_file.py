@@ -78,7 +78,6 @@ def _from_data(address: str, label: str | None, hours: float | None, target: str
     recipe, dataset = resolved.recipe, resolved.dataset
     of_slides = dataset.packing.tiling is not None and hours is None
     if of_slides:
-        del resolved, dataset  # A cohort's index is large.
         resolved = resolve(load_recipe(bare, _FOR_SLIDES))
         dataset = resolved.dataset
     label = find_column(str(recipe.data.label), dataset.columns, address)

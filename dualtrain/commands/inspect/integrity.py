@@ -77,10 +77,10 @@ def changed_shards(dataset: Dataset) -> list[str]:
 def duplicate_images(dataset: Dataset) -> list[list[int]]:
     """Sets of images with equal bytes, and of slides with an equal tile. Only the index's candidates are read."""
     _, inverse, counts = np.unique(dataset.content_keys, return_inverse=True, return_counts=True)
-    alike, is_tiled = defaultdict[bytes | int, list[int]](list), dataset.view_counts > 1
-    for slide in np.flatnonzero(is_tiled & (dataset.copies[-1] >= 0)).tolist() if is_tiled.any() else ():
-        alike[dataset.copies[-1][slide]].append(slide)
-    for image in np.flatnonzero((counts[inverse] > 1) & ~is_tiled).tolist():
+    alike = defaultdict[bytes | int, list[int]](list)
+    for slide in np.flatnonzero(dataset.shared_tiles >= 0).tolist():
+        alike[dataset.shared_tiles[slide]].append(slide)
+    for image in np.flatnonzero((counts[inverse] > 1) & ~dataset.is_slide).tolist():
         with suppress(UnreadableImage):
             alike[hashlib.sha256(dataset.read_image(image)).digest()].append(image)
     return [images for images in alike.values() if len(images) > 1]
