@@ -31,6 +31,8 @@ FOLLOW_THE_MODEL = (
 """The keys that are chosen here. `init` leaves them out, so that they suit whichever model the run starts with."""
 _LARGEST_SIDE = 1024
 _MOST_PADDING = 0.05
+_DECODER_LR = 2e-3
+"""A decoder is a deep network of its own, which the higher rates of a linear head unsettle."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,9 @@ def choose_fine_tuning(draft: Draft) -> None:
         return
     if _leaves_out_learning_rates(draft) and (family := family_of(recipe.model)):
         draft.choose("train.lr", family.lr, f"{recipe.model.name} is {family.description}.")
-        draft.choose("train.lr_scale", {"head": round(family.head_lr / family.lr)}, "The head has more to learn.")
+        head_lr = _DECODER_LR if recipe.task.has_masks else family.head_lr
+        if (factor := round(head_lr / family.lr)) > 1:
+            draft.choose("train.lr_scale", {"head": factor}, "The head has more to learn.")
     if draft.leaves_out("train.warmup_epochs") and train.schedule != "one_cycle":
         draft.choose("train.warmup_epochs", 0.5, "The first steps are small, while the head is still untrained.")
     if draft.leaves_out("train.clip_grad") and train.optimizer.lower() in ("adam", "adamw"):
