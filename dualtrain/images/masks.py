@@ -44,6 +44,28 @@ class Masking:
         """Each class's pixels."""
         return np.array([np.count_nonzero(each) for each in self.of_each_class(mask)])
 
+    def fits_into(self, other: "Masking") -> bool:
+        """Whether these masks can be written in the other's classes, as when a test set lacks a rare one."""
+        if other.overlapping:
+            return set(self.classes) - {BACKGROUND} <= set(other.classes)
+        return not self.overlapping and set(self.classes) <= set(other.classes)
+
+    def translated(self, mask: np.ndarray, other: "Masking") -> np.ndarray:
+        """One of these masks in the classes of a masking that it `fits_into`."""
+        if (self.classes, self.overlapping) == (other.classes, other.overlapping):
+            return mask
+        result = np.zeros((other.planes, *mask.shape[1:]), np.uint8)
+        for name, marked in zip(self.classes, self.of_each_class(mask), strict=True):
+            if name in other.classes:
+                at = other.classes.index(name)
+                result[at if other.overlapping else 0][marked] = 1 if other.overlapping else at
+        result[:, (mask == IGNORE).all(0)] = IGNORE
+        return result
+
+    def translated_counts(self, counts: np.ndarray, other: "Masking") -> np.ndarray:
+        """Likewise for rows of `counts`."""
+        return counts @ (np.array(self.classes)[:, None] == np.array(other.classes))
+
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Masking":
         return cls(tuple(saved["classes"]), saved["overlapping"], tuple(saved["values"]), saved["run_order"])

@@ -46,7 +46,7 @@ def ineffective_keys(recipe: Recipe) -> Iterator[str]:
         ("task.image_kind task.image_classes", data.labels_only_images, "data.label is the images' label"),
         ("task.new_label", task.kind != "retrieval", "the task is not retrieval"),
         ("model.decoder", not (task.has_masks or task.has_auxiliary_masks), "the task is not segmentation"),
-        ("task.dice_smoothing", not task.has_masks or task.loss == "cross_entropy", "there is no Dice loss"),
+        ("task.dice_smoothing", not task.has_masks or task.loss == "cross_entropy", "task.loss has no Dice loss"),
         ("task.focal_gamma", task.loss != "focal", "task.loss is not focal"),
         ("task.pool", not task.pool_by, "there is no task.pool_by. Only `predict --pool-by` uses it"),
         ("task.metrics task.pool_by", data.validation is None, "there is no data.validation"),

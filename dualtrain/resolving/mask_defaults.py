@@ -37,7 +37,8 @@ def choose_segmentation(draft: Draft, images: Dataset) -> None:
 
 
 def _rarest_share(masks: Masks) -> float:
-    shares = masks.counts.sum(0) / masks.sizes.prod(1, dtype=float).sum()
+    labelled = masks.sizes.prod(1, dtype=float) if masks.masking.overlapping else masks.counts
+    shares = masks.counts.sum(0) / max(labelled.sum(), 1)
     marked = [share for name, share in zip(masks.masking.classes, shares, strict=True) if share and name != BACKGROUND]
     return float(f"{min(marked, default=0):.2g}")
 

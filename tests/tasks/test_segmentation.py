@@ -13,6 +13,7 @@ from dualtrain.backends.protocol import Traits
 from dualtrain.data.shards import ShardSet
 from dualtrain.evaluation.cases import Cases
 from dualtrain.images import rasters
+from dualtrain.images.masks import Masking
 from dualtrain.inference import mask_files
 from dualtrain.inference.masks import check_destination
 from dualtrain.loading.loader import Loader
@@ -81,6 +82,27 @@ def test_codes_arrays_and_the_onnx_export_give_the_same_masks(run, tmp_path):
     exported = dualtrain.export(run.dir, tmp_path / "model.onnx", flips="horizontal").path
     (scores,) = onnxruntime.InferenceSession(exported).run(["scores"], {"images": pixels[None]})
     assert (scores[0].argmax(2) != mask).sum() <= 1
+
+
+@pytest.mark.slow
+def test_a_test_set_may_lack_a_class(run, tmp_path):
+    from sklearn.metrics import f1_score
+
+    masks = write_scenes(tmp_path, draw=lambda mask: Image.fromarray(mask * (mask == 2)))
+    model = dualtrain.load(run.dir)
+    names = f"0=background,2={model.classes[2]}"
+    lacking = dualtrain.pack(tmp_path / "images", tmp_path / "shards", masks=tmp_path / "masks", mask_classes=names)
+    found = np.stack(model(sorted((tmp_path / "images").iterdir())))
+    result = dualtrain.evaluate(run.dir, lacking.path, metrics=["set_dice"], include_trained=True)
+    expected = f1_score((np.stack(masks) == 2).ravel(), (found == 2).ravel())
+    assert result.metrics[f"set_dice/{model.classes[2]}"].value == pytest.approx(expected, abs=1e-3)
+
+
+def test_masks_of_fewer_classes_become_those_of_a_run_whose_classes_overlap():
+    own, of_run = Masking(("background", "b")), Masking(("a", "b"), overlapping=True)
+    assert own.fits_into(of_run) and not of_run.fits_into(Masking(("background", "a", "b")))
+    assert own.translated(np.array([[[0, 1, 255]]], np.uint8), of_run).tolist() == [[[0, 0, 255]], [[0, 1, 255]]]
+    assert own.translated_counts(np.array([[5, 3]]), of_run).tolist() == [[0, 3]]
 
 
 @pytest.mark.slow

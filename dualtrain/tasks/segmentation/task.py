@@ -35,8 +35,10 @@ if TYPE_CHECKING:
     from dualtrain.transforms.geometry import Geometry
 
 _LARGEST_WHOLE_SIDE, _TILE_SIDES, _FEWEST_SAMPLES = 1024, (512, 256, 128), 256
-_TILES_OF_THIN_OBJECTS, _SIDE_BY_THICKNESS = 1000, 8
-"""Thin objects need little context, and gain from the more steps that smaller tiles give for the same arithmetic."""
+_TILES_OF_THIN_OBJECTS = 1000
+"""Tiles shrink until there are so many, if their objects are thin. That gives more steps for the same arithmetic."""
+_SIDE_BY_THICKNESS = 8
+"""A tile stays this many times as wide as the objects, which keeps enough of their context."""
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,14 @@ class Segmentation(Task):
 
     def read_known(self, columns: LabelColumns) -> np.ndarray:
         task, truth = self.read(columns)
-        if (task.names, getattr(task, "overlapping", None)) != (self.names, self.overlapping):
+        assert isinstance(task, Segmentation)
+        if not task.masking.fits_into(self.masking):
+            kinds = [f"{quoted(each.names)}{', which overlap' if each.overlapping else ''}" for each in (task, self)]
             raise UserError(
-                f"{columns.key} has masks of {quoted(task.names)}, and the run of {quoted(self.names)}. If a class is "
-                "only missing from mask pictures, pack them with --mask-classes, in the run's order."
+                f"{columns.key} has masks of {kinds[0]}, and the run of {kinds[1]}. Pack them with the run's names for "
+                "the classes, which --mask-classes gives to mask pictures."
             )
-        return truth
+        return task.masking.translated_counts(truth, self.masking)
 
     @classmethod
     def placeholder(cls, names: list[str], count: int, columns: list[str]) -> Task:
@@ -93,13 +97,14 @@ class Segmentation(Task):
             return
         enough = [side for side in sides if tile_counts(sizes, (side, side)).sum() >= _FEWEST_SAMPLES]
         side = (enough or sides[-1:] or [step * max(1, min(usual, _TILE_SIDES[-1]) // step)])[0]
+        why = ""
         for smaller in (each for each in sides if each < side):
             is_few = tile_counts(sizes, (side, side)).sum() < _TILES_OF_THIN_OBJECTS
             if is_few and smaller >= _SIDE_BY_THICKNESS * masks.thickness:
-                side = smaller
+                side, why = smaller, f" Objects of {masks.thickness:.0f} px in width need no larger ones."
         size = recipe.train.image_size if "image_size" in given.get("train", {}) else (side, side)
         yield Choice("data.fit", "tile", f"Tiles keep the detail of these {len(sizes):,} images of about {usual:,} px.")
-        yield Choice("train.image_size", side, f"The images hold {tile_counts(sizes, size).sum():,} such tiles.")
+        yield Choice("train.image_size", side, f"The images hold {tile_counts(sizes, size).sum():,} such tiles.{why}")
         if len(masks.masking.classes) - (BACKGROUND in masks.masking.classes) == 1:
             yield Choice("augment.flip", "both", "With one class, mirroring can't turn a left one into a right one.")
 

@@ -45,12 +45,13 @@ def score_masks(
         for place, strips in predictor.masks(samples, masks.sizes[samples]):
             sample = int(samples[place])
             try:
-                counts, small = _compared(masks, sample, strips)
+                counts, small = _compared(masks, masking, sample, strips)
             except UnreadableImage as error:
                 rows[place] = [np.nan] * 2 * len(masking.classes) if isinstance(error, NotFinite) else None
                 continue
             rows[place] = counts.tolist()
-            worst.append((dice_losses(counts[None], masks.counts[[sample]], scored)[0], sample, small))
+            truth = masks.masking.translated_counts(masks.counts[[sample]], masking)
+            worst.append((dice_losses(counts[None], truth, scored)[0], sample, small))
             worst = sorted(worst, key=lambda each: -each[0])[:_KEPT_PICTURES]
     except Stopped:
         return None
@@ -59,13 +60,13 @@ def score_masks(
     return Scores(values, np.array([row is not None for row in rows]), {sample: small for _, sample, small in worst})
 
 
-def _compared(masks: Masks, sample: int, strips: Strips) -> tuple[np.ndarray, np.ndarray]:
+def _compared(masks: Masks, masking: Masking, sample: int, strips: Strips) -> tuple[np.ndarray, np.ndarray]:
     """The sample's scores, and its true and its predicted mask in small, as [2, planes, height, width]."""
-    masking, size = masks.masking, masks.sizes[sample].tolist()
+    size = masks.sizes[sample].tolist()
     rows, columns = (nearest(max(1, round(side * min(1, _PICTURE_SIDE / max(size)))), side) for side in size)
     counts, small, top = np.zeros(2 * len(masking.classes), np.int64), [], 0
     for strip in strips:
-        truth = masks.mask(sample, Rectangle(top, 0, *strip.shape[1:]))
+        truth = masks.masking.translated(masks.mask(sample, Rectangle(top, 0, *strip.shape[1:])), masking)
         known = np.where(truth == IGNORE, np.uint8(IGNORE), strip)
         counts += [*masking.counts(np.where(truth == strip, known, np.uint8(IGNORE))), *masking.counts(known)]
         own = rows[(rows >= top) & (rows < top + strip.shape[1])] - top
