@@ -70,8 +70,8 @@ def in_tars(folder):
 @pytest.mark.parametrize("sources", [1, 2])
 def test_each_view_is_the_tile_in_the_tar(packed, keys, samples, sources):
     data = Data(path=[{"path": str(packed)}] * sources, **keys)
-    dataset, slides = pickle.loads(pickle.dumps(Dataset(data))), in_tars(packed)
-    shapes = dataset.shapes
+    opened, slides = Dataset(data), in_tars(packed)
+    dataset, shapes = pickle.loads(pickle.dumps((opened, opened.shapes)))
     assert len(dataset) == sources * len(samples)
     for sample, own in enumerate(samples * sources):
         tiles, corners = ([each for slide in own for each in slides[slide][part]] for part in (0, 1))

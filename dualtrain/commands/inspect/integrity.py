@@ -47,10 +47,8 @@ def unreadable_images(dataset: Dataset) -> dict[str, str]:
             return image, str(error)
         return image, None
 
-    count, threads = (
-        int(dataset.view_counts.sum()),
-        max(usable_cores(), concurrent_reads(Hardware(), dataset.is_distant)),
-    )
+    count = int(dataset.view_counts.sum())
+    threads = max(usable_cores(), concurrent_reads(Hardware(), dataset.is_distant))
     with ThreadPoolExecutor(threads) as pool:
         places = stored()
         runs = (islice(places, _IMAGES_AT_ONCE) for _ in range(0, count, _IMAGES_AT_ONCE))
