@@ -4,6 +4,7 @@ It prints what was asked of torch.
 """
 
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -26,6 +27,7 @@ def note(event, answer=None):
 
 
 if __name__ == "__main__":
+    os.environ["USE_TORCH_XLA"] = "0"  # As the launcher does before it imports accelerate.
     from accelerate import state
 
     patch, card = pytest.MonkeyPatch(), SimpleNamespace(name="Tesla T4", major=7, total_memory=10**10)

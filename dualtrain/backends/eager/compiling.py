@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -56,6 +58,9 @@ class Inductor:
 
 def compile_block(function: Callable[..., Any], compiler: Inductor) -> Callable[..., Any]:
     compiled = torch.compile(function, dynamic=False, backend=compiler)
+    if isinstance(function, MethodType) and function.__func__ is torch.nn.Sequential.forward:
+        # torch 2.8 tells its own methods apart by their identity, and would compile each one anew.
+        compiled = partial(torch.compile(_forward_of, dynamic=False, backend=compiler), function.__self__)
     # Made once, since each patch leaves a context variable behind.
     settings = torch._dynamo.config.patch(_known(torch._dynamo.config, _TRACING))
 
@@ -66,6 +71,10 @@ def compile_block(function: Callable[..., Any], compiler: Inductor) -> Callable[
             return compiled(*args, **kwargs)
 
     return run
+
+
+def _forward_of(layers: torch.nn.Sequential, inputs: Any) -> Any:
+    return torch.nn.Sequential.forward(layers, inputs)
 
 
 def keep_compiled(folder: Path) -> None:

@@ -3,12 +3,14 @@
 import json
 
 import pytest
+import torch
 
 from tests.support import layouts
 from tests.support.tiny import write_recipe
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch does not name gloo's threads, so none is seen")
 @pytest.mark.parametrize(("command", "replicas"), [("replicate", 2), ("train", 4)])
 def test_no_thread_of_a_process_group_outlives_the_program(recipe, tmp_path, command, replicas):
     """The ranks start afresh, since forked ones freeze no garbage and import in another order."""
