@@ -73,7 +73,7 @@ def compile_block(function: Callable[..., Any], compiler: Inductor) -> Callable[
     return run
 
 
-def _forward_of(layers: torch.nn.Sequential, inputs: Any) -> Any:
+def _forward_of(layers: Any, inputs: Any) -> Any:
     return torch.nn.Sequential.forward(layers, inputs)
 
 
