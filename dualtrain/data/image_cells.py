@@ -29,10 +29,10 @@ class ImageCells:
         self._dataset = dataset
         self.present = np.arange(dataset.views.shape[1]) < dataset.views.lengths[:, None]
         """bool [samples, views]."""
-        self._images = dataset.views.locate(*np.nonzero(self.present))[0]
-        self.ids = dataset.image_ids.take(self._images)
-        self.owners = np.nonzero(self.present)[0]
+        self.owners, views = np.nonzero(self.present)
         """Each row's sample."""
+        self._images = dataset.views.locate(self.owners, views)[0]
+        self.ids = dataset.image_ids.take(self._images)
 
     def column(self, name: str) -> pa.Array:
         cells = self._dataset.image_column(name).take(self._images)

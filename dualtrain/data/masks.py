@@ -11,7 +11,7 @@ import pyarrow as pa
 from dualtrain.data.copies import decoded
 from dualtrain.data.indexed import IndexedImages
 from dualtrain.errors import UserError, quoted
-from dualtrain.images.masks import BACKGROUND, BLOCK_SIDE, Layer, Masking, decode_mask
+from dualtrain.images.masks import BLOCK_SIDE, Layer, Masking, decode_mask
 from dualtrain.images.rasters import Rectangle
 from dualtrain.images.shapes import UnreadableImage
 
@@ -79,7 +79,7 @@ class StoredMasks:
         None if it has only background.
         """
         rows = self._mask_rows(image)
-        marked = [at for at, name in enumerate(self.masking.classes) if name != BACKGROUND and self.counts[image, at]]
+        marked = [at for at in self.masking.marked if self.counts[image, at]]
         if not marked:
             return None
         chosen = marked[int(of_class * len(marked))]
@@ -150,7 +150,7 @@ class Masks:
         Each class is measured in the few masks that have most of it.
         """
         widths = [0.0]
-        for at in (at for at, name in enumerate(self.masking.classes) if name != BACKGROUND):
+        for at in self.masking.marked:
             for sample in np.argsort(-self.counts[:, at], kind="stable")[:_MEASURED_MASKS].tolist():
                 try:
                     mask = self.whole_mask(sample)

@@ -36,6 +36,11 @@ class Masking:
     def values_per_plane(self) -> int:
         return 2 if self.overlapping else min(len(self.classes), IGNORE)
 
+    @property
+    def marked(self) -> list[int]:
+        """The places of all classes but the background."""
+        return [at for at, name in enumerate(self.classes) if name != BACKGROUND]
+
     def of_each_class(self, mask: np.ndarray) -> np.ndarray:
         """bool [classes, height, width]."""
         return mask == (1 if self.overlapping else np.arange(len(self.classes), dtype=np.uint8)[:, None, None])

@@ -19,7 +19,7 @@ from dualtrain.backends.protocol import Backend
 from dualtrain.data.dataset import Dataset
 from dualtrain.errors import RunError, UserError
 from dualtrain.evaluation.scoring import Scores
-from dualtrain.images.masks import BACKGROUND, Masking, resized_mask
+from dualtrain.images.masks import Masking, resized_mask
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.inference import mask_files
 from dualtrain.inference.destination import PREDICTIONS
@@ -151,7 +151,7 @@ def write_masks(work: MaskJob, out: Path | None, backend: Backend) -> tuple[pa.T
     """Write a file for each image into a folder, or else give run-length codes. Returns the rows and the unreadable."""
     source, masking, readable = work.job.source, work.masking, np.ones(len(work.job.samples), bool)
     folder = Written(out) if out is not None and out.suffix.lower() != ".csv" else None
-    marked = [at for at, name in enumerate(masking.classes) if name != BACKGROUND]
+    marked = masking.marked
     rows: list[dict[str, str | None]] = []
     for sample, strips in work.masks(backend):
         name, size = source.ids[sample].as_py(), tuple(work.sizes[sample].tolist())

@@ -8,8 +8,7 @@ from PIL import Image
 
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.slide_tiles import SlideTiles
-from dualtrain.data.source import ImageSource
-from dualtrain.loading.decoding import decode_into
+from dualtrain.loading.decoding import read_decoded
 from dualtrain.packing.regions.maps import Place
 
 PICTURE_SIDE = 1024
@@ -39,7 +38,7 @@ def stored_originals(dataset: Dataset, sample: int) -> Iterator[Original]:
         if source.tiles:
             yield _mosaic(name, source.tiles, position)
         else:
-            pixels = _pixels(source, position)
+            pixels = read_decoded(source, position)
             yield Original(name, pixels, pixels.shape[:2], [Place(slice(0, len(pixels)), slice(0, pixels.shape[1]))])
 
 
@@ -49,12 +48,5 @@ def _mosaic(name: str, tiles: SlideTiles, slide: int) -> Original:
     scale = min(1, PICTURE_SIDE / places[0, 3:].max())
     mosaic = Image.new("RGB", [max(1, round(side * scale)) for side in places[0, :2:-1].tolist()], "white")
     for tile, (top, left, side) in enumerate(np.ceil(places[:, :3] * scale).astype(int).tolist(), own.start):
-        mosaic.paste(Image.fromarray(_pixels(tiles, tile)).resize((side, side)), (left, top))
+        mosaic.paste(Image.fromarray(read_decoded(tiles, tile)).resize((side, side)), (left, top))
     return Original.of_tiles(name, np.asarray(mosaic), places)
-
-
-def _pixels(source: ImageSource, position: int) -> np.ndarray:
-    size = source.shapes.sizes[position]
-    pixels = np.empty((*size, source.shapes.channels), f"u{source.shapes.bits // 8}")
-    decode_into(pixels, source.read(position), size, 1)
-    return pixels

@@ -7,6 +7,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from dualtrain.data.source import ImageSource
 from dualtrain.images.bands import by_plane, is_beyond_pillow, unpack_bands
 from dualtrain.images.shapes import ImageShapes, UnreadableImage
 from dualtrain.loading.cropping import Cropping
@@ -37,6 +38,14 @@ class Canvas:
     def image_bytes(self) -> int:
         """The bytes of all views of one sample, and of its mask."""
         return (self.views * self.channels * self.bits // 8 + self.mask_planes) * self.height * self.width
+
+
+def read_decoded(source: ImageSource, position: int, reduction: int = 1) -> np.ndarray:
+    """One stored image as [H, W, C], made `reduction` times smaller."""
+    size = source.shapes.sizes[position]
+    pixels = np.empty((*-(-size // reduction), source.shapes.channels), f"u{source.shapes.bits // 8}")
+    decode_into(pixels, source.read(position), size, reduction)
+    return pixels
 
 
 def decode_into(canvas: np.ndarray, encoded: bytes, size: np.ndarray, reduction: int) -> None:

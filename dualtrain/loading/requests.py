@@ -36,11 +36,17 @@ class TrainingRequests:
 
 
 def scoring_requests(
-    samples: np.ndarray, cropping: Cropping, sizes: np.ndarray, share: Share, inputs: np.ndarray | None = None
+    samples: np.ndarray,
+    cropping: Cropping,
+    sizes: np.ndarray,
+    share: Share,
+    inputs: np.ndarray | None = None,
+    fills_up: bool = True,
 ) -> Iterator[Request]:
-    """Every sample once over all replicas. The last pass is filled up, so that shapes stay fixed."""
+    """Every sample once over all replicas. With `fills_up`, the last pass keeps the others' shape."""
     for index in range(share.passes(len(samples))):
         positions = share.positions(index)
+        positions = positions if fills_up else positions[positions < len(samples)]
         mine = samples[positions.clip(max=len(samples) - 1)]
         extra = None if inputs is None else inputs[mine]
         peers = samples[share.of_all_replicas(index)]

@@ -5,7 +5,6 @@ import math
 from dualtrain.data.dataset import Dataset
 from dualtrain.data.masks import Masks
 from dualtrain.errors import UserError
-from dualtrain.images.masks import BACKGROUND
 from dualtrain.packing.masks.opening import COLUMN
 from dualtrain.resolving.draft import Draft
 from dualtrain.resolving.training_defaults import size_step
@@ -39,7 +38,7 @@ def choose_segmentation(draft: Draft, images: Dataset) -> None:
 def _rarest_share(masks: Masks) -> float:
     labelled = masks.sizes.prod(1, dtype=float) if masks.masking.overlapping else masks.counts
     shares = masks.counts.sum(0) / max(labelled.sum(), 1)
-    marked = [share for name, share in zip(masks.masking.classes, shares, strict=True) if share and name != BACKGROUND]
+    marked = [share for share in shares[masks.masking.marked] if share]
     return float(f"{min(marked, default=0):.2g}")
 
 

@@ -57,10 +57,12 @@ class Inductor:
 
 
 def compile_block(function: Callable[..., Any], compiler: Inductor) -> Callable[..., Any]:
-    compiled = torch.compile(function, dynamic=False, backend=compiler)
+    compiled: Callable[..., Any]
     if isinstance(function, MethodType) and function.__func__ is torch.nn.Sequential.forward:
         # torch 2.8 tells its own methods apart by their identity, and would compile each one anew.
         compiled = partial(torch.compile(_forward_of, dynamic=False, backend=compiler), function.__self__)
+    else:
+        compiled = torch.compile(function, dynamic=False, backend=compiler)
     # Made once, since each patch leaves a context variable behind.
     settings = torch._dynamo.config.patch(_known(torch._dynamo.config, _TRACING))
 

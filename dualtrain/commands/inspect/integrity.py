@@ -15,7 +15,7 @@ from dualtrain.data.dataset import Dataset
 from dualtrain.data.shards import ShardSet
 from dualtrain.data.source import ImageSource
 from dualtrain.images.shapes import UnreadableImage
-from dualtrain.loading.decoding import decode_into
+from dualtrain.loading.decoding import read_decoded
 from dualtrain.recipe.schema import Hardware
 from dualtrain.system.cgroups import usable_cores
 from dualtrain.system.host_budget import concurrent_reads
@@ -39,10 +39,8 @@ def unreadable_images(dataset: Dataset) -> dict[str, str]:
 
     def fault(place: tuple[int, ImageSource, int]) -> tuple[int, str | None]:
         image, source, position = place
-        size = source.shapes.sizes[position]
-        canvas = np.empty((*-(-size // _REDUCTION), source.shapes.channels), f"u{source.shapes.bits // 8}")
         try:
-            decode_into(canvas, source.read(position), size, _REDUCTION)
+            read_decoded(source, position, _REDUCTION)
         except UnreadableImage as error:
             return image, str(error)
         return image, None

@@ -62,7 +62,7 @@ class Segmentation(Task):
     @property
     def scored(self) -> list[int]:
         """The classes that the metrics and the Dice loss average over: all but the background."""
-        return [place for place, name in enumerate(self.names) if name != BACKGROUND]
+        return self.masking.marked
 
     @classmethod
     def read(cls, columns: LabelColumns) -> tuple[Task, np.ndarray]:
@@ -105,7 +105,7 @@ class Segmentation(Task):
         size = recipe.train.image_size if "image_size" in given.get("train", {}) else (side, side)
         yield Choice("data.fit", "tile", f"Tiles keep the detail of these {len(sizes):,} images of about {usual:,} px.")
         yield Choice("train.image_size", side, f"The images hold {tile_counts(sizes, size).sum():,} such tiles.{why}")
-        if len(masks.masking.classes) - (BACKGROUND in masks.masking.classes) == 1:
+        if len(masks.masking.marked) == 1:
             yield Choice("augment.flip", "both", "With one class, mirroring can't turn a left one into a right one.")
 
     def check(self, truth: np.ndarray, settings: TaskSection) -> None:

@@ -7,7 +7,7 @@ them.
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 
 import numpy as np
@@ -21,6 +21,7 @@ from dualtrain.images.masks import Masking
 from dualtrain.images.shapes import UnreadableImage
 from dualtrain.loading.batch import Batch
 from dualtrain.loading.loader import Loader, Request
+from dualtrain.loading.requests import scoring_requests
 from dualtrain.loading.sampler import Share
 
 OVERLAP = 0.25
@@ -72,12 +73,11 @@ class MaskPredictor:
         loader, share = self.loader, Share(self.backend.rank, self.backend.replicas, self.micro_batch)
 
         def requests() -> Iterator[Request]:
-            for positions in map(share.positions, range(share.passes(len(samples)))):
-                positions = positions if self.fills_up else positions[positions < len(samples)]
-                mine = positions.clip(max=len(samples) - 1)
-                windows = loader.cropping.centred(loader.source.shapes.sizes[samples[mine]])
-                own = None if corners is None else corners[mine]
-                yield Request(samples[mine], windows, {}, positions < len(samples), corners=own)
+            sizes = loader.source.shapes.sizes
+            plain = scoring_requests(samples, loader.cropping, sizes, share, fills_up=self.fills_up)
+            for index, request in enumerate(plain):
+                mine = share.positions(index)[: len(request.samples)].clip(max=len(samples) - 1)
+                yield request if corners is None else replace(request, corners=corners[mine])
 
         def rows() -> Generator[Tensor | None, None, None]:
             first = 2 + len(self.flags())
