@@ -158,15 +158,15 @@ class FeatureCache:
 
     def _blocks(self) -> Iterator[_Block]:
         for orientation in self._wanted:
-            for at, (store, source) in enumerate(zip(self._stores, self._dataset.sources, strict=True)):
-                count = -(-len(source.tiles or source) // store.block_images)
+            for at, (store, source) in enumerate(zip(self._stores, self._dataset.view_sources, strict=True)):
+                count = -(-len(source) // store.block_images)
                 yield from (_Block(at, orientation, number) for number in range(count))
 
     def _missing(self, block: _Block) -> list[int]:
         """The block's views that are needed and are not on this disk, by their positions in the source."""
         store, source = self._stores[block.source], self._dataset.sources[block.source]
         first = block.number * store.block_images
-        views = np.arange(first, min(first + store.block_images, len(source.tiles or source)))
+        views = np.arange(first, min(first + store.block_images, len(self._dataset.view_sources[block.source])))
         wanted = self._wanted[block.orientation][block.source][source.tiles.slides_of(views) if source.tiles else views]
         if not wanted.any():
             return []

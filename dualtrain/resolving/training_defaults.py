@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.tables.cells import categories
 from dualtrain.loading.tiles import epoch_rows
 from dualtrain.plugins import registered
-from dualtrain.recipe.schema import Model, Recipe
+from dualtrain.recipe.schema import DEFAULT_FOLDS, Model, Recipe
 from dualtrain.resolving.draft import Draft
 from dualtrain.tasks.kinds import task_type
 
@@ -54,7 +55,7 @@ _DINO = Family("a transformer from DINO, whose features a higher rate destroys",
 
 def choose_input(draft: Draft, dataset: Dataset) -> None:
     """Give the input the images' usual size and shape, and stretch them where they would still need black bars."""
-    recipe, sizes = draft.recipe, image_sizes(dataset)
+    recipe, sizes = draft.recipe, readable_sizes(dataset)
     if draft.leaves_out("train.image_size") and not (recipe.stages and all(each.image_size for each in recipe.stages)):
         usual = int(np.median(sizes.max(1)))
         limit = f", and the default is at most {_LARGEST_SIDE}" if usual > _LARGEST_SIDE else ""
@@ -65,8 +66,8 @@ def choose_input(draft: Draft, dataset: Dataset) -> None:
         draft.choose("data.fit", "stretch", f"With `pad`, {padding:.0%} of the input would be black bars.")
 
 
-def image_sizes(dataset: Dataset) -> np.ndarray:
-    """The height and width of each image, as rows."""
+def readable_sizes(dataset: Dataset) -> np.ndarray:
+    """The height and width of each image that could be read, as rows."""
     sizes = dataset.shapes.image_sizes
     return sizes[sizes[:, 0] > 0]
 
@@ -91,9 +92,26 @@ def choose_batch(draft: Draft, dataset: Dataset) -> None:
         size = 8 if samples < 1000 else 16 if samples < 10_000 else 32
     else:
         size = 8 if samples < 128 else 32
+    trained = samples * _trained_share(draft.recipe, dataset, epoch)
+    while size > 2 and 2 * size > trained:  # Half, since groups and leaks may leave a fold fewer than its share.
+        size //= 2
     if draft.leaves_out("train.batch_size") and (norm_batch == "auto" or size % norm_batch == 0):
         what = "tiles" if draft.recipe.data.fit == "tile" else "samples"
         draft.choose("train.batch_size", size, f"For {samples:,} {what}. It is accumulated where it does not fit.")
+
+
+def _trained_share(recipe: Recipe, dataset: Dataset, epoch: np.ndarray) -> float:
+    """About how much of the epoch the largest of the validation folds leaves."""
+    validation = recipe.data.validation
+    if validation is None:
+        return 1
+    if validation.column is None:
+        return 1 - 1 / (validation.folds or DEFAULT_FOLDS)
+    values, codes = categories(dataset.column(validation.column))
+    held_out = codes[epoch[~dataset.training_only[epoch]]]
+    if validation.value in values:
+        held_out = held_out[held_out == values.index(validation.value)]
+    return float(1 - np.bincount(held_out[held_out >= 0]).max(initial=0) / len(epoch))
 
 
 def choose_fine_tuning(draft: Draft) -> None:

@@ -41,9 +41,7 @@ def usage_of(recipe: Recipe, dataset: Dataset, labels: Labels) -> Usage:
     validation = recipe.data.validation
     named = [find_column(name, dataset.columns, dataset.name) for name in (validation.groups if validation else ())]
     folds = _drawn_fold(recipe)
-    image_bytes = sum(each.image_bytes for each in dataset.sources) / sum(
-        len(each.tiles or each) for each in dataset.sources
-    )
+    image_bytes = sum(each.image_bytes for each in dataset.sources) / sum(map(len, dataset.view_sources))
     groups = list(dict.fromkeys([*named, *group_columns(dataset, recipe.data, split_rules(recipe.task))]))
     own = Identities.of(dataset).usage(recipe.run.dir, labels.training, labels.validation, folds, groups, image_bytes)
     return own.having_learned_from(labels.teachers)

@@ -91,6 +91,18 @@ def test_the_batch_suits_what_a_fraction_leaves(bare):
     assert resolve(bare({"data.fraction": 0.1}, label="ab")).recipe.train.batch_size == 8
 
 
+@pytest.mark.parametrize(
+    ("keys", "split"),
+    [
+        ({"data.where.few": ["yes"], "data.validation.folds": 2}, ["train"]),
+        ({}, ["train"] * 6 + ["val"] * (COUNT - 6)),
+    ],
+)
+def test_the_chosen_batch_never_exceeds_the_training_samples(bare, keys, split):
+    job = Job.of_data(bare(keys, label="ab", split=split, few=["yes"] * 12 + ["no"] * (COUNT - 12)))
+    assert (len(job.labels.training), job.recipe.train.batch_size) == (6, 2)
+
+
 def test_ids_that_are_named_after_their_split_are_not_the_split(bare):
     roles = ["train", "train", "val", "test"]
     recipe = bare(subject=[f"{roles[row % 4]}_{row}" for row in range(40)], split=roles)

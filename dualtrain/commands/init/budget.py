@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dualtrain.commands.init.speeds import MeasuredSpeeds, PublishedSpeeds, Size, Speeds
 from dualtrain.errors import UserError
 from dualtrain.resolving.resolver import Resolved
-from dualtrain.resolving.training_defaults import BACKBONE, image_sizes, input_size
+from dualtrain.resolving.training_defaults import BACKBONE, input_size, readable_sizes
 from dualtrain.training.job import Job
 from dualtrain.units import format_seconds
 
@@ -79,7 +79,7 @@ def fit_to_hours(resolved: Resolved, hours: float, target: str | None) -> Budget
 
 def _candidates(resolved: Resolved) -> Iterator[Candidate]:
     """The best first. Resolution is given up before the backbone is, since a smaller one saves a GPU little."""
-    recipe, sizes = resolved.recipe, image_sizes(resolved.dataset)
+    recipe, sizes = resolved.recipe, readable_sizes(resolved.dataset)
     full = recipe.train.image_size
     if len(resolved.dataset) >= _SAMPLES_FOR_LARGER_MODELS:
         yield from (Candidate(model, (full,), 12) for model in _LARGER_MODELS)

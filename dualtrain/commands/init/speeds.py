@@ -15,7 +15,7 @@ from dualtrain.commands.train import train
 from dualtrain.console import say
 from dualtrain.errors import RunError
 from dualtrain.resolving.resolver import Resolved
-from dualtrain.resolving.training_defaults import image_sizes
+from dualtrain.resolving.training_defaults import readable_sizes
 
 Size = tuple[int, int]
 
@@ -80,7 +80,7 @@ class PublishedSpeeds:
         # Batches of this size don't fill a much faster device.
         self._speed = min(ratio, math.sqrt(ratio)) * efficiency * target.replicas
         self._views, self._start_seconds = dataset.shapes.views, 300 if target.traits.lazy else 60
-        pixels = self._views * float(np.prod(image_sizes(dataset), axis=1, dtype=float).mean())
+        pixels = self._views * float(np.prod(readable_sizes(dataset), axis=1, dtype=float).mean())
         self._least_seconds = max(
             pixels / _DECODED_PIXELS_PER_SECOND / target.replicas,
             _SHORTEST_STEP_SECONDS / resolved.recipe.train.batch_size,
