@@ -24,12 +24,13 @@ BACKBONE = "convnext_tiny.fb_in22k_ft_in1k"
 FOLLOW_THE_MODEL = (
     "data.fit",
     "augment.crop_scale",
+    "augment.quarter_turns",
     *(
         f"train.{name}"
         for name in ("image_size", "batch_size", "norm_batch", "lr", "lr_scale", "warmup_epochs", "clip_grad")
     ),
 )
-"""The keys that are chosen here. `init` leaves them out, so that they suit whichever model the run starts with."""
+"""`init` leaves these keys out, so that they suit whichever model and size the run starts with."""
 _LARGEST_SIDE = 1024
 _MOST_PADDING = 0.05
 _DECODER_LR = 2e-3

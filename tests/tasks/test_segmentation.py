@@ -238,6 +238,22 @@ def test_few_images_of_thin_objects_get_smaller_tiles(tmp_path, width, side):
     assert recipe.task.dice_smoothing == pytest.approx(width / 1024, rel=0.01)
 
 
+def test_tiles_of_one_class_are_turned_unless_they_are_oblong_or_may_not_be_mirrored(tmp_path):
+    for name in ("images", "masks"):
+        (tmp_path / name).mkdir()
+        for number in range(5):
+            Image.fromarray(np.tri(256, k=number, dtype=np.uint8) * 255).save(tmp_path / name / f"{number}.png")
+    shards = dualtrain.pack(tmp_path / "images", tmp_path / "shards", masks=tmp_path / "masks").path
+    path = dualtrain.init(shards, tmp_path / "recipe.yaml")
+
+    def turns(*keys):
+        return resolve(dualtrain.load_recipe(path, ["model.name=resnet18", *keys])).recipe.augment.quarter_turns
+
+    assert turns() and turns("train.image_size=64")
+    others = ["augment.flip=horizontal", "train.image_size=[64, 128]", "stages=[{epochs: 10, image_size: [64, 128]}]"]
+    assert not any(map(turns, others))
+
+
 @pytest.mark.parametrize("key", ["augment.mixup=1", "data.fit=crop", "task.class_weights=balanced"])
 def test_keys_that_masks_cannot_honour_are_refused(shards, tmp_path, key):
     with pytest.raises(dualtrain.UserError, match="does not apply to segmentation"):

@@ -95,18 +95,18 @@ class Segmentation(Task):
         suits = usual > _LARGEST_WHOLE_SIDE or (sides and len(sizes) < _FEWEST_SAMPLES)
         if given["data"].get("fit", "tile" if suits else None) != "tile":
             return
-        enough = [side for side in sides if tile_counts(sizes, (side, side)).sum() >= _FEWEST_SAMPLES]
-        side = (enough or sides[-1:] or [step * max(1, min(usual, _TILE_SIDES[-1]) // step)])[0]
-        why = ""
-        for smaller in (each for each in sides if each < side):
-            is_few = tile_counts(sizes, (side, side)).sum() < _TILES_OF_THIN_OBJECTS
-            if is_few and smaller >= _SIDE_BY_THICKNESS * masks.thickness:
-                side, why = smaller, f" Objects of {masks.thickness:.0f} px in width need no larger ones."
-        size = recipe.train.image_size if "image_size" in given.get("train", {}) else (side, side)
         yield Choice("data.fit", "tile", f"Tiles keep the detail of these {len(sizes):,} images of about {usual:,} px.")
-        yield Choice("train.image_size", side, f"The images hold {tile_counts(sizes, size).sum():,} such tiles.{why}")
-        if len(masks.masking.marked) == 1:
+        size = recipe.train.image_size
+        if "image_size" not in given.get("train", {}):
+            side, why = _tile_side(masks, sides or [step * max(1, min(usual, _TILE_SIDES[-1]) // step)])
+            size = side, side
+            count = tile_counts(sizes, size).sum()
+            yield Choice("train.image_size", side, f"The images hold {count:,} such tiles.{why}")
+        if len(masks.masking.marked) == 1 and given.get("augment", {}).get("flip", "both") == "both":
             yield Choice("augment.flip", "both", "With one class, mirroring can't turn a left one into a right one.")
+            shapes = [size, *(stage.image_size for stage in recipe.stages if stage.image_size)]
+            if all(height == width for height, width in shapes):
+                yield Choice("augment.quarter_turns", True, "With the flips, a square tile has eight orientations.")
 
     def check(self, truth: np.ndarray, settings: TaskSection) -> None:
         if not truth[:, self.scored].any():
@@ -164,3 +164,13 @@ class Segmentation(Task):
     def scores_in(self, settings: TaskSection, predictions: Predictions) -> np.ndarray:
         check_score_names(predictions, self._score_names)
         return predictions.scores
+
+
+def _tile_side(masks: Masks, sides: list[int]) -> tuple[int, str]:
+    """The largest of these falling sides that gives enough tiles, and a reason if thin objects made it smaller."""
+    counts = {side: tile_counts(masks.sizes, (side, side)).sum() for side in sides}
+    side, why = next((side for side in sides if counts[side] >= _FEWEST_SAMPLES), sides[-1]), ""
+    for smaller in sides[sides.index(side) + 1 :]:
+        if counts[side] < _TILES_OF_THIN_OBJECTS and smaller >= _SIDE_BY_THICKNESS * masks.thickness:
+            side, why = smaller, f" Objects of {masks.thickness:.0f} px in width need no larger ones."
+    return side, why
