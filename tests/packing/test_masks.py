@@ -54,6 +54,18 @@ def test_black_and_white_with_jpegs_grey_edges(tmp_path, name):
     assert np.array_equal(np.concatenate(masks), np.greater(truth, 0))
 
 
+def test_masks_in_matplotlibs_default_colours_have_a_background(tmp_path):
+    from matplotlib import colormaps
+
+    def draw(mask):
+        return Image.fromarray(colormaps["viridis"]((mask > 0) * 1.0, bytes=True)[..., :3])
+
+    truth = write_scenes(tmp_path, draw=draw)
+    masking, masks = packed(tmp_path)
+    assert masking.classes == ("background", "foreground")
+    assert np.array_equal(np.concatenate(masks), np.greater(truth, 0))
+
+
 def test_classes_can_be_named_joined_and_ignored(tmp_path):
     truth = np.array(write_scenes(tmp_path))
     masking, masks = packed(tmp_path, mask_classes="1=lesion,2=ignore")

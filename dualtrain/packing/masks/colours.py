@@ -17,6 +17,8 @@ from dualtrain.packing.masks.source import FOREGROUND
 
 COLOUR = 1 << 24
 _WHITE, _ANY = 255, -1
+_MATPLOTLIB_ZERO = COLOUR | 0x440154
+"""The purple in which `plt.imsave` paints a mask's zeros."""
 _LARGEST_INDEX = 100
 """Grey levels up to here, with or without 255, are the numbers of classes."""
 _NEAR = 48
@@ -123,6 +125,7 @@ def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object
         raise UserError(
             f"The masks in {where} hold {quoted(map(text_of, solid))}, and specks of other colours, such as "
             f"{text_of(stray)}. Name every class's colour in --mask-classes, as in '{text_of(stray)}=lesion'."
+            + (" If JPEG made the specks, save the masks anew as PNG." if lossy else "")
         )
     if given:
         reach = _distances(np.array(solid), np.array([each for each in given if each != _ANY])).min(1)
@@ -137,8 +140,9 @@ def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object
 
 
 def _named(values: list[int], are_indices: bool, mixes_1_and_255: bool) -> dict[int, str]:
-    """Black is the background. So is white, where it lies round colours and nothing is black."""
-    darkest = [value for value in values if _distances(np.array([value]), np.array([0]))[0, 0] < _NEAR / 4]
+    """Black is the background. Without black, it is matplotlib's purple, or else white that lies round colours."""
+    distances = _distances(np.array([0, _MATPLOTLIB_ZERO]), np.array(values))
+    darkest = [value for row in distances for value, distance in zip(values, row, strict=True) if distance < _NEAR / 4]
     white = [_WHITE] if _WHITE in values and max(values) >= COLOUR else []
     background = ([0] if 0 in values else []) if are_indices else (darkest or white)[:1]
     marked = [value for value in values if value not in background]
