@@ -11,7 +11,8 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ import tifffile
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
 import dualtrain
 from dualtrain.models.network import run_backbone
@@ -42,19 +44,33 @@ def chase(folder: Path, work: Path, plain: bool, overrides: list[str]) -> None:
     print(f"dualtrain: Dice {run.metrics['dice']:.4f} after {run.step} steps.")
     if plain:
         train = dualtrain.load_recipe(run.dir / "recipe.yaml").train
-        dice = _plain_loop(folder, names, run.step, train.batch_size, train.image_size[0])
-        print(f"A plain loop over a ResNet-18 U-Net, with as many tiles of that size: Dice {dice:.4f}.")
+        side, own = train.image_size[0], partial(run_backbone, dualtrain.load(run.dir, device="cpu").module)
+        steps = round(run.step * _flops(own, side) / _flops(_plain_model().eval(), side))
+        dice = _plain_loop(folder, names, steps, train.batch_size, side)
+        print(f"A plain loop over a ResNet-18 U-Net, with equal arithmetic: Dice {dice:.4f} after {steps} steps.")
+
+
+def _flops(model: Callable[[torch.Tensor], torch.Tensor], side: int) -> int:
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 3, side, side))
+    return counter.get_total_flops()
+
+
+def _plain_model() -> torch.nn.Module:
+    import segmentation_models_pytorch as smp
+
+    return smp.Unet("tu-resnet18.a1_in1k", encoder_weights=True)
 
 
 def _plain_loop(folder: Path, names: list[str], steps: int, batch_size: int, side: int) -> float:
     """Random tiles with flips, cross-entropy plus Dice, and AdamW on one cycle."""
-    import segmentation_models_pytorch as smp
+    from segmentation_models_pytorch.losses import DiceLoss
 
     torch.manual_seed(0)
     pixels = torch.from_numpy(np.stack([Image.open(folder / name) for name in names])).permute(0, 3, 1, 2)
     truth = torch.from_numpy(np.stack([Image.open(folder / name.replace(".jpg", "_1stHO.png")) for name in names]))
     data = torch.cat([(pixels / 255 - 0.45) / 0.225, truth[:, None] > 0], 1)
-    model, dice_loss = smp.Unet("tu-resnet18.a1_in1k", encoder_weights=True), smp.losses.DiceLoss("binary")
+    model, dice_loss = _plain_model(), DiceLoss("binary")
     optimizer = torch.optim.AdamW(model.to(memory_format=torch.channels_last).parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps, pct_start=0.1)
     random = np.random.default_rng(0)

@@ -24,6 +24,7 @@ BACKBONE = "convnext_tiny.fb_in22k_ft_in1k"
 FOLLOW_THE_MODEL = (
     "data.fit",
     "augment.crop_scale",
+    "augment.flip",
     "augment.quarter_turns",
     *(
         f"train.{name}"
@@ -93,12 +94,15 @@ def choose_batch(draft: Draft, dataset: Dataset) -> None:
         size = 8 if samples < 1000 else 16 if samples < 10_000 else 32
     else:
         size = 8 if samples < 128 else 32
-    trained = samples * _trained_share(draft.recipe, dataset, epoch)
-    while size > 2 and 2 * size > trained:  # Half, since groups and leaks may leave a fold fewer than its share.
-        size //= 2
+    what = "tiles" if draft.recipe.data.fit == "tile" else "samples"
+    reason = f"For {samples:,} {what}. It is accumulated where it does not fit."
+    trained = round(samples * _trained_share(draft.recipe, dataset, epoch), 6)
+    norm_batches = [stage.train.norm_batch for stage in draft.recipe.stage_recipes()]
+    smallest = max([2, *(each for each in norm_batches if each != "auto")])
+    while size > max(trained, smallest):
+        size, reason = size // 2, f"Only about {int(trained)} {what} are left for training."
     if draft.leaves_out("train.batch_size") and (norm_batch == "auto" or size % norm_batch == 0):
-        what = "tiles" if draft.recipe.data.fit == "tile" else "samples"
-        draft.choose("train.batch_size", size, f"For {samples:,} {what}. It is accumulated where it does not fit.")
+        draft.choose("train.batch_size", size, reason)
 
 
 def _trained_share(recipe: Recipe, dataset: Dataset, epoch: np.ndarray) -> float:

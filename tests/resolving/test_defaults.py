@@ -92,15 +92,22 @@ def test_the_batch_suits_what_a_fraction_leaves(bare):
 
 
 @pytest.mark.parametrize(
-    ("keys", "split"),
+    ("keys", "trained", "batch_size"),
     [
-        ({"data.where.few": ["yes"], "data.validation.folds": 2}, ["train"]),
-        ({}, ["train"] * 6 + ["val"] * (COUNT - 6)),
+        ({"data.where.few": ["yes"], "data.validation.folds": 2}, 5, 4),
+        ({"data.where.few": ["yes"], "data.validation.folds": 5}, 8, 8),
+        ({}, 3, 2),
     ],
 )
-def test_the_chosen_batch_never_exceeds_the_training_samples(bare, keys, split):
-    job = Job.of_data(bare(keys, label="ab", split=split, few=["yes"] * 12 + ["no"] * (COUNT - 12)))
-    assert (len(job.labels.training), job.recipe.train.batch_size) == (6, 2)
+def test_the_chosen_batch_shrinks_only_to_what_the_training_samples_fill(bare, keys, trained, batch_size):
+    few, split = ["yes"] * 10 + ["no"] * (COUNT - 10), ["train"] * 3 + ["val"] * (COUNT - 3)
+    job = Job.of_data(bare(keys, label="ab", few=few, split=split))
+    assert (len(job.labels.training), job.recipe.train.batch_size) == (trained, batch_size)
+
+
+def test_the_chosen_batch_stays_a_multiple_of_the_norm_batch(bare):
+    recipe = bare({"train.norm_batch": 4}, label="ab", split=["train"] * 3 + ["val"] * (COUNT - 3))
+    assert resolve(recipe).recipe.train.batch_size == 4
 
 
 def test_ids_that_are_named_after_their_split_are_not_the_split(bare):

@@ -246,12 +246,15 @@ def test_tiles_of_one_class_are_turned_unless_they_are_oblong_or_may_not_be_mirr
     shards = dualtrain.pack(tmp_path / "images", tmp_path / "shards", masks=tmp_path / "masks").path
     path = dualtrain.init(shards, tmp_path / "recipe.yaml")
 
-    def turns(*keys):
-        return resolve(dualtrain.load_recipe(path, ["model.name=resnet18", *keys])).recipe.augment.quarter_turns
+    def chosen(*keys):
+        augment = resolve(dualtrain.load_recipe(path, ["model.name=resnet18", *keys])).recipe.augment
+        return augment.flip, augment.quarter_turns
 
-    assert turns() and turns("train.image_size=64")
-    others = ["augment.flip=horizontal", "train.image_size=[64, 128]", "stages=[{epochs: 10, image_size: [64, 128]}]"]
-    assert not any(map(turns, others))
+    assert chosen() == chosen("train.image_size=64") == ("both", True)
+    assert chosen("data.fit=pad") == chosen("augment.flip=none") == ("none", False)
+    assert chosen("train.image_size=[64, 128]") == ("both", False)
+    for key in ("image_size: [64, 128]", "augment: {flip: none}"):
+        assert chosen(f"stages=[{{epochs: 10, {key}}}]") == ("both", False)
 
 
 @pytest.mark.parametrize("key", ["augment.mixup=1", "data.fit=crop", "task.class_weights=balanced"])

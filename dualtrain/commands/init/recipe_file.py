@@ -99,6 +99,8 @@ def _from_data(address: str, label: str | None, hours: float | None, target: str
     if of_slides:
         model, train = _SLIDE_MODEL + model, _SLIDE_TRAINING + train
     flip = "" if "augment.flip" in resolved.resolution.choices else _NO_FLIP
+    if recipe.task.has_masks:  # A fixed key would outlast a change of `data.fit`.
+        flip = flip.replace("flip:", "# flip:")
     return f"""# {len(dataset):,} samples. Any key can also be set on the command line, as in train.epochs=3.
 # {SCHEMA}, beside this file, lets an editor complete and check the keys.
 # Keys that are commented out are chosen when the run starts, to suit model.name. Set one to fix it.{estimate}

@@ -105,7 +105,8 @@ class Segmentation(Task):
         if len(masks.masking.marked) == 1 and given.get("augment", {}).get("flip", "both") == "both":
             yield Choice("augment.flip", "both", "With one class, mirroring can't turn a left one into a right one.")
             shapes = [size, *(stage.image_size for stage in recipe.stages if stage.image_size)]
-            if all(height == width for height, width in shapes):
+            flips_throughout = all(stage.augment.get("flip", "both") == "both" for stage in recipe.stages)
+            if flips_throughout and all(height == width for height, width in shapes):
                 yield Choice("augment.quarter_turns", True, "With the flips, a square tile has eight orientations.")
 
     def check(self, truth: np.ndarray, settings: TaskSection) -> None:
