@@ -21,7 +21,8 @@ from dualtrain.data.opening import open_sources
 from dualtrain.data.path_columns import path_columns
 from dualtrain.data.pseudo_labels import PseudoLabels
 from dualtrain.data.roles import role_in, role_of
-from dualtrain.data.source import ImageSource, IndexedSource
+from dualtrain.data.slide_tiles import SlideTiles
+from dualtrain.data.source import IndexedSource
 from dualtrain.data.tables.cells import Columns
 from dualtrain.data.tables.joining import join_table
 from dualtrain.data.tables.table import read_table
@@ -139,7 +140,7 @@ class Dataset:
         return self._of_kept(_view_counts(self.sources))
 
     @property
-    def view_sources(self) -> list[ImageSource]:
+    def view_sources(self) -> list[SlideTiles | IndexedSource]:
         """For each source, what its views are read from."""
         return [source.tiles or source for source in self.sources]
 
