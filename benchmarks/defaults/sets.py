@@ -13,10 +13,10 @@ Labelled = list[tuple[Path, str]]
 
 @dataclass(frozen=True)
 class Scale:
-    side: int = 96
+    side: int = 128
     """The images' longer side."""
-    train: int = 128
-    test: int = 200
+    train: int = 600
+    test: int = 400
 
     def __str__(self) -> str:
         return f"{self.train}-{self.test}-{self.side}px"
