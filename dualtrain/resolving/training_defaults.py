@@ -86,6 +86,8 @@ def input_size(recipe: Recipe, sizes: np.ndarray, longest: int) -> tuple[int, in
 
 def choose_batch(draft: Draft, dataset: Dataset) -> None:
     """Fine-tuning on few samples gains from more steps, and so from smaller batches."""
+    if not draft.leaves_out("train.batch_size"):
+        return
     epoch = epoch_rows(draft.recipe, dataset.masks, np.arange(len(dataset)))
     samples, norm_batch = round(len(epoch) * draft.recipe.data.fraction), draft.recipe.train.norm_batch
     if draft.recipe.data.fit == "tile":  # Each has thousands of labelled pixels.
@@ -101,7 +103,7 @@ def choose_batch(draft: Draft, dataset: Dataset) -> None:
     smallest = max([2, *(each for each in norm_batches if each != "auto")])
     while size > max(trained, smallest):
         size, reason = size // 2, f"Only about {int(trained)} {what} are left for training."
-    if draft.leaves_out("train.batch_size") and (norm_batch == "auto" or size % norm_batch == 0):
+    if norm_batch == "auto" or size % norm_batch == 0:
         draft.choose("train.batch_size", size, reason)
 
 
