@@ -8,7 +8,11 @@ from dualtrain.recipe.schema import Recipe
 
 
 def schema_text() -> str:
-    return json.dumps(Recipe.model_json_schema(), indent=1) + "\n"
+    schema = Recipe.model_json_schema()
+    for name, section in schema["properties"].items():
+        if "$ref" in section and name not in schema["required"]:  # YAML reads one that holds only comments as null.
+            section["anyOf"] = [{"$ref": section.pop("$ref")}, {"type": "null"}]
+    return json.dumps(schema, indent=1) + "\n"
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ _SLIDE_MODEL = """
   view_pool: gated_attention  # A few of a slide's tiles may hold the answer."""
 _SLIDE_TRAINING = """
   freeze: backbone  # Each tile's features are computed once, and all epochs and folds train on those."""
-_NO_FLIP = "\n  flip: none  # `horizontal` if a mirror image has the same label, and `both` if there is no up either."
+_FLIP_HINT = "\n  # Images are not mirrored. If that keeps their labels, set `flip: horizontal`, or `flip: both`."
 
 
 def init(
@@ -98,9 +98,7 @@ def _from_data(address: str, label: str | None, hours: float | None, target: str
     )
     if of_slides:
         model, train = _SLIDE_MODEL + model, _SLIDE_TRAINING + train
-    flip = "" if "augment.flip" in resolved.resolution.choices else _NO_FLIP
-    if recipe.task.has_masks:  # A fixed key would outlast a change of `data.fit`.
-        flip = flip.replace("flip:", "# flip:")
+    flip = "" if "augment.flip" in resolved.resolution.choices else _FLIP_HINT
     return f"""# {len(dataset):,} samples. Any key can also be set on the command line, as in train.epochs=3.
 # {SCHEMA}, beside this file, lets an editor complete and check the keys.
 # Keys that are commented out are chosen when the run starts, to suit model.name. Set one to fix it.{estimate}
