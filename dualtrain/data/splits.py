@@ -53,7 +53,7 @@ def split(
     units = np.arange(len(strata)) if validation is None else fold_units(dataset, validation, rules)
     folds, held_out = np.full(len(strata), -1), np.zeros(len(strata), bool)
     if validation is not None and validation.column is not None:
-        folds[eligible], chosen = _by_column(dataset, validation, eligible)
+        folds[eligible], chosen = folds_by_column(dataset, validation, eligible)
         held_out = folds == chosen
     elif validation is not None:
         folds[eligible] = _by_folds(validation, strata[eligible], units[eligible], rules.open_set)
@@ -120,7 +120,8 @@ def _as_ancestors_did(
     return held_out
 
 
-def _by_column(dataset: Dataset, validation: Validation, eligible: np.ndarray) -> tuple[np.ndarray, int]:
+def folds_by_column(dataset: Dataset, validation: Validation, eligible: np.ndarray) -> tuple[np.ndarray, int]:
+    """The fold of each of the `eligible` rows, and the fold that is held out."""
     values, codes = categories(dataset.column(validation.column or "").take(eligible))
     if validation.value == "" and (codes < 0).any():
         return np.where(codes < 0, len(values), codes), len(values)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
+from dualtrain.data.splits import folds_by_column
 from dualtrain.data.tables.cells import categories
 from dualtrain.loading.tiles import epoch_rows
 from dualtrain.plugins import registered
@@ -114,11 +115,12 @@ def _trained_share(recipe: Recipe, dataset: Dataset, epoch: np.ndarray) -> float
         return 1
     if validation.column is None:
         return 1 - 1 / (validation.folds or DEFAULT_FOLDS)
-    values, codes = categories(dataset.column(validation.column))
-    held_out = codes[epoch[~dataset.training_only[epoch]]]
-    if validation.value in values:
-        held_out = held_out[held_out == values.index(validation.value)]
-    return float(1 - np.bincount(held_out[held_out >= 0]).max(initial=0) / len(epoch))
+    if validation.value is None:  # The column numbers the folds.
+        folds = categories(dataset.column(validation.column))[1][epoch[~dataset.training_only[epoch]]]
+        return float(1 - np.bincount(folds[folds >= 0]).max(initial=0) / len(epoch))
+    eligible = np.flatnonzero(~dataset.training_only)
+    folds, held_out = folds_by_column(dataset, validation, eligible)
+    return float(1 - np.isin(epoch, eligible[folds == held_out]).mean())
 
 
 def choose_fine_tuning(draft: Draft) -> None:

@@ -105,6 +105,13 @@ def test_the_chosen_batch_shrinks_only_to_what_the_training_samples_fill(bare, k
     assert (len(job.labels.training), job.recipe.train.batch_size) == (trained, batch_size)
 
 
+@pytest.mark.parametrize(("cells", "value"), [(["val", "Val", "valid"], "val"), ([""], "")])
+def test_the_chosen_batch_counts_other_spellings_and_blank_cells_as_held_out(bare, cells, value):
+    split = (["train"] * 3 + cells * COUNT)[:COUNT]
+    job = Job.of_data(bare({"data.validation": {"column": "split", "value": value}}, label="ab", split=split))
+    assert (len(job.labels.training), job.recipe.train.batch_size) == (3, 2)
+
+
 def test_the_chosen_batch_stays_a_multiple_of_the_norm_batch(bare):
     recipe = bare({"train.norm_batch": 4}, label="ab", split=["train"] * 3 + ["val"] * (COUNT - 3))
     assert resolve(recipe).recipe.train.batch_size == 4
