@@ -1,6 +1,6 @@
 """A recipe checked against its data and its model, before any device is touched."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -118,7 +118,11 @@ class Job:
         recipe = self.recipe
         idle = [*ineffective_keys(recipe), *ineffective_for_data(recipe, self.dataset, self.labels)]
         idle += [*ineffective_for_model(recipe, self.phase_models), *ineffective_for_schedule(recipe, self.schedule)]
-        yield from (f"Note: {note}" for note in idle)
+        return self.as_notes(idle)
+
+    def as_notes(self, ineffective: Iterable[str]) -> Iterator[str]:
+        """Each sentence starts with its key. A key that the resolver chose is no mistake of the user's."""
+        return (f"Note: {each}" for each in ineffective if each.split()[0] not in self.resolved.resolution.choices)
 
     @cached_property
     def intent(self) -> Intent:

@@ -119,13 +119,8 @@ def _write_results(folder: RunFolder, job: Job, loop: Loop, summary: dict[str, A
     if reason is None:
         if job.recipe.run.drop_checkpoints:
             drop_checkpoints(folder)
-        tell(
-            _warnings(loop),
-            (
-                f"Note: {note}"
-                for note in ineffective_in_the_end(job.recipe, loop.state.progress, summary["total_steps"])
-            ),
-        )
+        ineffective = ineffective_in_the_end(job.recipe, loop.state.progress, summary["total_steps"])
+        tell(_warnings(loop), job.as_notes(ineffective))
         if loop.validation and loop.validation.held_out is not None:
             say(
                 f"Validation, with the choice of the best epoch cross-fitted: {format_metrics(loop.validation.metrics)}"

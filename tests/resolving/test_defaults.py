@@ -117,6 +117,14 @@ def test_the_chosen_batch_stays_a_multiple_of_the_norm_batch(bare):
     assert resolve(recipe).recipe.train.batch_size == 4
 
 
+@pytest.mark.parametrize("given", [{}, {"train.warmup_epochs": 0.5}])
+def test_only_a_key_that_the_user_set_is_noted_as_having_no_effect(bare, given):
+    keys = {"model": {"name": "test_resnet", "pretrained": True}, "train.batch_size": 128, "train.image_size": 32}
+    job = Job.prepare(resolve(bare(keys | given, label="ab")), ())
+    assert job.recipe.train.warmup_epochs == 0.5
+    assert any("train.warmup_epochs" in note for note in job.notes()) == bool(given)
+
+
 def test_ids_that_are_named_after_their_split_are_not_the_split(bare):
     roles = ["train", "train", "val", "test"]
     recipe = bare(subject=[f"{roles[row % 4]}_{row}" for row in range(40)], split=roles)
