@@ -27,22 +27,25 @@ def train(shards, run, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("model", "size", "memory"),
+    ("model", "size", "memory", "compiled"),
     [
-        ("efficientnet_b2", 1024, "auto"),
-        ("efficientnet_b2", 1024, "4.7GB"),
-        ("efficientnet_b2", 1024, "1.6GB"),
-        ("resnet50", 512, "auto"),
-        ("resnet50", 1024, "6GB"),
-        ("convnext_tiny", 1024, "14GB"),
-        ("convnext_tiny", 1024, "2GB"),
-        ("vit_small_patch16_224", 512, "auto"),
+        ("efficientnet_b2", 1024, "auto", False),
+        ("efficientnet_b2", 1024, "4.7GB", False),
+        ("efficientnet_b2", 1024, "1.6GB", False),
+        ("efficientnet_b2", 1024, "min", False),
+        ("resnet50", 512, "auto", False),
+        ("resnet50", 1024, "6GB", False),
+        ("convnext_tiny", 1024, "14GB", False),
+        ("convnext_tiny", 1024, "2GB", False),
+        ("convnext_tiny", 1024, "14GB", True),
+        ("vit_small_patch16_224", 512, "auto", False),
     ],
 )
 def test_the_prediction_is_within_a_tenth_of_the_peak_and_not_under_it(
-    large_shards, tmp_path, capfd, record_property, model, size, memory
+    large_shards, tmp_path, capfd, record_property, model, size, memory, compiled
 ):
     overrides = f"model.name={model}", f"train.image_size={size}", f"hardware.memory={memory}"
+    overrides += (f"hardware.compile={compiled}",)
     plan, summary = train(large_shards, tmp_path / "run", *overrides)
     peak = summary["peak_device_bytes"]
     figures = plan["tensor_bytes"], plan["predicted_bytes"], peak, torch.cuda.max_memory_reserved()

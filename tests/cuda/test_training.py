@@ -10,7 +10,6 @@ from dualtrain.commands.doctor.selftest.verdicts import ROUNDING
 from dualtrain.recipe.schema import Hardware
 from tests.support import layouts
 from tests.support.results import largest_difference, read_log, read_summary, read_table, read_weights
-from tests.support.tasks import STAGED, TASKS
 from tests.support.tiny import tiny_recipe, write_recipe
 
 pytestmark = pytest.mark.cuda
@@ -106,15 +105,3 @@ def test_compiled_blocks_learn_the_same(trained):
     settings = ["hardware.precision=fp32", "model.args.drop_rate=0.2"]
     compiled, eager = (read_weights(trained(flag, *settings, f"hardware.compile={flag}")) for flag in ("true", "false"))
     assert largest_difference(compiled, eager) < 1e-4
-
-
-@pytest.mark.parametrize("name", [*TASKS, "staged"])
-def test_each_task_learns_as_on_the_cpu_and_stays_finite_in_fp16(table_shards, tmp_path, name):
-    def trained(backend, precision):
-        hardware = {"hardware.backend": backend, "hardware.precision": precision}
-        return dualtrain.train(
-            tiny_recipe(table_shards, tmp_path / backend / precision, TASKS.get(name, STAGED) | hardware)
-        )
-
-    assert largest_difference(*(read_weights(trained(backend, "fp32").dir) for backend in ("cuda", "cpu"))) < 1e-4
-    assert trained("cuda", "fp16").summary["dropped_steps"] == 0

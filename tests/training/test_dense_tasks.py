@@ -6,37 +6,18 @@ import shutil
 import pytest
 
 import dualtrain
-from tests.support.masks import mask_recipe, pack_scenes
-from tests.support.own_tasks import PLUGINS, own_recipe, pack_pictures
+from tests.support.dense_tasks import EXAMPLES, dense_recipes
+from tests.support.own_tasks import PLUGINS
 from tests.support.results import largest_difference, read_summary, read_weights
 from tests.support.scenarios import observations, train_all
 
 pytest.importorskip("segmentation_models_pytorch")
 pytestmark = pytest.mark.slow
-SHORT = {"train.optimizer": "sgd", "train.batch_size": 16, "train.norm_batch": 16}
-OWN = {"train.optimizer": "sgd", "train.batch_size": 16, "train.norm_batch": 4, "train.image_size": 32}
-EXAMPLES = ("boxes", "distillation", "pretraining")
 
 
 @pytest.fixture(scope="module")
 def recipes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alone")
-    scenes, pictures = pack_scenes(folder / "scenes"), pack_pictures(folder / "pictures")
-    tiny = {"model.name": "tiny_norm_net"}
-    teacher = dualtrain.train(own_recipe("multiclass", pictures, folder / "teacher", tiny)).dir
-    of_masks = {"unet": SHORT, "fpn": SHORT | {"model.decoder": "fpn", "data.fit": "pad", "augment.rotate": 20}}
-    own = {
-        "boxes": {
-            "data.label": "boxes",
-            "task.args.width": 8,
-            "augment": {"flip": "both", "rotate": 10, "crop_scale": [0.7, 1]},
-        },
-        "distillation": tiny | {"task.args.teacher": str(teacher), "model.init_from": str(teacher), "augment.mixup": 1},
-        "pretraining": {"task.args.square": 8},
-    }
-    found = {name: mask_recipe(scenes, folder / name, keys) for name, keys in of_masks.items()}
-    found |= {name: own_recipe(name, pictures, folder / name, OWN | keys) for name, keys in own.items()}
-    return {name: dualtrain.load_recipe(each.model_dump(mode="json")) for name, each in found.items()}
+    return dense_recipes(tmp_path_factory.mktemp("alone"))
 
 
 @pytest.mark.parametrize("layout", ["ranks", pytest.param("xla", marks=pytest.mark.xla)])
