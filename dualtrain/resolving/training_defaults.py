@@ -53,7 +53,7 @@ _SMALL_WEIGHTS = Family("a small network with small weights, which a higher rate
 _WITH_BATCHNORM = Family("a convolutional network with BatchNorm", lr=5e-4, head_lr=5e-3)
 _WITHOUT_BATCHNORM = Family("a network without BatchNorm or attention", lr=1e-4, head_lr=2e-3)
 _TRANSFORMER = Family("a transformer", lr=5e-5, head_lr=2e-3)
-_DINO = Family("a transformer from DINO, whose features a higher rate destroys", lr=1e-5, head_lr=2e-3)
+_DINO = Family("a transformer from DINO, whose features a higher rate destroys", lr=5e-6, head_lr=2e-3)
 
 
 def choose_input(draft: Draft, dataset: Dataset) -> None:
