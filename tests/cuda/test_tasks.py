@@ -1,11 +1,10 @@
 """Each kind of task and input, against the CPU."""
 
-import numpy as np
 import pytest
 
 import dualtrain
 from tests.support.dense_tasks import EXAMPLES, dense_recipes
-from tests.support.instruments import write_set
+from tests.support.instruments import stack_of_slices, write_set
 from tests.support.own_tasks import PLUGINS
 from tests.support.results import largest_difference, read_weights
 from tests.support.tasks import STAGED, TASKS
@@ -43,10 +42,7 @@ def test_segmentation_and_the_tasks_in_examples(dense, tmp_path, name):
 
 @pytest.fixture(scope="module")
 def scans(tmp_path_factory):
-    def slices(folder, index, random):
-        np.save(folder / f"{index}.npy", random.integers(0, 256, (1 + index % 11, 16, 16, 2), dtype=np.uint8))
-
-    table = write_set(tmp_path_factory.mktemp("scans"), slices, 48)
+    table = write_set(tmp_path_factory.mktemp("scans"), stack_of_slices, 48)
     return dualtrain.pack(table, table.parent / "shards", frames=True).path
 
 

@@ -32,6 +32,13 @@ def lowest_4_bits(folder, index, random):
 HIDDEN = {each.__name__: each for each in (band_5_of_6, fourth_channel, lowest_4_bits)}
 
 
+def stack_of_slices(folder, index, random):
+    np.save(
+        folder / f"{index}.npy",
+        random.integers(0, 200, (1 + index % 11, 16, 16, 2), dtype=np.uint8) + np.uint8(50 * (index % 2)),
+    )
+
+
 def write_set(folder, write, count=96):
     """Returns the table. A sample's label is its number's last bit, and the last third is for validation."""
     (folder / "images").mkdir(parents=True)

@@ -22,6 +22,7 @@ from tests.support.instruments import (
     band_5_of_6,
     marked_tile,
     one_tile_of_50,
+    stack_of_slices,
     write_labelled_stacks,
     write_set,
 )
@@ -32,13 +33,6 @@ from tests.support.tiny import tiny_recipe
 
 BINARY = {"task.kind": "binary", "train.epochs": 5, "train.norm_batch": 8}
 BAG = {"data.views": {"count": 4, "pick": "random"}, "train.batch_size": 8, "train.epochs": 1}
-
-
-def stack_of_slices(folder, index, random):
-    np.save(
-        folder / f"{index}.npy",
-        random.integers(0, 200, (1 + index % 11, 16, 16, 2), dtype=np.uint8) + np.uint8(50 * (index % 2)),
-    )
 
 
 @pytest.fixture(scope="module")
