@@ -1,6 +1,8 @@
 """Masks as people have them all reach the shards as the same classes."""
 
 import json
+import re
+import shutil
 
 import numpy as np
 import pytest
@@ -52,6 +54,37 @@ def test_black_and_white_with_jpegs_grey_edges(tmp_path, name):
     masking, masks = packed(tmp_path)
     assert masking.classes == ("background", "foreground")
     assert np.array_equal(np.concatenate(masks), np.greater(truth, 0))
+
+
+@pytest.mark.parametrize(
+    ("levels", "name"),
+    [
+        (np.uint8([255, 0, 0]), "{}.png"),
+        (np.uint8([255, 0, 0]), "{}.jpg"),
+        (np.uint16([65535, 0, 0]), "{}.tif"),
+        (np.uint8([[255, 255, 255], [0, 0, 0], [255, 0, 0]]), "{}.png"),
+    ],
+)
+def test_black_on_white_is_asked_about_and_either_answer_works(tmp_path, levels, name):
+    truth = np.array(write_scenes(tmp_path, draw=lambda mask: Image.fromarray(levels[mask]), name=name))
+    with pytest.raises(dualtrain.UserError, match="black may mark the objects") as refusal:
+        packed(tmp_path)
+    black_objects, white_objects = re.findall(r"--mask-classes '(.*?)'", str(refusal.value))
+    assert np.array_equal(np.concatenate(packed(tmp_path, mask_classes=black_objects)[1]) > 0, truth > 0)
+    shutil.rmtree(tmp_path / "shards")
+    assert np.array_equal(np.concatenate(packed(tmp_path, mask_classes=white_objects)[1]) == 1, truth == 0)
+
+
+def test_folders_of_classes_that_are_black_on_white(tmp_path):
+    truth = write_scenes(tmp_path, draw=None)
+    for number, name in enumerate(("box", "spot"), 1):
+        (tmp_path / "masks" / name).mkdir()
+        for index, mask in enumerate(truth):
+            Image.fromarray(mask != number).save(tmp_path / "masks" / name / f"{index:02d}.png")
+    with pytest.raises(dualtrain.UserError, match="black may mark the objects"):
+        packed(tmp_path)
+    masking, masks = packed(tmp_path, mask_classes="0=object,255=background")
+    assert masking.classes == ("background", "box", "spot") and np.array_equal(np.concatenate(masks), truth)
 
 
 def test_masks_in_matplotlibs_default_colours_have_a_background(tmp_path):

@@ -35,13 +35,16 @@ class Tally:
     pixels: Counter[int]
     flat: Counter[int]
     """The pixels that equal their neighbours to the right and below. A soft edge has few."""
+    border: Counter[int]
+    """The pixels of the outermost rows and columns."""
     lossy: bool
 
     @classmethod
     def of(cls, values: np.ndarray, lossy: bool) -> "Tally":
         inner = values[:-1, :-1]
         flat = inner[(inner == values[1:, :-1]) & (inner == values[:-1, 1:])]
-        return cls(_counted(values), _counted(flat), lossy)
+        border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
+        return cls(_counted(values), _counted(flat), _counted(border), lossy)
 
 
 @dataclass(frozen=True)
@@ -95,10 +98,12 @@ def parse_classes(text: str) -> dict[int, str]:
 
 def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object) -> Legend:
     """Find the classes in all masks' values, or check the `given` ones against them."""
-    pixels, flat, lossy, mixes_1_and_255 = Counter[int](), Counter[int](), False, False
+    pixels, flat, border = Counter[int](), Counter[int](), Counter[int]()
+    lossy = mixes_1_and_255 = False
     for tally in tallies:
         pixels.update(tally.pixels)
         flat.update(tally.flat)
+        border.update(tally.border)
         lossy, mixes_1_and_255 = lossy or tally.lossy, mixes_1_and_255 or {1, _WHITE} <= tally.pixels.keys()
     if given and _ANY in given and not lossy:
         return Legend(given)
@@ -136,7 +141,25 @@ def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object
         return Legend({_WHITE if each == _ANY else each: name for each, name in given.items()}, snaps or lossy)
     if len(solid) < 2:
         raise UserError(f"Every mask in {where} is all {text_of(solid[0])}, so there is nothing to learn.")
-    return Legend(_named(solid, are_indices, mixes_1_and_255), snaps)
+    legend = Legend(_named(solid, are_indices, mixes_1_and_255), snaps)
+    _refuse_black_on_white(legend, border, where)
+    return legend
+
+
+def _refuse_black_on_white(legend: Legend, border: Counter[int], where: object) -> None:
+    """White along most of the masks' borders may be their background, and would then get a flattering Dice score."""
+    greys = [value for value, name in legend.classes.items() if value < COLOUR and name != "ignore"]
+    black, white = min(greys, default=0), max(greys, default=0)
+    if white <= _WHITE - _NEAR or legend.classes[black] != BACKGROUND or legend.classes[white] == BACKGROUND:
+        return
+    share = sum(count for value, count in border.items() if abs(value - white) <= _NEAR) / border.total()
+    if share > 0.5:
+        others = "".join(f",{text_of(each)}=NAME" for each in legend.classes if each not in (black, white))
+        raise UserError(
+            f"The masks in {where} are white along {share:.0%} of their borders, so black may mark the objects. If it "
+            f"does, give --mask-classes '{black}=object,{white}=background{others}'. If black is the background, give "
+            f"--mask-classes '{black}=background,{white}=object{others}'."
+        )
 
 
 def _named(values: list[int], are_indices: bool, mixes_1_and_255: bool) -> dict[int, str]:

@@ -97,10 +97,13 @@ def file_masks(files: list[Path | None], where: object, given: dict[int, str] | 
 
 
 def class_folders(
-    by_class: dict[str, list[Path | None]], size_of: Callable[[int], Size | None], workers: int
+    by_class: dict[str, list[Path | None]],
+    given: dict[int, str] | None,
+    size_of: Callable[[int], Size | None],
+    workers: int,
 ) -> MaskSource:
     """A folder of yes-or-no masks for each class. An image that lacks one has none of that class."""
-    legends = {name: _legend(files, name, None, workers) for name, files in by_class.items()}
+    legends = {name: _legend(files, name, given, workers) for name, files in by_class.items()}
     for name, legend in legends.items():
         if len(legend.masking.classes) != 2 or legend.masking.classes[0] != BACKGROUND:
             raise UserError(f"The masks in the folder {name} hold {quoted(legend.masking.values)}, and not yes or no.")

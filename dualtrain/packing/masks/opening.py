@@ -145,12 +145,12 @@ def _opened(samples: Samples, options: MaskOptions, workers: int) -> MaskSource:
         return run_length_masks(read_table(place), samples, size_of, options.run_order)
     if is_of_shapes:
         return geojson_masks(paired(samples, place, shapes, options.ending), samples, size_of)
-    if (folders := _class_folders(samples, pictures, options.ending)) and not options.classes:
+    given = parse_classes(options.classes) if options.classes else None
+    if folders := _class_folders(samples, pictures, options.ending):
         own = {name: [each for each in pictures if each.startswith(f"{name}/")] for name in folders}
         return class_folders(
-            {name: paired(samples, place, own[name], options.ending) for name in folders}, size_of, workers
+            {name: paired(samples, place, own[name], options.ending) for name in folders}, given, size_of, workers
         )
-    given = parse_classes(options.classes) if options.classes else None
     return file_masks(paired(samples, place, pictures, options.ending), place, given, workers)
 
 
