@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from dualtrain.data.dataset import Dataset
-from dualtrain.data.splits import folds_by_column
+from dualtrain.data.splits import fold_units, folds_by_column
 from dualtrain.data.tables.cells import categories
 from dualtrain.loading.tiles import epoch_rows
 from dualtrain.plugins import registered
 from dualtrain.recipe.schema import DEFAULT_FOLDS, Model, Recipe
 from dualtrain.resolving.draft import Draft
 from dualtrain.tasks.kinds import task_type
+from dualtrain.tasks.labels import split_rules
 
 BACKBONE = "convnext_tiny.fb_in22k_ft_in1k"
 """The model that `init` writes."""
@@ -103,7 +104,7 @@ def choose_batch(draft: Draft, dataset: Dataset) -> None:
     norm_batches = [stage.train.norm_batch for stage in draft.recipe.stage_recipes()]
     smallest = max([2, *(each for each in norm_batches if each != "auto")])
     while size > max(trained, smallest):
-        size, reason = size // 2, f"Only about {int(trained)} {what} are left for training."
+        size, reason = size // 2, f"As few as {int(trained)} {what} may be left for training."
     if norm_batch == "auto" or size % norm_batch == 0:
         draft.choose("train.batch_size", size, reason)
 
@@ -113,8 +114,11 @@ def _trained_share(recipe: Recipe, dataset: Dataset, epoch: np.ndarray) -> float
     validation = recipe.data.validation
     if validation is None:
         return 1
-    if validation.column is None:
-        return 1 - 1 / (validation.folds or DEFAULT_FOLDS)
+    if validation.column is None:  # One fold takes the largest group whole, and perhaps its share of the others.
+        units = fold_units(dataset, validation, split_rules(recipe.task))[epoch[~dataset.training_only[epoch]]]
+        largest = np.unique(units, return_counts=True)[1].max(initial=1)
+        others = len(epoch) - largest
+        return float(min(others, (others + 1) * (1 - 1 / (validation.folds or DEFAULT_FOLDS))) / len(epoch))
     if validation.value is None:  # The column numbers the folds.
         folds = categories(dataset.column(validation.column))[1][epoch[~dataset.training_only[epoch]]]
         return float(1 - np.bincount(folds[folds >= 0]).max(initial=0) / len(epoch))

@@ -112,6 +112,17 @@ def test_the_chosen_batch_counts_other_spellings_and_blank_cells_as_held_out(bar
     assert (len(job.labels.training), job.recipe.train.batch_size) == (3, 2)
 
 
+@pytest.mark.parametrize("others", [["b"] * 3, ["b", "b", "c", "c", "d", "e"]])
+def test_the_chosen_batch_fits_when_one_patient_has_most_samples(bare, others):
+    patients = others + ["a"] * (COUNT - len(others))
+    folds = [
+        Job.of_data(bare({"data.validation.fold": fold}, label="ab", patient=patients))
+        for fold in range(len(set(patients)))
+    ]
+    assert min(len(job.labels.training) for job in folds) == len(others)
+    assert {job.recipe.train.batch_size for job in folds} == {2 if len(others) == 3 else 4}
+
+
 def test_the_chosen_batch_stays_a_multiple_of_the_norm_batch(bare):
     recipe = bare({"train.norm_batch": 4}, label="ab", split=["train"] * 3 + ["val"] * (COUNT - 3))
     assert resolve(recipe).recipe.train.batch_size == 4
