@@ -26,6 +26,8 @@ _NEAR = 48
 _MOST_CLASSES = 200
 _MOST_BLENDED = 32
 """With more classes than this, nearly any colour is a blend of two."""
+_MOST_WHITE_BORDER = 2 / 3
+"""Tiles of land and water are white along about half of their borders, and neither colour flatters their score."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ def _refuse_black_on_white(legend: Legend, border: Counter[int], where: object) 
     if white <= _WHITE - _NEAR or legend.classes[black] != BACKGROUND or legend.classes[white] == BACKGROUND:
         return
     share = sum(count for value, count in border.items() if abs(value - white) <= _NEAR) / border.total()
-    if share > 0.5:
+    if share > _MOST_WHITE_BORDER:
         others = "".join(f",{text_of(each)}=NAME" for each in legend.classes if each not in (black, white))
         raise UserError(
             f"The masks in {where} are white along {share:.0%} of their borders, so black may mark the objects. If it "
