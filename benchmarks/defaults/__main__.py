@@ -1,4 +1,4 @@
-"""The errors of the default recipe on five public sets, beside those of release 0.1.0 and of fastai's `fine_tune`.
+"""The errors of the default recipe on six public sets, beside those of release 0.1.0 and of fastai's `fine_tune`.
 
     python -m benchmarks.defaults REPOSITORIES WORK [PART ...] --release CHECKOUT
 

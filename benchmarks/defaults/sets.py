@@ -1,4 +1,4 @@
-"""Five public data sets, each cut down to a few hundred small images."""
+"""Six public data sets, each cut down to a few hundred small images."""
 
 import csv
 import random
@@ -40,6 +40,13 @@ def _leaves(root: Path) -> tuple[Labelled, Labelled]:
     return _by_folder(symptoms / "train"), _by_folder(symptoms / "val", symptoms / "test")
 
 
+def _stress(root: Path) -> tuple[Labelled, Labelled]:
+    folder = root / "classification/dataset"
+    with (folder / "dataset.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    return _halves([(folder / f"leaf/{row['id']}.jpg", f"stress-{row['predominant_stress']}") for row in rows])
+
+
 def _blood(root: Path) -> tuple[Labelled, Labelled]:
     """Without the four basophils."""
     images = []
@@ -60,6 +67,7 @@ class PublicSet:
 SETS = {
     "clothing": PublicSet("alexeygrigorev/clothing-dataset-small", _clothing),
     "leaves": PublicSet("esgario/lara2018", _leaves),
+    "stress": PublicSet("esgario/lara2018", _stress),
     "aerial": PublicSet("palewithout/RSSCN7", lambda root: _halves(_by_folder(root))),
     "mri": PublicSet(
         "SartajBhuvaji/Brain-Tumor-Classification-DataSet", lambda root: _halves(_by_folder(root / "Training"))
