@@ -13,6 +13,7 @@ import dualtrain
 from dualtrain.data.shards import ShardSet
 from dualtrain.images import rasters
 from dualtrain.images.rasters import Rectangle
+from dualtrain.packing.masks import files
 from tests.support.masks import decoded_by_pycocotools, scene, write_scenes
 from tests.support.tables import write_table
 
@@ -75,12 +76,65 @@ def test_black_on_white_is_asked_about_and_either_answer_works(tmp_path, levels,
     assert np.array_equal(np.concatenate(packed(tmp_path, mask_classes=white_objects)[1]) == 1, truth == 0)
 
 
+def test_grey_objects_on_white_have_a_background(tmp_path):
+    truth = write_scenes(tmp_path, draw=lambda mask: Image.fromarray(np.uint8([255, 128, 128])[mask]))
+    masking, masks = packed(tmp_path)
+    assert masking.classes == ("background", "foreground")
+    assert np.array_equal(np.concatenate(masks), np.greater(truth, 0))
+
+
+def test_masks_that_are_half_white_are_not_asked_about(tmp_path):
+    shore = np.indices((48, 72))[1] < 40
+    write_scenes(tmp_path, draw=lambda _: Image.fromarray(shore))
+    assert np.array_equal(np.concatenate(packed(tmp_path)[1]), [shore] * 4)
+
+
+def test_the_seams_of_a_large_mask_are_not_its_border(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_TALLIED_SIDE", 8)
+    filled = np.pad(np.ones((46, 70), bool), 1)
+    write_scenes(tmp_path, draw=lambda _: Image.fromarray(filled))
+    assert np.array_equal(np.concatenate(packed(tmp_path)[1]), [filled] * 4)
+
+
+@pytest.mark.parametrize("classes", ["255=background", "255=background,*=cell", "255=background,1=cell"])
+def test_classes_that_would_empty_every_mask_are_refused(tmp_path, classes):
+    write_scenes(tmp_path, draw=lambda mask: Image.fromarray(mask == 0))
+    with pytest.raises(dualtrain.UserError, match="makes all pixels"):
+        packed(tmp_path, mask_classes=classes)
+
+
+def write_class_folders(folder, **classes):
+    for name, planes in classes.items():
+        (folder / "masks" / name).mkdir()
+        for index, plane in enumerate(planes):
+            Image.fromarray(plane).save(folder / "masks" / name / f"{index:02d}.png")
+
+
+def test_folders_of_classes_of_which_one_is_black_on_white_are_refused(tmp_path):
+    truth = np.array(write_scenes(tmp_path, draw=None))
+    write_class_folders(tmp_path, box=truth == 1, spot=truth != 2)
+    with pytest.raises(dualtrain.UserError, match=r"masks of 'box' are black along"):
+        packed(tmp_path, mask_classes="0=foreground,255=background")
+
+
+def test_folders_of_classes_may_mark_with_different_values(tmp_path):
+    truth = np.array(write_scenes(tmp_path, draw=None))
+    write_class_folders(tmp_path, box=np.uint8(truth == 1), field=truth == 0)
+    masking, masks = packed(tmp_path, mask_classes="1=box,255=field")
+    assert masking.classes == ("background", "box", "field")
+    assert np.array_equal(np.concatenate(masks), np.array([2, 1, 0])[truth])
+
+
+def test_a_folder_of_the_background_is_no_class_of_its_own(tmp_path):
+    truth = np.array(write_scenes(tmp_path, draw=None))
+    write_class_folders(tmp_path, Background=truth == 0, box=truth == 1, spot=truth == 2)
+    masking, masks = packed(tmp_path)
+    assert masking.classes == ("background", "box", "spot") and np.array_equal(np.concatenate(masks), truth)
+
+
 def test_folders_of_classes_that_are_black_on_white(tmp_path):
-    truth = write_scenes(tmp_path, draw=None)
-    for number, name in enumerate(("box", "spot"), 1):
-        (tmp_path / "masks" / name).mkdir()
-        for index, mask in enumerate(truth):
-            Image.fromarray(mask != number).save(tmp_path / "masks" / name / f"{index:02d}.png")
+    truth = np.array(write_scenes(tmp_path, draw=None))
+    write_class_folders(tmp_path, box=truth != 1, spot=truth != 2)
     with pytest.raises(dualtrain.UserError, match="black may mark the objects"):
         packed(tmp_path)
     masking, masks = packed(tmp_path, mask_classes="0=object,255=background")
@@ -108,10 +162,7 @@ def test_classes_can_be_named_joined_and_ignored(tmp_path):
 
 def test_folders_of_classes_that_overlap(tmp_path):
     truth = np.array(write_scenes(tmp_path, draw=None))
-    for name, planes in (("any", truth > 0), ("red", truth == 1)):
-        (tmp_path / "masks" / name).mkdir()
-        for index, plane in enumerate(planes):
-            Image.fromarray(plane).save(tmp_path / "masks" / name / f"{index:02d}.png")
+    write_class_folders(tmp_path, any=truth > 0, red=truth == 1)
     masking, masks = packed(tmp_path)
     assert masking.overlapping and masking.classes == ("any", "red")
     assert np.array_equal(masks, np.stack([truth > 0, truth == 1], 1))

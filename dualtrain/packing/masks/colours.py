@@ -13,7 +13,8 @@ import numpy as np
 
 from dualtrain.errors import UserError, quoted
 from dualtrain.images.masks import BACKGROUND, IGNORE, Masking
-from dualtrain.packing.masks.source import FOREGROUND
+from dualtrain.images.rasters import Rectangle
+from dualtrain.packing.masks.source import FOREGROUND, Size
 
 COLOUR = 1 << 24
 _WHITE, _ANY = 255, -1
@@ -26,26 +27,31 @@ _NEAR = 48
 _MOST_CLASSES = 200
 _MOST_BLENDED = 32
 """With more classes than this, nearly any colour is a blend of two."""
-_MOST_WHITE_BORDER = 2 / 3
-"""Tiles of land and water are white along about half of their borders, and neither colour flatters their score."""
+_BACKGROUND_BORDER = 2 / 3
+"""A colour along more than this share of the masks' borders looks like their background.
+
+Tiles of land and water are white along about half of them. Either colour may then be the background.
+"""
 
 
 @dataclass(frozen=True)
 class Tally:
-    """The values of one mask file."""
+    """The values of one mask file, or of a rectangle of a large one."""
 
     pixels: Counter[int]
     flat: Counter[int]
     """The pixels that equal their neighbours to the right and below. A soft edge has few."""
     border: Counter[int]
-    """The pixels of the outermost rows and columns."""
+    """The pixels of the mask's outermost rows and columns."""
     lossy: bool
 
     @classmethod
-    def of(cls, values: np.ndarray, lossy: bool) -> "Tally":
+    def of(cls, values: np.ndarray, lossy: bool, rectangle: Rectangle, size: Size) -> "Tally":
         inner = values[:-1, :-1]
         flat = inner[(inner == values[1:, :-1]) & (inner == values[:-1, 1:])]
-        border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
+        rows = [row - rectangle.top for row in (0, size[0] - 1) if 0 <= row - rectangle.top < rectangle.height]
+        columns = [each - rectangle.left for each in (0, size[1] - 1) if 0 <= each - rectangle.left < rectangle.width]
+        border = np.concatenate([values[rows], values[:, columns]], axis=None)
         return cls(_counted(values), _counted(flat), _counted(border), lossy)
 
 
@@ -53,6 +59,8 @@ class Tally:
 class Legend:
     classes: dict[int, str]
     """By value. `ignore` is a name too, and _ANY stands for all other values."""
+    border: Counter[int]
+    """The values along all masks' borders."""
     snaps: bool = False
     """Whether any other value counts as the nearest of these."""
 
@@ -108,7 +116,7 @@ def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object
         border.update(tally.border)
         lossy, mixes_1_and_255 = lossy or tally.lossy, mixes_1_and_255 or {1, _WHITE} <= tally.pixels.keys()
     if given and _ANY in given and not lossy:
-        return Legend(given)
+        return _checked(Legend(given, border), pixels, where)
     are_indices = all(value <= _LARGEST_INDEX or value == _WHITE for value in pixels)
     if lossy and max(pixels) < _NEAR:
         raise UserError(f"The masks in {where} are JPEGs of small numbers, which JPEG has blurred. Save them as PNG.")
@@ -140,35 +148,62 @@ def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object
             raise UserError(
                 f"The masks in {where} also hold {quoted(map(text_of, unnamed))}. Name all in --mask-classes."
             )
-        return Legend({_WHITE if each == _ANY else each: name for each, name in given.items()}, snaps or lossy)
+        named = {_WHITE if each == _ANY else each: name for each, name in given.items()}
+        return _checked(Legend(named, border, snaps or lossy), pixels, where)
     if len(solid) < 2:
         raise UserError(f"Every mask in {where} is all {text_of(solid[0])}, so there is nothing to learn.")
-    legend = Legend(_named(solid, are_indices, mixes_1_and_255), snaps)
-    _refuse_black_on_white(legend, border, where)
+    return Legend(_named(solid, are_indices, mixes_1_and_255, border), border, snaps)
+
+
+def _checked(legend: Legend, pixels: Counter[int], where: object) -> Legend:
+    """Refuse given classes that make both black and white the background, and leave nothing else."""
+    values = np.array(list(pixels))
+    has_black_and_white = values.min() < _NEAR and values.max() > _WHITE - _NEAR
+    if has_black_and_white and legend.masking.classes[:1] == (BACKGROUND,) and not legend.apply(values).any():
+        raise UserError(
+            f"--mask-classes makes all pixels in {where} background, since 0 is background too unless you name it. "
+            f"For black objects on white, give '0={FOREGROUND},255={BACKGROUND}'."
+        )
     return legend
 
 
-def _refuse_black_on_white(legend: Legend, border: Counter[int], where: object) -> None:
-    """White along most of the masks' borders may be their background, and would then get a flattering Dice score."""
+def refuse_black_on_white(legend: Legend, where: object) -> None:
+    """Ask for `--mask-classes` if white looks like the background. As a class, it would get a flattering Dice score."""
     greys = [value for value, name in legend.classes.items() if value < COLOUR and name != "ignore"]
     black, white = min(greys, default=0), max(greys, default=0)
-    if white <= _WHITE - _NEAR or legend.classes[black] != BACKGROUND or legend.classes[white] == BACKGROUND:
-        return
-    share = sum(count for value, count in border.items() if abs(value - white) <= _NEAR) / border.total()
-    if share > _MOST_WHITE_BORDER:
+    is_white_on_black = (
+        white > _WHITE - _NEAR and legend.classes[black] == BACKGROUND and legend.classes[white] != BACKGROUND
+    )
+    if is_white_on_black and (share := _share(legend.border, white)) > _BACKGROUND_BORDER:
         others = "".join(f",{text_of(each)}=NAME" for each in legend.classes if each not in (black, white))
         raise UserError(
             f"The masks in {where} are white along {share:.0%} of their borders, so black may mark the objects. If it "
-            f"does, give --mask-classes '{black}=object,{white}=background{others}'. If black is the background, give "
-            f"--mask-classes '{black}=background,{white}=object{others}'."
+            f"does, give --mask-classes '{black}={FOREGROUND},{white}={BACKGROUND}{others}'. If black is the "
+            f"background, give --mask-classes '{black}={BACKGROUND},{white}={FOREGROUND}{others}'."
         )
 
 
-def _named(values: list[int], are_indices: bool, mixes_1_and_255: bool) -> dict[int, str]:
-    """Black is the background. Without black, it is matplotlib's purple, or else white that lies round colours."""
+def refuse_mixed_backgrounds(legends: dict[str, Legend]) -> None:
+    """`--mask-classes` holds for every class's folder, so black objects can't be meant for only some of them."""
+    marked_black = {name: each for name, each in legends.items() if each.classes.get(0) == FOREGROUND}
+    on_black = [name for name, each in marked_black.items() if _share(each.border, 0) > _BACKGROUND_BORDER]
+    if 0 < len(on_black) < len(marked_black):
+        raise UserError(
+            f"--mask-classes says that black marks the objects, but the masks of {quoted(on_black)} are black along "
+            "their borders, unlike the others. Save the masks of all classes as white on black."
+        )
+
+
+def _share(border: Counter[int], grey: int) -> float:
+    return sum(count for value, count in border.items() if abs(value - grey) <= _NEAR) / border.total()
+
+
+def _named(values: list[int], are_indices: bool, mixes_1_and_255: bool, border: Counter[int]) -> dict[int, str]:
+    """Black is the background. Without black, it is matplotlib's purple, or else white round colours or greys."""
     distances = _distances(np.array([0, _MATPLOTLIB_ZERO]), np.array(values))
     darkest = [value for row in distances for value, distance in zip(values, row, strict=True) if distance < _NEAR / 4]
-    white = [_WHITE] if _WHITE in values and max(values) >= COLOUR else []
+    surrounds = max(values) >= COLOUR or _share(border, _WHITE) > _BACKGROUND_BORDER
+    white = [_WHITE] if _WHITE in values and surrounds else []
     background = ([0] if 0 in values else []) if are_indices else (darkest or white)[:1]
     marked = [value for value in values if value not in background]
     if background and (len(marked) == 1 or (marked == [1, _WHITE] and not mixes_1_and_255)):

@@ -21,8 +21,15 @@ from dualtrain.images.npy import load_array
 from dualtrain.images.orientation import orientation_of, upright
 from dualtrain.images.rasters import Raster, Rectangle, huge_raster, squares
 from dualtrain.images.shapes import UnreadableImage
-from dualtrain.packing.masks.colours import Legend, Tally, as_values, settle
-from dualtrain.packing.masks.source import Mask, MaskSource, Size, of_shapes, stem_of
+from dualtrain.packing.masks.colours import (
+    Legend,
+    Tally,
+    as_values,
+    refuse_black_on_white,
+    refuse_mixed_backgrounds,
+    settle,
+)
+from dualtrain.packing.masks.source import FOREGROUND, Mask, MaskSource, Size, of_shapes, stem_of
 from dualtrain.packing.samples import Samples
 
 _ASPECT_TOLERANCE = 0.02
@@ -97,13 +104,19 @@ def file_masks(files: list[Path | None], where: object, given: dict[int, str] | 
 
 
 def class_folders(
+    folder: Path,
     by_class: dict[str, list[Path | None]],
     given: dict[int, str] | None,
     size_of: Callable[[int], Size | None],
     workers: int,
 ) -> MaskSource:
     """A folder of yes-or-no masks for each class. An image that lacks one has none of that class."""
-    legends = {name: _legend(files, name, given, workers) for name, files in by_class.items()}
+    found = np.array([any(files) for files in zip(*by_class.values(), strict=True)])
+    # The background is whatever the other classes leave, and the folders name the classes.
+    by_class = {name: files for name, files in by_class.items() if name.casefold() != BACKGROUND}
+    given = given and {value: name if name in (BACKGROUND, "ignore") else FOREGROUND for value, name in given.items()}
+    legends = {name: _legend(files, folder / name, given, workers) for name, files in by_class.items()}
+    refuse_mixed_backgrounds(legends)
     for name, legend in legends.items():
         if len(legend.masking.classes) != 2 or legend.masking.classes[0] != BACKGROUND:
             raise UserError(f"The masks in the folder {name} hold {quoted(legend.masking.values)}, and not yes or no.")
@@ -112,7 +125,6 @@ def class_folders(
         masks = [_mask(files[index], legends[name], size) for name, files in by_class.items()]
         return lambda rectangle: np.concatenate([mask(rectangle) for mask in masks])
 
-    found = np.array([any(files) for files in zip(*by_class.values(), strict=True)])
     return of_shapes(list(by_class), found, planes, size_of)
 
 
@@ -121,7 +133,8 @@ def _legend(files: list[Path | None], where: object, given: dict[int, str] | Non
         raster = _opened(file)
         with file.open("rb") as opened:
             lossy = is_lossy(opened)
-        return [Tally.of(_values(file, raster, each), lossy) for each in squares(raster.size, _TALLIED_SIDE)]
+        pieces = squares(raster.size, _TALLIED_SIDE)
+        return [Tally.of(_values(file, raster, each), lossy, each, raster.size) for each in pieces]
 
     def in_turn(pool: ThreadPoolExecutor, known: list[Path]) -> Iterator[Tally]:
         for start in range(0, len(known), 16 * workers):  # So that the tallies of many JPEGs don't pile up.
@@ -130,6 +143,8 @@ def _legend(files: list[Path | None], where: object, given: dict[int, str] | Non
 
     with ThreadPoolExecutor(workers) as pool:
         legend = settle(in_turn(pool, list(filter(None, files))), given, where)
+    if not given:
+        refuse_black_on_white(legend, where)
     if not given and "ignore" in legend.classes.values():
         say(f"255 in {where} marks pixels without a label. If it is a class, name all values in --mask-classes.")
     if legend.snaps:

@@ -148,9 +148,8 @@ def _opened(samples: Samples, options: MaskOptions, workers: int) -> MaskSource:
     given = parse_classes(options.classes) if options.classes else None
     if folders := _class_folders(samples, pictures, options.ending):
         own = {name: [each for each in pictures if each.startswith(f"{name}/")] for name in folders}
-        return class_folders(
-            {name: paired(samples, place, own[name], options.ending) for name in folders}, given, size_of, workers
-        )
+        by_class = {name: paired(samples, place, own[name], options.ending) for name in folders}
+        return class_folders(place, by_class, given, size_of, workers)
     return file_masks(paired(samples, place, pictures, options.ending), place, given, workers)
 
 
