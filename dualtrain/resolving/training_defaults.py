@@ -104,7 +104,7 @@ def choose_batch(draft: Draft, dataset: Dataset) -> None:
     norm_batches = [stage.train.norm_batch for stage in draft.recipe.stage_recipes()]
     smallest = max([2, *(each for each in norm_batches if each != "auto")])
     while size > max(trained, smallest):
-        size, reason = size // 2, f"As few as {int(trained)} {what} may be left for training."
+        size, reason = size // 2, f"Fewer than {size} {what} may be left for training."
     if norm_batch == "auto" or size % norm_batch == 0:
         draft.choose("train.batch_size", size, reason)
 
@@ -114,11 +114,14 @@ def _trained_share(recipe: Recipe, dataset: Dataset, epoch: np.ndarray) -> float
     validation = recipe.data.validation
     if validation is None:
         return 1
-    if validation.column is None:  # One fold takes the largest group whole, and perhaps its share of the others.
+    if validation.column is None:
         units = fold_units(dataset, validation, split_rules(recipe.task))[epoch[~dataset.training_only[epoch]]]
         largest = np.unique(units, return_counts=True)[1].max(initial=1)
         others = len(epoch) - largest
-        return float(min(others, (others + 1) * (1 - 1 / (validation.folds or DEFAULT_FOLDS))) / len(epoch))
+        # One fold takes the largest group whole, and perhaps its share of the others too. Counting that group as one
+        # sample gives the plain share of the folds where there are no groups.
+        left = (others + 1) * (1 - 1 / (validation.folds or DEFAULT_FOLDS))
+        return float(min(others, left) / len(epoch))
     if validation.value is None:  # The column numbers the folds.
         folds = categories(dataset.column(validation.column))[1][epoch[~dataset.training_only[epoch]]]
         return float(1 - np.bincount(folds[folds >= 0]).max(initial=0) / len(epoch))
