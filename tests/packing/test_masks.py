@@ -63,6 +63,8 @@ def test_black_and_white_with_jpegs_grey_edges(tmp_path, name):
         (np.uint8([255, 0, 0]), "{}.png"),
         (np.uint8([255, 0, 0]), "{}.jpg"),
         (np.uint16([65535, 0, 0]), "{}.tif"),
+        (np.uint8([255, 0, 64]), "{}.png"),
+        (np.uint8([[250, 250, 245], [0, 0, 0], [0, 0, 0]]), "{}.png"),
         (np.uint8([[255, 255, 255], [0, 0, 0], [255, 0, 0]]), "{}.png"),
     ],
 )
@@ -76,8 +78,33 @@ def test_black_on_white_is_asked_about_and_either_answer_works(tmp_path, levels,
     assert np.array_equal(np.concatenate(packed(tmp_path, mask_classes=white_objects)[1]) == 1, truth == 0)
 
 
-def test_grey_objects_on_white_have_a_background(tmp_path):
-    truth = write_scenes(tmp_path, draw=lambda mask: Image.fromarray(np.uint8([255, 128, 128])[mask]))
+@pytest.mark.parametrize("name", ["{}.png", "{}.jpg"])
+def test_thin_black_lines_on_white(tmp_path, name):
+    cracks = np.indices((48, 72))[1] % 30 == 15
+    write_scenes(tmp_path, draw=lambda _: Image.fromarray(~cracks).convert("L"), name=name)
+    with pytest.raises(dualtrain.UserError, match="black may mark the objects") as refusal:
+        packed(tmp_path, mask_classes="*=crack")
+    masking, masks = packed(tmp_path, mask_classes=re.findall(r"--mask-classes '(.*?)'", str(refusal.value))[0])
+    assert masking.classes == ("background", "crack") and np.array_equal(np.concatenate(masks), [cracks] * 4)
+    shutil.rmtree(tmp_path / "shards")
+    with pytest.raises(dualtrain.UserError, match="black may mark the objects"):
+        packed(tmp_path)
+
+
+def test_class_numbers_within_a_border_without_labels(tmp_path):
+    def framed(mask):
+        return np.pad(mask[1:-1, 1:-1], 1, constant_values=255)
+
+    truth = write_scenes(tmp_path, draw=lambda mask: Image.fromarray(framed(mask)))
+    assert np.array_equal(np.concatenate(packed(tmp_path)[1]), [framed(each) for each in truth])
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [np.uint8([255, 128, 128]), np.uint8([255, 30, 30]), np.uint8([250, 128, 128]), np.uint16([65535, 30000, 30000])],
+)
+def test_grey_objects_on_white_have_a_background(tmp_path, levels):
+    truth = write_scenes(tmp_path, draw=lambda mask: Image.fromarray(levels[mask]))
     masking, masks = packed(tmp_path)
     assert masking.classes == ("background", "foreground")
     assert np.array_equal(np.concatenate(masks), np.greater(truth, 0))
@@ -96,10 +123,17 @@ def test_the_seams_of_a_large_mask_are_not_its_border(tmp_path, monkeypatch):
     assert np.array_equal(np.concatenate(packed(tmp_path)[1]), [filled] * 4)
 
 
-@pytest.mark.parametrize("classes", ["255=background", "255=background,*=cell", "255=background,1=cell"])
-def test_classes_that_would_empty_every_mask_are_refused(tmp_path, classes):
-    write_scenes(tmp_path, draw=lambda mask: Image.fromarray(mask == 0))
-    with pytest.raises(dualtrain.UserError, match="makes all pixels"):
+@pytest.mark.parametrize(
+    ("classes", "message"),
+    [
+        ("255=background", "nothing to find"),
+        ("255=background,*=cell", "also hold 0"),
+        ("255=background,128=cell", "also hold 0"),
+    ],
+)
+def test_classes_that_would_lose_black_objects_are_refused(tmp_path, classes, message):
+    write_scenes(tmp_path, draw=lambda mask: Image.fromarray(np.uint8([255, 0, 128])[mask]))
+    with pytest.raises(dualtrain.UserError, match=message):
         packed(tmp_path, mask_classes=classes)
 
 
@@ -279,6 +313,7 @@ def moved(folder, names):
     [
         ("{split}/images/{at}.png", "{split}/masks/{at}.png", ""),
         ("{at}.jpg", "{at}.png", ""),
+        ("{at}.bmp", "{at}.png", ""),
         ("{at}.jpg", "{at}.png", "*.png"),
         ("{name}.png", "{name}_mask.png", ""),
     ],

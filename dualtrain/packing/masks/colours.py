@@ -24,6 +24,8 @@ _LARGEST_INDEX = 100
 """Grey levels up to here, with or without 255, are the numbers of classes."""
 _NEAR = 48
 """In the channel that differs most. A value this close to a class's is that class under JPEG."""
+_DARKEST_WHITE = 0.8
+"""A colour counts as white if each of its channels has more than this share of the highest level."""
 _MOST_CLASSES = 200
 _MOST_BLENDED = 32
 """With more classes than this, nearly any colour is a blend of two."""
@@ -93,7 +95,7 @@ def text_of(value: int) -> str:
 
 
 def parse_classes(text: str) -> dict[int, str]:
-    """`--mask-classes`, as in `1=vessel,#ff0000=lesion,255=ignore`. 0 is the background, unless it is named."""
+    """`--mask-classes`, as in `1=vessel,#ff0000=lesion,255=ignore`."""
     classes: dict[int, str] = {}
     for entry in text.split(","):
         if not (parts := re.fullmatch(r"\s*(\*|\d{1,5}|#[0-9a-fA-F]{6})\s*=\s*(\S.*?)\s*", entry)):
@@ -103,7 +105,11 @@ def parse_classes(text: str) -> dict[int, str]:
         value = _ANY if key == "*" else int(key) if colour is None else int(as_values(colour)[0, 0])
         if classes.setdefault(value, parts[2]) != parts[2]:
             raise UserError(f"--mask-classes gives {key} two names.")
-    return ({} if 0 in classes else {0: BACKGROUND}) | classes
+    if set(classes.values()) <= {BACKGROUND, "ignore"}:
+        raise UserError(
+            f"--mask-classes names nothing to find. For black objects on white, give '0={FOREGROUND},255={BACKGROUND}'."
+        )
+    return classes
 
 
 def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object) -> Legend:
@@ -115,9 +121,13 @@ def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object
         flat.update(tally.flat)
         border.update(tally.border)
         lossy, mixes_1_and_255 = lossy or tally.lossy, mixes_1_and_255 or {1, _WHITE} <= tally.pixels.keys()
+    white = _white_surround(border)
+    given = given and _with_background(given, pixels, white, where)
     if given and _ANY in given and not lossy:
-        return _checked(Legend(given, border), pixels, where)
+        return Legend(given, border)
     are_indices = all(value <= _LARGEST_INDEX or value == _WHITE for value in pixels)
+    if white is not None and (len(pixels) == 2 or not any(0 < value <= _NEAR for value in pixels)):
+        are_indices = False  # Dark greys on white. Class numbers would be several, and begin lower.
     if lossy and max(pixels) < _NEAR:
         raise UserError(f"The masks in {where} are JPEGs of small numbers, which JPEG has blurred. Save them as PNG.")
     solid = _solid(pixels, flat, lossy)
@@ -143,44 +153,64 @@ def settle(tallies: Iterable[Tally], given: dict[int, str] | None, where: object
             + (" If JPEG made the specks, save the masks anew as PNG." if lossy else "")
         )
     if given:
-        reach = _distances(np.array(solid), np.array([each for each in given if each != _ANY])).min(1)
-        if _ANY not in given and (unnamed := np.array(solid)[reach > (_NEAR if lossy else 0)].tolist()):
+        named = {value: name for value, name in given.items() if value != _ANY}
+        reach = _distances(np.array(solid), np.array(list(named))).min(1)
+        unnamed = np.array(solid)[reach > (_NEAR if lossy else 0)].tolist()
+        if _ANY in given:
+            named |= dict.fromkeys(unnamed if _WHITE in named else [_WHITE], given[_ANY])
+        elif unnamed:
             raise UserError(
                 f"The masks in {where} also hold {quoted(map(text_of, unnamed))}. Name all in --mask-classes."
             )
-        named = {_WHITE if each == _ANY else each: name for each, name in given.items()}
-        return _checked(Legend(named, border, snaps or lossy), pixels, where)
+        return Legend(named, border, snaps or lossy)
     if len(solid) < 2:
         raise UserError(f"Every mask in {where} is all {text_of(solid[0])}, so there is nothing to learn.")
-    return Legend(_named(solid, are_indices, mixes_1_and_255, border), border, snaps)
+    if white is not None:
+        white = solid[_distances(np.array([white]), np.array(solid)).argmin()]
+    classes = _named(solid, are_indices, mixes_1_and_255, white)
+    if white is not None and BACKGROUND in classes.values() and classes[white] not in (BACKGROUND, "ignore"):
+        raise _which_background(classes, white, where)
+    return Legend(classes, border, snaps)
 
 
-def _checked(legend: Legend, pixels: Counter[int], where: object) -> Legend:
-    """Refuse given classes that make both black and white the background, and leave nothing else."""
-    values = np.array(list(pixels))
-    has_black_and_white = values.min() < _NEAR and values.max() > _WHITE - _NEAR
-    if has_black_and_white and legend.masking.classes[:1] == (BACKGROUND,) and not legend.apply(values).any():
-        raise UserError(
-            f"--mask-classes makes all pixels in {where} background, since 0 is background too unless you name it. "
-            f"For black objects on white, give '0={FOREGROUND},255={BACKGROUND}'."
-        )
-    return legend
+def _white_surround(border: Counter[int]) -> int | None:
+    """The white or nearly white value that lies along most of the masks' borders, if there is one."""
+    value = border.most_common(1)[0][0]
+    highest = 65535 if any(_WHITE < each < COLOUR for each in border) else _WHITE
+    is_white = _channels(np.array([value])).min() > _DARKEST_WHITE * highest
+    return value if is_white and _share(border, value) > _BACKGROUND_BORDER else None
 
 
-def refuse_black_on_white(legend: Legend, where: object) -> None:
-    """Ask for `--mask-classes` if white looks like the background. As a class, it would get a flattering Dice score."""
-    greys = [value for value, name in legend.classes.items() if value < COLOUR and name != "ignore"]
-    black, white = min(greys, default=0), max(greys, default=0)
-    is_white_on_black = (
-        white > _WHITE - _NEAR and legend.classes[black] == BACKGROUND and legend.classes[white] != BACKGROUND
+def _with_background(given: dict[int, str], pixels: Counter[int], white: int | None, where: object) -> dict[int, str]:
+    """Make 0 the background of the `given` classes, unless they name it or another background."""
+    if 0 in given:
+        return given
+    if BACKGROUND in given.values():
+        if 0 in pixels:
+            raise UserError(
+                f"The masks in {where} also hold 0. Since --mask-classes has another background, add "
+                f"0={BACKGROUND} or the class that 0 stands for."
+            )
+        return given
+    if white is not None and _ANY in given and white not in given:
+        raise _which_background({0: BACKGROUND, white: given[_ANY], _ANY: given[_ANY]}, white, where)
+    return {0: BACKGROUND} | given
+
+
+def _which_background(classes: dict[int, str], white: int, where: object) -> UserError:
+    """Guessing would be unsafe: a background that is taken for a class gets a flattering Dice score."""
+    black = next(value for value, name in classes.items() if name == BACKGROUND)
+    others = "".join(
+        f",{'*' if value == _ANY else text_of(value)}={name}"
+        for value, name in classes.items()
+        if value not in (black, white)
     )
-    if is_white_on_black and (share := _share(legend.border, white)) > _BACKGROUND_BORDER:
-        others = "".join(f",{text_of(each)}=NAME" for each in legend.classes if each not in (black, white))
-        raise UserError(
-            f"The masks in {where} are white along {share:.0%} of their borders, so black may mark the objects. If it "
-            f"does, give --mask-classes '{black}={FOREGROUND},{white}={BACKGROUND}{others}'. If black is the "
-            f"background, give --mask-classes '{black}={BACKGROUND},{white}={FOREGROUND}{others}'."
-        )
+    name = FOREGROUND if classes[white] == text_of(white) else classes[white]
+    return UserError(
+        f"The masks in {where} are white along most of their borders, so black may mark the objects. If it does, give "
+        f"--mask-classes '{text_of(black)}={name},{text_of(white)}={BACKGROUND}{others}'. If black is the background, "
+        f"give --mask-classes '{text_of(black)}={BACKGROUND},{text_of(white)}={name}{others}'."
+    )
 
 
 def refuse_mixed_backgrounds(legends: dict[str, Legend]) -> None:
@@ -194,16 +224,19 @@ def refuse_mixed_backgrounds(legends: dict[str, Legend]) -> None:
         )
 
 
-def _share(border: Counter[int], grey: int) -> float:
-    return sum(count for value, count in border.items() if abs(value - grey) <= _NEAR) / border.total()
+def _share(counts: Counter[int], value: int) -> float:
+    """The share of the pixels that are near `value`."""
+    near = _distances(np.array([value]), np.array(list(counts)))[0] <= _NEAR
+    return float(np.array(list(counts.values()))[near].sum() / counts.total())
 
 
-def _named(values: list[int], are_indices: bool, mixes_1_and_255: bool, border: Counter[int]) -> dict[int, str]:
+def _named(values: list[int], are_indices: bool, mixes_1_and_255: bool, surround: int | None) -> dict[int, str]:
     """Black is the background. Without black, it is matplotlib's purple, or else white round colours or greys."""
     distances = _distances(np.array([0, _MATPLOTLIB_ZERO]), np.array(values))
     darkest = [value for row in distances for value, distance in zip(values, row, strict=True) if distance < _NEAR / 4]
-    surrounds = max(values) >= COLOUR or _share(border, _WHITE) > _BACKGROUND_BORDER
-    white = [_WHITE] if _WHITE in values and surrounds else []
+    white = [_WHITE] if _WHITE in values and max(values) >= COLOUR else []
+    if surround is not None:
+        white = [surround]
     background = ([0] if 0 in values else []) if are_indices else (darkest or white)[:1]
     marked = [value for value in values if value not in background]
     if background and (len(marked) == 1 or (marked == [1, _WHITE] and not mixes_1_and_255)):
@@ -224,6 +257,8 @@ def _solid(pixels: Counter[int], flat: Counter[int], lossy: bool) -> list[int]:
             break
     if solid == [0] and _NEAR < max(pixels) <= _WHITE:  # Thin white lines have no flat pixel.
         solid.append(max(pixels))
+    elif solid == [_WHITE] == [max(pixels)] and min(pixels) < _WHITE - _NEAR:  # Nor have thin black ones.
+        solid.append(min(pixels))
     return sorted(solid)
 
 

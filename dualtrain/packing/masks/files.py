@@ -21,19 +21,13 @@ from dualtrain.images.npy import load_array
 from dualtrain.images.orientation import orientation_of, upright
 from dualtrain.images.rasters import Raster, Rectangle, huge_raster, squares
 from dualtrain.images.shapes import UnreadableImage
-from dualtrain.packing.masks.colours import (
-    Legend,
-    Tally,
-    as_values,
-    refuse_black_on_white,
-    refuse_mixed_backgrounds,
-    settle,
-)
+from dualtrain.packing.masks.colours import Legend, Tally, as_values, refuse_mixed_backgrounds, settle
 from dualtrain.packing.masks.source import FOREGROUND, Mask, MaskSource, Size, of_shapes, stem_of
 from dualtrain.packing.samples import Samples
 
 _ASPECT_TOLERANCE = 0.02
 _TALLIED_SIDE = 4096
+_BACKGROUNDS = (BACKGROUND, "bg")
 _ENDING = re.compile(r"[-_. ]|(mask|label|seg|gt)", re.IGNORECASE)
 """What may follow an image's name in its mask's. A digit may not, or 1.png would take 10.png."""
 
@@ -113,7 +107,7 @@ def class_folders(
     """A folder of yes-or-no masks for each class. An image that lacks one has none of that class."""
     found = np.array([any(files) for files in zip(*by_class.values(), strict=True)])
     # The background is whatever the other classes leave, and the folders name the classes.
-    by_class = {name: files for name, files in by_class.items() if name.casefold() != BACKGROUND}
+    by_class = {name: files for name, files in by_class.items() if name.strip("_").casefold() not in _BACKGROUNDS}
     given = given and {value: name if name in (BACKGROUND, "ignore") else FOREGROUND for value, name in given.items()}
     legends = {name: _legend(files, folder / name, given, workers) for name, files in by_class.items()}
     refuse_mixed_backgrounds(legends)
@@ -143,8 +137,6 @@ def _legend(files: list[Path | None], where: object, given: dict[int, str] | Non
 
     with ThreadPoolExecutor(workers) as pool:
         legend = settle(in_turn(pool, list(filter(None, files))), given, where)
-    if not given:
-        refuse_black_on_white(legend, where)
     if not given and "ignore" in legend.classes.values():
         say(f"255 in {where} marks pixels without a label. If it is a class, name all values in --mask-classes.")
     if legend.snaps:

@@ -15,7 +15,7 @@ from dualtrain.data.roles import role_of, words_of
 from dualtrain.data.tables.table import read_table
 from dualtrain.errors import UserError, quoted
 from dualtrain.images.files import list_files
-from dualtrain.images.formats import EXTENSIONS, JPEG_EXTENSIONS
+from dualtrain.images.formats import EXTENSIONS
 from dualtrain.images.masks import IGNORE, RunOrder
 from dualtrain.images.settings import Packing
 from dualtrain.images.shapes import UnreadableImage
@@ -104,7 +104,7 @@ def _without_masks_as_images(samples: Samples, options: MaskOptions) -> Samples:
 
 def _masks_among(files: list[str]) -> set[str]:
     """Those in folders such as train/masks, or else those with an image's name and a usual ending, or else the PNGs
-    that are named like a JPEG."""
+    that are named like an image of another format."""
     in_folders = {
         file for file in files if _MASK_FOLDERS & {word.removesuffix("s") for word in words_of(posixpath.dirname(file))}
     }
@@ -122,8 +122,8 @@ def _masks_among(files: list[str]) -> set[str]:
         for stem, (image, ending) in parts.items()
         if ending in usual and not any(stem + each in stems and image + each in stems for each in usual)
     }
-    jpegs = {stem_of(file) for file in files if file.lower().endswith(JPEG_EXTENSIONS)}
-    twins = {file for file in files if file.lower().endswith(".png") and stem_of(file) in jpegs}
+    others = {stem_of(file) for file in files if not file.lower().endswith(".png")}
+    twins = {file for file in files if file.lower().endswith(".png") and stem_of(file) in others}
     return twins if len(twins) > len(masks) else {file for file in files if stem_of(file) in masks}
 
 
