@@ -61,8 +61,8 @@ def split(
         if held_out.sum() in (0, len(eligible)):
             raise UserError(
                 f"data.validation: the samples form only {len(np.unique(units[eligible]))} groups by "
-                f"{', '.join(validation.groups) or 'their content'}, too few to fill {validation.folds} folds that are "
-                "stratified by label. Lower data.validation.folds, or name a column of folds in data.validation.column."
+                f"{', '.join(validation.groups) or 'their content'}, too few to fill {validation.folds} folds. "
+                "Use fewer folds, or a column of your own folds, or set data.validation=null to train without a score."
             )
         if ancestors and validation.leaks != "allow":
             held_out = _as_ancestors_did(dataset, validation, held_out, units, ancestors)

@@ -118,8 +118,8 @@ def _trained_share(recipe: Recipe, dataset: Dataset, epoch: np.ndarray) -> float
         units = fold_units(dataset, validation, split_rules(recipe.task))[epoch[~dataset.training_only[epoch]]]
         largest = np.unique(units, return_counts=True)[1].max(initial=1)
         others = len(epoch) - largest
-        # One fold takes the largest group whole, and perhaps its share of the others too. Counting that group as one
-        # sample gives the plain share of the folds where there are no groups.
+        # One fold takes the largest group whole, and perhaps its share of the others too. With the 1, ten samples
+        # without groups leave eight in five folds, as they should.
         left = (others + 1) * (1 - 1 / (validation.folds or DEFAULT_FOLDS))
         return float(min(others, left) / len(epoch))
     if validation.value is None:  # The column numbers the folds.
