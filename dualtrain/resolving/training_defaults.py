@@ -51,6 +51,7 @@ class Family:
 
 _LAMB = Family("a network with BatchNorm whose pretraining with LAMB left large weights", lr=2e-3, head_lr=6e-3)
 _SMALL_WEIGHTS = Family("a small network with small weights, which a higher rate destroys", lr=1e-4, head_lr=2e-3)
+_EFFICIENTNET = Family("an EfficientNet", lr=1e-3, head_lr=5e-3)
 _WITH_BATCHNORM = Family("a convolutional network with BatchNorm", lr=5e-4, head_lr=5e-3)
 _WITHOUT_BATCHNORM = Family("a network without BatchNorm or attention", lr=1e-4, head_lr=2e-3)
 _TRANSFORMER = Family("a transformer", lr=5e-5, head_lr=2e-3)
@@ -179,6 +180,8 @@ def family_of(settings: Model) -> Family | None:
         return _WITHOUT_BATCHNORM
     if ".lamb_" in weights:  # Theirs are a seventh as large as those of the recipes A1 to A3, which also use LAMB.
         return _SMALL_WEIGHTS
+    if "efficientnet" in architecture:
+        return _EFFICIENTNET
     return _LAMB if re.search(r"\.a[123]h?_", weights) else _WITH_BATCHNORM
 
 

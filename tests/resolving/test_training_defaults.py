@@ -47,7 +47,7 @@ def test_the_recipe_of_init_follows_a_change_of_model(tiny_shards, tmp_path):
     names += ["tiny_vit_5m_224", "vit_small_patch14_dinov2", "mobilenetv3_small_100"]
     trains = [resolve(dualtrain.load_recipe(path, {"model.name": name})).recipe.train for name in names]
     by_lamb, resnet, efficientnet, convnext, vit, hybrid, dino, mobilenet = (each.lr for each in trains)
-    assert by_lamb > resnet == efficientnet > convnext == mobilenet > vit == hybrid > dino
+    assert by_lamb > efficientnet > resnet > convnext == mobilenet > vit == hybrid > dino
     assert all(each.lr_scale["head"] > 1 and each.clip_grad and each.warmup_epochs for each in trains)
 
 
